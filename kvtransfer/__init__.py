@@ -1,0 +1,1 @@
+"""Moving KV blocks between workers. Only `nixl_transport` touches memory or the network."""

@@ -1,0 +1,69 @@
+"""The transfer protocol.
+
+    receiver                 sender
+       Ask      ───▶
+                ◀───  Offer      about to start; the receiver now reserves its blocks
+       Grant    ───▶
+                ◀═══  writes     one for each chunk
+                ◀───  Done       every write has completed
+
+The receiver may `Cancel` at any point, and the sender may end with `Stopped` in place of `Done`.
+"""
+
+from msgspec import Struct
+
+from kvtransfer.layout import Layout, Placement
+
+
+class Address(Struct, frozen=True, array_like=True):
+    """One incarnation of a worker or an ingress."""
+
+    name: str
+    endpoint: str
+    key: bytes
+
+    def __repr__(self) -> str:
+        return self.name  # the key admits its holder, so it stays out of logs
+
+
+class Message(Struct, tag=True, array_like=True):
+    """Anything that one process tells another."""
+
+
+class Ask(Message):
+    """Send the KV of all but the last of these tokens."""
+
+    transfer: str
+    layout: Layout
+    tokens: list[int]
+    salt: str
+
+
+class Offer(Message):
+    transfer: str
+
+
+class Grant(Message):
+    transfer: str
+    blocks: Placement
+    memory: bytes  # how to reach the receiver's pools; only the transport reads it
+
+
+class Cancel(Message):
+    transfer: str
+
+
+class Done(Message):
+    transfer: str
+    cached_tokens: int
+    bytes_written: int
+
+
+class Stopped(Message):
+    transfer: str
+    reason: str
+    quiet: bool = True  # False after a failed write, some of whose bytes may yet land
+
+
+ToSender = Ask | Grant | Cancel
+ToReceiver = Offer | Done | Stopped

@@ -1,0 +1,60 @@
+"""What the protocol asks of the outside world, and what it hears back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from kvtransfer.layout import BlockIds
+from kvtransfer.messages import Address, Message
+
+
+class WriteId(NamedTuple):
+    transfer: str
+    chunk: int
+
+
+@dataclass(frozen=True)
+class Write:
+    """Copy each source block to the destination block at the same index."""
+
+    id: WriteId
+    receiver: Address
+    memory: bytes
+    sources: BlockIds
+    destinations: BlockIds
+
+
+@dataclass(frozen=True)
+class WriteEnded:
+    id: WriteId
+    bytes_written: int
+    error: str | None = None
+
+
+class Transport(Protocol):
+    @property
+    def memory(self) -> bytes:
+        """What a peer's transport needs in order to write to our pools."""
+
+    def write(self, write: Write) -> None:
+        """Return at once, and later report exactly one `WriteEnded`."""
+
+    def forget(self, peer: Address) -> None:
+        """Drop the connection to a peer that is gone."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Outbox:
+    """Decisions that wait for the shell to carry them out."""
+
+    messages: list[tuple[Address, Message]] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+
+    def send(self, to: Address, message: Message) -> None:
+        self.messages.append((to, message))
+
+    def take(self) -> "Outbox":
+        taken = Outbox(self.messages, self.writes)
+        self.messages, self.writes = [], []
+        return taken
