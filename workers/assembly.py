@@ -1,0 +1,81 @@
+"""Loads a model onto its device, sizes the pools and warms up."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from kvtransfer.layout import Layout, PoolId
+from kvtransfer.nixl_transport import Region
+from workers.backends.attention import KVStore
+from workers.backends.base import Backend
+from workers.backends.selection import select_backend
+from workers.cache.capacity import TARGET, Capacity
+from workers.cache.geometry import blocks_for
+from workers.config import Share, WorkerConfig
+from workers.errors import StartupError
+from workers.models.loading import ModelSource
+from workers.protocol import ModelLimits
+from workers.runner import Runner
+
+MAX_SEQUENCES = 256
+WARM_UP_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Assembly:
+    runner: Runner
+    backend: Backend
+    layout: Layout
+    capacity: Capacity
+    limits: ModelLimits
+
+    def regions(self) -> dict[PoolId, Region]:
+        return {
+            id: Region(pool.data_ptr(), len(pool), pool[0].nbytes, pool.device.index)
+            for id, pool in self.runner.store.pools.items()
+        }
+
+
+@torch.inference_mode()
+def assemble(config: WorkerConfig, share: Share) -> Assembly:
+    source = ModelSource(config)
+    backend = select_backend(config, share, source.shape, source.stored_dtype)
+    model, identity = source.load(backend)
+    dtype = str(backend.dtype).removeprefix("torch.")
+    layout = Layout(dtype, config.block_size, source.shape.pools(TARGET), identity)
+    context = source.limits.context_tokens
+
+    blocks = _count_blocks(config, layout, backend, share, context)
+    batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
+    capacity = Capacity(
+        config.block_size,
+        {pool.id: blocks for pool in layout.pools},
+        {TARGET: batch_tokens},
+        MAX_SEQUENCES,
+    )
+    like = torch.empty(0, dtype=backend.dtype, device=backend.device)
+    store = KVStore(layout.pools, capacity.blocks, config.block_size, like)
+    execute = backend.executor(model.forward, source.shape, store, context)
+    runner = Runner(model, execute, store, backend, source.limits.vocab_size)
+    runner.warm_up(min(WARM_UP_TOKENS, context))
+    return Assembly(runner, backend, layout, capacity, source.limits)
+
+
+def _count_blocks(
+    config: WorkerConfig, layout: Layout, backend: Backend, share: Share, context: int
+) -> int:
+    size = config.block_size
+    block_bytes = backend.dtype.itemsize * sum(math.prod(p.block_shape(size)) for p in layout.pools)
+    if config.kv_cache_tokens is None:
+        affordable = backend.kv_bytes(share.memory) // block_bytes
+        if affordable < 1:
+            raise StartupError("no memory is left for KV; use fewer workers or a smaller model")
+        return min(affordable, MAX_SEQUENCES * blocks_for(context, size))
+    blocks = blocks_for(config.kv_cache_tokens, size)
+    if blocks * block_bytes > backend.free_bytes():
+        raise StartupError(
+            f"kv_cache_tokens of {config.kv_cache_tokens} needs {blocks * block_bytes / 2**30:.1f}"
+            f" GiB, and the device has {backend.free_bytes() / 2**30:.1f} GiB free"
+        )
+    return blocks

@@ -1,0 +1,1 @@
+"""Kernels and memory for each kind of device, behind `base.Backend`."""

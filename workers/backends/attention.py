@@ -1,0 +1,109 @@
+"""The tensors of a model's pools, and the interface of attention over them."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvtransfer.layout import PoolId, PoolLayout
+from workers.cache.geometry import blocks_for
+from workers.cache.table import Pages
+from workers.scheduling.step import Chunk
+
+# Puts an array on the device without waiting for the device.
+Upload = Callable[[NDArray[Any]], Tensor]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    windows: tuple[int | None, ...]  # one for each layer
+
+    def pools(self, model: str) -> tuple[PoolLayout, ...]:
+        return tuple(
+            PoolLayout(
+                PoolId(model, window),
+                tuple(layer for layer, w in enumerate(self.windows) if w == window),
+                self.kv_heads,
+                self.head_dim,
+            )
+            for window in dict.fromkeys(self.windows)
+        )
+
+
+class LayerKV(NamedTuple):
+    pool: PoolId
+    depth: int  # its index among the layers of its pool
+    by_slot: Tensor  # a view, as [block, token, 2, kv_head, dim]
+
+
+class KVStore:
+    """Each pool is `[block, kv_head, layer, 2, token, dim]`, with a last block for padding."""
+
+    def __init__(
+        self,
+        layouts: tuple[PoolLayout, ...],
+        blocks: dict[PoolId, int],
+        block_size: int,
+        like: Tensor,
+    ) -> None:
+        self.block_size = block_size
+        self.pools = {
+            pool.id: like.new_empty(blocks[pool.id] + 1, *pool.block_shape(block_size))
+            for pool in layouts
+        }
+        self.layers = {
+            layer: LayerKV(pool.id, index, self.pools[pool.id][:, :, index].permute(0, 3, 2, 1, 4))
+            for pool in layouts
+            for index, layer in enumerate(pool.layers)
+        }
+
+    def scratch_chunk(self, tokens: int) -> Chunk:
+        """A chunk that touches no block of any sequence, for padding and warming up."""
+        count = blocks_for(tokens, self.block_size)
+        pages = {pool: Pages(0, array("i", [len(t) - 1] * count)) for pool, t in self.pools.items()}
+        return Chunk(0, tokens, [0] * tokens, None, pages, [], None)
+
+    def slots(self, chunks: list[Chunk], pool: PoolId) -> NDArray[np.int64]:
+        """Two rows: the block of each token, and its offset there."""
+        blocks, offsets = [], []
+        for chunk in chunks:
+            first, ids = chunk.pages[pool]
+            for position in range(chunk.start, chunk.end):
+                block, offset = divmod(position, self.block_size)
+                blocks.append(ids[block - first])
+                offsets.append(offset)
+        return np.array([blocks, offsets], dtype=np.int64)
+
+
+class Attention(ABC):
+    def __init__(self, shape: AttentionShape, store: KVStore, upload: Upload) -> None:
+        self._shape = shape
+        self._store = store
+        self._upload = upload
+        self._slots: dict[PoolId, tuple[Tensor, ...]] = {}
+
+    @abstractmethod
+    def plan(self, chunks: list[Chunk]) -> None:
+        """Prepare for a forward pass over these chunks, laid end to end. It sets `_slots`."""
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        """Store the new K and V, and attend. Each row holds a token's Q, K and V side by side."""
+        shape, kv = self._shape, self._store.layers[layer]
+        q, new = qkv.split_with_sizes(
+            [(h * shape.head_dim) for h in (shape.heads, 2 * shape.kv_heads)], 1
+        )
+        kv.by_slot.index_put_(self._slots[kv.pool], new.view(-1, 2, shape.kv_heads, shape.head_dim))
+        return self._attend(kv, q.view(-1, shape.heads, shape.head_dim))
+
+    @abstractmethod
+    def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
+        """From `[token, head, dim]` to `[token, head * dim]`."""

@@ -1,0 +1,90 @@
+"""The interface of a back end. Its own methods are plain PyTorch, and the reference for others."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from workers.backends.attention import Attention, AttentionShape, KVStore
+from workers.backends.torch_attention import TorchAttention
+from workers.scheduling.step import Chunk
+
+Linear = Callable[[Tensor], Tensor]
+# A model's forward pass: tokens, positions and planned attention to hidden states.
+Forward = Callable[[Tensor, Tensor, Attention], Tensor]
+# The same from chunks and their tokens. The result may be overwritten by the next call.
+Executor = Callable[[list[Chunk], Tensor], Tensor]
+
+
+class Backend(ABC):
+    steps_in_flight: int
+    default_batch_tokens: int
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @property
+    @abstractmethod
+    def kernels(self) -> str:
+        """A few words for the operator."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def kv_bytes(self, share: float) -> int:
+        """How much of this share of the device's memory can go to KV, once the model is loaded."""
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Start copying to the host. Calling the result waits for all work launched before this."""
+        return lambda: tensors
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return partial(functional.linear, weight=weight, bias=bias)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the sum normalised. `x` is used up."""
+        return functional.rms_norm(residual.add_(x), weight.shape, weight, eps)
+
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate).mul_(up)
+
+    def rope(
+        self, table: Tensor, positions: Tensor, shape: AttentionShape
+    ) -> Callable[[Tensor], None]:
+        """A function that rotates the Q and K parts of a layer's `qkv` in place."""
+        cos, sin = table[positions, None].to(self.dtype).chunk(2, dim=-1)
+        cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+        def rotate(qkv: Tensor) -> None:
+            qk = qkv.view(len(qkv), -1, shape.head_dim)[:, : shape.heads + shape.kv_heads]
+            swapped = qk.roll(shape.head_dim // 2, dims=-1)
+            qk.mul_(cos).addcmul_(swapped, sin)
+
+        return rotate
+
+    def attention(self, shape: AttentionShape, store: KVStore) -> Attention:
+        return TorchAttention(shape, store, self.upload)
+
+    def executor(
+        self, forward: Forward, shape: AttentionShape, store: KVStore, context: int
+    ) -> Executor:
+        attention = self.attention(shape, store)
+
+        def execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
+            attention.plan(chunks)
+            positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
+            return forward(tokens, self.upload(positions), attention)
+
+        return execute

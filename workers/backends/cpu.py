@@ -1,0 +1,85 @@
+"""The CPU back end: each linear layer is packed for the fastest kernel that keeps its accuracy."""
+
+from collections import Counter
+
+import psutil
+import torch
+from torch import Tensor
+
+from workers.backends.base import Backend, Linear
+
+KV_SHARE_OF_MEMORY = 0.25
+MAX_DEFAULT_KV_BYTES = 4 << 30  # a container may have far less memory than its host reports
+# Every bfloat16 weight of ordinary size survives float16 but for this much: half its least step.
+FLOAT16_ROUNDING = 2.0**-25
+
+
+def has_bfloat16_instructions() -> bool:
+    # oneDNN also claims bfloat16 on AVX-512 processors where it can only emulate it.
+    emulated = (
+        "AVX" in torch.backends.cpu.get_cpu_capability()
+        and not torch.cpu._is_avx512_bf16_supported()
+    )
+    return _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
+
+
+class CpuBackend(Backend):
+    steps_in_flight = 1  # a step is computed as it is launched, so a second would only add delay
+    default_batch_tokens = 512
+
+    def __init__(self, dtype: torch.dtype | None, threads: int) -> None:
+        self._native_bfloat16 = has_bfloat16_instructions()
+        fastest = torch.bfloat16 if self._native_bfloat16 else torch.float32
+        super().__init__(torch.device("cpu"), dtype or fastest)
+        torch.set_num_threads(threads)
+        self._linears: Counter[str] = Counter()
+
+    @property
+    def kernels(self) -> str:
+        ((linear, _),) = self._linears.most_common(1)
+        return f"{linear}, PyTorch attention, threads={torch.get_num_threads()}"
+
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def kv_bytes(self, share: float) -> int:
+        budget = psutil.virtual_memory().total * KV_SHARE_OF_MEMORY * share
+        return int(min(budget, MAX_DEFAULT_KV_BYTES))
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if weight.dtype == torch.bfloat16 and self._native_bfloat16:
+            self._linears["oneDNN bfloat16"] += 1
+            return onednn_linear(weight, bias)
+        wide = self._float32_linear(weight.float(), None if bias is None else bias.float())
+        return wide if self.dtype == torch.float32 else lambda x: wide(x.float()).to(self.dtype)
+
+    def _float32_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if _has_fbgemm() and (weight.half().float() - weight).abs_().max() <= FLOAT16_ROUNDING:
+            self._linears["FBGEMM float32 on 16-bit weights"] += 1
+            return fbgemm_linear(weight, bias)
+        if _has_onednn():
+            self._linears["oneDNN float32"] += 1
+            return onednn_linear(weight, bias)
+        self._linears["PyTorch float32"] += 1
+        return super().linear(weight, bias)
+
+
+def onednn_linear(weight: Tensor, bias: Tensor | None, usual_rows: int = 16) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
+    kernel = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: kernel(x, packed, bias, "none", [], "")
+
+
+def fbgemm_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Float32 arithmetic at half the memory traffic, which is what limits decoding."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    kernel = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: kernel(x, packed)
+
+
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available())
+
+
+def _has_fbgemm() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm")

@@ -1,0 +1,52 @@
+"""CUDA with plain PyTorch kernels: the host runs ahead, and waits once in each step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.backends.base import Backend
+
+USABLE_MEMORY = 0.9
+ACTIVATION_BYTES = 3 << 30
+
+
+class CudaBackend(Backend):
+    steps_in_flight = 2
+    default_batch_tokens = 4096
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        # Another engine in this process may hold memory already.
+        self._allocated_before = torch.cuda.memory_allocated(device)
+
+    @property
+    def kernels(self) -> str:
+        return "PyTorch"
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def kv_bytes(self, share: float) -> int:
+        free, total = self.free_bytes(), torch.cuda.mem_get_info(self.device)[1]
+        model = torch.cuda.memory_allocated(self.device) - self._allocated_before
+        budget = min(total * share * USABLE_MEMORY - model, free * USABLE_MEMORY)
+        return int(budget - min(ACTIVATION_BYTES, budget / 2))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # PyTorch reuses pinned memory only after the copy from it has run.
+        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait() -> list[Tensor]:
+            done.synchronize()
+            return copies
+
+        return wait

@@ -1,0 +1,66 @@
+"""CUDA in 16 bits: FlashInfer's kernels, and CUDA graphs for steps that only decode."""
+
+from collections.abc import Callable
+
+import flashinfer
+import torch
+from torch import Tensor
+
+from workers.backends.attention import Attention, AttentionShape, KVStore
+from workers.backends.base import Executor, Forward
+from workers.backends.cuda import CudaBackend
+from workers.backends.flashinfer_attention import DecodeAttention, PrefillAttention
+from workers.backends.graphs import BATCH_SIZES, DecodeGraph, GraphRecorder
+from workers.scheduling.step import Chunk
+
+WORKSPACE_BYTES = 384 << 20
+
+
+class FlashInferBackend(CudaBackend):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+
+    @property
+    def kernels(self) -> str:
+        return f"FlashInfer {flashinfer.__version__} (FA2), CUDA graphs"
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
+        return x
+
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        out: Tensor = flashinfer.silu_and_mul(gate_up)
+        return out
+
+    def rope(
+        self, table: Tensor, positions: Tensor, shape: AttentionShape
+    ) -> Callable[[Tensor], None]:
+        widths = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+
+        def rotate(qkv: Tensor) -> None:
+            q, k, _ = qkv.split_with_sizes(widths, dim=1)
+            flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, shape.head_dim, table)
+
+        return rotate
+
+    def attention(self, shape: AttentionShape, store: KVStore) -> Attention:
+        return PrefillAttention(shape, store, self.upload, self._workspace)
+
+    def executor(
+        self, forward: Forward, shape: AttentionShape, store: KVStore, context: int
+    ) -> Executor:
+        eager = super().executor(forward, shape, store, context)
+        recorder = GraphRecorder()
+        graphs: list[DecodeGraph] = []
+        for rows in reversed(BATCH_SIZES):
+            attention = DecodeAttention(shape, store, self.upload, self._workspace, rows, context)
+            graphs.insert(0, DecodeGraph(rows, forward, attention, store, self, recorder.capture))
+
+        def execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
+            graph = next((graph for graph in graphs if graph.rows >= len(chunks)), None)
+            if graph and len(tokens) == len(chunks):
+                return graph.run(chunks, tokens)
+            return eager(chunks, tokens)
+
+        return execute

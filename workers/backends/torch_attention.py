@@ -1,0 +1,119 @@
+"""Paged attention in plain PyTorch: gather the pages of like sequences, and attend in one call."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvtransfer.layout import PoolId
+from workers.backends.attention import Attention, LayerKV
+from workers.scheduling.step import Chunk
+
+# Bounds the gathered copy, so that it stays in the processor's cache until it is read.
+MAX_GATHERED_TOKENS = 8192
+
+
+@dataclass
+class _Batch:
+    """Chunks of one length, with their pages padded to one count."""
+
+    sequences: int
+    rows: slice | Tensor  # their tokens, among those of the step
+    pages: Tensor  # in order of [K or V, sequence, head, block], for the pool's first layer
+    mask: Tensor | None  # None is plain causal attention
+
+
+class TorchAttention(Attention):
+    def plan(self, chunks: list[Chunk]) -> None:
+        first_rows = np.cumsum([0] + [chunk.end - chunk.start for chunk in chunks]).tolist()
+        self._batches: dict[PoolId, list[_Batch]] = {}
+        for pool in self._store.pools:
+            self._slots[pool] = self._upload(self._store.slots(chunks, pool)).unbind()
+            self._clear_new_tails(chunks, pool)
+            self._batches[pool] = [
+                self._batch(pool, [chunks[i] for i in members], [first_rows[i] for i in members])
+                for members in self._like_chunks(chunks, pool)
+            ]
+
+    def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
+        batches = self._batches[kv.pool]
+        if len(batches) == 1:
+            return self._attend_batch(kv, q, batches[0])
+        out = q.new_empty(len(q), self._shape.heads * self._shape.head_dim)
+        for batch in batches:
+            out[batch.rows] = self._attend_batch(kv, q[batch.rows], batch)
+        return out
+
+    def _attend_batch(self, kv: LayerKV, q: Tensor, batch: _Batch) -> Tensor:
+        shape, tokens = self._shape, len(q)
+        pages = self._store.pools[kv.pool].view(-1, self._store.block_size * shape.head_dim)
+        gathered = pages[2 * kv.depth :].index_select(0, batch.pages)
+        k, v = gathered.view(2, batch.sequences, shape.kv_heads, -1, shape.head_dim).unbind()
+        if tokens == batch.sequences:
+            # The query heads that share a KV head pose as its tokens, so that it is read once.
+            q = q.view(tokens, shape.kv_heads, -1, shape.head_dim)
+            out = scaled_dot_product_attention(q, k, v, batch.mask, scale=shape.scale)
+        else:
+            q = q.view(batch.sequences, -1, shape.heads, shape.head_dim).transpose(1, 2)
+            out = scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                batch.mask,
+                is_causal=batch.mask is None,
+                scale=shape.scale,
+                enable_gqa=True,
+            ).transpose(1, 2)
+        return out.reshape(tokens, -1)
+
+    def _clear_new_tails(self, chunks: list[Chunk], pool: PoolId) -> None:
+        """Masking multiplies by zero, which would not stop a NaN left in a block's unused end."""
+        for chunk in chunks:
+            if 0 < chunk.end % self._store.block_size <= chunk.end - chunk.start:
+                self._store.pools[pool][chunk.pages[pool].blocks[-1]].zero_()
+
+    def _like_chunks(self, chunks: list[Chunk], pool: PoolId) -> list[list[int]]:
+        """Group chunks so that padding at most doubles the pages of any."""
+        by_length = defaultdict(list)
+        for index, chunk in enumerate(chunks):
+            by_length[chunk.end - chunk.start].append((len(chunk.pages[pool].blocks), index))
+        groups: list[list[int]] = []
+        for members in by_length.values():
+            widest = room = 0
+            for pages, index in sorted(members, reverse=True):
+                if room <= 0 or 2 * pages < widest:
+                    widest, room = pages, MAX_GATHERED_TOKENS // (pages * self._store.block_size)
+                    groups.append([])
+                groups[-1].append(index)
+                room -= 1
+        return [sorted(group) for group in groups]
+
+    def _batch(self, pool: PoolId, chunks: list[Chunk], first_rows: list[int]) -> _Batch:
+        tokens = chunks[0].end - chunks[0].start
+        widest = max(len(chunk.pages[pool].blocks) for chunk in chunks)
+        blocks = np.empty((len(chunks), widest), dtype=np.int64)
+        for row, chunk in zip(blocks, chunks, strict=True):
+            own = chunk.pages[pool].blocks
+            row[: len(own)], row[len(own) :] = own, own[0]
+        _, heads, layers = self._store.pools[pool].shape[:3]
+        keys = (blocks[:, None, :] * heads + np.arange(heads)[:, None]) * (2 * layers)
+        pages = self._upload(np.stack([keys, keys + 1]).ravel())
+        rows: slice | Tensor = slice(first_rows[0], first_rows[-1] + tokens)
+        if first_rows[-1] - first_rows[0] > tokens * (len(chunks) - 1):
+            rows = self._upload(np.add.outer(first_rows, np.arange(tokens)).ravel())
+        return _Batch(len(chunks), rows, pages, self._mask(pool, chunks, widest))
+
+    def _mask(self, pool: PoolId, chunks: list[Chunk], pages: int) -> Tensor | None:
+        size, tokens = self._store.block_size, chunks[0].end - chunks[0].start
+        if 1 < tokens <= (pool.window or tokens) and all(chunk.start == 0 for chunk in chunks):
+            return None
+        starts = [chunk.start - chunk.pages[pool].first * size for chunk in chunks]
+        queries = self._upload(np.add.outer(starts, np.arange(tokens)))[:, None, :, None]
+        keys = torch.arange(pages * size, device=queries.device)
+        hidden = keys > queries
+        if pool.window is not None:
+            hidden |= keys <= queries - pool.window
+        return self._store.pools[pool].new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)

@@ -1,0 +1,1 @@
+"""The paged KV cache, as bookkeeping: block ids and hashes, never tensors."""

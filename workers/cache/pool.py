@@ -1,0 +1,98 @@
+"""One pool of blocks: who uses each, and which unused ones still hold reusable KV."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from kvtransfer.layout import PoolId
+
+
+class PoolStatus(Struct, frozen=True):
+    """The last four add up to `blocks`; a block both held and pinned counts as pinned."""
+
+    model: str
+    window: int | None
+    blocks: int
+    free: int
+    cached: int
+    held: int
+    pinned: int
+
+
+class BlockPool:
+    def __init__(self, id: PoolId, blocks: int) -> None:
+        self.id = id
+        self.blocks = blocks
+        self.by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._users = [0] * blocks  # holds and pins together
+        self._pins: dict[int, int] = {}
+        self._free = list(reversed(range(blocks)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # unused, least recent first
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def in_use(self, block: int) -> bool:
+        return self._users[block] > 0
+
+    def allocate(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            evicted = self._hash_of.pop(block)
+            del self.by_hash[evicted]
+            self._changes[evicted] = False
+        self._users[block] = 1
+        return block
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        """Become one more user of blocks that are in use or cached."""
+        for block in blocks:
+            if not self._users[block]:
+                del self._cached[block]
+            self._users[block] += 1
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """The first of `blocks` is the first to be evicted."""
+        for block in blocks:
+            assert self._users[block] > self._pins.get(block, 0)
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._hash_of:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+
+    def pin(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self.hold([block])
+            self._pins[block] = self._pins.get(block, 0) + 1
+
+    def unpin(self, blocks: Iterable[int]) -> None:
+        for block in reversed(list(blocks)):  # a prefix should outlast its continuation
+            if (pins := self._pins.pop(block) - 1) > 0:
+                self._pins[block] = pins
+            self.release([block])
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Make a fully computed block reusable, unless its twin already is."""
+        if block_hash not in self.by_hash:
+            self.by_hash[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._changes[block_hash] = True
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """Whether the pool now has each hash that came or went since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def status(self) -> PoolStatus:
+        pinned = len(self._pins)
+        held = self.blocks - self.available - pinned
+        return PoolStatus(*self.id, self.blocks, len(self._free), len(self._cached), held, pinned)

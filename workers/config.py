@@ -1,0 +1,35 @@
+"""The settings of one worker."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+
+class WorkerConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(min_length=1, description="a hub name, or a folder of safetensors")
+    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="auto prefers a GPU")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is the one that this device runs fast"
+    )
+    block_size: int = Field(16, ge=1, le=4096, description="tokens per KV block")
+    kv_cache_tokens: PositiveInt | None = Field(
+        None, description="KV capacity of each worker; by default from its share of memory"
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="context limit in tokens; by default the model's own"
+    )
+    max_batch_tokens: PositiveInt | None = Field(
+        None, description="tokens per step, and so the prefill chunk; by default from the device"
+    )
+    random_weights: bool = Field(False, description="build the model from its config alone")
+
+
+class Share(BaseModel):
+    """One worker's part of the machine that it runs on."""
+
+    model_config = ConfigDict(frozen=True)
+
+    threads: PositiveInt = 1
+    memory: float = Field(1.0, gt=0, le=1)  # of its GPU's memory, or of the host's on CPU

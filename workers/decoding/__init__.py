@@ -1,0 +1,1 @@
+"""Turning logits into tokens, and tokens into finished choices."""

@@ -1,0 +1,105 @@
+"""Having another worker prefill a request that will decode here."""
+
+import logging
+from collections import Counter
+from itertools import count
+
+from kvtransfer.layout import Layout, Placement, PoolId
+from kvtransfer.messages import Address, Ask
+from kvtransfer.receiver import Receiver
+from workers.cache.table import BlockTable
+from workers.scheduling.group import Group
+from workers.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+# A group that lacks room this often prefills here, where nothing can overtake it.
+MAX_REFUSALS = 3
+
+
+class Inbound:
+    def __init__(self, name: str, layout: Layout, scheduler: Scheduler, receiver: Receiver) -> None:
+        self.layout = layout
+        self.scheduler = scheduler
+        self.receiver = receiver
+        self.landings: dict[Group, Landing] = {}
+        self.transfer_ids = (f"{name}/{number}" for number in count())
+
+    def can_expect(self, demand: dict[PoolId, int]) -> bool:
+        """Whether there would still be room if every sender already asked were to offer first."""
+        if len(self.landings) + len(self.scheduler.running) >= self.scheduler.capacity.sequences:
+            return False
+        total = Counter(demand)
+        for landing in self.landings.values():
+            total.update(landing.expected)
+        return self.scheduler.has_room(total)
+
+
+class PeerSource:
+    """The `KVSource` of a group that the router has given a prefill worker."""
+
+    def __init__(self, inbound: Inbound, sender: Address) -> None:
+        self.sender = sender
+        self.refusals = 0
+        self._inbound = inbound
+
+    def fetch(self, group: Group) -> bool:
+        inbound = self._inbound
+        demand = inbound.scheduler.demand(group)
+        if not inbound.can_expect(demand):
+            return False
+        landing = inbound.landings[group] = Landing(inbound, self, group, demand)
+        ask = Ask(landing.transfer, inbound.layout, list(group.lead.tokens), group.lead.salt)
+        inbound.receiver.ask(self.sender, ask, landing)
+        return True
+
+    def abandon(self, group: Group) -> None:
+        if landing := self._inbound.landings.pop(group, None):
+            self._inbound.receiver.cancel(landing.transfer)
+
+
+class Landing:
+    """The `Destination` of one transfer. It owns the reserved blocks until they are filled."""
+
+    def __init__(
+        self, inbound: Inbound, source: PeerSource, group: Group, expected: dict[PoolId, int]
+    ) -> None:
+        self.transfer = next(inbound.transfer_ids)
+        self.expected = expected  # blocks that it will want, and does not yet hold
+        self._inbound = inbound
+        self._scheduler = inbound.scheduler
+        self._source = source
+        self._group = group
+        self._tables: dict[str, BlockTable] = {}
+
+    def reserve(self) -> Placement | None:
+        if not self._scheduler.has_room(self._scheduler.demand(self._group)):
+            self._source.refusals += 1
+            self._requeue(ask_again=self._source.refusals < MAX_REFUSALS)
+            return None
+        self.expected, self._tables = {}, self._scheduler.new_tables()
+        lead = self._group.lead
+        empty: Placement = {}
+        for table in self._tables.values():
+            empty |= table.reserve(lead.hashes, len(lead.tokens) - 1)
+        return empty
+
+    def land(self, cached_tokens: int) -> None:
+        del self._inbound.landings[self._group]
+        self._group.source = None
+        for table in self._tables.values():
+            table.commit(table.scheduled, self._group.lead.hashes)
+        self._scheduler.start(self._group, self._tables, cached_tokens)
+
+    def fail(self, reason: str) -> None:
+        logger.warning("Prefilling here in place of %s: %s", self._source.sender, reason)
+        self._requeue(ask_again=False)
+
+    def release(self) -> None:
+        for table in self._tables.values():
+            table.release()
+
+    def _requeue(self, ask_again: bool) -> None:
+        del self._inbound.landings[self._group]
+        self._group.source = self._source if ask_again else None
+        self._scheduler.add(self._group)

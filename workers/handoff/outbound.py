@@ -1,0 +1,92 @@
+"""Prefilling for another worker."""
+
+from kvtransfer.layout import Layout
+from kvtransfer.messages import Address, Ask, Cancel, Grant, ToSender
+from kvtransfer.sender import Sender
+from kvtransfer.transport import WriteEnded
+from workers.cache.geometry import Footprint, blocks_for
+from workers.scheduling.group import Group, Sequence
+from workers.scheduling.scheduler import Scheduler
+
+
+class Outbound:
+    def __init__(self, layout: Layout, scheduler: Scheduler, sender: Sender) -> None:
+        self.sender = sender
+        self.prefills: dict[str, RemotePrefill] = {}
+        self._layout = layout
+        self._scheduler = scheduler
+
+    def on_message(self, receiver: Address, message: ToSender) -> None:
+        match message:
+            case Ask():
+                self._on_ask(receiver, message)
+            case Grant():
+                self.sender.on_grant(message)
+            case Cancel():
+                self.stop(message.transfer, "cancelled")
+
+    def on_write_ended(self, ended: WriteEnded) -> None:
+        self.sender.on_write_ended(ended)
+        if ended.error is not None:
+            self.stop(ended.id.transfer, ended.error)
+
+    def on_receiver_lost(self, receiver: Address) -> None:
+        for transfer in self.sender.transfers_to(receiver):
+            self.stop(transfer, "the receiver is gone")
+
+    def stop(self, transfer: str, reason: str) -> None:
+        self.sender.stop(transfer, reason)
+        if prefill := self.prefills.pop(transfer, None):
+            prefill.finish()
+            self._scheduler.reap(prefill)
+
+    def _on_ask(self, receiver: Address, ask: Ask) -> None:
+        self.sender.open(ask.transfer, receiver)
+        prefill = RemotePrefill(self._scheduler.next_arrival(), ask, self)
+        if mismatch := self._layout.mismatch(ask.layout):
+            self.stop(ask.transfer, f"the workers do not match: {mismatch}")
+        elif not self._scheduler.capacity.fits(prefill.footprint()):
+            self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")
+        else:
+            self.prefills[ask.transfer] = prefill
+            self._scheduler.add(prefill)
+
+
+class RemotePrefill(Group):
+    """Computes all but the last token, and hands each block to the sender once it is final."""
+
+    def __init__(self, arrival: int, ask: Ask, outbound: Outbound) -> None:
+        super().__init__(arrival, Sequence(ask.tokens, len(ask.tokens), ask.salt))
+        self._transfer = ask.transfer
+        self._tokens = len(ask.tokens) - 1
+        self._outbound = outbound
+        self._staged_blocks: dict[str, int] = {}
+
+    def footprint(self) -> Footprint:
+        return Footprint(self._tokens)
+
+    def goal(self, sequence: Sequence) -> int:
+        return self._tokens
+
+    def on_start(self) -> None:
+        # The first chunk does not wait for the answer, which hides the round trip.
+        self._outbound.sender.offer(self._transfer)
+        self.on_progress(self.lead)
+
+    def on_progress(self, sequence: Sequence) -> None:
+        sender = self._outbound.sender
+        for model, table in sequence.tables.items():
+            start, end = self._staged_blocks.get(model, 0), table.computed // table.block_size
+            if table.computed == self._tokens:
+                end = blocks_for(self._tokens, table.block_size)
+            if end > start:
+                sender.stage(self._transfer, table.placement(start, end, self._tokens))
+                self._staged_blocks[model] = end
+        if all(table.computed == self._tokens for table in sequence.tables.values()):
+            sender.finish(self._transfer, self.cached_tokens or 0)
+            del self._outbound.prefills[self._transfer]
+            self.finish()
+
+    def on_preempt(self) -> None:
+        # Waiting for blocks here would leave the receiver holding its own all the while.
+        self._outbound.stop(self._transfer, "the sender ran out of blocks")

@@ -1,0 +1,1 @@
+"""Model families, each a forward pass over the paged cache."""

@@ -1,0 +1,75 @@
+"""GPT-Neo: learned positions, unscaled attention, and layers that are global or windowed."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from workers.backends.attention import Attention, AttentionShape
+from workers.backends.base import Backend
+from workers.errors import StartupError
+from workers.models.base import Model
+from workers.models.weights import Weights
+
+
+def _layer_norm(config: Any, weights: Weights, name: str) -> "partial[Tensor]":
+    return partial(
+        functional.layer_norm,
+        normalized_shape=(config.hidden_size,),
+        weight=weights.tensor(f"{name}.weight", config.hidden_size),
+        bias=weights.tensor(f"{name}.bias", config.hidden_size),
+        eps=config.layer_norm_epsilon,
+    )
+
+
+class _Layer:
+    def __init__(self, config: Any, weights: Weights, name: str) -> None:
+        hidden = config.hidden_size
+        inner = config.intermediate_size or 4 * hidden
+        attn = f"{name}.attn.attention"
+        self.attention_norm = _layer_norm(config, weights, f"{name}.ln_1")
+        self.qkv = weights.linear({f"{attn}.{x}_proj": hidden for x in "qkv"}, hidden, bias=False)
+        self.out = weights.linear({f"{attn}.out_proj": hidden}, hidden, bias=True)
+        self.mlp_norm = _layer_norm(config, weights, f"{name}.ln_2")
+        self.up = weights.linear({f"{name}.mlp.c_fc": inner}, hidden, bias=True)
+        self.down = weights.linear({f"{name}.mlp.c_proj": hidden}, inner, bias=True)
+
+
+class GptNeo(Model):
+    @staticmethod
+    def attention_shape(config: Any) -> AttentionShape:
+        if (activation := config.activation_function) != "gelu_new":
+            raise StartupError(f"activation_function {activation!r} is not supported")
+        kinds = config.attention_layers
+        return AttentionShape(
+            heads=config.num_heads,
+            kv_heads=config.num_heads,
+            head_dim=config.hidden_size // config.num_heads,
+            scale=1.0,
+            windows=tuple(config.window_size if kind == "local" else None for kind in kinds),
+        )
+
+    def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None:
+        hidden, positions = config.hidden_size, config.max_position_embeddings
+        self._eps = config.layer_norm_epsilon
+        self._embedding = weights.tensor("transformer.wte.weight", config.vocab_size, hidden)
+        self._positions = weights.tensor("transformer.wpe.weight", positions, hidden)
+        layers = range(config.num_layers)
+        self._layers = [_Layer(config, weights, f"transformer.h.{i}") for i in layers]
+        self._norm = _layer_norm(config, weights, "transformer.ln_f")
+        self._head = weights.head(self._embedding, config.tie_word_embeddings)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"eps": str(self._eps)}
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        x = self._embedding[tokens] + self._positions[positions]
+        for index, layer in enumerate(self._layers):
+            x += layer.out(attention.attend(index, layer.qkv(layer.attention_norm(x))))
+            x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate="tanh"))
+        return self._norm(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)

@@ -1,0 +1,79 @@
+"""Llama, and what shares its architecture, such as SmolLM2."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.backends.attention import Attention, AttentionShape
+from workers.backends.base import Backend
+from workers.errors import StartupError
+from workers.models.base import Model
+from workers.models.rope import check_rope, rope_table
+from workers.models.weights import Weights
+
+
+class _Layer:
+    def __init__(self, config: Any, weights: Weights, name: str) -> None:
+        hidden, inner = config.hidden_size, config.intermediate_size
+        q, kv = (
+            h * config.head_dim for h in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+        qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight", hidden)
+        self.qkv = weights.linear(qkv, hidden, config.attention_bias)
+        self.out = weights.linear({f"{attn}.o_proj": hidden}, q, config.attention_bias)
+        self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight", hidden)
+        self.gate_up = weights.linear(gate_up, hidden, config.mlp_bias)
+        self.down = weights.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
+
+
+class Llama(Model):
+    @staticmethod
+    def attention_shape(config: Any) -> AttentionShape:
+        if config.hidden_act != "silu":
+            raise StartupError(f"hidden_act {config.hidden_act!r} is not supported")
+        check_rope(config.rope_parameters)
+        return AttentionShape(
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=config.head_dim,
+            scale=config.head_dim**-0.5,
+            windows=(None,) * config.num_hidden_layers,
+        )
+
+    def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None:
+        self._backend = backend
+        self._shape = self.attention_shape(config)
+        self._eps: float = config.rms_norm_eps
+        self._rope_parameters = config.rope_parameters
+        self._rope = rope_table(config.rope_parameters, config.head_dim, context).to(backend.device)
+        vocab, hidden = config.vocab_size, config.hidden_size
+        self._embedding = weights.tensor("model.embed_tokens.weight", vocab, hidden)
+        layers = range(config.num_hidden_layers)
+        self._layers = [_Layer(config, weights, f"model.layers.{i}") for i in layers]
+        self._norm = weights.tensor("model.norm.weight", hidden)
+        self._head = weights.head(self._embedding, config.tie_word_embeddings)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"rope": json.dumps(self._rope_parameters, sort_keys=True), "eps": str(self._eps)}
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        backend, eps = self._backend, self._eps
+        rotate = backend.rope(self._rope, positions, self._shape)
+        x = self._embedding[tokens]
+        residual = torch.zeros_like(x)
+        for index, layer in enumerate(self._layers):
+            qkv = layer.qkv(backend.add_rms_norm(x, residual, layer.attention_norm, eps))
+            rotate(qkv)
+            x = layer.out(attention.attend(index, qkv))
+            x = layer.gate_up(backend.add_rms_norm(x, residual, layer.mlp_norm, eps))
+            x = layer.down(backend.silu_and_mul(x))
+        return backend.add_rms_norm(x, residual, self._norm, eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)

@@ -1,0 +1,93 @@
+"""What an ingress and a worker tell each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvtransfer.layout import PoolId
+from kvtransfer.messages import Address, Message, ToReceiver, ToSender
+from workers.cache.capacity import Capacity
+from workers.cache.pool import PoolStatus
+from workers.request import Output, Request
+
+Role = Literal["prefill", "decode"]
+
+
+class Subscribe(Message):
+    """Send a snapshot of the cache, and from then on every change."""
+
+
+class Generate(Message):
+    request: Request
+    prefill_on: Address | None = None
+
+
+class Abort(Message):
+    request: str
+    choice: int | None = None  # None is all of them
+
+
+class PeerLost(Message):
+    peer: Address
+
+
+class Load(Struct, frozen=True, array_like=True):
+    queued_tokens: int = 0  # prompt tokens that this worker has yet to compute
+    sequences: int = 0  # choices that it has yet to finish
+
+
+class CacheEvents(Struct, array_like=True):
+    number: int
+    changes: dict[PoolId, dict[bytes, bool]]  # whether the pool now has each hash
+    is_snapshot: bool = False
+
+
+class Report(Message):
+    """All that one step has for one ingress."""
+
+    outputs: list[Output]
+    load: Load
+    events: CacheEvents | None
+
+
+class Rejected(Message):
+    request: str
+    reason: str
+
+
+ToWorker = Subscribe | Generate | Abort | PeerLost | ToSender | ToReceiver
+ToIngress = Report | Rejected
+
+
+class ModelLimits(Struct, frozen=True):
+    """What the ingress must know of the model in order to validate a request."""
+
+    vocab_size: int
+    context_tokens: int
+    eos_tokens: frozenset[int]
+
+
+class WorkerInfo(Struct, frozen=True):
+    """What does not change while a worker lives."""
+
+    address: Address
+    role: Role
+    node: str
+    pid: int
+    device: str
+    dtype: str
+    kernels: str
+    transport: str
+    capacity: Capacity
+    limits: ModelLimits
+
+
+class WorkerStatus(Struct, frozen=True):
+    pools: list[PoolStatus]
+    prefilled_tokens: int
+    generated_tokens: int
+    preemptions: int
+    kv_bytes_sent: int
+    kv_bytes_received: int
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0

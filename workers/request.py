@@ -1,0 +1,64 @@
+"""A validated, tokenized request, and what comes back for it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from workers.cache.geometry import Footprint
+
+FinishReason = Literal["stop", "length"]
+
+
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprobs
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+class Request(Struct, frozen=True):
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: SamplingParams = SamplingParams()
+    n: int = 1
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    salt: str = ""
+
+    @property
+    def footprint(self) -> Footprint:
+        return generation_footprint(len(self.prompt), self.max_tokens, self.n)
+
+
+def generation_footprint(prompt_tokens: int, output_tokens: int, n: int) -> Footprint:
+    # The last token sampled is never fed back, so it needs no room.
+    return Footprint(prompt_tokens + output_tokens - 1, n, shared=prompt_tokens - 1)
+
+
+class Sample(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A token. Logprobs are the model's own, before any penalty, bias or temperature."""
+
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Output(Struct, array_like=True, gc=False):
+    """What one step gave one choice of a request."""
+
+    request: str
+    choice: int
+    samples: list[Sample]
+    finish: FinishReason | None
+    cached_tokens: int
