@@ -1,0 +1,63 @@
+"""One choice of a response, as its tokens arrive."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from cluster.api.schemas import GenerationBody
+from cluster.api.text import Detokenizer, StopScanner
+from cluster.api.tokenizer import Tokenizer
+from workers.request import FinishReason, Sample
+
+
+@dataclass(slots=True)
+class Delta:
+    """A stretch of one choice. The whole choice is its deltas joined."""
+
+    index: int
+    prompt: list[int] | None  # only in the first
+    text: str = ""
+    samples: list[Sample] = field(default_factory=list)
+    text_offsets: list[int] = field(default_factory=list)
+    finish: FinishReason | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.samples += later.samples
+        self.text_offsets += later.text_offsets
+        self.finish = later.finish
+
+
+class Choice:
+    def __init__(
+        self, index: int, prompt: list[int], body: GenerationBody, tokenizer: Tokenizer
+    ) -> None:
+        self.tokens = 0
+        self.finish: FinishReason | None = None
+        self._index = index
+        self._prompt = prompt
+        self._body = body
+        decode = partial(tokenizer.decode, skip_special_tokens=body.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode, prompt)
+        self._stops = StopScanner(body.stop, body.include_stop_str_in_output)
+        self._characters = 0
+
+    def push(self, samples: list[Sample], finish: FinishReason | None) -> Delta:
+        """Tokens past a stop string are dropped: the worker knows nothing of text."""
+        delta = Delta(self._index, None if self.tokens else self._prompt)
+        for number, sample in enumerate(samples, start=1):
+            self.tokens += 1
+            delta.samples.append(sample)
+            delta.text_offsets.append(self._characters)
+            is_stop_token = finish == "stop" and number == len(samples)
+            if not is_stop_token or self._body.include_stop_str_in_output:
+                delta.text += self._scan(self._detokenizer.push(sample.token))
+            if self._stops.stopped:
+                break
+        if finish and not self._stops.stopped:
+            delta.text += self._scan(self._detokenizer.flush()) + self._stops.flush()
+        self.finish = delta.finish = "stop" if self._stops.stopped else finish
+        return delta
+
+    def _scan(self, text: str) -> str:
+        self._characters += len(text)
+        return text if self.tokens < self._body.min_tokens else self._stops.push(text)

@@ -1,0 +1,93 @@
+"""The JSON of completions and of chat completions."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from cluster.api.choice import Delta
+from cluster.api.schemas import GenerationBody
+from cluster.api.text import REPLACEMENT
+from cluster.api.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class Format(ABC):
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
+        self.id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
+        self._body = body
+        self._token_text = tokenizer.token_text
+        kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+
+    def render(self, deltas: list[Delta], usage: Json | None) -> Json:
+        return {**self._head, "choices": [self._choice(delta) for delta in deltas], "usage": usage}
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = {
+            "index": delta.index,
+            **self._content(delta),
+            "logprobs": None if self._body.alternatives is None else self._logprobs(delta),
+            "finish_reason": delta.finish,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = [sample.token for sample in delta.samples]
+            choice["prompt_token_ids"] = delta.prompt
+        return choice
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+
+class CompletionFormat(Format):
+    ID_PREFIX = "cmpl"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def _content(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        top_logprobs = []
+        for sample in delta.samples:
+            by_text: Json = {}
+            # Pieces of characters all read U+FFFD; the likeliest of them keeps that key.
+            for token, logprob in (*sample.alternatives, (sample.token, sample.logprob)):
+                by_text.setdefault(self._token_text(token), logprob)
+            top_logprobs.append(by_text)
+        return {
+            "tokens": [self._token_text(sample.token) for sample in delta.samples],
+            "token_logprobs": [sample.logprob for sample in delta.samples],
+            "top_logprobs": top_logprobs,
+            "text_offset": delta.text_offsets,
+        }
+
+
+class ChatFormat(Format):
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _content(self, delta: Delta) -> Json:
+        role = {} if delta.prompt is None else {"role": "assistant"}
+        return {"delta" if self._body.stream else "message": {**role, "content": delta.text}}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        content = [
+            self._entry(sample.token, sample.logprob)
+            | {"top_logprobs": [self._entry(*other) for other in sample.alternatives]}
+            for sample in delta.samples
+        ]
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        text = self._token_text(token)
+        encoded = None if REPLACEMENT in text else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": encoded}

@@ -1,0 +1,127 @@
+"""Runs the requests of one HTTP call, and writes their answer, streamed or whole."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from cluster.api.choice import Choice, Delta
+from cluster.api.errors import ApiError
+from cluster.api.formats import Format, Json
+from cluster.api.schemas import GenerationBody
+from cluster.api.tokenizer import Tokenizer
+from cluster.dispatcher import Failure
+from cluster.gateway import Gateway
+from workers.request import Output, Request
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class GenerationResponse(Response):
+    def __init__(
+        self,
+        requests: list[Request],
+        body: GenerationBody,
+        format: Format,
+        tokenizer: Tokenizer,
+        gateway: Gateway,
+    ) -> None:
+        self._requests = requests
+        self._body = body
+        self._format = format
+        self._gateway = gateway
+        self._choices = {
+            (request.id, choice): Choice(number * body.n + choice, request.prompt, body, tokenizer)
+            for number, request in enumerate(requests)
+            for choice in range(body.n)
+        }
+        self._events: asyncio.Queue[Output | Failure | ClientDisconnect] = asyncio.Queue()
+        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        self._cached_tokens: dict[str, int] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
+        try:
+            for request in self._requests:
+                self._submit(request)
+            if self._body.stream:
+                await self._stream(send)
+            else:
+                await (await self._whole())(scope, receive, send)
+        finally:
+            watcher.cancel()
+            for request in self._requests:
+                self._gateway.abort(request.id)
+
+    def _submit(self, request: Request) -> None:
+        if request.max_tokens:
+            self._gateway.submit(request, self._events.put_nowait)
+        else:
+            for choice in range(request.n):
+                self._events.put_nowait(Output(request.id, choice, [], "length", 0))
+
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._events.put_nowait(ClientDisconnect())
+
+    async def _deltas(self) -> AsyncIterator[Delta]:
+        unfinished = len(self._choices)
+        while unfinished:
+            event = await self._events.get()
+            if isinstance(event, ClientDisconnect):
+                raise event
+            if isinstance(event, Failure):
+                raise ApiError(None, event.reason, status=503)
+            choice = self._choices[event.request, event.choice]
+            if choice.finish:
+                continue
+            self._cached_tokens[event.request] = event.cached_tokens
+            delta = choice.push(event.samples, event.finish)
+            if delta.finish:
+                unfinished -= 1
+                if not event.finish:
+                    self._gateway.abort(event.request, event.choice)
+            yield delta
+
+    async def _whole(self) -> Response:
+        joined: dict[int, Delta] = {}
+        async for delta in self._deltas():
+            if joined.setdefault(delta.index, delta) is not delta:
+                joined[delta.index].extend(delta)
+        answer = self._format.render([joined[index] for index in sorted(joined)], self._usage())
+        return Response(msgspec.json.encode(answer), media_type="application/json")
+
+    async def _stream(self, send: Send) -> None:
+        options = self._body.stream_options
+        deltas = self._deltas()
+        # The status waits for the first token, so that a failure before then is an HTTP error.
+        delta: Delta | None = await anext(deltas)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while delta:
+                usage = self._usage() if options.continuous_usage_stats else None
+                event = self._event([delta], usage)
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+                delta = await anext(deltas, None)
+            ending = self._event([], self._usage()) if options.include_usage else b""
+        except ApiError as error:
+            ending = b"data: %b\n\n" % error.to_json()
+        except ClientDisconnect:
+            return
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    def _event(self, deltas: list[Delta], usage: Json | None) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(self._format.render(deltas, usage))
+
+    def _usage(self) -> Json:
+        completion_tokens = sum(choice.tokens for choice in self._choices.values())
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": self._prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }

@@ -1,0 +1,179 @@
+"""Request bodies. An unknown field is ignored, and a null one takes its default."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
+
+from cluster.api.errors import ApiError
+
+MAX_CHOICES = 128  # of one prompt
+MAX_PROMPTS = 1024
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_LOGPROBS = 20
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_prompts(value: object) -> object:
+    is_one = isinstance(value, str) or (
+        isinstance(value, list) and not (value and isinstance(value[0], str | list))
+    )
+    return [value] if is_one else value
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _encodable(text: str) -> str:
+    text.encode()  # JSON can spell a lone surrogate; UTF-8 cannot
+    return text
+
+
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: object) -> object:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(_Object):
+    # Fields that other servers know and we cannot honour, each with the values that ask nothing.
+    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
+        "echo": (False,),
+        "suffix": ("",),
+        "best_of": (1,),
+        "prompt_logprobs": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "structured_outputs": ({},),
+        "response_format": ({"type": "text"},),
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: NonNegativeInt | None = None
+    min_tokens: NonNegativeInt = 0
+    temperature: float = Field(1.0, ge=0, le=1e6)
+    top_k: int = Field(0, ge=-1)
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    cache_salt: Annotated[str, AfterValidator(_encodable)] = ""
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many logprobs to give beside each token's own, or None for no logprobs."""
+        raise NotImplementedError
+
+    @property
+    def token_limit(self) -> tuple[str, int | None]:
+        """The field that bounds the output, and its value."""
+        return "max_tokens", self.max_tokens
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        if not isinstance(data, dict):
+            raise ApiError(None, "the body must be a JSON object")
+        for name, harmless in cls.UNSUPPORTED.items():
+            if data.get(name) not in (None, *harmless):
+                raise ApiError(name, "this is not supported")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            field, *_ = (problem := error.errors()[0])["loc"]
+            inside = problem["loc"][1:] if field in ("messages", "stream_options") else ()
+            where = f" (at {'.'.join(map(str, inside))})" if inside else ""
+            raise ApiError(str(field), problem["msg"] + where) from error
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        list[Annotated[list[int], Field(fail_fast=True)] | str],
+        Field(max_length=MAX_PROMPTS, fail_fast=True),
+        BeforeValidator(_as_prompts),
+    ]
+    logprobs: LogprobCount | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(_Object):
+    model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[TextPart], BeforeValidator(_as_parts)] = []
+
+    def for_template(self) -> dict[str, Any]:
+        content = "\n".join(part.text for part in self.content)
+        role = "system" if self.role == "developer" else self.role
+        return (self.model_extra or {}) | {"role": role, "content": content}
+
+
+class ChatBody(GenerationBody):
+    messages: list[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: NonNegativeInt | None = None
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    add_special_tokens: bool = False  # the template adds its own
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    @property
+    def token_limit(self) -> tuple[str, int | None]:
+        if self.max_completion_tokens is None:
+            return super().token_limit
+        return "max_completion_tokens", self.max_completion_tokens

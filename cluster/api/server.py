@@ -1,0 +1,46 @@
+"""Listening for HTTP in the ingress's own process, with no proxy in front."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from workers.errors import StartupError
+
+# Longer than the idle time after which clients and load balancers drop a connection themselves.
+KEEP_ALIVE_S = 620
+
+
+def listen(host: str, port: int, shared: bool) -> socket.socket:
+    """A `shared` port lets the next ingress listen while the last one is still finishing."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, reuse_port=shared)
+    except (OSError, TypeError) as error:
+        raise StartupError(f"cannot listen on host {host!r}, port {port}: {error}") from error
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=KEEP_ALIVE_S,
+            )
+        )
+        self._serving = asyncio.create_task(self.serve([listener]))
+
+    async def stop(self) -> None:
+        """Accept nothing new, and wait for open responses."""
+        self.should_exit = True
+        await self._serving
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process's signals are Ray's

@@ -1,0 +1,95 @@
+"""From a body and a tokenized prompt to a request that a worker is sure to accept."""
+
+import secrets
+from bisect import bisect_left
+from collections.abc import Collection
+
+from cluster.api.errors import ApiError
+from cluster.api.schemas import CompletionBody, GenerationBody
+from workers.protocol import WorkerInfo
+from workers.request import Request, SamplingParams, generation_footprint
+
+GREEDY_BELOW = 1e-5
+DEFAULT_COMPLETION_TOKENS = 16
+
+
+def build_request(
+    request_id: str, prompt: list[int], body: GenerationBody, decoders: list[WorkerInfo]
+) -> Request:
+    if not decoders:
+        raise ApiError(None, "no decode worker is ready", status=503)
+    limits = decoders[0].limits
+    prompt_field = "prompt" if isinstance(body, CompletionBody) else "messages"
+    if not prompt:
+        raise ApiError(prompt_field, "the prompt is empty")
+    max_tokens = _max_tokens(len(prompt), prompt_field, body, decoders)
+    if body.min_tokens > max_tokens:
+        raise ApiError("min_tokens", f"it is more than the {max_tokens} tokens allowed")
+    _check_tokens(prompt_field, prompt, limits.vocab_size)
+    _check_tokens("logit_bias", body.logit_bias, limits.vocab_size)
+    _check_tokens("stop_token_ids", body.stop_token_ids, limits.vocab_size)
+    return Request(
+        id=request_id,
+        prompt=prompt,
+        max_tokens=max_tokens,
+        sampling=_sampling(body, limits.vocab_size),
+        n=body.n,
+        min_tokens=body.min_tokens,
+        stop_tokens=frozenset(body.stop_token_ids).union(
+            () if body.ignore_eos else limits.eos_tokens
+        ),
+        salt=body.cache_salt,
+    )
+
+
+def _sampling(body: GenerationBody, vocab_size: int) -> SamplingParams:
+    return SamplingParams(
+        temperature=body.temperature if body.temperature >= GREEDY_BELOW else 0.0,
+        top_k=body.top_k if 0 < body.top_k < vocab_size else None,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        logit_bias=body.logit_bias,
+        seed=secrets.randbits(63) if body.seed is None else body.seed,
+        logprobs=body.alternatives,
+    )
+
+
+def _check_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    if tokens and not (min(tokens) >= 0 and max(tokens) < vocab_size):
+        raise ApiError(field, f"token ids must be from 0 to {vocab_size - 1}")
+
+
+def _max_tokens(
+    prompt_tokens: int, prompt_field: str, body: GenerationBody, decoders: list[WorkerInfo]
+) -> int:
+    """What was asked for, or else as many as the context and the KV cache allow."""
+    field, asked = body.token_limit
+    context = min(worker.limits.context_tokens for worker in decoders)
+    if prompt_tokens + (asked != 0) > context:
+        raise ApiError(
+            prompt_field, f"{prompt_tokens} tokens leave no room in a context of {context}"
+        )
+    room = context - prompt_tokens
+    if asked and asked > room:
+        raise ApiError(
+            field,
+            f"{prompt_tokens} tokens of prompt and {asked} more exceed the context of {context}",
+        )
+
+    def too_large(output_tokens: int, n: int = body.n) -> bool:
+        footprint = generation_footprint(prompt_tokens, output_tokens, n)
+        return not any(worker.capacity.fits(footprint) for worker in decoders)
+
+    if asked is not None and not (asked and too_large(asked)):
+        return asked
+    most = bisect_left(range(1, room + 1), True, key=too_large)
+    if too_large(1, n=1):
+        raise ApiError(prompt_field, f"{prompt_tokens} tokens do not fit a worker's KV cache")
+    if most == 0:
+        raise ApiError("n", f"{body.n} choices of this prompt do not fit a worker's KV cache")
+    if asked is not None:
+        raise ApiError(field, f"a worker's KV cache has room for {most} tokens after this prompt")
+    return min(most, DEFAULT_COMPLETION_TOKENS) if isinstance(body, CompletionBody) else most

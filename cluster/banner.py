@@ -1,0 +1,46 @@
+"""What `baton serve` prints when it is ready."""
+
+import json
+import shlex
+
+from cluster.api.tokenizer import Tokenizer
+from cluster.config import Config
+from workers.protocol import WorkerInfo
+
+
+def banner(config: Config, workers: list[WorkerInfo], tokenizer: Tokenizer) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+    route, body = _example(tokenizer)
+    request = json.dumps({"model": config.model_name, **body, "max_tokens": 32})
+    return "\n".join(
+        [
+            *map(_describe, workers),
+            f"\nBaton is ready at {url}. Try:\n",
+            f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json'"
+            f" -d {shlex.quote(request)}\n",
+        ]
+    )
+
+
+def _describe(worker: WorkerInfo) -> str:
+    size = worker.capacity.block_size
+    pools = "; ".join(
+        f"{f'window {pool.window}' if pool.window else 'full attention'},"
+        f" {blocks:,} blocks ({blocks * size:,} tokens)"
+        for pool, blocks in worker.capacity.blocks.items()
+    )
+    return (
+        f"\n{worker.address.name} on {worker.node}, pid {worker.pid}\n"
+        f"  device     {worker.device}, {worker.dtype}\n"
+        f"  kernels    {worker.kernels}\n"
+        f"  transport  {worker.transport}\n"
+        f"  pools      {pools}"
+    )
+
+
+def _example(tokenizer: Tokenizer) -> tuple[str, dict[str, object]]:
+    if tokenizer.has_chat_template:
+        message = {"role": "user", "content": "What is the capital of France?"}
+        return "/v1/chat/completions", {"messages": [message]}
+    return "/v1/completions", {"prompt": "Once upon a time" if tokenizer.present else [1, 2, 3]}

@@ -1,0 +1,1 @@
+"""Choosing the workers for each request."""

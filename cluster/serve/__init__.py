@@ -1,0 +1,1 @@
+"""Running on Ray: deployments, membership, resources and the embedded cluster."""

@@ -1,0 +1,57 @@
+"""Serve's replicas: the ingress, and a small supervisor for each engine actor."""
+
+from typing import Any
+
+import ray
+from ray import serve
+from starlette.types import ASGIApp
+
+from cluster.api.routes import create_app
+from cluster.api.server import HttpServer, listen
+from cluster.api.tokenizer import Tokenizer
+from cluster.config import Config
+from cluster.gateway import Gateway
+from cluster.serve.membership import Membership, new_engine_name
+from cluster.serve.resources import Allotment
+from workers.actor import EngineActor
+from workers.config import WorkerConfig
+from workers.models.files import locate
+from workers.protocol import Role, WorkerInfo
+
+
+class Supervisor:
+    """Owns one engine actor, which starts in this replica's placement group and dies with it."""
+
+    async def __init__(self, config: WorkerConfig, allotment: Allotment, role: Role) -> None:  # type: ignore[misc]
+        options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
+        actor = ray.remote(EngineActor).options(name=new_engine_name(config.model), **options)
+        self._engine: Any = actor.remote(config, allotment.share, role)
+        await self.check_health()
+
+    async def check_health(self) -> None:
+        await self._engine.info.remote()
+
+
+@serve.ingress()
+class Ingress:
+    """Answers through Serve's proxy, and with `listens` also on the config's own host and port."""
+
+    async def __init__(self, config: Config, listens: bool, *workers: object) -> None:  # type: ignore[misc]
+        # `workers` are bound only to make them part of the application.
+        tokenizer = Tokenizer(locate(config.model, weights=False))
+        self._gateway = Gateway(config, ray.util.get_node_ip_address())
+        self._membership = Membership(config.model, self._gateway)
+        self._api = create_app(config.model_name, tokenizer, self._gateway)
+        if listens:
+            self._server = HttpServer(self._api, listen(config.host, config.port, shared=True))
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._api
+
+    async def wait_for_workers(self) -> list[WorkerInfo]:
+        await self._gateway.started.wait()
+        return self._gateway.workers("prefill") + self._gateway.workers("decode")
+
+    async def __del__(self) -> None:
+        if server := getattr(self, "_server", None):
+            await server.stop()

@@ -1,0 +1,64 @@
+"""A private Ray cluster, which contacts nothing outside and leaves nothing behind."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+_EXIT_TIMEOUT_S = 5
+
+
+def confine_ray() -> None:
+    """Ray reads these as it is imported."""
+    assert "ray" not in sys.modules
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # listen on loopback, and look up no route
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled:",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_AUTH_MODE="token",  # each Serve replica opens one gRPC port on every interface
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve's, of itself
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[None]:
+    import ray
+
+    with tempfile.TemporaryDirectory(prefix="baton-") as private, contextlib.chdir(private):
+        # Ray's workers import from its working directory, where `workers` could be anything.
+        # Its head asks the clouds' metadata services where it runs, unless its home has this file.
+        Path(private, "ray_bootstrap_config.yaml").write_text("{}")
+        home = str(Path.home())
+        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=private)
+        try:
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=128 << 20,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": {"HOME": home}},  # for the caches of compiled kernels
+            )
+            os.environ["HOME"] = home
+            yield
+        finally:
+            _kill_descendants(ray.shutdown)
+
+
+def _kill_descendants(disconnect: Callable[[], None]) -> None:
+    """Ray's own shutdown returns while its workers are still alive."""
+    descendants = psutil.Process().children(recursive=True)
+    disconnect()
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(descendants, timeout=_EXIT_TIMEOUT_S)

@@ -1,0 +1,100 @@
+"""`baton serve`: check the model, deploy, say what is running, and stay until told to stop."""
+
+import contextlib
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import ray
+import torch
+from ray import serve
+
+from cluster.api.server import listen
+from cluster.api.tokenizer import Tokenizer
+from cluster.app import application
+from cluster.banner import banner
+from cluster.config import Config
+from cluster.serve.embedded import embedded_ray
+from cluster.serve.signals import stop_on_signals
+from workers.errors import StartupError
+from workers.models.loading import ModelSource
+from workers.protocol import WorkerInfo
+
+WATCH_INTERVAL_S = 5
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+def launch(config: Config) -> None:
+    # All that can be refused is refused before Ray starts, which takes a while.
+    listen(config.host, config.port, shared=False).close()
+    print(f"Preparing {config.model}", flush=True)
+    source = ModelSource(config.worker)
+    tokenizer = Tokenizer(source.folder)
+    config = _for_joined(config) if config.address else _for_embedded(config, source)
+
+    print(f"Starting {config.prefill} prefill and {config.decode} decode workers", flush=True)
+    name = f"baton-{secrets.token_hex(4)}"
+    with _joined_ray(config.address, name) if config.address else embedded_ray():
+        stop_on_signals()  # again, as Ray has put in its own handler
+        print(banner(config, _deploy(config, name), tokenizer), flush=True)
+        while name in serve.status().applications:
+            time.sleep(WATCH_INTERVAL_S)
+        raise StartupError(f"the Serve application {name} is gone")
+
+
+def _for_embedded(config: Config, source: ModelSource) -> Config:
+    has_gpu = torch.cuda.is_available()
+    if config.device == "cuda" and not has_gpu:
+        raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
+    resolved = {
+        "model": str(source.fetch_weights()),
+        "served_model_name": config.model_name,
+        "device": config.device if has_gpu else "cpu",
+    }
+    return config.model_copy(update=resolved)
+
+
+def _for_joined(config: Config) -> Config:
+    """Each node fetches a hub model for itself. A folder must be at the same path on all."""
+    folder = Path(config.model).expanduser()
+    model = str(folder.resolve()) if folder.is_dir() else config.model
+    return config.model_copy(update={"model": model, "served_model_name": config.model_name})
+
+
+@contextlib.contextmanager
+def _joined_ray(address: str, name: str) -> Iterator[None]:
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
+        raise StartupError(f"cannot join the Ray cluster at address {address}: {error}") from error
+    try:
+        yield
+    finally:
+        if name in serve.status().applications:
+            serve.delete(name)
+        if _serve_is_unused():
+            serve.shutdown()  # or whoever comes next would find it without proxies
+        ray.shutdown()
+
+
+def _serve_is_unused() -> bool:
+    status = serve.status()
+    return not (status.applications or status.proxies)
+
+
+def _deploy(config: Config, name: str) -> list[WorkerInfo]:
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    if _serve_is_unused():
+        serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    app = application(config, listens=True, ingress_node=ray.get_runtime_context().get_node_id())
+    try:
+        ingress = serve.run(app, name=name, route_prefix=None, logging_config=_QUIET)
+    except RuntimeError as error:
+        # Serve passes on a replica's failure only as the text of its traceback.
+        causes = re.findall(r"\w+(?:Error|Exception)(?:\(\w+\))?: (.+)", str(error))
+        raise StartupError(causes[-1] if causes else str(error)) from error
+    workers: list[WorkerInfo] = ingress.wait_for_workers.remote().result()
+    return workers

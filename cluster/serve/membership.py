@@ -1,0 +1,60 @@
+"""Keeps a gateway's workers equal to the live engine actors of its application."""
+
+import asyncio
+import logging
+import secrets
+from hashlib import sha256
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from cluster.gateway import Gateway
+
+logger = logging.getLogger(__name__)
+
+DISCOVERY_INTERVAL_S = 0.25
+
+
+def new_engine_name(model: str) -> str:
+    return _prefix(model) + secrets.token_hex(8)
+
+
+class Membership:
+    def __init__(self, model: str, gateway: Gateway) -> None:
+        self._prefix = _prefix(model)
+        self._gateway = gateway
+        self._followed: dict[str, asyncio.Task[None]] = {}
+        self._discovery = asyncio.create_task(self._discover())
+
+    async def _discover(self) -> None:
+        while True:
+            try:
+                names = await asyncio.to_thread(ray.util.list_named_actors)
+            except RayError as error:
+                logger.warning("Cannot list workers; keeping those already known: %s", error)
+            else:
+                for name in map(str, names):
+                    if name.startswith(self._prefix) and name not in self._followed:
+                        self._followed[name] = asyncio.create_task(self._follow(name))
+            await asyncio.sleep(DISCOVERY_INTERVAL_S)
+
+    async def _follow(self, name: str) -> None:
+        try:
+            engine = await asyncio.to_thread(ray.get_actor, name)
+            info = await engine.info.remote()
+            self._gateway.add_worker(info, engine.status.remote)
+            try:
+                await engine.outlive.remote()
+            finally:
+                self._gateway.remove_worker(info.address)
+        except (RayError, ValueError):
+            pass  # it died, or never started; its replica reports why and replaces it
+        finally:
+            del self._followed[name]
+
+
+def _prefix(model: str) -> str:
+    # While an update changes the model, each ingress must keep to the workers of its own.
+    app = serve.get_replica_context().app_name
+    return f"baton/{app}/{sha256(model.encode()).hexdigest()[:8]}/"
