@@ -24,20 +24,19 @@ def has_bfloat16_instructions() -> bool:
 
 
 class CpuBackend(Backend):
+    OTHER_KERNELS = "PyTorch attention and norms"
     steps_in_flight = 1  # a step is computed as it is launched, so a second would only add delay
     default_batch_tokens = 512
 
-    def __init__(self, dtype: torch.dtype | None, threads: int) -> None:
-        self._native_bfloat16 = has_bfloat16_instructions()
-        fastest = torch.bfloat16 if self._native_bfloat16 else torch.float32
-        super().__init__(torch.device("cpu"), dtype or fastest)
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
         torch.set_num_threads(threads)
         self._linears: Counter[str] = Counter()
 
     @property
     def kernels(self) -> str:
         ((linear, _),) = self._linears.most_common(1)
-        return f"{linear}, PyTorch attention, threads={torch.get_num_threads()}"
+        return f"{linear}, {self.OTHER_KERNELS}, threads={torch.get_num_threads()}"
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
@@ -47,7 +46,7 @@ class CpuBackend(Backend):
         return int(min(budget, MAX_DEFAULT_KV_BYTES))
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if weight.dtype == torch.bfloat16 and self._native_bfloat16:
+        if weight.dtype == torch.bfloat16 and has_bfloat16_instructions():
             self._linears["oneDNN bfloat16"] += 1
             return onednn_linear(weight, bias)
         wide = self._float32_linear(weight.float(), None if bias is None else bias.float())

@@ -1,16 +1,20 @@
 """Choosing the back end for a device, a dtype and a model."""
 
 import importlib.util
+import logging
 import os
 
 import torch
 
 from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
-from workers.backends.cpu import CpuBackend
+from workers.backends.cpu import CpuBackend, has_bfloat16_instructions
 from workers.backends.cuda import CudaBackend
+from workers.backends.native import NATIVE_DTYPES, NativeBackend, compile_kernels
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
@@ -20,7 +24,7 @@ def select_backend(
 ) -> Backend:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        return CpuBackend(dtype, share.threads)
+        return _cpu_backend(dtype, share.threads, shape, config.block_size)
     if not torch.cuda.is_available():
         raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
     torch.set_num_threads(share.threads)
@@ -36,3 +40,15 @@ def select_backend(
     from workers.backends.flashinfer_backend import FlashInferBackend
 
     return FlashInferBackend(device, dtype)
+
+
+def _cpu_backend(
+    dtype: torch.dtype | None, threads: int, shape: AttentionShape, block_size: int
+) -> Backend:
+    dtype = dtype or (torch.bfloat16 if has_bfloat16_instructions() else torch.float32)
+    if dtype in NATIVE_DTYPES:
+        try:
+            return NativeBackend(dtype, threads, compile_kernels(shape, block_size, dtype))
+        except OSError as error:
+            logger.warning("A C compiler with OpenMP would make this worker faster: %s", error)
+    return CpuBackend(dtype, threads)

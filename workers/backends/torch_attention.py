@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,11 +11,16 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvtransfer.layout import PoolId
-from workers.backends.attention import Attention, LayerKV
+from workers.backends.attention import Attention, AttentionShape, KVStore, LayerKV, Upload
 from workers.scheduling.step import Chunk
 
 # Bounds the gathered copy, so that it stays in the processor's cache until it is read.
 MAX_GATHERED_TOKENS = 8192
+
+
+class Span(NamedTuple):
+    row: int  # of the chunk's first token, among those of the step
+    chunk: Chunk
 
 
 @dataclass
@@ -27,25 +34,29 @@ class _Batch:
 
 
 class TorchAttention(Attention):
-    def plan(self, chunks: list[Chunk]) -> None:
-        first_rows = np.cumsum([0] + [chunk.end - chunk.start for chunk in chunks]).tolist()
+    def __init__(self, shape: AttentionShape, store: KVStore, upload: Upload) -> None:
+        super().__init__(shape, store, upload)
         self._batches: dict[PoolId, list[_Batch]] = {}
+
+    def plan(self, chunks: list[Chunk]) -> None:
+        rows = accumulate((chunk.end - chunk.start for chunk in chunks), initial=0)
+        spans = list(map(Span, rows, chunks))
         for pool in self._store.pools:
             self._slots[pool] = self._upload(self._store.slots(chunks, pool)).unbind()
             self._clear_new_tails(chunks, pool)
-            self._batches[pool] = [
-                self._batch(pool, [chunks[i] for i in members], [first_rows[i] for i in members])
-                for members in self._like_chunks(chunks, pool)
-            ]
+            self._plan_pool(pool, spans)
+
+    def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
+        self._batches[pool] = [self._batch(pool, like) for like in self._like_spans(spans, pool)]
 
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
-        batches = self._batches[kv.pool]
-        if len(batches) == 1:
-            return self._attend_batch(kv, q, batches[0])
         out = q.new_empty(len(q), self._shape.heads * self._shape.head_dim)
-        for batch in batches:
-            out[batch.rows] = self._attend_batch(kv, q[batch.rows], batch)
+        self._attend_batches(kv, q, out)
         return out
+
+    def _attend_batches(self, kv: LayerKV, q: Tensor, out: Tensor) -> None:
+        for batch in self._batches[kv.pool]:
+            out[batch.rows] = self._attend_batch(kv, q[batch.rows], batch)
 
     def _attend_batch(self, kv: LayerKV, q: Tensor, batch: _Batch) -> Tensor:
         shape, tokens = self._shape, len(q)
@@ -75,23 +86,25 @@ class TorchAttention(Attention):
             if 0 < chunk.end % self._store.block_size <= chunk.end - chunk.start:
                 self._store.pools[pool][chunk.pages[pool].blocks[-1]].zero_()
 
-    def _like_chunks(self, chunks: list[Chunk], pool: PoolId) -> list[list[int]]:
-        """Group chunks so that padding at most doubles the pages of any."""
+    def _like_spans(self, spans: list[Span], pool: PoolId) -> list[list[Span]]:
+        """Group chunks of one length, so that padding at most doubles the pages of any."""
         by_length = defaultdict(list)
-        for index, chunk in enumerate(chunks):
-            by_length[chunk.end - chunk.start].append((len(chunk.pages[pool].blocks), index))
-        groups: list[list[int]] = []
+        for span in spans:
+            pages = len(span.chunk.pages[pool].blocks)
+            by_length[span.chunk.end - span.chunk.start].append((pages, span))
+        groups: list[list[Span]] = []
         for members in by_length.values():
             widest = room = 0
-            for pages, index in sorted(members, reverse=True):
+            for pages, span in sorted(members, reverse=True):
                 if room <= 0 or 2 * pages < widest:
                     widest, room = pages, MAX_GATHERED_TOKENS // (pages * self._store.block_size)
                     groups.append([])
-                groups[-1].append(index)
+                groups[-1].append(span)
                 room -= 1
         return [sorted(group) for group in groups]
 
-    def _batch(self, pool: PoolId, chunks: list[Chunk], first_rows: list[int]) -> _Batch:
+    def _batch(self, pool: PoolId, spans: list[Span]) -> _Batch:
+        first_rows, chunks = [span.row for span in spans], [span.chunk for span in spans]
         tokens = chunks[0].end - chunks[0].start
         widest = max(len(chunk.pages[pool].blocks) for chunk in chunks)
         blocks = np.empty((len(chunks), widest), dtype=np.int64)

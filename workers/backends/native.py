@@ -1,0 +1,133 @@
+"""The CPU back end with `kernels.c` in place of PyTorch's small operations."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from array import array
+from collections.abc import Callable
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtransfer.layout import PoolId
+from workers.backends.attention import Attention, AttentionShape, KVStore, Upload
+from workers.backends.cpu import CpuBackend
+from workers.backends.torch_attention import Span, TorchAttention
+
+NATIVE_DTYPES = torch.float32, torch.bfloat16
+
+_FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
+_POINTER, _INT = c_void_p, c_int64
+_SIGNATURES = {
+    "add_rms_norm": [_POINTER, _POINTER, _POINTER, _INT, _INT, c_double],
+    "silu_and_mul": [_POINTER, _POINTER, _INT, _INT],
+    "rope": [_POINTER, _POINTER, _POINTER, _INT],
+    "store": [_POINTER, _POINTER, _INT, _POINTER, _POINTER, _INT],
+    "decode": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, _POINTER, c_double],
+}
+
+
+def compile_kernels(shape: AttentionShape, block_size: int, dtype: torch.dtype) -> ctypes.CDLL:
+    """Takes about a second. Raises `OSError` where there is no working C compiler."""
+    constants = {
+        "BFLOAT16": int(dtype == torch.bfloat16),
+        "HEADS": shape.heads,
+        "KV_HEADS": shape.kv_heads,
+        "DIM": shape.head_dim,
+        "BLOCK": block_size,
+    }
+    definitions = [f"-D{name}={value}" for name, value in constants.items()]
+    return _build(*shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), *definitions)
+
+
+@cache
+def _build(*command: str) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("kernels.c"), Path(folder, "kernels.so")
+        run = subprocess.run([*command, source, "-o", built, "-lm"], capture_output=True, text=True)
+        if run.returncode:
+            raise OSError(f"{command[0]} failed: {run.stderr}")
+        library = ctypes.CDLL(built)
+    for name, arguments in _SIGNATURES.items():
+        getattr(library, name).argtypes = arguments
+    return library
+
+
+class NativeBackend(CpuBackend):
+    OTHER_KERNELS = "native attention and norms"
+
+    def __init__(self, dtype: torch.dtype, threads: int, library: ctypes.CDLL) -> None:
+        super().__init__(dtype, threads)
+        self._library = library
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        pointers = x.data_ptr(), residual.data_ptr(), weight.data_ptr()
+        self._library.add_rms_norm(*pointers, *x.shape, eps)
+        return x
+
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = gate_up.new_empty(rows, width // 2)
+        self._library.silu_and_mul(gate_up.data_ptr(), out.data_ptr(), rows, width // 2)
+        return out
+
+    def rope(
+        self, table: Tensor, positions: Tensor, shape: AttentionShape
+    ) -> Callable[[Tensor], None]:
+        rows = len(positions)
+
+        def rotate(qkv: Tensor) -> None:
+            self._library.rope(qkv.data_ptr(), table.data_ptr(), positions.data_ptr(), rows)
+
+        return rotate
+
+    def attention(self, shape: AttentionShape, store: KVStore) -> Attention:
+        return NativeAttention(shape, store, self.upload, self._library)
+
+
+class NativeAttention(TorchAttention):
+    """A single token reads its pages where they lie. Longer chunks gain more from PyTorch."""
+
+    def __init__(
+        self, shape: AttentionShape, store: KVStore, upload: Upload, library: ctypes.CDLL
+    ) -> None:
+        super().__init__(shape, store, upload)
+        self._library = library
+        self._queries: dict[PoolId, tuple[Tensor, Tensor]] = {}
+
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        shape, kv, rows = self._shape, self._store.layers[layer], qkv.shape[0]
+        pool = kv.by_slot.data_ptr(), self._store.pools[kv.pool].shape[2]
+        blocks, offsets = self._slots[kv.pool]
+        self._library.store(qkv.data_ptr(), *pool, blocks.data_ptr(), offsets.data_ptr(), rows)
+
+        out = qkv.new_empty(rows, shape.heads * shape.head_dim)
+        queries, pages = self._queries[kv.pool]
+        work = queries.data_ptr(), queries.shape[0], pages.data_ptr(), shape.scale
+        self._library.decode(qkv.data_ptr(), out.data_ptr(), *pool, *work)
+        if self._batches[kv.pool]:
+            self._attend_batches(kv, qkv.view(rows, -1, shape.head_dim)[:, : shape.heads], out)
+        return out
+
+    def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
+        longer, queries, pages = [], [], array("i")
+        for span in spans:
+            row, chunk = span
+            if chunk.end - chunk.start > 1:
+                longer.append(span)
+                continue
+            first, blocks = chunk.pages[pool]
+            end = chunk.end - first * self._store.block_size
+            queries.append((row, len(pages), max(0, end - (pool.window or end)), end))
+            pages += blocks
+        self._queries[pool] = (
+            self._upload(np.array(queries, np.int64)),
+            self._upload(np.array(pages)),
+        )
+        super()._plan_pool(pool, longer)
