@@ -1,0 +1,79 @@
+import pytest
+
+from kvtransfer.layout import PoolId
+from kvtransfer.messages import Address, Done, Grant, Stopped
+from kvtransfer.pins import Pins
+from kvtransfer.sender import Sender
+from kvtransfer.transport import Outbox, WriteEnded, WriteId
+from workers.cache.pool import BlockPool
+
+FULL, SHORT, LONG = (PoolId("target", window) for window in (None, 8, 64))
+PEER = Address("decode", "nowhere", b"secret")
+
+
+@pytest.fixture
+def pools():
+    pools = {id: BlockPool(id, 4) for id in (FULL, SHORT, LONG)}
+    for pool in pools.values():
+        for _ in range(4):
+            pool.allocate()
+    return pools
+
+
+def pinned(pools):
+    return [pool.status().pinned for pool in pools.values()]
+
+
+def test_pins_are_per_window_counted_and_released_once(pools):
+    pins, first, second = Pins(pools), WriteId("a", 0), WriteId("b", 0)
+    blocks = {FULL: [0, 1, 2], SHORT: [2], LONG: [1, 2]}
+    assert pins.pin(first, blocks) == blocks
+    pins.pin(second, {SHORT: [2]})
+    assert pinned(pools) == [3, 1, 2]
+    for _ in range(2):
+        pins.release(first)
+        assert pinned(pools) == [0, 1, 0]
+    pins.release(second)
+    assert pinned(pools) == [0, 0, 0]
+
+
+@pytest.fixture
+def sending(pools):
+    outbox = Outbox()
+    sender = Sender(Pins(pools), outbox)
+    sender.open("t", PEER)
+    sender.stage("t", {FULL: {0: 3, 1: 2}, SHORT: {1: 0}})
+    return sender, outbox
+
+
+def test_only_granted_blocks_are_written_and_done_waits_for_the_write(pools, sending):
+    sender, outbox = sending
+    sender.finish("t", cached_tokens=16)
+    sender.on_grant(Grant("t", {FULL: {1: 7}, SHORT: {1: 9}}, b""))
+    (write,) = outbox.writes
+    assert (write.sources, write.destinations) == ({FULL: [2], SHORT: [0]}, {FULL: [7], SHORT: [9]})
+    assert (outbox.messages, pinned(pools)) == ([], [2, 1, 0])
+    sender.on_write_ended(WriteEnded(write.id, 100))
+    assert (outbox.messages, pinned(pools)) == ([(PEER, Done("t", 16, 100))], [0, 0, 0])
+
+
+@pytest.mark.parametrize("error", [None, "reset"])
+def test_stopping_waits_for_the_write_and_says_whether_bytes_may_yet_land(pools, sending, error):
+    sender, outbox = sending
+    sender.on_grant(Grant("t", {FULL: {0: 7}}, b""))
+    sender.stop("t", "cancelled")
+    assert (outbox.messages, pinned(pools)) == ([], [2, 1, 0])
+    sender.on_write_ended(WriteEnded(outbox.writes[0].id, 0, error))
+    ((_, stopped),) = outbox.messages
+    assert (stopped.quiet, pinned(pools)) == (error is None, [0, 0, 0])
+
+
+def test_a_grant_that_cannot_be_filled_is_never_called_done(sending):
+    sender, outbox = sending
+    sender.on_grant(Grant("t", {LONG: {0: 7}}, b""))
+    sender.finish("t", cached_tokens=0)
+    assert [type(message) for _, message in outbox.messages] == [Stopped]
+
+
+def test_an_address_keeps_its_key_out_of_logs():
+    assert f"{PEER} {PEER!r}" == "decode decode"

@@ -1,0 +1,124 @@
+"""Calling a server over HTTP, and one to call that has real engines but no Ray."""
+
+import asyncio
+import http.client
+import json
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+from cluster.api.routes import create_app
+from cluster.api.server import HttpServer, listen
+from cluster.api.tokenizer import Tokenizer
+from cluster.config import parse_config
+from cluster.gateway import Gateway
+from tests.support.reference import assert_same
+from tests.support.rig import make_engine
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+def wait_until(condition, give_up_s=120):
+    deadline = time.monotonic() + give_up_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+class Api:
+    def __init__(self, port, model):
+        self.port = port
+        self.model = model
+
+    def open(self, path, body=None, headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        data = body if isinstance(body, bytes | None) else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        connection = self.open(path, body, headers)
+        response = connection.getresponse()
+        data = response.read()
+        connection.close()
+        if response.getheader("content-type") == "application/json":
+            return response.status, json.loads(data)
+        *events, done = [event.removeprefix("data: ") for event in data.decode().split("\n\n")[:-1]]
+        assert done == "[DONE]"
+        return response.status, [json.loads(event) for event in events]
+
+    def complete(self, prompt, headers=None, **fields):
+        defaults = {"temperature": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+        status, answer = self.call(COMPLETIONS, {"prompt": prompt} | defaults | fields, headers)
+        assert status == 200, answer
+        return answer
+
+    def assert_same(self, answer, greedy=True):
+        for choice in answer["choices"]:
+            logprobs = choice["logprobs"]["token_logprobs"]
+            assert_same(
+                self.model, choice["prompt_token_ids"], choice["token_ids"], logprobs, greedy
+            )
+        return answer
+
+    def workers(self, role=None):
+        return [w for w in self.call("/status")[1]["workers"] if role in (None, w["role"])]
+
+    def total(self, counter, role=None):
+        return sum(worker[counter] for worker in self.workers(role))
+
+    def blocks_in_use(self):
+        return sum(pool["held"] + pool["pinned"] for w in self.workers() for pool in w["pools"])
+
+    def wait_until_clean(self):
+        wait_until(lambda: self.blocks_in_use() == 0)
+
+
+def cached_tokens(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+class LocalServer(Api):
+    """Hold `pause` to keep the engines from stepping."""
+
+    def __init__(self, model, **settings):
+        listener = listen("127.0.0.1", 0, shared=False)
+        super().__init__(listener.getsockname()[1], model)
+        self.engines = [make_engine(model, role, **settings) for role in ("prefill", "decode")]
+        self.pause = threading.Lock()
+        self._stopping = threading.Event()
+        started = Future()
+        self._threads = [
+            threading.Thread(target=self._step_engines),
+            threading.Thread(target=asyncio.run, args=[self._serve(listener, started)]),
+        ]
+        for thread in self._threads:
+            thread.start()
+        self.loop, self.gateway = started.result(timeout=60)
+
+    def close(self):
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+        for engine in self.engines:
+            engine.close()
+
+    def _step_engines(self):
+        while not self._stopping.wait(0.0005):
+            with self.pause:
+                for engine in self.engines:
+                    engine.tick()
+
+    async def _serve(self, listener, started):
+        gateway = Gateway(
+            parse_config({"model": self.model, "disaggregate": "always"}), "127.0.0.1"
+        )
+        for engine in self.engines:
+            gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
+        server = HttpServer(create_app("tiny", Tokenizer(Path(self.model)), gateway), listener)
+        started.set_result((asyncio.get_running_loop(), gateway))
+        await asyncio.to_thread(self._stopping.wait)
+        await server.stop()
+        gateway.close()

@@ -1,0 +1,37 @@
+"""The comparisons with `transformers` that every back end must pass."""
+
+import torch
+
+from tests.support.models import prompt_of
+from tests.support.reference import assert_as_accurate_as_transformers
+
+LENGTHS = [1, 2, 15, 16, 17, 33, 50, 50, 130]
+
+
+def mixed_traffic(rig):
+    """Cold and concurrent, with forks, and then again from the cache."""
+    runs = []
+    for _ in range(2):
+        batch = [
+            rig.submit(
+                prompt_of(length, seed), 20 + seed, split=seed % 2, sampling={"logprobs": 20}
+            )
+            for seed, length in enumerate(LENGTHS)
+        ]
+        forked = {"logprobs": 20, "temperature": 1.0, "top_k": 50, "presence_penalty": 1.0}
+        batch.append(rig.submit(prompt_of(40), 20, n=3, sampling=forked))
+        rig.finish(*batch)
+        runs += batch
+    rig.until(lambda: rig.blocks_in_use() == 0)
+    return runs
+
+
+def compare(rig):
+    runs, dtype = mixed_traffic(rig), getattr(torch, rig.d.info.dtype)
+    if dtype == torch.float32:
+        rig.assert_same(*runs)
+    else:
+        choices = [
+            (run.request.prompt, samples) for run in runs for samples in run.samples.values()
+        ]
+        assert_as_accurate_as_transformers(rig.model, choices, dtype)

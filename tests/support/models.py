@@ -1,0 +1,95 @@
+"""Tiny random models, saved by `transformers`. Their tokenizer has one token for each byte."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+BOS, EOS, VOCAB_SIZE, CONTEXT = 256, 257, 260, 512
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "max_position_embeddings": CONTEXT,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def neo(window):
+    kinds = [[["global", "local"], 2]]
+    return transformers.GPTNeoConfig(
+        hidden_size=128,
+        num_heads=2,
+        num_layers=4,
+        attention_types=kinds,
+        window_size=window,
+        **COMMON,
+    )
+
+
+def llama(**options):
+    shape = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 96}
+    return transformers.LlamaConfig(
+        intermediate_size=200, num_hidden_layers=2, **shape | COMMON | options
+    )
+
+
+CONFIGS = {
+    "neo-8": lambda: neo(8),
+    "neo-24": lambda: neo(24),
+    "neo-40": lambda: neo(40),
+    "llama": lambda: llama(tie_word_embeddings=True),
+    "llama3": lambda: llama(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True),
+    "llama-odd-heads": lambda: llama(head_dim=24),
+}
+
+
+class TinyModels:
+    def __init__(self, root):
+        self._root = root
+
+    def __call__(self, name):
+        folder = self._root / name
+        if not folder.exists():
+            save_model(CONFIGS[name](), folder)
+        return str(folder)
+
+
+def save_model(config, folder, dtype=torch.float32, **save_options):
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        parameter.data.normal_(float(is_gain), 0.07, generator=generator)
+    model.to(dtype).save_pretrained(folder, **save_options)
+    byte_tokenizer().save_pretrained(folder)
+
+
+def byte_tokenizer():
+    tokenizer = Tokenizer(models.BPE({char: byte for byte, char in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def prompt_of(length, seed=0, vocab_size=256):
+    return random.Random(f"{length} {seed}").choices(range(vocab_size), k=length)

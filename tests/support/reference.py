@@ -1,0 +1,44 @@
+"""`transformers`, run alone, as the judge of every result."""
+
+from functools import cache
+
+import torch
+from transformers import AutoModelForCausalLM
+
+TOLERANCE = 1e-3
+
+
+@cache
+def reference_model(model, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+@torch.inference_mode()
+def reference_logprobs(model, prompt, tokens, dtype=torch.float32):
+    """One row for each of `tokens`, given the prompt and the tokens before it."""
+    inputs = torch.tensor([prompt + tokens[:-1]])
+    logits = reference_model(model, dtype)(inputs, logits_to_keep=len(tokens)).logits[0]
+    return logits.float().log_softmax(-1)
+
+
+def assert_same(model, prompt, tokens, logprobs, greedy=True):
+    """Logprobs too, since a corrupt cache often picks the same token."""
+    expected = reference_logprobs(model, prompt, tokens)
+    chosen = expected[range(len(tokens)), tokens]
+    torch.testing.assert_close(torch.tensor(logprobs), chosen, atol=TOLERANCE, rtol=0)
+    if greedy:
+        torch.testing.assert_close(chosen, expected.amax(-1), atol=TOLERANCE, rtol=0)
+
+
+def assert_as_accurate_as_transformers(model, runs, dtype):
+    """In 16 bits, the error against float32 may be twice that of `transformers`."""
+    ours, theirs = [], []
+    for prompt, samples in runs:
+        tokens = [sample.token for sample in samples]
+        ids, logprobs = torch.tensor([sample.alternatives for sample in samples]).unbind(-1)
+        exact = reference_logprobs(model, prompt, tokens).gather(1, ids.long())
+        ours.append(logprobs - exact)
+        theirs.append(
+            reference_logprobs(model, prompt, tokens, dtype).gather(1, ids.long()) - exact
+        )
+    assert torch.cat(ours).abs().mean() <= 2 * torch.cat(theirs).abs().mean()

@@ -1,0 +1,176 @@
+"""Real engines, real NIXL and a real dispatcher in one process, stepped by the test."""
+
+import queue
+import time
+from collections import defaultdict
+from dataclasses import replace
+from itertools import count
+
+import torch
+
+from cluster.dispatcher import Dispatcher, Failure
+from cluster.routing.router import Router
+from tests.support.models import prompt_of
+from tests.support.reference import assert_same
+from workers.assembly import assemble
+from workers.config import Share, WorkerConfig
+from workers.engine import Engine
+from workers.mailbox import Mailbox
+from workers.protocol import ToIngress
+from workers.request import Request, SamplingParams
+
+DEFAULTS = {"device": "cpu", "dtype": "float32", "max_batch_tokens": 32, "kv_cache_tokens": 1024}
+POISON = 1e4
+GIVE_UP_S = 120
+
+
+def make_engine(model, role, depth=None, blocks=None, **settings):
+    """An engine that overwrites each block as it is handed out, so that stale KV cannot pass."""
+    assembly = assemble(WorkerConfig(**{"model": model} | DEFAULTS | settings), Share(memory=0.3))
+    assembly.backend.steps_in_flight = depth or assembly.backend.steps_in_flight
+    for pool in assembly.capacity.blocks:
+        assembly.capacity.blocks[pool] = (blocks or {}).get(
+            pool.window, assembly.capacity.blocks[pool]
+        )
+    engine = Engine(assembly, role, "127.0.0.1")
+    for id, pool in engine.core.scheduler.pools.items():
+        pool.allocate = _poisoning(pool.allocate, assembly.runner.store.pools[id])
+    return engine
+
+
+def _poisoning(allocate, tensor):
+    @torch.inference_mode()
+    def allocate_poisoned():
+        block = allocate()
+        tensor[block] = POISON
+        if tensor.is_cuda:
+            torch.cuda.synchronize()  # or it could land after a peer's write
+        return block
+
+    return allocate_poisoned
+
+
+class Run:
+    def __init__(self, request):
+        self.request = request
+        self.samples = defaultdict(list)
+        self.finishes = []
+        self.cached_tokens = None
+        self.failure = None
+
+    def __call__(self, event):
+        if isinstance(event, Failure):
+            self.failure = event.reason
+            return
+        self.samples[event.choice] += event.samples
+        self.cached_tokens = event.cached_tokens
+        self.finishes += [event.finish] * bool(event.finish)
+
+    @property
+    def done(self):
+        return self.failure is not None or len(self.finishes) == self.request.n
+
+    def tokens(self, choice=0):
+        return [sample.token for sample in self.samples[choice]]
+
+
+class Rig:
+    """`prefill` and `decode` are each one worker's own settings; `prefill=None` is colocated."""
+
+    def __init__(self, model, prefill=(), decode=(), **settings):
+        self.model = model
+        self.p = (
+            None if prefill is None else make_engine(**self._settings("prefill", settings, prefill))
+        )
+        self.d = make_engine(**self._settings("decode", settings, decode))
+        self.engines = [engine for engine in (self.p, self.d) if engine]
+        self.paused = set()
+        self.dispatcher = Dispatcher(Router("always"))
+        self._ids = count()
+        self._inbox = queue.SimpleQueue()
+        self._mailbox = Mailbox("test", "127.0.0.1", ToIngress, lambda *mail: self._inbox.put(mail))
+        for engine in self.engines:
+            self.dispatcher.add_worker(engine.info)
+
+    def _settings(self, role, common, own):
+        return {"model": self.model, "role": role} | common | dict(own)
+
+    def submit(self, prompt, max_tokens=6, split=True, sampling=None, **options):
+        params = SamplingParams(**{"logprobs": 0} | (sampling or {}))
+        run = Run(Request(f"r{next(self._ids)}", prompt, max_tokens, params, **options))
+        self.dispatcher.router._disaggregate = "always" if split else "never"
+        self.dispatcher.submit(run.request, run)
+        return run
+
+    def tick(self):
+        while not self._inbox.empty():
+            self.dispatcher.on_message(*self._inbox.get())
+        for to, message in self.dispatcher.outbox.take().messages:
+            self._mailbox.send(to, message)
+        if not any([engine.tick() for engine in self.engines if engine not in self.paused]):  # noqa: C419
+            time.sleep(0.0005)
+
+    def until(self, condition):
+        deadline = time.monotonic() + GIVE_UP_S
+        while not condition():
+            assert time.monotonic() < deadline, [engine.status for engine in self.engines]
+            self.tick()
+
+    def finish(self, *runs):
+        self.until(lambda: all(run.done for run in runs))
+        assert [run.failure for run in runs] == [None] * len(runs)
+
+    def assert_same(self, *runs):
+        self.finish(*runs)
+        for run in runs:
+            for choice in range(run.request.n):
+                tokens, logprobs = run.tokens(choice), [s.logprob for s in run.samples[choice]]
+                assert (
+                    len(tokens) == run.request.max_tokens or tokens[-1] in run.request.stop_tokens
+                )
+                greedy = run.request.sampling == SamplingParams(
+                    logprobs=run.request.sampling.logprobs
+                )
+                assert_same(self.model, run.request.prompt, tokens, logprobs, greedy)
+
+    def same(self, prompt, *arguments, **options):
+        run = self.submit(prompt, *arguments, **options)
+        self.assert_same(run)
+        return run
+
+    def blocks_in_use(self):
+        return sum(pool.held + pool.pinned for e in self.engines for pool in e.status.pools)
+
+    def assert_clean(self):
+        """Nothing is held or pinned, and a request that needs nearly a whole pool succeeds."""
+        self.until(lambda: self.blocks_in_use() == 0)
+        capacity = self.d.info.capacity
+        room = min(min(capacity.blocks.values()) * capacity.block_size, 400)
+        self.same(prompt_of(room - 2, seed="large"), 2)
+        self.until(lambda: self.blocks_in_use() == 0)
+
+    def hold_writes(self):
+        """Keeps the prefill worker's writes from NIXL until the result is called."""
+        held = HeldWrites(self.p.transport.write)
+        self.p.transport.write = held.take
+        return held
+
+    def close(self):
+        self._mailbox.close()
+        for engine in self.engines:
+            engine.close()
+
+
+class HeldWrites:
+    def __init__(self, write):
+        self.writes = []
+        self.holding = True
+        self._write = write
+
+    def take(self, write):
+        (self.writes.append if self.holding else self._write)(write)
+
+    def release(self, **changes):
+        self.holding = False
+        for write in self.writes:
+            self._write(replace(write, **changes))

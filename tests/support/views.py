@@ -1,0 +1,23 @@
+"""Descriptions of workers, for code that only reads them."""
+
+from kvtransfer.layout import PoolId
+from kvtransfer.messages import Address
+from workers.cache.capacity import Capacity
+from workers.protocol import ModelLimits, WorkerInfo
+
+FULL, WINDOW = PoolId("target", None), PoolId("target", 32)
+
+
+def worker_info(name, role, capacity=None):
+    return WorkerInfo(
+        address=Address(name, "", b""),
+        role=role,
+        node="127.0.0.1",
+        pid=0,
+        device="cpu",
+        dtype="float32",
+        kernels="",
+        transport="",
+        capacity=capacity or Capacity(16, {FULL: 256, WINDOW: 256}, {"target": 64}, 256),
+        limits=ModelLimits(1000, 4096, frozenset()),
+    )
