@@ -1,6 +1,7 @@
 """The dispatcher on an event loop, joined to a mailbox. It is all that the API sees of workers."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Awaitable, Callable
 
@@ -11,6 +12,8 @@ from kvtransfer.messages import Address
 from workers.mailbox import Mailbox
 from workers.protocol import ToIngress, WorkerInfo, WorkerStatus
 from workers.request import Request
+
+logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_S = 3
 
@@ -59,6 +62,7 @@ class Gateway:
             self.started.set()
 
     def remove_worker(self, address: Address) -> None:
+        logger.warning("Worker %s is gone", address)
         del self._status_of[address]
         self._dispatcher.remove_worker(address)
         self._flush()

@@ -24,7 +24,8 @@ from workers.models.loading import ModelSource
 from workers.protocol import WorkerInfo
 
 WATCH_INTERVAL_S = 5
-_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# Serve would print a page of traceback for each fault that we report in a line.
+_QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 
 
 def launch(config: Config) -> None:
@@ -89,6 +90,11 @@ def _deploy(config: Config, name: str) -> list[WorkerInfo]:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     if _serve_is_unused():
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    if config.address:
+        free = ray.available_resources()
+        print(
+            f"Free there: {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs", flush=True
+        )
     app = application(config, listens=True, ingress_node=ray.get_runtime_context().get_node_id())
     try:
         ingress = serve.run(app, name=name, route_prefix=None, logging_config=_QUIET)

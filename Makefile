@@ -1,0 +1,39 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+READY := .venv/.ready
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+
+.PHONY: serve test unit lint bench setup
+
+serve: $(READY)
+	$(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+# All that starts no cluster and downloads no model.
+unit: $(READY)
+	$(BIN)/pytest --ignore tests/e2e $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+setup: $(READY)
+
+$(READY): pyproject.toml Makefile
+	$(PYTHON) -m venv .venv
+ifneq ($(HAS_GPU),)
+	$(BIN)/pip install torch==2.13.0 -e '.[cuda,dev]'
+else
+	$(BIN)/pip install torch==2.13.0 -e '.[dev]'
+	@# Only FlashInfer's Python, so that the tests can check our calls to it.
+	$(BIN)/pip install --no-deps flashinfer-python==0.7.8 apache-tvm-ffi einops ninja nvidia-ml-py tabulate
+endif
+	touch $@

@@ -1,0 +1,72 @@
+"""Deploying on a Ray cluster that is already running."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.server import free_port, serving
+from tests.support.api import Api, wait_until
+from tests.support.models import prompt_of
+
+HEAD = """
+import json, os, sys
+from cluster.serve.embedded import confine_ray, embedded_ray
+confine_ray()
+import ray
+with embedded_ray():
+    address = ray.get_runtime_context().gcs_address
+    print(json.dumps(os.environ | {"RAY_ADDRESS": address}), flush=True)
+    sys.stdin.read()
+"""
+SETTINGS = {"device": "cpu", "dtype": "float32", "disaggregate": "always"}
+
+
+@pytest.fixture(scope="module")
+def env():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HEAD], **pipes) as head:
+        yield json.loads(head.stdout.readline())
+        head.communicate()
+
+
+def check(api):
+    api.assert_same(api.complete(prompt_of(60)))
+    assert len(api.complete(prompt_of(60), stream=True, max_tokens=5)) == 5
+    assert api.total("kv_bytes_received") > 0
+
+
+def test_address_joins_the_cluster_and_leaves_it_as_it_was(env, tiny):
+    flags = [f"--{name}={value}" for name, value in SETTINGS.items()]
+    with serving(tiny("neo-24"), *flags, "--address", env["RAY_ADDRESS"], env=env) as server:
+        api = Api(server.port, tiny("neo-24"))
+        check(api)
+        pids = [worker["pid"] for worker in api.workers()]
+    assert server.process.returncode == 0
+    wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
+
+
+def test_the_application_answers_behind_serves_proxy(env, tiny, tmp_path):
+    api = Api(free_port(), tiny("neo-24"))
+    script = (
+        "from ray import serve; from cluster.app import build;"
+        f"serve.start(http_options={{'port': {api.port}}});"
+        f"serve.run(build({SETTINGS | {'model': api.model}}))"
+    )
+    subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True, timeout=300)
+
+    def healthy():
+        with contextlib.suppress(OSError, ValueError):
+            return api.call("/health")[0] == 200
+
+    wait_until(healthy)
+    check(api)
+    before = api.total("generated_tokens")
+    body = {"prompt": [1], "n": 64, "max_tokens": 500, "ignore_eos": True, "stream": True}
+    with contextlib.closing(api.open("/v1/completions", body)) as connection:
+        connection.getresponse().readline()
+    api.wait_until_clean()
+    assert api.total("generated_tokens") - before < 64 * 500

@@ -1,0 +1,10 @@
+"""The published models that the tests use. Run this module to fetch them ahead of time."""
+
+from workers.models.files import locate
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT_NEO = "EleutherAI/gpt-neo-125m"
+
+if __name__ == "__main__":
+    for model in SMOLLM2, GPT_NEO:
+        locate(model, weights=True)
