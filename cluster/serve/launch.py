@@ -100,7 +100,9 @@ def _deploy(config: Config, name: str) -> list[WorkerInfo]:
         ingress = serve.run(app, name=name, route_prefix=None, logging_config=_QUIET)
     except RuntimeError as error:
         # Serve passes on a replica's failure only as the text of its traceback.
-        causes = re.findall(r"\w+(?:Error|Exception)(?:\(\w+\))?: (.+)", str(error))
+        deployments = serve.status().applications[name].deployments.values()
+        report = "\n".join(deployment.message for deployment in deployments)
+        causes = re.findall(r"\w+(?:Error|Exception)(?:\(\w+\))?: (.+)", report)
         raise StartupError(causes[-1] if causes else str(error)) from error
     workers: list[WorkerInfo] = ingress.wait_for_workers.remote().result()
     return workers
