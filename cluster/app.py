@@ -13,7 +13,8 @@ from cluster.serve.resources import Resources, allot
 
 # Serve's own default is 5, and each open stream is a request.
 MAX_OPEN_REQUESTS = 100_000
-HEALTH_CHECK_PERIOD_S = 2
+HEALTH_CHECK_PERIOD_S = 0.5
+EXIT_MARGIN_S = 5
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
@@ -36,6 +37,8 @@ def application(
             ray_actor_options={"num_cpus": 0},
             placement_group_bundles=[bundle],
             health_check_period_s=HEALTH_CHECK_PERIOD_S,
+            graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
+            graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
             max_constructor_retry_count=1,
         ).bind(worker, allotment, role)
         for role, replicas in {"prefill": config.prefill, "decode": config.decode}.items()
@@ -47,6 +50,7 @@ def application(
         name="ingress",
         ray_actor_options={"num_cpus": 0, **placement},
         max_ongoing_requests=MAX_OPEN_REQUESTS,
+        graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
         max_constructor_retry_count=1,
     ).bind(config, listens, *workers)
 

@@ -22,6 +22,15 @@ class Config(WorkerConfig):
     port: int = Field(8000, ge=1, le=65535, description="port to listen on")
     address: str | None = Field(None, description="join this Ray cluster, and embed none")
     served_model_name: str | None = Field(None, description="name in the API; by default MODEL")
+    max_queued_requests: PositiveInt = Field(
+        1024, description="requests that may wait for their first token; more get a 429"
+    )
+    recovery_timeout_s: float = Field(
+        300,
+        gt=0,
+        allow_inf_nan=False,
+        description="how long a stream waits for a worker, or for its client to read",
+    )
 
     @property
     def worker(self) -> WorkerConfig:

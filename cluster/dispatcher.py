@@ -1,11 +1,20 @@
-"""An ingress's decisions, with no socket or clock: requests go out, and their tokens come back."""
+"""An ingress's decisions, with no socket or clock: requests go out, and their tokens come back.
+
+A stream's whole state is its request and its tokens so far, and both are here. So a lost worker,
+a draining one and a client that stops reading all have one answer: end the attempt, and start
+another from the next token.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from cluster.routing.router import Route, Router, WorkerView
+from cluster.suspicion import Suspicion
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
+from workers.links import Disconnected
 from workers.protocol import (
     Abort,
     Generate,
@@ -21,81 +30,182 @@ from workers.request import Output, Request
 
 @dataclass(frozen=True)
 class Failure:
-    """The request has ended unfinished, through no fault of the client's."""
+    """The request has ended unfinished."""
 
     reason: str
+    status: int = 503
 
 
 Listener = Callable[[Output | Failure], None]
 
 
-@dataclass
-class _Open:
-    route: Route
+@dataclass(eq=False)
+class _Stream:
+    request: Request
     listener: Listener
-    choices: set[int]
+    outputs: dict[int, list[int]]  # of the choices that are still open
+    suspicion: Suspicion = field(default_factory=Suspicion)
+    attempts: int = 0
+    route: Route | None = None  # None between attempts
+    idle_since_s: float = 0.0
+    paused: bool = False
+
+    @property
+    def attempt_id(self) -> str:
+        """New for each attempt, so that late tokens of an earlier one are never taken."""
+        return f"{self.request.id}#{self.attempts}"
 
 
 class Dispatcher:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, recovery_timeout_s: float) -> None:
         self.router = router
         self.outbox = Outbox()
-        self._open: dict[str, _Open] = {}
+        self.unstarted: set[str] = set()  # requests that have had no token yet
+        self._recovery_timeout_s = recovery_timeout_s
+        self._now_s = 0.0
+        self._streams: dict[str, _Stream] = {}
+        self._attempts: dict[str, _Stream] = {}
+        self._idle: dict[str, _Stream] = {}
 
     def add_worker(self, info: WorkerInfo) -> None:
         self.router.workers[info.address] = WorkerView(info)
         self.outbox.send(info.address, Subscribe())
 
     def remove_worker(self, address: Address) -> None:
-        lost = self.router.workers.pop(address)
+        """It is known to be dead."""
+        self._lose(self.router.workers.pop(address))
         for survivor in self.router.workers:
             self.outbox.send(survivor, PeerLost(address))
-        for request_id, entry in list(self._open.items()):
-            if entry.route.decode is lost:
-                self._fail(request_id, f"worker {address.name} was lost")
+        for stream in list(self._streams.values()):
+            stream.suspicion.on_death(address)
+            if stream.suspicion.is_guilty:
+                self._fail(stream, Failure("workers keep dying while they run this request", 500))
+        self._restart_idle()
 
     def submit(self, request: Request, listener: Listener) -> None:
-        route = self.router.place(request)
-        if route is None:
-            listener(Failure("no decode worker is ready"))
-            return
-        self._open[request.id] = _Open(route, listener, set(range(request.n)))
-        prefill_on = route.prefill.info.address if route.prefill else None
-        self.outbox.send(route.decode.info.address, Generate(request, prefill_on))
+        stream = _Stream(request, listener, {choice: [] for choice in range(request.n)})
+        self._streams[request.id] = stream
+        self.unstarted.add(request.id)
+        if not self._start_attempt(stream):
+            self._fail(stream, Failure("no decode worker is ready"))
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
-        if entry := self._open.get(request_id):
-            self.outbox.send(entry.route.decode.info.address, Abort(request_id, choice))
-            self._close_choices(request_id, entry.choices if choice is None else {choice})
+        stream = self._streams.get(request_id)
+        if stream is None:
+            return
+        if choice is None or stream.outputs.keys() == {choice}:
+            self._close(stream)
+        elif choice in stream.outputs:
+            del stream.outputs[choice]
+            stream.suspicion.on_progress(choice)
+            if stream.route:
+                self.outbox.send(stream.route.decode.address, Abort(stream.attempt_id, choice))
 
-    def on_message(self, peer: Address, message: ToIngress) -> None:
+    def pause(self, request_id: str) -> None:
+        """Stop generating, and free its blocks, until `resume`."""
+        if stream := self._streams.get(request_id):
+            stream.paused = True
+            self._end_attempt(stream)
+
+    def resume(self, request_id: str) -> None:
+        if (stream := self._streams.get(request_id)) and stream.paused:
+            stream.paused, stream.idle_since_s = False, self._now_s
+            self._start_attempt(stream)
+
+    def on_message(self, peer: Address, message: ToIngress | Disconnected) -> None:
         worker = self.router.workers.get(peer)
         match message:
             case Report() if worker:
                 self._on_report(worker, message)
-            case Rejected() if message.request in self._open:
-                self._fail(message.request, message.reason)
+            case Rejected() if message.request in self._attempts:
+                self._fail(self._attempts[message.request], Failure(message.reason))
+            case Disconnected() if worker:
+                self._lose(worker)
+                self.outbox.send(peer, Subscribe())  # its snapshot will show that it is back
+                self._restart_idle()
+
+    def on_tick(self, now_s: float) -> None:
+        self._now_s = now_s
+        if any(worker.reported.draining for worker in self.router.workers.values()):
+            self._hand_over()
+        self._restart_idle()
+        for stream in list(self._idle.values()):
+            if now_s - stream.idle_since_s > self._recovery_timeout_s:
+                cause = "the client read nothing" if stream.paused else "no worker could go on"
+                self._fail(stream, Failure(f"{cause} for {self._recovery_timeout_s:g} s"))
 
     def _on_report(self, worker: WorkerView, report: Report) -> None:
-        worker.reported = report.load
-        if report.events and not worker.index.apply(report.events):
-            self.outbox.send(worker.info.address, Subscribe())
+        worker.on_report(report)
         for output in report.outputs:
-            entry = self._open.get(output.request)
-            if entry and output.choice in entry.choices:
-                entry.route.on_prefilled()
+            stream = self._attempts.get(output.request)
+            if stream and stream.route and output.choice in stream.outputs:
+                stream.route.on_prefilled()
+                stream.suspicion.on_progress(output.choice)
+                stream.outputs[output.choice] += [sample.token for sample in output.samples]
+                self.unstarted.discard(stream.request.id)
                 if output.finish:
-                    self._close_choices(output.request, {output.choice})
-                entry.listener(output)
+                    del stream.outputs[output.choice]
+                    if not stream.outputs:
+                        self._close(stream)
+                output.request = stream.request.id
+                stream.listener(output)
 
-    def _fail(self, request_id: str, reason: str) -> None:
-        entry = self._open[request_id]
-        self._close_choices(request_id, entry.choices)
-        entry.listener(Failure(reason))
+    def _lose(self, worker: WorkerView) -> None:
+        worker.connected = False
+        for stream in list(self._attempts.values()):
+            if stream.route and stream.route.decode is worker:
+                stream.suspicion.on_loss(worker.address, set(stream.outputs), self._now_s)
+                self._end_attempt(stream)
 
-    def _close_choices(self, request_id: str, choices: set[int]) -> None:
-        entry = self._open[request_id]
-        entry.choices -= choices
-        if not entry.choices:
-            entry.route.on_ended()
-            del self._open[request_id]
+    def _hand_over(self) -> None:
+        for stream in list(self._attempts.values()):
+            is_draining = stream.route and stream.route.decode.reported.draining
+            if is_draining and self.router.able("decode", stream.request.footprint):
+                self._end_attempt(stream)
+
+    def _restart_idle(self) -> None:
+        for stream in list(self._idle.values()):
+            if not stream.paused:
+                self._start_attempt(stream)
+
+    def _start_attempt(self, stream: _Stream) -> bool:
+        suspicion = stream.suspicion
+        if self._now_s < suspicion.not_before_s:
+            return False
+        others = self._attempts.values() if suspicion.strikes else ()
+        avoid = {s.route.decode for s in others if s.route and suspicion.clashes(s.suspicion)}
+        route = self.router.place(
+            stream.request, avoid, resuming=stream.attempts > 0, may_split=not suspicion.runs_alone
+        )
+        if route is None:
+            return False
+        self._idle.pop(stream.request.id, None)
+        stream.attempts += 1
+        stream.route = route
+        self._attempts[stream.attempt_id] = stream
+        message = Generate(
+            replace(stream.request, id=stream.attempt_id),
+            route.prefill.address if route.prefill else None,
+            {choice: list(tokens) for choice, tokens in stream.outputs.items()},
+        )
+        self.outbox.send(route.decode.address, message)
+        return True
+
+    def _end_attempt(self, stream: _Stream) -> None:
+        if route := stream.route:
+            if stream.outputs and route.decode.address in self.router.workers:
+                self.outbox.send(route.decode.address, Abort(stream.attempt_id))
+            route.on_ended()
+            del self._attempts[stream.attempt_id]
+            stream.route, stream.idle_since_s = None, self._now_s
+            self._idle[stream.request.id] = stream
+
+    def _close(self, stream: _Stream) -> None:
+        self._end_attempt(stream)
+        del self._streams[stream.request.id]
+        self._idle.pop(stream.request.id, None)
+        self.unstarted.discard(stream.request.id)
+
+    def _fail(self, stream: _Stream, failure: Failure) -> None:
+        self._close(stream)
+        stream.listener(failure)

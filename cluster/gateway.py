@@ -1,21 +1,24 @@
 """The dispatcher on an event loop, joined to a mailbox. It is all that the API sees of workers."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 
 from cluster.config import Config
-from cluster.dispatcher import Dispatcher, Listener
-from cluster.routing.router import Router
+from cluster.dispatcher import Dispatcher
+from cluster.routing.router import Router, WorkerView
 from kvtransfer.messages import Address
+from workers.links import Disconnected
 from workers.mailbox import Mailbox
 from workers.protocol import ToIngress, WorkerInfo, WorkerStatus
-from workers.request import Request
 
 logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_S = 3
+TICK_S = 0.1
 
 StatusQuery = Callable[[], Awaitable[WorkerStatus]]
 
@@ -24,65 +27,76 @@ class Gateway:
     def __init__(self, config: Config, host: str) -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(peer: Address, message: ToIngress) -> None:
+        def deliver(peer: Address, message: ToIngress | Disconnected) -> None:
             loop.call_soon_threadsafe(self._on_message, peer, message)
 
-        self._mailbox = Mailbox(f"ingress-{secrets.token_hex(4)}", host, ToIngress, deliver)
-        self._dispatcher = Dispatcher(Router(config.disaggregate))
-        self._requested = {"prefill": config.prefill, "decode": config.decode}
+        self._mailbox = Mailbox[ToIngress](
+            f"ingress-{secrets.token_hex(4)}", host, ToIngress, deliver
+        )
+        self._dispatcher = Dispatcher(Router(config.disaggregate), config.recovery_timeout_s)
+        self._views = self._dispatcher.router.workers
+        self._config = config
         self._status_of: dict[Address, StatusQuery] = {}
+        self._ticker = asyncio.create_task(self._tick())
         self.started = asyncio.Event()  # set once every requested worker has been ready
 
-    def workers(self, role: str | None = None) -> list[WorkerInfo]:
-        views = self._dispatcher.router.workers.values()
-        return [view.info for view in views if role in (None, view.info.role)]
+    def workers(self, role: str) -> list[WorkerInfo]:
+        """Those that take new work."""
+        return [view.info for view in self._views.values() if view.ready and view.info.role == role]
 
     @property
     def healthy(self) -> bool:
         return self.started.is_set() and bool(self.workers("decode"))
 
-    async def statuses(self) -> list[tuple[WorkerInfo, WorkerStatus]]:
+    @property
+    def queue_room(self) -> int:
+        return self._config.max_queued_requests - len(self._dispatcher.unstarted)
+
+    async def statuses(self) -> list[tuple[WorkerView, WorkerStatus]]:
         """Asks each worker now. One that does not answer is left out."""
-        workers = sorted(
-            self.workers(), key=lambda info: (info.role != "prefill", info.address.name)
-        )
-        queries = (
-            asyncio.wait_for(self._status_of[w.address](), STATUS_TIMEOUT_S) for w in workers
-        )
+        views = [view for view in self._views.values() if view.connected]
+        views.sort(key=lambda view: (view.info.role != "prefill", view.address.name))
+        queries = (asyncio.wait_for(self._status_of[v.address](), STATUS_TIMEOUT_S) for v in views)
         answers = await asyncio.gather(*queries, return_exceptions=True)
-        return [
-            (w, a) for w, a in zip(workers, answers, strict=True) if isinstance(a, WorkerStatus)
-        ]
+        return [(v, a) for v, a in zip(views, answers, strict=True) if isinstance(a, WorkerStatus)]
+
+    @contextlib.contextmanager
+    def dispatching(self) -> Iterator[Dispatcher]:
+        """What the dispatcher decides inside this block is sent at its end."""
+        yield self._dispatcher
+        for to, message in self._dispatcher.outbox.take().messages:
+            self._mailbox.send(to, message)
 
     def add_worker(self, info: WorkerInfo, status: StatusQuery) -> None:
         self._status_of[info.address] = status
-        self._dispatcher.add_worker(info)
-        self._flush()
-        if all(len(self.workers(role)) >= count for role, count in self._requested.items()):
-            self.started.set()
+        with self.dispatching() as dispatcher:
+            dispatcher.add_worker(info)
 
     def remove_worker(self, address: Address) -> None:
         logger.warning("Worker %s is gone", address)
         del self._status_of[address]
-        self._dispatcher.remove_worker(address)
-        self._flush()
-        self._mailbox.forget(address)
-
-    def submit(self, request: Request, listener: Listener) -> None:
-        self._dispatcher.submit(request, listener)
-        self._flush()
-
-    def abort(self, request_id: str, choice: int | None = None) -> None:
-        self._dispatcher.abort(request_id, choice)
-        self._flush()
+        with self.dispatching() as dispatcher:
+            dispatcher.remove_worker(address)
 
     def close(self) -> None:
+        self._ticker.cancel()
         self._mailbox.close()
 
-    def _on_message(self, peer: Address, message: ToIngress) -> None:
-        self._dispatcher.on_message(peer, message)
-        self._flush()
+    def _on_message(self, peer: Address, message: ToIngress | Disconnected) -> None:
+        if (
+            isinstance(message, Disconnected)
+            and peer in self._views
+            and self._views[peer].connected
+        ):
+            logger.warning("Lost contact with worker %s", peer)
+        with self.dispatching() as dispatcher:
+            dispatcher.on_message(peer, message)
 
-    def _flush(self) -> None:
-        for to, message in self._dispatcher.outbox.take().messages:
-            self._mailbox.send(to, message)
+    async def _tick(self) -> None:
+        requested = {"prefill": self._config.prefill, "decode": self._config.decode}
+        while True:
+            with self.dispatching() as dispatcher:
+                dispatcher.on_tick(time.monotonic())
+            if all(len(self.workers(role)) >= count for role, count in requested.items()):
+                self.started.set()
+            await asyncio.sleep(TICK_S)

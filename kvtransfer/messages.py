@@ -10,6 +10,8 @@
 The receiver may `Cancel` at any point, and the sender may end with `Stopped` in place of `Done`.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from kvtransfer.layout import Layout, Placement
@@ -24,6 +26,11 @@ class Address(Struct, frozen=True, array_like=True):
 
     def __repr__(self) -> str:
         return self.name  # the key admits its holder, so it stays out of logs
+
+
+class Process(Struct, frozen=True, array_like=True):
+    host: str  # equal for processes that can reach each other's memory
+    pid: int
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -41,6 +48,7 @@ class Ask(Message):
 
 class Offer(Message):
     transfer: str
+    writer: Process
 
 
 class Grant(Message):
@@ -62,7 +70,8 @@ class Done(Message):
 class Stopped(Message):
     transfer: str
     reason: str
-    quiet: bool = True  # False after a failed write, some of whose bytes may yet land
+    # "failed": none is under way, but bytes may yet land. "stuck": some are still under way.
+    writes: Literal["ended", "failed", "stuck"] = "ended"
 
 
 ToSender = Ask | Grant | Cancel

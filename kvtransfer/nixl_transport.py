@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import queue
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -14,9 +16,9 @@ from msgspec import Struct
 
 from kvtransfer.layout import BlockIds, PoolId
 from kvtransfer.messages import Address
-from kvtransfer.transport import Write, WriteEnded
+from kvtransfer.transport import AgentReplaced, TransportEvent, TransportFailed, Write, WriteEnded
 
-POLL_INTERVAL_S = 0.0002
+MIN_POLL_S, MAX_POLL_S = 0.0002, 0.05
 PROGRESS_SLEEP_US = 100_000
 
 
@@ -34,10 +36,13 @@ class _Memory(Struct, frozen=True):
     regions: dict[PoolId, Region]
 
 
-@dataclass(frozen=True)
-class _Peer:
+@dataclass
+class _Connection:
+    peer: Address
     agent_name: bytes
     regions: dict[PoolId, Region]
+    writes: dict[int, Write] = field(default_factory=dict)  # by NIXL's handle
+    closing: bool = False  # once its writes have ended, since only they can tell us when
 
 
 class NixlTransport:
@@ -47,17 +52,16 @@ class NixlTransport:
         self,
         name: str,
         regions: dict[PoolId, Region],
-        report: Callable[[WriteEnded], None],
+        report: Callable[[TransportEvent], None],
         cuda_major: int = 12,
     ) -> None:
         # NIXL's public agent spins on a quarter of a core; only its bindings can make it sleep.
         self._nixl: Any = importlib.import_module(f"nixl_cu{cuda_major}._bindings")
+        self._agent_names = (f"{name}/{number}" for number in count())
         self._regions = regions
         self._report = report
-        self._agent = self._start_agent(name)
-        self.memory = msgspec.msgpack.encode(_Memory(self._agent.getLocalMD(), regions))
-        self._peers: dict[Address, _Peer] = {}
-        self._active: dict[int, Write] = {}
+        self._start_agent()
+        self.connections: dict[bytes, _Connection] = {}  # by the peer's `memory`
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
@@ -66,80 +70,113 @@ class NixlTransport:
         self._jobs.put(lambda: self._post(write))
 
     def forget(self, peer: Address) -> None:
-        self._jobs.put(lambda: self._disconnect(peer))
+        self._jobs.put(lambda: self._close_connections(peer))
+
+    def replace_agent(self) -> None:
+        self._jobs.put(self._replace_agent)
 
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join()
-        self._agent = None
+        self._stop_agent()
 
-    def _start_agent(self, name: str) -> Any:
+    def _run(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            self._report(TransportFailed(repr(error)))
+
+    def _work(self) -> None:
+        busy_s = time.monotonic()
+        while True:
+            # Look often at a young write, and seldom at one that hangs.
+            poll_s = min(MIN_POLL_S + (time.monotonic() - busy_s) / 20, MAX_POLL_S)
+            writing = any(connection.writes for connection in self.connections.values())
+            with contextlib.suppress(queue.Empty):
+                job = self._jobs.get(timeout=poll_s if writing else None)
+                if job is None:
+                    return
+                job()
+                busy_s = time.monotonic()
+            self._poll()
+
+    def _poll(self) -> None:
+        for memory, connection in list(self.connections.items()):
+            for handle in list(connection.writes):
+                self._check(connection, handle, self._agent.getXferStatus)
+            if connection.closing and not connection.writes:
+                del self.connections[memory]
+                # NIXL drops a peer by itself when a write finds it dead.
+                with contextlib.suppress(self._nixl.nixlNotFoundError):
+                    self._agent.invalidateRemoteMD(connection.agent_name)
+
+    def _start_agent(self) -> None:
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = PROGRESS_SLEEP_US
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
-        agent = self._nixl.nixlAgent(name, config)
-        agent.createBackend("UCX", {})
+        self._agent: Any = self._nixl.nixlAgent(next(self._agent_names), config)
+        self._agent.createBackend("UCX", {})
         for region in self._regions.values():
             extent = (region.address, region.blocks * region.block_bytes, region.gpu or 0, "")
-            agent.registerMem(self._nixl.nixlRegDList(self._segment(region), [extent]), [])
-        return agent
+            self._agent.registerMem(self._nixl.nixlRegDList(self._segment(region), [extent]), [])
+        self.memory = msgspec.msgpack.encode(_Memory(self._agent.getLocalMD(), self._regions))
 
-    def _run(self) -> None:
-        while True:
-            try:
-                job = self._jobs.get(timeout=POLL_INTERVAL_S if self._active else None)
-            except queue.Empty:
-                pass
-            else:
-                if job is None:
-                    return
-                job()
-            for handle in list(self._active):
-                self._check(handle, self._agent.getXferStatus)
+    def _stop_agent(self) -> None:
+        writes = {h: w for c in self.connections.values() for h, w in c.writes.items()}
+        for handle in writes:
+            self._agent.releaseXferReq(handle)
+        self.connections = {}
+        self._agent = None  # the last reference: this closes its sockets and ends its thread
+        for write in writes.values():
+            self._report(WriteEnded(write.id, 0, "the agent was stopped", may_yet_land=True))
+
+    def _replace_agent(self) -> None:
+        self._stop_agent()
+        self._start_agent()
+        self._report(AgentReplaced(self.memory))
 
     def _post(self, write: Write) -> None:
         try:
-            peer = self._connect(write)
+            connection = self.connections.get(write.memory) or self._connect(write)
             sources = self._descriptors(self._regions, write.sources)
-            destinations = self._descriptors(peer.regions, write.destinations)
+            destinations = self._descriptors(connection.regions, write.destinations)
             handle = self._agent.createXferReq(
-                self._nixl.NIXL_WRITE, sources, destinations, peer.agent_name
+                self._nixl.NIXL_WRITE, sources, destinations, connection.agent_name
             )
         except Exception as error:  # NIXL's errors have no common base
+            self._close_connections(write.receiver)
             self._report(WriteEnded(write.id, 0, repr(error)))
         else:
-            self._active[handle] = write
-            self._check(handle, self._agent.postXferReq)
+            connection.writes[handle] = write
+            self._check(connection, handle, self._agent.postXferReq)
 
-    def _check(self, handle: int, call: Callable[[int], Any]) -> None:
-        write = self._active[handle]
+    def _check(self, connection: _Connection, handle: int, call: Callable[[int], Any]) -> None:
         try:
             status = call(handle)
         except Exception as error:
-            status = error
+            status = repr(error)
         if status == self._nixl.NIXL_IN_PROG:
             return
-        del self._active[handle]
+        write = connection.writes.pop(handle)
         self._agent.releaseXferReq(handle)
         if status == self._nixl.NIXL_SUCCESS:
             sizes = (len(ids) * self._regions[p].block_bytes for p, ids in write.sources.items())
             self._report(WriteEnded(write.id, sum(sizes)))
         else:
-            self._report(WriteEnded(write.id, 0, repr(status)))
+            connection.closing = True
+            self._report(WriteEnded(write.id, 0, str(status), may_yet_land=True))
 
-    def _connect(self, write: Write) -> _Peer:
-        if write.receiver not in self._peers:
-            memory = msgspec.msgpack.decode(write.memory, type=_Memory)
-            agent_name = self._agent.loadRemoteMD(memory.metadata)
-            self._peers[write.receiver] = _Peer(agent_name, memory.regions)
-        return self._peers[write.receiver]
+    def _connect(self, write: Write) -> _Connection:
+        self._close_connections(write.receiver)  # they are to an agent that it has replaced
+        memory = msgspec.msgpack.decode(write.memory, type=_Memory)
+        agent_name = self._agent.loadRemoteMD(memory.metadata)
+        self.connections[write.memory] = _Connection(write.receiver, agent_name, memory.regions)
+        return self.connections[write.memory]
 
-    def _disconnect(self, address: Address) -> None:
-        if peer := self._peers.pop(address, None):
-            # NIXL drops a peer by itself when a write finds it dead.
-            with contextlib.suppress(self._nixl.nixlNotFoundError):
-                self._agent.invalidateRemoteMD(peer.agent_name)
+    def _close_connections(self, peer: Address) -> None:
+        for connection in self.connections.values():
+            connection.closing |= connection.peer == peer
 
     def _descriptors(self, regions: dict[PoolId, Region], blocks: BlockIds) -> Any:
         """One (address, length, device) for each block."""

@@ -18,6 +18,9 @@ class Pins:
         self._pools = pools
         self._held: dict[WriteId, BlockIds] = {}
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     def pin(self, owner: WriteId, blocks: BlockIds) -> BlockIds:
         assert owner not in self._held
         for pool, ids in blocks.items():

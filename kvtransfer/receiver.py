@@ -1,11 +1,32 @@
-"""The receiving side: reserve on an offer, and keep the blocks until no write can reach them."""
+"""The receiving side: reserve on an offer, and keep the blocks until no write can reach them.
 
+Blocks of a transfer that did not complete are in quarantine. That ends on the sender's word that
+every write has ended cleanly, or else once both ways in are shut:
+
+- our connections, by replacing the NIXL agent that they belong to;
+- direct copies, by the sender being elsewhere, dead, or having said that it makes no more.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from kvtransfer.layout import Placement
-from kvtransfer.messages import Address, Ask, Cancel, Done, Grant, Offer, Stopped, ToReceiver
+from kvtransfer.messages import (
+    Address,
+    Ask,
+    Cancel,
+    Done,
+    Grant,
+    Offer,
+    Process,
+    Stopped,
+    ToReceiver,
+)
 from kvtransfer.transport import Outbox
+
+WAIT_FOR_WORD_S = 10.0  # after a Cancel, before a fence is forced
+MAX_QUARANTINE_S = 60.0
 
 
 class Destination(Protocol):
@@ -26,67 +47,121 @@ class Destination(Protocol):
 
 @dataclass
 class _Transfer:
+    id: str
     sender: Address
     destination: Destination
-    reserved: bool = False
-    wanted: bool = True  # a reserved transfer that is no longer wanted is in quarantine
+    writer: Process | None = None  # from the offer until it is known to have stopped
+    agent: int | None = None  # which of our agents the grant names; None before the grant
+
+
+@dataclass
+class _Quarantine:
+    transfer: _Transfer
+    since_s: float | None = None  # the next tick sets it
+    expects_word: bool = True
 
 
 class Receiver:
-    def __init__(self, memory: bytes, outbox: Outbox) -> None:
-        self._memory = memory
+    def __init__(
+        self, memory: bytes, is_live_neighbour: Callable[[Process], bool], outbox: Outbox
+    ) -> None:
+        self._memory: bytes | None = memory  # None while the agent is being replaced
+        self._agent = 0
+        self._is_live_neighbour = is_live_neighbour
         self._outbox = outbox
-        self._transfers: dict[str, _Transfer] = {}
+        self._wanted: dict[str, _Transfer] = {}
+        self._quarantined: dict[str, _Quarantine] = {}
         self.bytes_received = 0
 
     def ask(self, sender: Address, ask: Ask, destination: Destination) -> None:
-        self._transfers[ask.transfer] = _Transfer(sender, destination)
+        self._wanted[ask.transfer] = _Transfer(ask.transfer, sender, destination)
         self._outbox.send(sender, ask)
 
     def cancel(self, transfer_id: str) -> None:
-        transfer = self._transfers[transfer_id]
+        transfer = self._wanted.pop(transfer_id)
         self._outbox.send(transfer.sender, Cancel(transfer_id))
-        transfer.wanted = False
-        if not transfer.reserved:
-            del self._transfers[transfer_id]
-
-    def on_sender_lost(self, sender: Address) -> None:
-        for transfer_id, transfer in list(self._transfers.items()):
-            if transfer.sender == sender:
-                self._on_stopped(transfer, Stopped(transfer_id, "the sender is gone", quiet=False))
+        if transfer.agent is not None:
+            self._quarantined[transfer_id] = _Quarantine(transfer)
 
     def on_message(self, message: ToReceiver) -> None:
-        transfer = self._transfers.get(message.transfer)
-        if transfer is None:
-            return  # it crossed our Cancel
         match message:
-            case Offer():
-                self._on_offer(transfer, message)
+            case Offer() if message.transfer in self._wanted:
+                self._wanted[message.transfer].writer = message.writer
+                self._answer_offer(self._wanted[message.transfer])
             case Done():
-                self._on_done(transfer, message)
+                self._on_done(message)
             case Stopped():
-                self._on_stopped(transfer, message)
+                self._on_stopped(message)
 
-    def _on_offer(self, transfer: _Transfer, offer: Offer) -> None:
+    def on_sender_lost(self, sender: Address) -> None:
+        for quarantine in self._quarantined.values():
+            if quarantine.transfer.sender == sender:  # our Cancel or its answer may be lost
+                self._outbox.send(sender, Cancel(quarantine.transfer.id))
+        for transfer in [t for t in self._wanted.values() if t.sender == sender]:
+            self._give_up(transfer, "the sender was lost")
+        for quarantine in self._quarantined.values():
+            quarantine.expects_word &= quarantine.transfer.sender != sender
+
+    def on_agent_replaced(self, memory: bytes) -> None:
+        self._memory = memory
+        self._agent += 1
+        for transfer in [t for t in self._wanted.values() if t.writer]:
+            self._answer_offer(transfer)
+
+    def on_tick(self, now_s: float) -> None:
+        for quarantine in list(self._quarantined.values()):
+            if quarantine.since_s is None:
+                quarantine.since_s = now_s
+            transfer, age_s = quarantine.transfer, now_s - quarantine.since_s
+            if quarantine.expects_word and age_s < WAIT_FOR_WORD_S:
+                continue
+            if transfer.writer is None or not self._is_live_neighbour(transfer.writer):
+                if transfer.agent != self._agent:
+                    self._release(transfer.id)
+                    continue
+                self._replace_agent()
+            if age_s > MAX_QUARANTINE_S:
+                self._outbox.fatal = (
+                    f"{transfer.sender} may still write here, and cannot be stopped"
+                )
+
+    def _answer_offer(self, transfer: _Transfer) -> None:
+        if self._memory is None:
+            return
         blocks = transfer.destination.reserve()
         if blocks is None:
-            self.cancel(offer.transfer)
+            self.cancel(transfer.id)
         else:
-            transfer.reserved = True
-            self._outbox.send(transfer.sender, Grant(offer.transfer, blocks, self._memory))
+            transfer.agent = self._agent
+            self._outbox.send(transfer.sender, Grant(transfer.id, blocks, self._memory))
 
-    def _on_done(self, transfer: _Transfer, done: Done) -> None:
-        del self._transfers[done.transfer]
+    def _on_done(self, done: Done) -> None:
         self.bytes_received += done.bytes_written
-        if transfer.wanted:
+        if transfer := self._wanted.pop(done.transfer, None):
             transfer.destination.land(done.cached_tokens)
-        else:
-            transfer.destination.release()
+        elif done.transfer in self._quarantined:
+            self._release(done.transfer)
 
-    def _on_stopped(self, transfer: _Transfer, stopped: Stopped) -> None:
-        if stopped.quiet or not transfer.reserved:
-            del self._transfers[stopped.transfer]
-            transfer.destination.release()
-        if transfer.wanted:
-            transfer.wanted = False
-            transfer.destination.fail(stopped.reason)
+    def _on_stopped(self, stopped: Stopped) -> None:
+        if transfer := self._wanted.get(stopped.transfer):
+            self._give_up(transfer, stopped.reason)
+        if quarantine := self._quarantined.get(stopped.transfer):
+            quarantine.expects_word = False
+            if stopped.writes == "ended":
+                self._release(stopped.transfer)
+            elif stopped.writes == "failed":
+                quarantine.transfer.writer = None
+
+    def _give_up(self, transfer: _Transfer, reason: str) -> None:
+        self.cancel(transfer.id)
+        transfer.destination.fail(reason)
+
+    def _release(self, transfer_id: str) -> None:
+        self._quarantined.pop(transfer_id).transfer.destination.release()
+
+    def _replace_agent(self) -> None:
+        if self._memory is not None:
+            self._memory = None
+            self._outbox.replace_agent = True
+            for transfer in [t for t in self._wanted.values() if t.agent is not None]:
+                self._give_up(transfer, "the receiver closed its connections")

@@ -28,6 +28,22 @@ class WriteEnded:
     id: WriteId
     bytes_written: int
     error: str | None = None
+    may_yet_land: bool = False  # it failed after bytes had left
+
+
+@dataclass(frozen=True)
+class AgentReplaced:
+    """Every earlier connection to us is closed."""
+
+    memory: bytes
+
+
+@dataclass(frozen=True)
+class TransportFailed:
+    reason: str
+
+
+TransportEvent = WriteEnded | AgentReplaced | TransportFailed
 
 
 class Transport(Protocol):
@@ -41,6 +57,9 @@ class Transport(Protocol):
     def forget(self, peer: Address) -> None:
         """Drop the connection to a peer that is gone."""
 
+    def replace_agent(self) -> None:
+        """Return at once, and later report `AgentReplaced`. Our own writes under way fail."""
+
     def close(self) -> None: ...
 
 
@@ -50,11 +69,13 @@ class Outbox:
 
     messages: list[tuple[Address, Message]] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
+    replace_agent: bool = False
+    fatal: str | None = None  # why this process must end
 
     def send(self, to: Address, message: Message) -> None:
         self.messages.append((to, message))
 
     def take(self) -> "Outbox":
-        taken = Outbox(self.messages, self.writes)
-        self.messages, self.writes = [], []
+        taken = Outbox(self.messages, self.writes, self.replace_agent, self.fatal)
+        self.messages, self.writes, self.replace_agent = [], [], False
         return taken

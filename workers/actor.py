@@ -3,26 +3,36 @@
 import asyncio
 import logging
 import os
+import signal
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import ray
 
 from workers.config import Share, WorkerConfig
 from workers.protocol import Role, WorkerInfo, WorkerStatus
+from workers.watchdog import wait_for_stall
 
 if TYPE_CHECKING:
     from workers.engine import Engine
 
 logger = logging.getLogger(__name__)
 
+LAST_MESSAGES_S = 0.2
+
 
 class EngineActor:
+    """However its engine ends, the process ends: a dead actor is noticed and replaced."""
+
     def __init__(self, config: WorkerConfig, share: Share, role: Role) -> None:
         self._engine: Future[Engine] = Future()
-        arguments = config, share, role
-        threading.Thread(target=self._run, args=arguments, name="engine", daemon=True).start()
+        self._engine.set_running_or_notify_cancel()  # so that no caller's timeout cancels it
+        self._drain_timeout_s = config.drain_timeout_s
+        signal.signal(signal.SIGTERM, lambda *_: self._start_draining())
+        _start_thread(lambda: self._run(config, share, role))
 
     async def info(self) -> WorkerInfo:
         """Waits until the engine is ready, and raises whatever kept it from starting."""
@@ -35,9 +45,19 @@ class EngineActor:
         """Never returns, so the call fails the moment that this actor dies."""
         await asyncio.Event().wait()
 
+    async def drain(self) -> None:
+        """Like `outlive`, it ends with the actor."""
+        self._start_draining()
+        await self.outlive()
+
+    def _start_draining(self) -> None:
+        if not self._engine.done() or self._engine.exception():
+            os._exit(0)
+        self._engine.result().drain()
+        threading.Timer(self._drain_timeout_s, _exit, ["The drain ran out of time"]).start()
+
     def _run(self, config: WorkerConfig, share: Share, role: Role) -> None:
         # The model loads on this thread too: a second thread would bring a second OpenMP team.
-        self._engine.set_running_or_notify_cancel()
         try:
             # Imported here, so that a process which only holds a handle never loads PyTorch.
             from workers.assembly import assemble
@@ -48,8 +68,19 @@ class EngineActor:
             self._engine.set_exception(error)
             return
         self._engine.set_result(engine)
+        _start_thread(lambda: _exit(wait_for_stall(lambda: engine.progress)))
         try:
             engine.run()
         except BaseException:
-            logger.exception("The engine failed")
-        os._exit(1)  # a dead actor is noticed and replaced; one without its engine would hang
+            _exit("The engine failed", with_traceback=True)
+        time.sleep(LAST_MESSAGES_S)
+        os._exit(0)
+
+
+def _start_thread(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()
+
+
+def _exit(reason: str, with_traceback: bool = False) -> NoReturn:
+    logger.error(reason, exc_info=with_traceback)
+    os._exit(1)

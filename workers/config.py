@@ -24,6 +24,12 @@ class WorkerConfig(BaseModel):
         None, description="tokens per step, and so the prefill chunk; by default from the device"
     )
     random_weights: bool = Field(False, description="build the model from its config alone")
+    drain_timeout_s: float = Field(
+        30,
+        ge=0,
+        allow_inf_nan=False,
+        description="how long a worker that is told to stop may go on with its work",
+    )
 
 
 class Share(BaseModel):

@@ -1,17 +1,20 @@
 """All of a worker's decisions, with no tensor, socket or clock: events in, an outbox out."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from kvtransfer.layout import Layout
-from kvtransfer.messages import Address, Ask, Cancel, Done, Grant, Offer, Stopped
+from kvtransfer.messages import Address, Ask, Cancel, Done, Grant, Offer, Process, Stopped
 from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
-from kvtransfer.transport import Outbox, WriteEnded
+from kvtransfer.transport import AgentReplaced, Outbox, TransportEvent, TransportFailed, WriteEnded
 from workers.cache.capacity import TARGET, Capacity
 from workers.decoding.generation import Generation
 from workers.handoff.inbound import Inbound, PeerSource
 from workers.handoff.outbound import Outbound
+from workers.links import Disconnected
 from workers.protocol import (
     Abort,
     Generate,
@@ -27,17 +30,28 @@ from workers.request import Output
 from workers.scheduling.scheduler import Scheduler
 
 
+class Host(NamedTuple):
+    """What the transfer protocol must know of the process that it runs in."""
+
+    memory: bytes
+    process: Process
+    is_live_neighbour: Callable[[Process], bool]
+
+
 class WorkerCore:
-    def __init__(self, name: str, layout: Layout, capacity: Capacity, memory: bytes) -> None:
+    def __init__(self, name: str, layout: Layout, capacity: Capacity, host: Host) -> None:
         self._outbox = outbox = Outbox()
         self.scheduler = scheduler = Scheduler(capacity)
-        self._inbound = Inbound(name, layout, scheduler, Receiver(memory, outbox))
-        self._outbound = Outbound(layout, scheduler, Sender(Pins(scheduler.pools), outbox))
+        self._receiver = Receiver(host.memory, host.is_live_neighbour, outbox)
+        self._sender = Sender(host.process, Pins(scheduler.pools), outbox)
+        self._inbound = Inbound(name, layout, scheduler, self._receiver)
+        self._outbound = Outbound(layout, scheduler, self._sender)
         self._reporter = Reporter(scheduler.pools, outbox)
         self._generations: dict[str, Generation] = {}
+        self._owners: dict[str, Address] = {}
         self._generated_tokens = 0
 
-    def on_message(self, peer: Address, message: ToWorker) -> None:
+    def on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         match message:
             case Subscribe():
                 self._reporter.subscribe(peer)
@@ -45,16 +59,36 @@ class WorkerCore:
                 self._generate(peer, message)
             case Abort():
                 self._abort(message)
+            case Disconnected():
+                self._lose(peer)
             case PeerLost():
-                self._inbound.receiver.on_sender_lost(message.peer)
-                self._outbound.on_receiver_lost(message.peer)
+                self._lose(message.peer)
             case Ask() | Grant() | Cancel():
                 self._outbound.on_message(peer, message)
             case Offer() | Done() | Stopped():
-                self._inbound.receiver.on_message(message)
+                self._receiver.on_message(message)
 
-    def on_write_ended(self, ended: WriteEnded) -> None:
-        self._outbound.on_write_ended(ended)
+    def on_transport(self, event: TransportEvent) -> None:
+        match event:
+            case WriteEnded():
+                self._outbound.on_write_ended(event)
+            case AgentReplaced():
+                self._receiver.on_agent_replaced(event.memory)
+            case TransportFailed():
+                self._outbox.fatal = f"the transport failed: {event.reason}"
+
+    def on_tick(self, now_s: float) -> None:
+        self._receiver.on_tick(now_s)
+        self._outbound.on_tick(now_s)
+
+    def drain(self) -> None:
+        """Refuse prefills, and have the ingresses send nothing new and move what they can."""
+        self._outbound.draining = True
+
+    @property
+    def drained(self) -> bool:
+        busy = self._generations or self._outbound.prefills or self._sender.has_pins
+        return self._outbound.draining and not busy
 
     def take_outbox(self) -> Outbox:
         self._reporter.report(self._load())
@@ -66,8 +100,8 @@ class WorkerCore:
             prefilled_tokens=self.scheduler.prefilled_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self.scheduler.preemptions,
-            kv_bytes_sent=self._outbound.sender.bytes_sent,
-            kv_bytes_received=self._inbound.receiver.bytes_received,
+            kv_bytes_sent=self._sender.bytes_sent,
+            kv_bytes_received=self._receiver.bytes_received,
         )
 
     def _generate(self, ingress: Address, message: Generate) -> None:
@@ -75,11 +109,13 @@ class WorkerCore:
         if not scheduler.capacity.fits(request.footprint):
             self._outbox.send(ingress, Rejected(request.id, "it does not fit the KV cache"))
             return
-        generation = Generation(scheduler.next_arrival(), request, partial(self._emit, ingress))
+        outputs = message.outputs or {choice: [] for choice in range(request.n)}
+        emit = partial(self._emit, ingress)
+        generation = Generation(scheduler.next_arrival(), request, outputs, emit)
         wanted_tokens = len(generation.lead.tokens) - 1
         if message.prefill_on and min(scheduler.hits(generation).values()) < wanted_tokens:
             generation.source = PeerSource(self._inbound, message.prefill_on)
-        self._generations[request.id] = generation
+        self._generations[request.id], self._owners[request.id] = generation, ingress
         scheduler.add(generation)
 
     def _abort(self, abort: Abort) -> None:
@@ -89,6 +125,14 @@ class WorkerCore:
             self.scheduler.reap(generation)
             self._forget_if_finished(abort.request)
 
+    def _lose(self, peer: Address) -> None:
+        """End everything that the peer owned here, without its help."""
+        for request_id in [id for id, owner in self._owners.items() if owner == peer]:
+            self._abort(Abort(request_id))
+        self._reporter.unsubscribe(peer)
+        self._receiver.on_sender_lost(peer)
+        self._outbound.on_receiver_lost(peer)
+
     def _emit(self, ingress: Address, output: Output) -> None:
         self._generated_tokens += len(output.samples)
         self._reporter.add(ingress, output)
@@ -97,11 +141,11 @@ class WorkerCore:
 
     def _forget_if_finished(self, request_id: str) -> None:
         if not self._generations[request_id].open_choices:
-            del self._generations[request_id]
+            del self._generations[request_id], self._owners[request_id]
 
     def _load(self) -> Load:
         waiting = (len(g.lead.tokens) - 1 for g in self.scheduler.waiting if g.source is None)
         leads = (group.lead for group in self.scheduler.running)
         running = (max(0, len(lead.tokens) - 1 - lead.tables[TARGET].computed) for lead in leads)
         sequences = sum(generation.open_choices for generation in self._generations.values())
-        return Load(sum(waiting) + sum(running), sequences)
+        return Load(sum(waiting) + sum(running), sequences, self._outbound.draining)

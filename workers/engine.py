@@ -1,8 +1,10 @@
 """A whole worker, without Ray: the core, joined to a device, a mailbox and NIXL."""
 
+import contextlib
 import os
 import queue
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +13,20 @@ import torch
 
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport
+from kvtransfer.processes import is_live_neighbour, own_process
 from kvtransfer.transport import Transport
 from workers.assembly import Assembly
-from workers.core import WorkerCore
+from workers.core import Host, WorkerCore
+from workers.links import Disconnected
 from workers.mailbox import Mailbox
-from workers.protocol import PeerLost, Role, ToWorker, WorkerInfo
+from workers.protocol import Role, ToWorker, WorkerInfo
 from workers.scheduling.step import StepResult
+
+IDLE_TICK_S = 0.1
+
+
+class EngineFailed(Exception):
+    """The worker cannot go on safely, and must be replaced."""
 
 
 class Engine:
@@ -25,16 +35,18 @@ class Engine:
     def __init__(self, assembly: Assembly, role: Role, host: str) -> None:
         name, backend = f"{role}-{secrets.token_hex(4)}", assembly.backend
         self._runner = assembly.runner
-        self._depth = backend.steps_in_flight
+        self._backend = backend
+        self._ticks = 0
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.transport: Transport = NixlTransport(
             name,
             assembly.regions(),
-            report=lambda ended: self._events.put(partial(self.core.on_write_ended, ended)),
+            report=lambda event: self._events.put(partial(self.core.on_transport, event)),
             cuda_major=_cuda_major(backend.device),
         )
-        self.core = WorkerCore(name, assembly.layout, assembly.capacity, self.transport.memory)
+        here = Host(self.transport.memory, own_process(), is_live_neighbour)
+        self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
         self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
         self.status = self.core.status()  # replaced whole, so any thread may read it
         self.info = WorkerInfo(
@@ -50,25 +62,38 @@ class Engine:
             limits=assembly.limits,
         )
 
-    def deliver(self, peer: Address, message: ToWorker) -> None:
+    @property
+    def progress(self) -> int:
+        """It keeps rising unless the engine hangs, also when idle and during a long step."""
+        return self._ticks + self._backend.layers_run
+
+    def deliver(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self._events.put(partial(self._on_message, peer, message))
 
+    def drain(self) -> None:
+        self._events.put(self.core.drain)
+
     def run(self) -> None:
-        while True:
+        """Returns once drained."""
+        while not self.core.drained:
             if not self.tick():
-                self._events.get()()
+                with contextlib.suppress(queue.Empty):
+                    self._events.get(timeout=IDLE_TICK_S)()
 
     def tick(self) -> bool:
         """Launch a step, then digest the one before. False if there was neither."""
+        self._ticks += 1
         for _ in range(self._events.qsize()):
             self._events.get()()
+        # After the events: news that waited out a long step comes before the deadlines it meets.
+        self.core.on_tick(time.monotonic())
         step = self.core.scheduler.schedule()
         self._flush()
         if step:
             self._in_flight.append(self._runner.launch(step))
         elif not self._in_flight:
             return False
-        if not step or len(self._in_flight) == self._depth:
+        if not step or len(self._in_flight) == self._backend.steps_in_flight:
             # Blocks are staged for sending only here, after their kernels have run.
             self.core.scheduler.apply(self._in_flight.popleft()())
             self._flush()
@@ -78,16 +103,18 @@ class Engine:
         self._mailbox.close()
         self.transport.close()
 
-    def _on_message(self, peer: Address, message: ToWorker) -> None:
+    def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)
-        if isinstance(message, PeerLost):
-            self._flush()
-            self._mailbox.forget(message.peer)
-            self.transport.forget(message.peer)
+        if isinstance(message, Disconnected):
+            self.transport.forget(peer)
 
     def _flush(self) -> None:
         self.status = self.core.status()  # first, so that it is never older than a response
         outbox = self.core.take_outbox()
+        if outbox.fatal:
+            raise EngineFailed(outbox.fatal)
+        if outbox.replace_agent:
+            self.transport.replace_agent()
         for write in outbox.writes:
             self.transport.write(write)
         for to, message in outbox.messages:

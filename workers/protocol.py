@@ -20,6 +20,8 @@ class Subscribe(Message):
 class Generate(Message):
     request: Request
     prefill_on: Address | None = None
+    # The choices that are still open, each with its tokens so far. None is all, from the start.
+    outputs: dict[int, list[int]] | None = None
 
 
 class Abort(Message):
@@ -28,16 +30,20 @@ class Abort(Message):
 
 
 class PeerLost(Message):
+    """News of a death, which comes sooner than the silence would tell."""
+
     peer: Address
 
 
 class Load(Struct, frozen=True, array_like=True):
     queued_tokens: int = 0  # prompt tokens that this worker has yet to compute
     sequences: int = 0  # choices that it has yet to finish
+    draining: bool = False
 
 
 class CacheEvents(Struct, array_like=True):
-    number: int
+    """If a batch is missed, the link says so, and the ingress subscribes afresh."""
+
     changes: dict[PoolId, dict[bytes, bool]]  # whether the pool now has each hash
     is_snapshot: bool = False
 

@@ -13,15 +13,17 @@ class Reporter:
         self._pools = pools
         self._outbox = outbox
         self._outputs: dict[Address, list[Output]] = {}
-        self._events_sent = 0
         self._load = Load()
 
     def subscribe(self, ingress: Address) -> None:
         self._outputs.setdefault(ingress, [])
         # It may include changes that the next events repeat, which does no harm.
         stored = {id: dict.fromkeys(pool.by_hash, True) for id, pool in self._pools.items()}
-        snapshot = CacheEvents(self._events_sent, stored, is_snapshot=True)
+        snapshot = CacheEvents(stored, is_snapshot=True)
         self._outbox.send(ingress, Report([], self._load, snapshot))
+
+    def unsubscribe(self, ingress: Address) -> None:
+        self._outputs.pop(ingress, None)
 
     def add(self, ingress: Address, output: Output) -> None:
         self._outputs.setdefault(ingress, []).append(output)
@@ -29,8 +31,7 @@ class Reporter:
     def report(self, load: Load) -> None:
         events = None
         if changes := {id: c for id, pool in self._pools.items() if (c := pool.take_changes())}:
-            self._events_sent += 1
-            events = CacheEvents(self._events_sent, changes)
+            events = CacheEvents(changes)
         for ingress, outputs in self._outputs.items():
             if outputs or events or load != self._load:
                 self._outbox.send(ingress, Report(outputs, load, events))

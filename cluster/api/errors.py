@@ -11,5 +11,6 @@ class ApiError(Exception):
 
     def to_json(self) -> bytes:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
         return json.dumps({"error": error}).encode()

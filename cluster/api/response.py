@@ -10,12 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from cluster.api.choice import Choice, Delta
 from cluster.api.errors import ApiError
+from cluster.api.feed import Feed
 from cluster.api.formats import Format, Json
 from cluster.api.schemas import GenerationBody
 from cluster.api.tokenizer import Tokenizer
-from cluster.dispatcher import Failure
 from cluster.gateway import Gateway
-from workers.request import Output, Request
+from workers.request import Request
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -29,62 +29,47 @@ class GenerationResponse(Response):
         tokenizer: Tokenizer,
         gateway: Gateway,
     ) -> None:
-        self._requests = requests
+        self._feed = Feed(requests, gateway)
         self._body = body
         self._format = format
-        self._gateway = gateway
         self._choices = {
             (request.id, choice): Choice(number * body.n + choice, request.prompt, body, tokenizer)
             for number, request in enumerate(requests)
             for choice in range(body.n)
         }
-        self._events: asyncio.Queue[Output | Failure | ClientDisconnect] = asyncio.Queue()
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
         self._cached_tokens: dict[str, int] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
-            for request in self._requests:
-                self._submit(request)
+            self._feed.open()
             if self._body.stream:
                 await self._stream(send)
             else:
                 await (await self._whole())(scope, receive, send)
         finally:
             watcher.cancel()
-            for request in self._requests:
-                self._gateway.abort(request.id)
-
-    def _submit(self, request: Request) -> None:
-        if request.max_tokens:
-            self._gateway.submit(request, self._events.put_nowait)
-        else:
-            for choice in range(request.n):
-                self._events.put_nowait(Output(request.id, choice, [], "length", 0))
+            self._feed.close()
 
     async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._events.put_nowait(ClientDisconnect())
+        self._feed.on_disconnect()
 
     async def _deltas(self) -> AsyncIterator[Delta]:
         unfinished = len(self._choices)
         while unfinished:
-            event = await self._events.get()
-            if isinstance(event, ClientDisconnect):
-                raise event
-            if isinstance(event, Failure):
-                raise ApiError(None, event.reason, status=503)
+            event = await self._feed.get()
             choice = self._choices[event.request, event.choice]
             if choice.finish:
                 continue
-            self._cached_tokens[event.request] = event.cached_tokens
+            self._cached_tokens.setdefault(event.request, event.cached_tokens)
             delta = choice.push(event.samples, event.finish)
             if delta.finish:
                 unfinished -= 1
                 if not event.finish:
-                    self._gateway.abort(event.request, event.choice)
+                    self._feed.stop_choice(event.request, event.choice)
             yield delta
 
     async def _whole(self) -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -20,9 +20,12 @@ from cluster.api.schemas import ChatBody, CompletionBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.api.validation import build_request
 from cluster.gateway import Gateway
+from cluster.routing.router import WorkerView
+from workers.protocol import WorkerStatus
 
 MAX_BODY_BYTES = 16 << 20
 MAX_CHOICES_PER_CALL = 4096
+RETRY_AFTER_S = 1
 
 Body = TypeVar("Body", bound=GenerationBody)
 
@@ -46,6 +49,7 @@ class _Api:
         self._model = model
         self._tokenizer = tokenizer
         self._gateway = gateway
+        self._tokenizing = 0
         self._created = int(time.time())
 
     async def completions(self, request: Request) -> Response:
@@ -83,22 +87,7 @@ class _Api:
         return JSONResponse({"status": "ok"})
 
     async def status(self, _: Request) -> Response:
-        workers = [
-            {
-                "id": info.address.name,
-                "role": info.role,
-                "state": "ready",
-                "node": info.node,
-                "pid": info.pid,
-                "ranks": [info.pid],
-                "device": info.device,
-                "dtype": info.dtype,
-                "kernels": info.kernels,
-                "transport": info.transport,
-                **msgspec.to_builtins(status),
-            }
-            for info, status in await self._gateway.statuses()
-        ]
+        workers = [_describe(*worker) for worker in await self._gateway.statuses()]
         return JSONResponse({"model": self._model, "workers": workers})
 
     async def _read(self, request: Request, schema: type[Body]) -> Body:
@@ -119,7 +108,13 @@ class _Api:
     async def _generate(
         self, body: GenerationBody, encode: Callable[[], list[list[int]]], kind: type[Format]
     ) -> Response:
-        prompts = await asyncio.to_thread(encode)
+        if self._tokenizing >= self._gateway.queue_room:
+            raise ApiError(None, "too many requests are waiting", status=429)
+        self._tokenizing += 1
+        try:
+            prompts = await asyncio.to_thread(encode)
+        finally:
+            self._tokenizing -= 1
         format = kind(body, self._model, self._tokenizer)
         decoders = self._gateway.workers("decode")
         requests = [
@@ -129,11 +124,30 @@ class _Api:
         return GenerationResponse(requests, body, format, self._tokenizer, self._gateway)
 
 
+def _describe(view: WorkerView, status: WorkerStatus) -> dict[str, object]:
+    info = view.info
+    return {
+        "id": info.address.name,
+        "role": info.role,
+        "state": "draining" if view.reported.draining else "ready",
+        "node": info.node,
+        "pid": info.pid,
+        "ranks": [info.pid],
+        "device": info.device,
+        "dtype": info.dtype,
+        "kernels": info.kernels,
+        "transport": info.transport,
+        **msgspec.to_builtins(status),
+    }
+
+
 async def _on_error(_: Request, error: Exception) -> Response:
-    headers = None
+    headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
         headers = error.headers
         error = ApiError(None, error.detail, error.status_code)
     elif not isinstance(error, ApiError):
         error = ApiError(None, "the client has gone", status=499)
+    if error.status in (429, 503):
+        headers = {"Retry-After": str(RETRY_AFTER_S)}
     return Response(error.to_json(), error.status, headers, media_type="application/json")

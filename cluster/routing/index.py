@@ -12,18 +12,13 @@ class CacheIndex:
         self._stored: dict[PoolId, set[bytes]] = {
             pool: set() for pool in capacity.blocks if pool.model == TARGET
         }
-        self._last_number: int | None = None
 
-    def apply(self, events: CacheEvents) -> bool:
-        """False if some events were missed just before these, so that a snapshot is needed."""
+    def apply(self, events: CacheEvents) -> None:
         for pool, stored in self._stored.items():
             if events.is_snapshot:
                 stored.clear()
             for block_hash, present in events.changes.get(pool, {}).items():
                 (stored.add if present else stored.discard)(block_hash)
-        in_order = events.is_snapshot or self._last_number == events.number - 1
-        self._last_number = events.number
-        return in_order
 
     def hit(self, hashes: list[bytes], limit: int) -> int:
         return longest_hit(hashes, limit, self._stored, self._block_size)

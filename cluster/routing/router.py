@@ -1,6 +1,6 @@
 """Places each request by cached prefix and load. Costs are in tokens of prefill."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
@@ -10,7 +10,7 @@ from cluster.routing.index import CacheIndex
 from kvtransfer.messages import Address
 from workers.cache.geometry import Footprint
 from workers.cache.hashing import block_hashes
-from workers.protocol import Load, WorkerInfo
+from workers.protocol import Load, Report, WorkerInfo
 from workers.request import Request
 
 # A decode worker is passed over for one with a stream fewer, unless it has this much more cached.
@@ -20,12 +20,24 @@ TOKENS_PER_STREAM = 256
 class WorkerView:
     def __init__(self, info: WorkerInfo) -> None:
         self.info = info
+        self.address = info.address
+        self.connected = False
         self.index = CacheIndex(info.capacity)
         self.reported = Load()
         # Our own placements count at once, so that a burst spreads before any report of it.
         self.placed_tokens = 0
         self.placed_sequences = 0
         self.last_chosen = -1
+
+    def on_report(self, report: Report) -> None:
+        self.reported = report.load
+        if report.events:
+            self.index.apply(report.events)
+            self.connected |= report.events.is_snapshot
+
+    @property
+    def ready(self) -> bool:
+        return self.connected and not self.reported.draining
 
     @property
     def queued_tokens(self) -> int:
@@ -66,10 +78,12 @@ class Router:
         self._choices = count()
 
     def able(self, role: str, footprint: Footprint) -> list[WorkerView]:
-        workers = self.workers.values()
+        workers = (worker for worker in self.workers.values() if worker.ready)
         return [w for w in workers if w.info.role == role and w.info.capacity.fits(footprint)]
 
-    def place(self, request: Request) -> Route | None:
+    def place(
+        self, request: Request, avoid: Container[WorkerView], resuming: bool, may_split: bool
+    ) -> Route | None:
         tokens = len(request.prompt) - 1
         hashes = cache(lambda block_size: block_hashes(request.prompt, request.salt, block_size))
 
@@ -80,11 +94,14 @@ class Router:
         def cost(worker: WorkerView) -> int:
             return uncached(worker) + worker.queued_tokens + TOKENS_PER_STREAM * worker.sequences
 
-        decode = self._cheapest(self.able("decode", request.footprint), cost)
+        decoders = self.able("decode", request.footprint)
+        if resuming and not decoders:  # any worker can decode, and a stream should not have to wait
+            decoders, may_split = self.able("prefill", request.footprint), False
+        decode = self._cheapest([worker for worker in decoders if worker not in avoid], cost)
         if decode is None:
             return None
         prefill = None
-        if self._should_split(uncached(decode), decode.info.capacity.block_size):
+        if may_split and self._should_split(uncached(decode), decode.info.capacity.block_size):
             prefill = self._cheapest(self.able("prefill", Footprint(tokens)), cost)
         return Route(decode, prefill, uncached(prefill or decode), request.n)
 

@@ -1,9 +1,14 @@
 """Serve's replicas: the ingress, and a small supervisor for each engine actor."""
 
+import asyncio
+import contextlib
+import os
+import signal
 from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from starlette.types import ASGIApp
 
 from cluster.api.routes import create_app
@@ -15,8 +20,11 @@ from cluster.serve.membership import Membership, new_engine_name
 from cluster.serve.resources import Allotment
 from workers.actor import EngineActor
 from workers.config import WorkerConfig
+from workers.links import SILENCE_S
 from workers.models.files import locate
 from workers.protocol import Role, WorkerInfo
+
+FROZEN_AFTER_S = SILENCE_S + 1
 
 
 class Supervisor:
@@ -26,10 +34,20 @@ class Supervisor:
         options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
         actor = ray.remote(EngineActor).options(name=new_engine_name(config.model), **options)
         self._engine: Any = actor.remote(config, allotment.share, role)
-        await self.check_health()
+        self._pid: int = (await self._engine.info.remote()).pid
 
     async def check_health(self) -> None:
-        await self._engine.info.remote()
+        try:
+            await asyncio.wait_for(self._engine.info.remote(), FROZEN_AFTER_S)
+        except TimeoutError:
+            # It is on this node. Until it is dead, its peers must assume that it could still write.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            raise
+
+    async def __del__(self) -> None:
+        with contextlib.suppress(RayError):
+            await self._engine.drain.remote()
 
 
 @serve.ingress()

@@ -17,6 +17,8 @@ from workers.scheduling.step import Chunk
 
 # Puts an array on the device without waiting for the device.
 Upload = Callable[[NDArray[Any]], Tensor]
+# `Attention.attend`, once the step is planned.
+Attend = Callable[[int, Tensor], Tensor]
 
 
 @dataclass(frozen=True)

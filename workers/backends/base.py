@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.attention import Attention, AttentionShape, KVStore
+from workers.backends.attention import Attend, Attention, AttentionShape, KVStore
 from workers.backends.torch_attention import TorchAttention
 from workers.scheduling.step import Chunk
 
 Linear = Callable[[Tensor], Tensor]
-# A model's forward pass: tokens, positions and planned attention to hidden states.
-Forward = Callable[[Tensor, Tensor, Attention], Tensor]
+# A model's forward pass: tokens, positions and attention to hidden states.
+Forward = Callable[[Tensor, Tensor, Attend], Tensor]
 # The same from chunks and their tokens. The result may be overwritten by the next call.
 Executor = Callable[[list[Chunk], Tensor], Tensor]
 
@@ -29,6 +29,7 @@ class Backend(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.layers_run = 0
 
     @property
     @abstractmethod
@@ -82,9 +83,13 @@ class Backend(ABC):
     ) -> Executor:
         attention = self.attention(shape, store)
 
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            self.layers_run += 1
+            return attention.attend(layer, qkv)
+
         def execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
             attention.plan(chunks)
             positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
-            return forward(tokens, self.upload(positions), attention)
+            return forward(tokens, self.upload(positions), attend)
 
         return execute

@@ -31,7 +31,7 @@ class DecodeGraph:
             2, rows, dtype=torch.int64, device=backend.device
         )
         attention.plan([self._padding] * rows)
-        self._replay = capture(lambda: forward(self._tokens, self._positions, attention))
+        self._replay = capture(lambda: forward(self._tokens, self._positions, attention.attend))
 
     def run(self, chunks: list[Chunk], tokens: Tensor) -> Tensor:
         padded = chunks + [self._padding] * (self.rows - len(chunks))

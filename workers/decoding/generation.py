@@ -11,10 +11,18 @@ from workers.scheduling.step import Draw
 class Generation(Group):
     """Several choices start as one stem, which computes all but the last prompt token and forks."""
 
-    def __init__(self, arrival: int, request: Request, emit: Callable[[Output], None]) -> None:
+    def __init__(
+        self,
+        arrival: int,
+        request: Request,
+        outputs: dict[int, list[int]],
+        emit: Callable[[Output], None],
+    ) -> None:
         self.request = request
         self._emit = emit
-        self._choices = {choice: self._from_prompt(choice) for choice in range(request.n)}
+        self._choices = {
+            choice: self._sequence(choice, tokens) for choice, tokens in outputs.items()
+        }
         self._stem: Sequence | None = None
         super().__init__(arrival, self._new_lead())
 
@@ -84,9 +92,9 @@ class Generation(Group):
         return None
 
     def _new_lead(self) -> Sequence:
-        self._stem = self._from_prompt(0) if len(self._choices) > 1 else None
+        self._stem = self._sequence(0, []) if len(self._choices) > 1 else None
         return self._stem or next(iter(self._choices.values()))
 
-    def _from_prompt(self, choice: int) -> Sequence:
+    def _sequence(self, choice: int, output: list[int]) -> Sequence:
         prompt = self.request.prompt
-        return Sequence(list(prompt), len(prompt), self.request.salt, choice)
+        return Sequence(prompt + output, len(prompt), self.request.salt, choice)

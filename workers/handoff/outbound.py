@@ -13,6 +13,7 @@ class Outbound:
     def __init__(self, layout: Layout, scheduler: Scheduler, sender: Sender) -> None:
         self.sender = sender
         self.prefills: dict[str, RemotePrefill] = {}
+        self.draining = False
         self._layout = layout
         self._scheduler = scheduler
 
@@ -23,19 +24,27 @@ class Outbound:
             case Grant():
                 self.sender.on_grant(message)
             case Cancel():
-                self.stop(message.transfer, "cancelled")
+                self.sender.on_cancel(receiver, message.transfer)
+                self._end_prefill(message.transfer)
+
+    def on_tick(self, now_s: float) -> None:
+        for transfer in self.sender.on_tick(now_s):
+            self._end_prefill(transfer)
 
     def on_write_ended(self, ended: WriteEnded) -> None:
         self.sender.on_write_ended(ended)
         if ended.error is not None:
-            self.stop(ended.id.transfer, ended.error)
+            self._end_prefill(ended.id.transfer)
 
     def on_receiver_lost(self, receiver: Address) -> None:
         for transfer in self.sender.transfers_to(receiver):
-            self.stop(transfer, "the receiver is gone")
+            self.stop(transfer, "the receiver was lost")
 
     def stop(self, transfer: str, reason: str) -> None:
         self.sender.stop(transfer, reason)
+        self._end_prefill(transfer)
+
+    def _end_prefill(self, transfer: str) -> None:
         if prefill := self.prefills.pop(transfer, None):
             prefill.finish()
             self._scheduler.reap(prefill)
@@ -43,7 +52,9 @@ class Outbound:
     def _on_ask(self, receiver: Address, ask: Ask) -> None:
         self.sender.open(ask.transfer, receiver)
         prefill = RemotePrefill(self._scheduler.next_arrival(), ask, self)
-        if mismatch := self._layout.mismatch(ask.layout):
+        if self.draining:
+            self.stop(ask.transfer, "the sender is draining")
+        elif mismatch := self._layout.mismatch(ask.layout):
             self.stop(ask.transfer, f"the workers do not match: {mismatch}")
         elif not self._scheduler.capacity.fits(prefill.footprint()):
             self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workers.backends.attention import Attention, AttentionShape
+from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.models.weights import Weights
 
@@ -27,7 +27,7 @@ class Model(ABC):
         """The settings, besides weights and shapes, that decide the values of K and V."""
 
     @abstractmethod
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The final hidden state of every token. It never waits for the device."""
 
     @abstractmethod

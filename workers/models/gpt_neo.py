@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.attention import Attention, AttentionShape
+from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.errors import StartupError
 from workers.models.base import Model
@@ -64,10 +64,10 @@ class GptNeo(Model):
     def identity(self) -> dict[str, str]:
         return {"eps": str(self._eps)}
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         x = self._embedding[tokens] + self._positions[positions]
         for index, layer in enumerate(self._layers):
-            x += layer.out(attention.attend(index, layer.qkv(layer.attention_norm(x))))
+            x += layer.out(attend(index, layer.qkv(layer.attention_norm(x))))
             x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate="tanh"))
         return self._norm(x)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.backends.attention import Attention, AttentionShape
+from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.errors import StartupError
 from workers.models.base import Model
@@ -62,7 +62,7 @@ class Llama(Model):
     def identity(self) -> dict[str, str]:
         return {"rope": json.dumps(self._rope_parameters, sort_keys=True), "eps": str(self._eps)}
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         backend, eps = self._backend, self._eps
         rotate = backend.rope(self._rope, positions, self._shape)
         x = self._embedding[tokens]
@@ -70,7 +70,7 @@ class Llama(Model):
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(backend.add_rms_norm(x, residual, layer.attention_norm, eps))
             rotate(qkv)
-            x = layer.out(attention.attend(index, qkv))
+            x = layer.out(attend(index, qkv))
             x = layer.gate_up(backend.add_rms_norm(x, residual, layer.mlp_norm, eps))
             x = layer.down(backend.silu_and_mul(x))
         return backend.add_rms_norm(x, residual, self._norm, eps)

@@ -1,0 +1,26 @@
+"""On one host, a sender copies straight into our memory, and no connection of ours can stop it."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from kvtransfer.messages import Process
+
+
+@cache
+def own_process() -> Process:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return Process(f"{boot} {os.readlink('/proc/self/ns/pid')}", os.getpid())
+
+
+def is_live_neighbour(process: Process) -> bool:
+    if process.host != own_process().host:
+        return False
+    try:
+        found = psutil.Process(process.pid)
+        # The main thread shows as a zombie while the others may still be inside a copy.
+        return found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1
+    except psutil.NoSuchProcess:
+        return False
