@@ -7,7 +7,7 @@ from tests.support.comparisons import compare, mixed_traffic
 from tests.support.models import prompt_of
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
-from workers.core import WorkerCore
+from workers.core import Host, WorkerCore
 from workers.protocol import Generate
 from workers.request import Request, SamplingParams
 
@@ -42,7 +42,7 @@ def test_a_seed_gives_the_same_stream_as_on_cpu(make_rig):
 def test_launching_a_step_never_waits_for_the_device(tiny, dtype):
     config = WorkerConfig(model=tiny("llama3"), device="cuda", dtype=dtype, max_batch_tokens=32)
     assembly = assemble(config, Share(memory=0.3))
-    core = WorkerCore("gpu", assembly.layout, assembly.capacity, b"")
+    core = WorkerCore("gpu", assembly.layout, assembly.capacity, Host(b"", None, None))
     sampling = SamplingParams(1.0, 50, 0.9, 0.01, 1.1, logit_bias={1: 1.0}, logprobs=2)
     for number, params in enumerate([sampling, SamplingParams()]):
         core.on_message(None, Generate(Request(str(number), prompt_of(50, number), 8, params, n=2)))

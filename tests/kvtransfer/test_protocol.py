@@ -1,9 +1,9 @@
 import pytest
 
 from kvtransfer.layout import PoolId
-from kvtransfer.messages import Address, Done, Grant, Stopped
+from kvtransfer.messages import Address, Done, Grant, Process, Stopped
 from kvtransfer.pins import Pins
-from kvtransfer.sender import Sender
+from kvtransfer.sender import WRITE_TIMEOUT_S, Sender
 from kvtransfer.transport import Outbox, WriteEnded, WriteId
 from workers.cache.pool import BlockPool
 
@@ -40,7 +40,7 @@ def test_pins_are_per_window_counted_and_released_once(pools):
 @pytest.fixture
 def sending(pools):
     outbox = Outbox()
-    sender = Sender(Pins(pools), outbox)
+    sender = Sender(Process("here", 1), Pins(pools), outbox)
     sender.open("t", PEER)
     sender.stage("t", {FULL: {0: 3, 1: 2}, SHORT: {1: 0}})
     return sender, outbox
@@ -63,9 +63,23 @@ def test_stopping_waits_for_the_write_and_says_whether_bytes_may_yet_land(pools,
     sender.on_grant(Grant("t", {FULL: {0: 7}}, b""))
     sender.stop("t", "cancelled")
     assert (outbox.messages, pinned(pools)) == ([], [2, 1, 0])
-    sender.on_write_ended(WriteEnded(outbox.writes[0].id, 0, error))
+    sender.on_write_ended(WriteEnded(outbox.writes[0].id, 0, error, may_yet_land=bool(error)))
     ((_, stopped),) = outbox.messages
-    assert (stopped.quiet, pinned(pools)) == (error is None, [0, 0, 0])
+    assert (stopped.writes, pinned(pools)) == ("failed" if error else "ended", [0, 0, 0])
+
+
+def test_a_write_that_hangs_loses_its_pins_and_is_never_called_done(pools, sending):
+    sender, outbox = sending
+    sender.on_grant(Grant("t", {FULL: {0: 7}}, b""))
+    sender.finish("t", cached_tokens=0)
+    assert [sender.on_tick(100.0 + s) for s in (0, WRITE_TIMEOUT_S, WRITE_TIMEOUT_S + 1)] == [
+        [],
+        [],
+        ["t"],
+    ]
+    assert pinned(pools) == [0, 0, 0]
+    sender.on_write_ended(WriteEnded(outbox.writes[0].id, 100))
+    assert [stopped.writes for _, stopped in outbox.messages] == ["stuck", "ended"]
 
 
 def test_a_grant_that_cannot_be_filled_is_never_called_done(sending):

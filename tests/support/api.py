@@ -83,7 +83,8 @@ def cached_tokens(answer):
 class LocalServer(Api):
     """Hold `pause` to keep the engines from stepping."""
 
-    def __init__(self, model, **settings):
+    def __init__(self, model, config=None, **settings):
+        self._config = parse_config({"model": model, "disaggregate": "always"}, config or {})
         listener = listen("127.0.0.1", 0, shared=False)
         super().__init__(listener.getsockname()[1], model)
         self.engines = [make_engine(model, role, **settings) for role in ("prefill", "decode")]
@@ -97,6 +98,7 @@ class LocalServer(Api):
         for thread in self._threads:
             thread.start()
         self.loop, self.gateway = started.result(timeout=60)
+        wait_until(lambda: self.gateway.healthy)
 
     def close(self):
         self._stopping.set()
@@ -112,9 +114,7 @@ class LocalServer(Api):
                     engine.tick()
 
     async def _serve(self, listener, started):
-        gateway = Gateway(
-            parse_config({"model": self.model, "disaggregate": "always"}), "127.0.0.1"
-        )
+        gateway = Gateway(self._config, "127.0.0.1")
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
         server = HttpServer(create_app("tiny", Tokenizer(Path(self.model)), gateway), listener)

@@ -85,12 +85,13 @@ class Rig:
         self.d = make_engine(**self._settings("decode", settings, decode))
         self.engines = [engine for engine in (self.p, self.d) if engine]
         self.paused = set()
-        self.dispatcher = Dispatcher(Router("always"))
+        self.dispatcher = Dispatcher(Router("always"), recovery_timeout_s=300)
         self._ids = count()
         self._inbox = queue.SimpleQueue()
         self._mailbox = Mailbox("test", "127.0.0.1", ToIngress, lambda *mail: self._inbox.put(mail))
         for engine in self.engines:
             self.dispatcher.add_worker(engine.info)
+        self.until(lambda: all(view.ready for view in self.dispatcher.router.workers.values()))
 
     def _settings(self, role, common, own):
         return {"model": self.model, "role": role} | common | dict(own)
@@ -105,6 +106,7 @@ class Rig:
     def tick(self):
         while not self._inbox.empty():
             self.dispatcher.on_message(*self._inbox.get())
+        self.dispatcher.on_tick(time.monotonic())
         for to, message in self.dispatcher.outbox.take().messages:
             self._mailbox.send(to, message)
         if not any([engine.tick() for engine in self.engines if engine not in self.paused]):  # noqa: C419
@@ -148,6 +150,18 @@ class Rig:
         room = min(min(capacity.blocks.values()) * capacity.block_size, 400)
         self.same(prompt_of(room - 2, seed="large"), 2)
         self.until(lambda: self.blocks_in_use() == 0)
+
+    def add(self, role, **settings):
+        engine = make_engine(self.model, role, **settings)
+        self.engines.append(engine)
+        self.dispatcher.add_worker(engine.info)
+        self.until(lambda: self.dispatcher.router.workers[engine.info.address].ready)
+        return engine
+
+    def kill(self, engine):
+        self.engines.remove(engine)
+        engine.close()
+        self.dispatcher.remove_worker(engine.info.address)
 
     def hold_writes(self):
         """Keeps the prefill worker's writes from NIXL until the result is called."""

@@ -1,0 +1,152 @@
+"""What the dispatcher does about lost, draining and killed workers."""
+
+import pytest
+
+from cluster.dispatcher import Failure
+from cluster.suspicion import BACKOFF_S, MAX_DEATHS
+from tests.support.dispatching import Cluster
+from workers.links import Disconnected
+from workers.protocol import Abort, Generate, Load
+from workers.request import Output, Request, Sample
+
+
+class Streams(Cluster):
+    """Keeps track of the attempt that each request is on."""
+
+    now_s = 0.0
+
+    def __init__(self, prefill=0, decode=2):
+        super().__init__(prefill, decode)
+        self.attempts = {}
+
+    def follow(self):
+        sent = self.sent()
+        for to, message in sent:
+            if isinstance(message, Generate):
+                self.attempts[message.request.id.partition("#")[0]] = to, message
+        return sent
+
+    def open(self, id, n=1):
+        self.dispatcher.submit(Request(id, [1, 2], 50, n=n), self.events.append)
+        self.follow()
+
+    def worker_of(self, id):
+        return self.attempts[id][0]
+
+    def token(self, id, token, choice=0, finish=None, attempt=None):
+        worker, message = attempt or self.attempts[id]
+        self.report(worker, [Output(message.request.id, choice, [Sample(token)], finish, 0)])
+
+    def kill(self, name):
+        self.dispatcher.remove_worker(self.infos[name].address)
+        self.follow()
+
+    def wait(self, seconds):
+        self.now_s += seconds
+        self.dispatcher.on_tick(self.now_s)
+        return self.follow()
+
+    def failures(self):
+        return [event for event in self.events if isinstance(event, Failure)]
+
+
+def test_open_choices_go_on_from_their_next_token_and_late_ones_are_dropped():
+    streams = Streams()
+    streams.open("a", n=3)
+    streams.token("a", 7, choice=0)
+    streams.token("a", 8, choice=1, finish="stop")
+    first = streams.attempts["a"]
+    streams.dispatcher.on_message(streams.infos["d0"].address, Disconnected())
+    assert ("d0", Abort(first[1].request.id)) in streams.follow()
+    assert (streams.worker_of("a"), streams.attempts["a"][1].outputs) == ("d1", {0: [7], 2: []})
+    streams.token("a", 9, attempt=first)
+    assert [(event.request, event.samples[0].token) for event in streams.events] == [
+        ("a", 7),
+        ("a", 8),
+    ]
+
+
+def test_a_stream_may_go_on_at_a_prefill_worker_but_a_new_request_may_not():
+    streams = Streams(prefill=1, decode=1)
+    streams.open("a")
+    streams.kill("d0")
+    streams.open("b")
+    assert streams.worker_of("a") == "p0"
+    assert streams.failures() == [Failure("no decode worker is ready", 503)]
+
+
+def test_a_stream_waits_for_a_replacement_up_to_the_deadline():
+    streams = Streams(decode=1)
+    streams.open("a")
+    streams.kill("d0")
+    streams.wait(59)
+    streams.add("d1")
+    streams.wait(0.1)
+    assert streams.worker_of("a") == "d1"
+    streams.kill("d1")
+    streams.wait(59)
+    assert streams.failures() == []
+    streams.wait(2)
+    assert streams.failures() == [Failure("no worker could go on for 60 s", 503)]
+
+
+@pytest.mark.parametrize("order", ["xab", "axb", "abx"])
+def test_a_request_that_kills_workers_fails_alone(order):
+    streams = Streams(decode=1)
+    for id in order:
+        streams.open(id)
+    deaths = 0
+    while not streams.failures():
+        name = f"d{deaths}"
+        running = [id for id in order if streams.worker_of(id) == name]
+        if "x" in running:
+            streams.kill(name)
+            deaths += 1
+            streams.add(f"d{deaths}")
+        for id in running * ("x" not in running):
+            streams.token(id, 5)
+        streams.wait(BACKOFF_S)
+    assert (deaths, [failure.status for failure in streams.failures()]) == (3, [500])
+    for id in "ab":
+        streams.wait(BACKOFF_S)
+        streams.token(id, 6)
+        assert streams.events[-1].request == id
+
+
+def test_progress_between_deaths_does_not_buy_endless_tries():
+    streams = Streams(decode=MAX_DEATHS + 1)
+    streams.open("a")
+    for _ in range(MAX_DEATHS):
+        assert streams.failures() == []
+        streams.token("a", 5)
+        streams.kill(streams.worker_of("a"))
+    assert len(streams.failures()) == 1
+
+
+def test_workers_that_die_together_do_not_condemn_a_request():
+    streams = Streams(decode=6)
+    streams.open("a")
+    for number in range(5):
+        streams.kill(f"d{number}")
+    streams.wait(BACKOFF_S)
+    assert (streams.worker_of("a"), streams.failures()) == ("d5", [])
+
+
+def test_a_draining_worker_keeps_its_streams_only_until_another_can_take_them():
+    streams = Streams(decode=1)
+    streams.open("a")
+    streams.report("d0", load=Load(draining=True))
+    assert streams.wait(1) == []
+    streams.add("d1")
+    assert [(to, type(message)) for to, message in streams.wait(1)] == [
+        ("d0", Abort),
+        ("d1", Generate),
+    ]
+
+
+def test_a_client_that_never_reads_again_is_given_up():
+    streams = Streams()
+    streams.open("a")
+    streams.dispatcher.pause("a")
+    assert [type(message) for _, message in streams.wait(61)] == [Abort]
+    assert streams.failures() == [Failure("the client read nothing for 60 s")]

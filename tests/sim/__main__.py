@@ -1,0 +1,25 @@
+"""Runs any number of seeds, on every core: python -m tests.sim --seeds 20000"""
+
+import argparse
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.sim.world import simulate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--processes", type=int)
+    args = parser.parse_args()
+    seeds = range(args.first, args.first + args.seeds)
+    with ProcessPoolExecutor(args.processes) as pool:
+        seen = sum(pool.map(simulate, seeds, chunksize=20), Counter())
+    for kind, times in sorted(seen.items()):
+        print(f"{times:>10,}  {kind}")
+    print(f"{len(seeds):,} seeds passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The shell of an ingress, and clients that check every token as it comes."""
+
+from cluster.dispatcher import Dispatcher, Failure
+from cluster.routing.router import Router
+from cluster.suspicion import MAX_STRIKES
+from tests.sim.model import POISON, expected_output
+from tests.sim.network import Node
+from workers.cache.capacity import TARGET
+from workers.protocol import ToIngress
+
+RECOVERY_TIMEOUT_S = 300
+
+
+class Ingress(Node):
+    def __init__(self, world, name, host):
+        super().__init__(world, name, host, ToIngress)
+        self.dispatcher = Dispatcher(Router(world.disaggregate), RECOVERY_TIMEOUT_S)
+        self.clients = []
+
+    def do(self, method, *arguments):
+        getattr(self.dispatcher, method)(*arguments)
+        self.send_all(self.dispatcher.outbox.take())
+
+    def on_message(self, peer, message):
+        self.later(0, self.do, "on_message", peer, message)
+
+    def on_tick(self):
+        self.do("on_tick", self.world.clock.now)
+
+    def discover(self, worker):
+        if worker.alive:
+            self.do("add_worker", worker.info)
+
+    def bury(self, worker):
+        if worker.address in self.dispatcher.router.workers:
+            self.do("remove_worker", worker.address)
+
+    def accept(self, request):
+        if self.dispatcher.router.able("decode", request.footprint):  # or it is a 400 or a 503
+            self.clients.append(Client(self, request))
+
+
+class Client:
+    def __init__(self, ingress, request):
+        self.request = request
+        self._ingress = ingress
+        self._world = world = ingress.world
+        self._deaths_before = world.deaths.copy()
+        choices = range(request.n)
+        self.due = {i: expected_output(world.roots[TARGET], request, i) for i in choices}
+        ingress.do("submit", request, self._on_event)
+        rng, moment = world.rng, world.rng.random() ** 2 * 4
+        if rng.random() < 0.2:
+            ingress.later(moment, self._stop, rng.choice([None, *choices]))
+        elif rng.random() < 0.1:
+            ingress.later(moment, ingress.do, "pause", request.id)
+            ingress.later(moment + rng.random() * 3, ingress.do, "resume", request.id)
+
+    def _stop(self, choice):
+        self.due = {i: tokens for i, tokens in self.due.items() if choice not in (None, i)}
+        self._ingress.do("abort", self.request.id, choice)
+
+    def _on_event(self, event):
+        if isinstance(event, Failure):
+            self._check_failure(event)
+            self.due = {}
+            return
+        tokens, due = [sample.token for sample in event.samples], self.due[event.choice]
+        assert tokens == due[: len(tokens)], "a token was lost, repeated or changed"
+        del due[: len(tokens)]
+        assert 0 <= event.cached_tokens < len(self.request.prompt) + self.request.max_tokens
+        finish = "stop" if tokens[-1] in self.request.stop_tokens else "length"
+        assert event.finish == (None if due else finish)
+        if not due:
+            del self.due[event.choice]
+            self._world.seen["finished choice"] += 1
+
+    def _check_failure(self, failure):
+        assert failure.status == 500, failure
+        if POISON in self.request.prompt:
+            self._world.seen["poison stopped"] += 1
+            return
+        deaths = self._world.deaths - self._deaths_before
+        is_unlucky = deaths.total() >= MAX_STRIKES and deaths.total() > deaths["poisoned"]
+        assert is_unlucky, "a request failed for what another did"
+        self._world.seen["failed by chance"] += 1

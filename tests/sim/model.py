@@ -1,0 +1,84 @@
+"""A stand-in model. A position's KV is its whole prefix, and the next token follows from that."""
+
+from workers.cache.hashing import block_hashes
+
+VOCAB_SIZE = 12
+POISON = 99  # a token that kills whichever worker computes it
+SALTS = "", "other"
+
+
+class Prefix:
+    """Equal prefixes of one model are one object."""
+
+    __slots__ = ("_children", "_hashes", "digest", "line", "token")
+
+    def __init__(self, parent=None, token=None):
+        self.token = token
+        self.line = [*parent.line, self] if parent else []  # the KV of every position so far
+        self.digest = hash((parent.digest, token)) if parent else 0
+        self._children = {}
+        self._hashes = {}
+
+    def then(self, token):
+        if token not in self._children:
+            self._children[token] = Prefix(self, token)
+        return self._children[token]
+
+    def tokens(self):
+        return [prefix.token for prefix in self.line]
+
+    def block_hash(self, salt, block_size):
+        if salt not in self._hashes:
+            self._hashes[salt] = block_hashes(self.tokens(), salt, block_size)[-1]
+        return self._hashes[salt]
+
+    def next_token(self, seed, choice):
+        return hash((self.digest, seed, choice)) % 1009 % VOCAB_SIZE
+
+
+def expected_output(root, request, choice):
+    prefix, output = root, []
+    for token in request.prompt:
+        prefix = prefix.then(token)
+    while len(output) < request.max_tokens and not request.stop_tokens.intersection(output[-1:]):
+        output.append(prefix.next_token(request.sampling.seed, choice))
+        prefix = prefix.then(output[-1])
+    return output
+
+
+class Memory:
+    """A worker's pools. A slot holds a `Prefix`, or None while it has never been written."""
+
+    def __init__(self, capacity, roots):
+        self.size = capacity.block_size
+        self.pools = {
+            pool: [[None] * self.size for _ in range(blocks)]
+            for pool, blocks in capacity.blocks.items()
+        }
+        self._roots = roots
+
+    def compute(self, model, chunk, tokens):
+        """Attend, write the chunk's KV, and return that of its last position."""
+        size, start = self.size, chunk.start
+        for pool, source, destination in chunk.copies:
+            self.pools[pool][destination] = list(self.pools[pool][source])
+        prefix = None if start else self._roots[model]
+        for pool, (first, blocks) in chunk.pages.items():
+            slots = [slot for block in blocks for slot in self.pools[pool][block]]
+            oldest = 0 if pool.window is None else max(0, start - pool.window + 1)
+            visible = slots[oldest - first * size : start - first * size]
+            prefix = prefix or visible[-1]
+            is_sound = prefix and len(prefix.line) == start and visible == prefix.line[oldest:]
+            assert is_sound, "a step attended to stale or misplaced KV"
+        for position, token in enumerate(tokens, start):
+            prefix = prefix.then(token)
+            for pool, (first, blocks) in chunk.pages.items():
+                self.pools[pool][blocks[position // size - first]][position % size] = prefix
+        return prefix
+
+    def check_reusable(self, pool, block, block_hash):
+        slots = self.pools[pool][block]
+        last = slots[-1]
+        assert last and slots == last.line[-self.size :], "a block was cached but not computed"
+        hashes = (last.block_hash(salt, self.size) for salt in SALTS)
+        assert block_hash in hashes, "a block was cached under the hash of other tokens"

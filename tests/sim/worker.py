@@ -1,0 +1,161 @@
+"""The shell of a worker: it drives the real core as the engine does, and checks what it decides."""
+
+from collections import Counter, deque
+
+from kvtransfer.messages import Grant, Process
+from tests.sim.model import POISON, Memory
+from tests.sim.network import Node
+from tests.sim.transport import Transport
+from tests.support.views import worker_info
+from workers.cache.capacity import TARGET
+from workers.core import Host, WorkerCore
+from workers.protocol import ToWorker
+from workers.request import Sample
+
+
+class Worker(Node):
+    def __init__(self, world, name, role, host, capacity):
+        super().__init__(world, name, host, ToWorker)
+        self.info = worker_info(name, role, capacity)
+        self.memory = Memory(capacity, world.roots)
+        self.transport = Transport(self)
+        self.process = Process(host, len(world.nodes))
+        here = Host(self.transport.memory, self.process, self._is_live_neighbour)
+        self.core = WorkerCore(name, world.layout, capacity, here)
+        self.pools = self.core.scheduler.pools
+        self._depth = world.rng.choice([1, 2])
+        self._inbox = deque()
+        self._in_flight = deque()
+        self._busy = False
+        self._last_drawn = []
+        self._owners = Counter()  # how often each block has been handed out
+        self._granted = {}
+        for pool in self.pools.values():
+            self._watch(pool)
+
+    def post(self, handler, *arguments):
+        self._inbox.append((handler, arguments))
+        self.on_tick()
+
+    def on_message(self, peer, message):
+        self.post(self.core.on_message, peer, message)
+
+    def on_tick(self):
+        if not self._busy:
+            self._busy = True
+            self.later(0, self._loop)
+
+    def land(self, write, pool, block, slots):
+        if self.alive:
+            is_reserved = self._granted[write.id.transfer][pool, block] == self._owners[pool, block]
+            assert is_reserved and self.pools[pool].in_use(block), (
+                "a write reached a released block"
+            )
+            self.memory.pools[pool][block] = slots
+
+    def _is_live_neighbour(self, process):
+        others = self.world.workers
+        return process.host == self.host and any(w.process == process for w in others)
+
+    def _watch(self, pool):
+        allocate, publish = pool.allocate, pool.publish
+
+        def counting_allocate():
+            block = allocate()
+            self._owners[pool.id, block] += 1
+            return block
+
+        def checking_publish(block, block_hash):
+            self.memory.check_reusable(pool.id, block, block_hash)
+            publish(block, block_hash)
+
+        pool.allocate, pool.publish = counting_allocate, checking_publish
+
+    def _loop(self):
+        world = self.world
+        while self._inbox:
+            handler, arguments = self._inbox.popleft()
+            handler(*arguments)
+        self.core.on_tick(world.clock.now)
+        step = self.core.scheduler.schedule()
+        self._flush()
+        if not self.alive:
+            return None
+        if self.core.drained:
+            return world.kill(self, "drained")
+        if step:
+            self._check_budgets(step)
+            self._in_flight.append((step, {b: self._owners[b] for b in _blocks_of(step)}))
+        if not self._in_flight:
+            self._busy = False
+        elif not step or len(self._in_flight) == self._depth:
+            longest = 12 if world.chance("slow step") else 0.2
+            self.later(world.rng.random() * longest, self._finish_step)
+        else:
+            self.later(0.001, self._loop)
+        return None
+
+    def _finish_step(self):
+        step, owners = self._in_flight.popleft()
+        for (pool, block), owner in owners.items():
+            is_held = self._owners[pool, block] == owner and self.pools[pool].in_use(block)
+            assert is_held, "a block was released under a step in flight"
+        result = []
+        for model, chunks in step.items():
+            for chunk in chunks:
+                carried = (
+                    [] if chunk.carried_from is None else [self._last_drawn[chunk.carried_from]]
+                )
+                if POISON in chunk.tokens:
+                    return self.world.kill(self, "poisoned")
+                prefix = self.memory.compute(model, chunk, chunk.tokens + carried)
+                assert len(prefix.line) == chunk.end
+                if chunk.draw:
+                    result.append(self._sample(prefix, chunk.draw))
+        self._last_drawn = [samples[0].token for samples in result]
+        self.core.scheduler.apply(result)
+        self._flush()
+        return self.alive and self._loop()
+
+    def _sample(self, prefix, draw):
+        assert draw.position == len(prefix.line)
+        if draw.params.has_penalties:
+            assert draw.history[: draw.position - 1] == prefix.tokens()[:-1]
+        samples = []
+        while not samples or self.world.rng.random() < self.world.extra_token_rate:
+            samples.append(Sample(prefix.next_token(draw.params.seed, draw.choice)))
+            prefix = prefix.then(samples[-1].token)
+        return samples
+
+    def _check_budgets(self, step):
+        capacity = self.info.capacity
+        for model, chunks in step.items():
+            assert all(chunk.end > chunk.start for chunk in chunks), "a chunk is empty"
+            assert sum(chunk.end - chunk.start for chunk in chunks) <= capacity.batch_tokens[model]
+            assert len(chunks) <= capacity.sequences
+            assert model == TARGET or not any(chunk.draw for chunk in chunks)
+
+    def _flush(self):
+        outbox = self.core.take_outbox()
+        if outbox.fatal:
+            return self.world.kill(self, "unfenced")
+        if outbox.replace_agent:
+            self.world.seen["agent replaced"] += 1
+            self.transport.replace_agent()
+        for write in outbox.writes:
+            self.world.seen["write"] += 1
+            self.transport.write(write)
+        for _, message in outbox.messages:
+            if isinstance(message, Grant):
+                blocks = [(p, b) for p, placed in message.blocks.items() for b in placed.values()]
+                self._granted[message.transfer] = {block: self._owners[block] for block in blocks}
+        return self.send_all(outbox)
+
+
+def _blocks_of(step):
+    for chunks in step.values():
+        for chunk in chunks:
+            yield from (
+                (pool, block) for pool, pages in chunk.pages.items() for block in pages.blocks
+            )
+            yield from ((copy.pool, copy.source) for copy in chunk.copies)

@@ -1,0 +1,211 @@
+"""One run: draw a cluster, its traffic and its faults from a seed, then heal it and check it."""
+
+import random
+from collections import Counter
+
+from cluster.suspicion import MAX_DEATHS
+from kvtransfer.layout import Layout, PoolId, PoolLayout
+from tests.sim.clock import Clock
+from tests.sim.ingress import Ingress
+from tests.sim.model import POISON, SALTS, VOCAB_SIZE, Prefix
+from tests.sim.worker import Worker
+from workers.cache.capacity import TARGET, Capacity
+from workers.request import Request, SamplingParams
+
+FAULTY_S = 20
+MAX_HEALING_S = 1000
+RATES = {
+    "lost message": 0.01,
+    "late message": 0.005,
+    "reordered message": 0.01,
+    "late write": 0.04,
+    "failed write": 0.03,
+    "slow step": 0.01,
+}
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.clock = Clock()
+        self.seen = Counter()
+        self.deaths = Counter()
+        self.nodes = {}
+        self.workers, self.ingresses = [], []  # the living
+        self._cuts = []
+        self._prompts = []
+        # Each run has only some kinds of fault, so that no kind always hides another.
+        self._rates = {
+            kind: rate * rng.random() for kind, rate in RATES.items() if rng.random() < 0.4
+        }
+        self.disaggregate = rng.choice(["always", "always", "auto", "never"])
+        self.extra_token_rate = rng.choice([0, 0, 0.3])
+        self._hosts = ["a", "b", "c"][: rng.randint(1, 3)]
+        self.roots = {model: Prefix() for model in [TARGET, "draft"][: rng.choice([1, 1, 2])]}
+        windows = [None, None, None, 2, 3, 5, 8, 13, 24]
+        pools = dict.fromkeys(
+            PoolId(m, w) for m in self.roots for w in rng.sample(windows, rng.randint(1, 3))
+        )
+        layouts = tuple(PoolLayout(pool, (0,), 1, 1) for pool in pools)
+        self.layout = Layout("prefix", rng.choice([1, 2, 4, 4, 8]), layouts, {})
+        for role in ["prefill"] * rng.choice([0, 1, 1, 2, 3]) + ["decode"] * rng.randint(1, 3):
+            self._start_worker(role, self._draw_capacity())
+        for _ in range(rng.randint(1, 2)):
+            self._start_ingress()
+
+    def run(self):
+        rng = self.rng
+        bursts = [1 + rng.random() * (FAULTY_S - 2) for _ in range(rng.randint(1, 6))]
+        for number in range(rng.randint(5, 30)):
+            self.clock.after(rng.choice(bursts) + rng.random() / 2, self._arrive, number)
+        faults = [self._crash, self._freeze, self._partition, self._drain, self._crash_ingress]
+        for fault in rng.choices(faults, [3, 3, 3, 2, 1], k=rng.choice([0, 1, 2, 3, 6])):
+            self.clock.after(rng.choice(bursts) + rng.random() * 2, fault)
+        self.clock.run_for(FAULTY_S + 2)
+
+        self._rates = {}
+        calm_checks = 0
+        while calm_checks < 2:
+            self.clock.run_for(1)
+            problem = self._first_problem()
+            calm_checks = 0 if problem else calm_checks + 1
+            assert self.clock.now < MAX_HEALING_S, problem
+        assert self.deaths["poisoned"] <= 2 * MAX_DEATHS + self.seen["fault"]
+        self.seen["preemption"] += sum(w.core.scheduler.preemptions for w in self.workers)
+        return self.seen + self.deaths
+
+    def chance(self, kind):
+        happens = kind in self._rates and self.rng.random() < self._rates[kind]
+        if happens:
+            self.seen.update([kind, "fault"])
+        return happens
+
+    def reaches(self, one, other):
+        return not self._cuts or (one.host, other.host) not in self._cuts
+
+    def kill(self, worker, cause):
+        """Ray reports the death to each ingress, and Serve starts a replacement."""
+        if worker.alive:
+            worker.alive = False
+            self.workers.remove(worker)
+            self.deaths[cause] += 1
+            for ingress in self.ingresses:
+                ingress.later(
+                    self.rng.choice([0.02, 0.02, 9]) if cause == "crashed" else 0.02,
+                    ingress.bury,
+                    worker,
+                )
+            replacement = worker.info.role, worker.info.capacity
+            self.clock.after(1 + self.rng.random() * 8, self._start_worker, *replacement)
+
+    def _draw_capacity(self):
+        rng, size = self.rng, self.layout.block_size
+        blocks = {pool.id: rng.choice([48, 64, 100, 400]) // size for pool in self.layout.pools}
+        batch_tokens = {model: rng.choice([3, 8, 16, 64]) for model in self.roots}
+        return Capacity(size, blocks, batch_tokens, sequences=rng.choice([3, 8, 256]))
+
+    def _start_worker(self, role, capacity):
+        worker = Worker(
+            self, f"{role}-{len(self.nodes)}", role, self.rng.choice(self._hosts), capacity
+        )
+        self.workers.append(worker)
+        for ingress in self.ingresses:
+            ingress.later(self.rng.random() / 2, ingress.discover, worker)
+
+    def _start_ingress(self):
+        ingress = Ingress(self, f"ingress-{len(self.nodes)}", self.rng.choice(self._hosts))
+        self.ingresses.append(ingress)
+        for worker in self.workers:
+            ingress.later(self.rng.random() / 2, ingress.discover, worker)
+
+    def _arrive(self, number):
+        rng = self.rng
+        earlier = rng.choice(self._prompts) if self._prompts and rng.random() < 0.6 else []
+        prompt = earlier[: rng.randint(0, 60)] + rng.choices(
+            range(VOCAB_SIZE), k=rng.randint(0, 30)
+        )
+        prompt = prompt[:60] or [0]
+        self._prompts.append(prompt)
+        if number == 0 and rng.random() < 0.1:
+            prompt = [*prompt, POISON, 0]
+        request = Request(
+            id=f"r{number}",
+            prompt=prompt,
+            max_tokens=rng.randint(1, 25),
+            sampling=SamplingParams(seed=rng.randrange(3), presence_penalty=rng.choice([0, 1])),
+            n=rng.choice([1, 1, 1, 2, 3]),
+            stop_tokens=frozenset(rng.choice([[], [0]])),
+            salt=rng.choices(SALTS, [5, 1])[0],
+        )
+        if self.ingresses:
+            ingress = rng.choice(self.ingresses)
+            ingress.later(0, ingress.accept, request)
+
+    def _victim(self, nodes, fault):
+        self.seen.update([fault, "fault"])
+        return self.rng.sample(nodes, min(1, len(nodes)))
+
+    def _crash(self):
+        for worker in self._victim(self.workers, "crash"):
+            self.kill(worker, "crashed")
+
+    def _crash_ingress(self):
+        for ingress in self._victim(self.ingresses, "ingress crash"):
+            ingress.alive = False
+            self.ingresses.remove(ingress)
+            self.clock.after(self.rng.random() * 5, self._start_ingress)
+
+    def _freeze(self):
+        for node in self._victim(self.workers + self.ingresses, "freeze"):
+            node.frozen = True
+            duration = self.rng.choice([3, 12, 12, 90]) * self.rng.random()
+            self.clock.after(duration, node.thaw)
+            if node in self.workers and duration > 7 and self.rng.random() < 0.6:
+                self.clock.after(7, self.kill, node, "frozen")
+
+    def _partition(self):
+        for host in self._victim(self._hosts, "partition"):
+            cuts = [(host, other) for other in self._hosts if other != host]
+            cuts += [cut[::-1] for cut in cuts] * self.rng.choice([0, 1, 1])  # or one way only
+            self._cuts += cuts
+            self.clock.after(
+                self.rng.random() * 20, lambda cuts=cuts: list(map(self._cuts.remove, cuts))
+            )
+
+    def _drain(self):
+        for worker in self._victim(self.workers, "drain"):
+            worker.later(0, worker.post, worker.core.drain)
+            self.clock.after(30, self.kill, worker, "drain timed out")
+
+    def _first_problem(self):
+        """Why the cluster is not yet idle and clean, if it is not."""
+        for node in self.workers + self.ingresses:
+            if node.frozen or not all(self.nodes[peer].alive for peer in node.links.peers):
+                return f"{node.address} is frozen, or remembers a dead peer"
+        for worker in self.workers:
+            if any(pool.held or pool.pinned for pool in worker.core.status().pools):
+                return f"{worker.address} is not clean: {worker.core.status().pools}"
+        for ingress in self.ingresses:
+            if unfinished := [client.request for client in ingress.clients if client.due]:
+                return f"never finished: {unfinished[0]}"
+            if ingress.dispatcher.unstarted:
+                return f"{ingress.address} still counts a request as queued"
+            for worker in self.workers:
+                view = ingress.dispatcher.router.workers.get(worker.address)
+                if not view or not view.ready or view.queued_tokens or view.sequences:
+                    return f"{ingress.address} thinks {worker.address} is away or busy"
+                if any(
+                    view.index._stored[p] != worker.pools[p].by_hash.keys()
+                    for p in view.index._stored
+                ):
+                    return f"{ingress.address} has a stale index of {worker.address}"
+        return None
+
+
+def simulate(seed):
+    """What happened, by kind."""
+    try:
+        return World(seed).run()
+    except Exception as error:
+        error.add_note(f"Replay it: python -m tests.sim --first {seed} --seeds 1")
+        raise
