@@ -8,7 +8,7 @@ import ray
 from ray import serve
 
 from cluster.config import Config, parse_config
-from cluster.serve.deployments import Ingress, Supervisor
+from cluster.serve.deployments import Ingress, PortUse, Supervisor
 from cluster.serve.resources import Resources, allot
 
 # Serve's own default is 5, and each open stream is a request.
@@ -20,11 +20,11 @@ EXIT_MARGIN_S = 5
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the keys of a config file. With a `port`, the ingress also listens there."""
     config = parse_config(args)
-    return application(config, listens="port" in config.model_fields_set)
+    return application(config, "shared" if "port" in config.model_fields_set else None)
 
 
 def application(
-    config: Config, listens: bool, ingress_node: str | None = None
+    config: Config, port_use: PortUse, ingress_node: str | None = None
 ) -> serve.Application:
     allotment = allot(config, _nodes())
     worker = config.worker.model_copy(update={"device": allotment.device})
@@ -50,9 +50,10 @@ def application(
         name="ingress",
         ray_actor_options={"num_cpus": 0, **placement},
         max_ongoing_requests=MAX_OPEN_REQUESTS,
+        health_check_period_s=HEALTH_CHECK_PERIOD_S,
         graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
         max_constructor_retry_count=1,
-    ).bind(config, listens, *workers)
+    ).bind(config, port_use, *workers)
 
 
 def _nodes() -> list[Resources]:

@@ -65,7 +65,7 @@ def read_config_file(path: Path) -> Mapping[Any, Any]:
     try:
         with path.open("rb") as file:
             settings = yaml.safe_load(file)
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise StartupError(f"cannot read the config file: {error}") from error
     if not isinstance(settings, dict | None):
         raise StartupError(f"{path} must hold lines of the form `key: value`")

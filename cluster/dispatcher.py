@@ -16,6 +16,7 @@ from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.links import Disconnected
 from workers.protocol import (
+    STRIKES_TO_RUN_ALONE,
     Abort,
     Generate,
     PeerLost,
@@ -23,6 +24,7 @@ from workers.protocol import (
     Report,
     Subscribe,
     ToIngress,
+    TrialBegan,
     WorkerInfo,
 )
 from workers.request import Output, Request
@@ -117,6 +119,8 @@ class Dispatcher:
         match message:
             case Report() if worker:
                 self._on_report(worker, message)
+            case TrialBegan() if message.request in self._attempts:
+                self._attempts[message.request].suspicion.trial_began = True
             case Rejected() if message.request in self._attempts:
                 self._fail(self._attempts[message.request], Failure(message.reason))
             case Disconnected() if worker:
@@ -172,21 +176,19 @@ class Dispatcher:
         suspicion = stream.suspicion
         if self._now_s < suspicion.not_before_s:
             return False
-        others = self._attempts.values() if suspicion.strikes else ()
-        avoid = {s.route.decode for s in others if s.route and suspicion.clashes(s.suspicion)}
-        route = self.router.place(
-            stream.request, avoid, resuming=stream.attempts > 0, may_split=not suspicion.runs_alone
-        )
+        may_split = suspicion.strikes < STRIKES_TO_RUN_ALONE  # or it could take two workers a try
+        route = self.router.place(stream.request, stream.attempts > 0, may_split)
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)
         stream.attempts += 1
-        stream.route = route
+        stream.route, suspicion.trial_began = route, False
         self._attempts[stream.attempt_id] = stream
         message = Generate(
             replace(stream.request, id=stream.attempt_id),
-            route.prefill.address if route.prefill else None,
             {choice: list(tokens) for choice, tokens in stream.outputs.items()},
+            route.prefill.address if route.prefill else None,
+            suspicion.strikes,
         )
         self.outbox.send(route.decode.address, message)
         return True

@@ -49,6 +49,7 @@ class Ask(Message):
 class Offer(Message):
     transfer: str
     writer: Process
+    cached_tokens: int
 
 
 class Grant(Message):
@@ -63,15 +64,17 @@ class Cancel(Message):
 
 class Done(Message):
     transfer: str
-    cached_tokens: int
     bytes_written: int
+
+
+# "failed": none is under way, but bytes may yet land. "stuck": some are still under way.
+Writes = Literal["ended", "failed", "stuck"]
 
 
 class Stopped(Message):
     transfer: str
     reason: str
-    # "failed": none is under way, but bytes may yet land. "stuck": some are still under way.
-    writes: Literal["ended", "failed", "stuck"] = "ended"
+    writes: Writes = "ended"
 
 
 ToSender = Ask | Grant | Cancel

@@ -1,36 +1,36 @@
-"""Pins keep source blocks intact while a write reads them, whatever becomes of their request."""
+"""Pins keep source blocks intact until their transfer ends, whatever becomes of their request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from kvtransfer.layout import BlockIds, PoolId
-from kvtransfer.transport import WriteId
 
 
 class PinnablePool(Protocol):
-    def pin(self, blocks: Iterable[int]) -> None: ...
+    def pin(self, blocks: list[int]) -> None: ...
 
-    def unpin(self, blocks: Iterable[int]) -> None: ...
+    def unpin(self, blocks: list[int]) -> None: ...
 
 
 class Pins:
     def __init__(self, pools: Mapping[PoolId, PinnablePool]) -> None:
         self._pools = pools
-        self._held: dict[WriteId, BlockIds] = {}
+        self._held: dict[str, BlockIds] = {}
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def pin(self, owner: WriteId, blocks: BlockIds) -> BlockIds:
-        assert owner not in self._held
+    def pin(self, transfer: str, blocks: BlockIds) -> BlockIds:
+        """Returns all that the transfer has pinned so far."""
+        held = self._held.setdefault(transfer, {})
         for pool, ids in blocks.items():
             self._pools[pool].pin(ids)
-        self._held[owner] = blocks
-        return blocks
+            held.setdefault(pool, []).extend(ids)
+        return held
 
-    def release(self, owner: WriteId) -> None:
+    def release(self, transfer: str) -> None:
         """Pins are counted, so a second release must do nothing: it would drop another's pin."""
-        self._unpin(self._held.pop(owner, {}))
+        self._unpin(self._held.pop(transfer, {}))
 
     def _unpin(self, blocks: BlockIds) -> None:
         for pool, ids in blocks.items():

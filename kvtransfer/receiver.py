@@ -32,10 +32,13 @@ MAX_QUARANTINE_S = 60.0
 class Destination(Protocol):
     """Where one transfer lands."""
 
+    def offered(self, cached_tokens: int) -> None:
+        """The sender is starting, from this many tokens of its own cache."""
+
     def reserve(self) -> Placement | None:
         """Hold every block that is needed, and name the empty ones. None refuses the offer."""
 
-    def land(self, cached_tokens: int) -> None:
+    def land(self) -> None:
         """Every block is filled, and now belongs to the destination."""
 
     def fail(self, reason: str) -> None:
@@ -85,9 +88,10 @@ class Receiver:
 
     def on_message(self, message: ToReceiver) -> None:
         match message:
-            case Offer() if message.transfer in self._wanted:
-                self._wanted[message.transfer].writer = message.writer
-                self._answer_offer(self._wanted[message.transfer])
+            case Offer() if transfer := self._wanted.get(message.transfer):
+                transfer.writer = message.writer
+                transfer.destination.offered(message.cached_tokens)
+                self._answer_offer(transfer)
             case Done():
                 self._on_done(message)
             case Stopped():
@@ -138,7 +142,7 @@ class Receiver:
     def _on_done(self, done: Done) -> None:
         self.bytes_received += done.bytes_written
         if transfer := self._wanted.pop(done.transfer, None):
-            transfer.destination.land(done.cached_tokens)
+            transfer.destination.land()
         elif done.transfer in self._quarantined:
             self._release(done.transfer)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvtransfer.layout import BlockIds, Placement
-from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped
+from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped, Writes
 from kvtransfer.pins import Pins
 from kvtransfer.transport import Outbox, Write, WriteEnded, WriteId
 
@@ -15,12 +15,12 @@ class _Transfer:
     receiver: Address
     grant: Grant | None = None
     unsent: Placement = field(default_factory=dict)  # granted, and not yet handed to the transport
-    staged: dict[WriteId, Placement] = field(default_factory=dict)  # pinned before the grant came
-    writing: list[WriteId] = field(default_factory=list)
+    staged: list[Placement] = field(default_factory=list)  # waiting for the grant
+    writes_started: int = 0
+    writes_under_way: int = 0
     deadline_s: float | None = None  # for the next write to end; the next tick sets it
-    chunks: int = 0
     bytes_written: int = 0
-    cached_tokens: int | None = None  # known once every block has been staged
+    all_staged: bool = False
     stop_reason: str | None = None
     may_yet_land: bool = False
 
@@ -43,20 +43,18 @@ class Sender:
     def transfers_to(self, receiver: Address) -> list[str]:
         return [id for id, transfer in self._transfers.items() if transfer.receiver == receiver]
 
-    def offer(self, transfer_id: str) -> None:
-        self._outbox.send(self._transfers[transfer_id].receiver, Offer(transfer_id, self._process))
+    def offer(self, transfer_id: str, cached_tokens: int) -> None:
+        offer = Offer(transfer_id, self._process, cached_tokens)
+        self._outbox.send(self._transfers[transfer_id].receiver, offer)
 
     def stage(self, transfer_id: str, blocks: Placement) -> None:
         """Take blocks that are final. They are pinned on return, so their holder may let go."""
-        transfer = self._transfers[transfer_id]
-        write_id = WriteId(transfer_id, transfer.chunks)
-        transfer.chunks += 1
-        self._pins.pin(write_id, {pool: list(ids.values()) for pool, ids in blocks.items()})
-        transfer.staged[write_id] = blocks
+        self._pins.pin(transfer_id, {pool: list(ids.values()) for pool, ids in blocks.items()})
+        self._transfers[transfer_id].staged.append(blocks)
         self._advance(transfer_id)
 
-    def finish(self, transfer_id: str, cached_tokens: int) -> None:
-        self._transfers[transfer_id].cached_tokens = cached_tokens
+    def finish(self, transfer_id: str) -> None:
+        self._transfers[transfer_id].all_staged = True
         self._advance(transfer_id)
 
     def stop(self, transfer_id: str, reason: str) -> None:
@@ -78,14 +76,13 @@ class Sender:
         """
         stopped = []
         for transfer_id, transfer in self._transfers.items():
-            if not transfer.writing:
+            if not transfer.writes_under_way:
                 continue
             if transfer.deadline_s is None:
                 transfer.deadline_s = now_s + WRITE_TIMEOUT_S
             elif now_s > transfer.deadline_s:
                 transfer.stop_reason, transfer.deadline_s = "a write hangs", float("inf")
-                for write_id in transfer.writing:
-                    self._pins.release(write_id)
+                self._pins.release(transfer_id)
                 stuck = Stopped(transfer_id, transfer.stop_reason, "stuck")
                 self._outbox.send(transfer.receiver, stuck)
                 stopped.append(transfer_id)
@@ -99,9 +96,8 @@ class Sender:
             self._advance(grant.transfer)
 
     def on_write_ended(self, ended: WriteEnded) -> None:
-        self._pins.release(ended.id)
         transfer = self._transfers[ended.id.transfer]
-        transfer.writing.remove(ended.id)
+        transfer.writes_under_way -= 1
         transfer.bytes_written += ended.bytes_written
         self.bytes_sent += ended.bytes_written
         transfer.deadline_s = None
@@ -114,15 +110,16 @@ class Sender:
         transfer = self._transfers[transfer_id]
         if transfer.grant is None and transfer.stop_reason is None:
             return
-        for write_id, blocks in transfer.staged.items():
-            if transfer.stop_reason is not None or not self._write(transfer, write_id, blocks):
-                self._pins.release(write_id)
+        if transfer.stop_reason is None:
+            for blocks in transfer.staged:
+                self._write(transfer, blocks)
         transfer.staged.clear()
-        if not transfer.writing and (last_word := _last_word(transfer_id, transfer)):
+        if not transfer.writes_under_way and (last_word := _last_word(transfer_id, transfer)):
+            self._pins.release(transfer_id)
             self._outbox.send(transfer.receiver, last_word)
             del self._transfers[transfer_id]
 
-    def _write(self, transfer: _Transfer, write_id: WriteId, blocks: Placement) -> bool:
+    def _write(self, transfer: _Transfer, blocks: Placement) -> None:
         assert transfer.grant is not None
         sources: BlockIds = {}
         destinations: BlockIds = {}
@@ -132,19 +129,19 @@ class Sender:
                 sources[pool] = [ids[position] for position in positions]
                 destinations[pool] = [unsent.pop(position) for position in positions]
         if sources:
-            transfer.writing.append(write_id)
+            write_id = WriteId(transfer.grant.transfer, transfer.writes_started)
+            transfer.writes_started += 1
+            transfer.writes_under_way += 1
             write = Write(write_id, transfer.receiver, transfer.grant.memory, sources, destinations)
             self._outbox.writes.append(write)
-        return bool(sources)
 
 
 def _last_word(transfer_id: str, transfer: _Transfer) -> Done | Stopped | None:
     if transfer.stop_reason is not None:
-        return Stopped(
-            transfer_id, transfer.stop_reason, "failed" if transfer.may_yet_land else "ended"
-        )
-    if transfer.cached_tokens is None:
+        writes: Writes = "failed" if transfer.may_yet_land else "ended"
+        return Stopped(transfer_id, transfer.stop_reason, writes)
+    if not transfer.all_staged:
         return None
     if any(transfer.unsent.values()):
         return Stopped(transfer_id, "the receiver wants blocks that the sender does not have")
-    return Done(transfer_id, transfer.cached_tokens, transfer.bytes_written)
+    return Done(transfer_id, transfer.bytes_written)

@@ -15,6 +15,7 @@ from workers.decoding.generation import Generation
 from workers.handoff.inbound import Inbound, PeerSource
 from workers.handoff.outbound import Outbound
 from workers.links import Disconnected
+from workers.probation import Probation
 from workers.protocol import (
     Abort,
     Generate,
@@ -23,6 +24,7 @@ from workers.protocol import (
     Rejected,
     Subscribe,
     ToWorker,
+    TrialBegan,
     WorkerStatus,
 )
 from workers.reporter import Reporter
@@ -49,6 +51,7 @@ class WorkerCore:
         self._reporter = Reporter(scheduler.pools, outbox)
         self._generations: dict[str, Generation] = {}
         self._owners: dict[str, Address] = {}
+        self._probation = Probation(self._start)
         self._generated_tokens = 0
 
     def on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
@@ -80,6 +83,7 @@ class WorkerCore:
     def on_tick(self, now_s: float) -> None:
         self._receiver.on_tick(now_s)
         self._outbound.on_tick(now_s)
+        self._probation.start_those_due()
 
     def drain(self) -> None:
         """Refuse prefills, and have the ingresses send nothing new and move what they can."""
@@ -87,7 +91,7 @@ class WorkerCore:
 
     @property
     def drained(self) -> bool:
-        busy = self._generations or self._outbound.prefills or self._sender.has_pins
+        busy = self._owners or self._outbound.prefills or self._sender.has_pins
         return self._outbound.draining and not busy
 
     def take_outbox(self) -> Outbox:
@@ -105,25 +109,32 @@ class WorkerCore:
         )
 
     def _generate(self, ingress: Address, message: Generate) -> None:
-        request, scheduler = message.request, self.scheduler
-        if not scheduler.capacity.fits(request.footprint):
+        request = message.request
+        if self.scheduler.capacity.fits(request.footprint):
+            self._owners[request.id] = ingress
+            self._probation.admit(ingress, message)
+        else:
             self._outbox.send(ingress, Rejected(request.id, "it does not fit the KV cache"))
-            return
-        outputs = message.outputs or {choice: [] for choice in range(request.n)}
+
+    def _start(self, ingress: Address, message: Generate) -> None:
+        request, scheduler = message.request, self.scheduler
         emit = partial(self._emit, ingress)
-        generation = Generation(scheduler.next_arrival(), request, outputs, emit)
+        generation = Generation(scheduler.next_arrival(), request, message.outputs, emit)
         wanted_tokens = len(generation.lead.tokens) - 1
         if message.prefill_on and min(scheduler.hits(generation).values()) < wanted_tokens:
             generation.source = PeerSource(self._inbound, message.prefill_on)
-        self._generations[request.id], self._owners[request.id] = generation, ingress
+        self._generations[request.id] = generation
         scheduler.add(generation)
+        if message.strikes:
+            self._outbox.send(ingress, TrialBegan(request.id))
 
     def _abort(self, abort: Abort) -> None:
+        self._probation.settle(abort.request, abort.choice)
         if generation := self._generations.get(abort.request):
             for choice in range(generation.request.n) if abort.choice is None else [abort.choice]:
                 generation.stop(choice)
             self.scheduler.reap(generation)
-            self._forget_if_finished(abort.request)
+        self._forget_if_finished(abort.request)
 
     def _lose(self, peer: Address) -> None:
         """End everything that the peer owned here, without its help."""
@@ -136,12 +147,15 @@ class WorkerCore:
     def _emit(self, ingress: Address, output: Output) -> None:
         self._generated_tokens += len(output.samples)
         self._reporter.add(ingress, output)
+        self._probation.settle(output.request, output.choice)
         if output.finish:
             self._forget_if_finished(output.request)
 
     def _forget_if_finished(self, request_id: str) -> None:
-        if not self._generations[request_id].open_choices:
-            del self._generations[request_id], self._owners[request_id]
+        generation = self._generations.get(request_id)
+        if not (generation.open_choices if generation else request_id in self._probation):
+            self._generations.pop(request_id, None)
+            self._owners.pop(request_id, None)
 
     def _load(self) -> Load:
         waiting = (len(g.lead.tokens) - 1 for g in self.scheduler.waiting if g.source is None)

@@ -12,6 +12,8 @@ from workers.request import Output, Request
 
 Role = Literal["prefill", "decode"]
 
+STRIKES_TO_RUN_ALONE = 2
+
 
 class Subscribe(Message):
     """Send a snapshot of the cache, and from then on every change."""
@@ -19,9 +21,9 @@ class Subscribe(Message):
 
 class Generate(Message):
     request: Request
+    outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
-    # The choices that are still open, each with its tokens so far. None is all, from the start.
-    outputs: dict[int, list[int]] | None = None
+    strikes: int = 0  # workers that have died under it since it last made progress
 
 
 class Abort(Message):
@@ -56,13 +58,19 @@ class Report(Message):
     events: CacheEvents | None
 
 
+class TrialBegan(Message):
+    """A request with strikes is now running."""
+
+    request: str
+
+
 class Rejected(Message):
     request: str
     reason: str
 
 
 ToWorker = Subscribe | Generate | Abort | PeerLost | ToSender | ToReceiver
-ToIngress = Report | Rejected
+ToIngress = Report | TrialBegan | Rejected
 
 
 class ModelLimits(Struct, frozen=True):

@@ -36,8 +36,8 @@ class Choice:
         self._index = index
         self._prompt = prompt
         self._body = body
-        decode = partial(tokenizer.decode, skip_special_tokens=body.skip_special_tokens)
-        self._detokenizer = Detokenizer(decode, prompt)
+        decode = partial(tokenizer.continuation, skip_special_tokens=body.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode)
         self._stops = StopScanner(body.stop, body.include_stop_str_in_output)
         self._characters = 0
 

@@ -3,11 +3,11 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from cluster.api.choice import Delta
 from cluster.api.schemas import GenerationBody
-from cluster.api.text import REPLACEMENT
 from cluster.api.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -19,14 +19,18 @@ class Format(ABC):
     CHUNK_OBJECT: str
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
-        self.id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
+        id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
         self._body = body
-        self._token_text = tokenizer.token_text
+        self._token_text, self._token_bytes = tokenizer.token_text, tokenizer.token_bytes
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
-        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+        self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
     def render(self, deltas: list[Delta], usage: Json | None) -> Json:
         return {**self._head, "choices": [self._choice(delta) for delta in deltas], "usage": usage}
+
+    def chunks(self, delta: Delta) -> list[Delta]:
+        """The events that stream this delta."""
+        return [delta]
 
     def _choice(self, delta: Delta) -> Json:
         choice = {
@@ -75,6 +79,12 @@ class ChatFormat(Format):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    def chunks(self, delta: Delta) -> list[Delta]:
+        if delta.prompt is None:
+            return [delta]
+        # The role comes alone, or OpenAI's client counts the first token's logprob twice.
+        return [Delta(delta.index, delta.prompt), replace(delta, prompt=None)]
+
     def _content(self, delta: Delta) -> Json:
         role = {} if delta.prompt is None else {"role": "assistant"}
         return {"delta" if self._body.stream else "message": {**role, "content": delta.text}}
@@ -88,6 +98,5 @@ class ChatFormat(Format):
         return {"content": content}
 
     def _entry(self, token: int, logprob: float | None) -> Json:
-        text = self._token_text(token)
-        encoded = None if REPLACEMENT in text else list(text.encode())
-        return {"token": text, "logprob": logprob, "bytes": encoded}
+        text, encoded = self._token_text(token), self._token_bytes(token)
+        return {"token": text, "logprob": logprob, "bytes": list(encoded)}

@@ -89,7 +89,7 @@ class GenerationResponse(Response):
         try:
             while delta:
                 usage = self._usage() if options.continuous_usage_stats else None
-                event = self._event([delta], usage)
+                event = b"".join(self._event([c], usage) for c in self._format.chunks(delta))
                 await send({"type": "http.response.body", "body": event, "more_body": True})
                 delta = await anext(deltas, None)
             ending = self._event([], self._usage()) if options.include_usage else b""

@@ -1,10 +1,7 @@
 """The ASGI application."""
 
-import asyncio
-import json
 import time
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 import msgspec
 from starlette.applications import Starlette
@@ -15,19 +12,15 @@ from starlette.routing import Route
 
 from cluster.api.errors import ApiError
 from cluster.api.formats import ChatFormat, CompletionFormat, Format
+from cluster.api.intake import Intake, Schema
 from cluster.api.response import GenerationResponse
-from cluster.api.schemas import ChatBody, CompletionBody, GenerationBody
+from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.tokenizer import Tokenizer
-from cluster.api.validation import build_request
 from cluster.gateway import Gateway
 from cluster.routing.router import WorkerView
 from workers.protocol import WorkerStatus
 
-MAX_BODY_BYTES = 16 << 20
-MAX_CHOICES_PER_CALL = 4096
 RETRY_AFTER_S = 1
-
-Body = TypeVar("Body", bound=GenerationBody)
 
 
 def create_app(model: str, tokenizer: Tokenizer, gateway: Gateway) -> Starlette:
@@ -37,6 +30,7 @@ def create_app(model: str, tokenizer: Tokenizer, gateway: Gateway) -> Starlette:
             Route("/v1/completions", api.completions, methods=["POST"]),
             Route("/v1/chat/completions", api.chat, methods=["POST"]),
             Route("/v1/models", api.models),
+            Route("/v1/models/{name:path}", api.model),
             Route("/health", api.health),
             Route("/status", api.status),
         ],
@@ -49,37 +43,21 @@ class _Api:
         self._model = model
         self._tokenizer = tokenizer
         self._gateway = gateway
-        self._tokenizing = 0
+        self._intake = Intake(model, tokenizer, gateway)
         self._created = int(time.time())
 
-    async def completions(self, request: Request) -> Response:
-        body = await self._read(request, CompletionBody)
-        if len(body.prompt) * body.n > MAX_CHOICES_PER_CALL:
-            raise ApiError("n", f"one call may have {MAX_CHOICES_PER_CALL} choices in all")
+    async def completions(self, call: Request) -> Response:
+        return await self._generate(call, CompletionBody, CompletionFormat)
 
-        def encode() -> list[list[int]]:
-            special = body.add_special_tokens
-            return [
-                self._tokenizer.encode(p, special, "prompt") if isinstance(p, str) else p
-                for p in body.prompt
-            ]
-
-        return await self._generate(body, encode, CompletionFormat)
-
-    async def chat(self, request: Request) -> Response:
-        body = await self._read(request, ChatBody)
-        return await self._generate(body, lambda: [self._tokenizer.encode_chat(body)], ChatFormat)
+    async def chat(self, call: Request) -> Response:
+        return await self._generate(call, ChatBody, ChatFormat)
 
     async def models(self, _: Request) -> Response:
-        contexts = (worker.limits.context_tokens for worker in self._gateway.workers("decode"))
-        card = {
-            "id": self._model,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "baton",
-            "max_model_len": min(contexts, default=None),
-        }
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, call: Request) -> Response:
+        self._intake.check_model(call.path_params["name"])
+        return JSONResponse(self._model_card())
 
     async def health(self, _: Request) -> Response:
         if not self._gateway.healthy:
@@ -90,38 +68,20 @@ class _Api:
         workers = [_describe(*worker) for worker in await self._gateway.statuses()]
         return JSONResponse({"model": self._model, "workers": workers})
 
-    async def _read(self, request: Request, schema: type[Body]) -> Body:
-        raw = bytearray()
-        async for part in request.stream():
-            raw += part
-            if len(raw) > MAX_BODY_BYTES:
-                raise ApiError(None, f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
-        try:
-            data = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(None, f"the body is not JSON: {error}") from error
-        body = schema.parse(data)
-        if body.model not in (None, self._model):
-            raise ApiError("model", f"this server has only {self._model!r}", status=404)
-        return body
-
-    async def _generate(
-        self, body: GenerationBody, encode: Callable[[], list[list[int]]], kind: type[Format]
-    ) -> Response:
-        if self._tokenizing >= self._gateway.queue_room:
-            raise ApiError(None, "too many requests are waiting", status=429)
-        self._tokenizing += 1
-        try:
-            prompts = await asyncio.to_thread(encode)
-        finally:
-            self._tokenizing -= 1
+    async def _generate(self, call: Request, schema: Schema, kind: type[Format]) -> Response:
+        body, requests = await self._intake.take(call, schema)
         format = kind(body, self._model, self._tokenizer)
-        decoders = self._gateway.workers("decode")
-        requests = [
-            build_request(f"{format.id}-{number}", prompt, body, decoders)
-            for number, prompt in enumerate(prompts)
-        ]
         return GenerationResponse(requests, body, format, self._tokenizer, self._gateway)
+
+    def _model_card(self) -> dict[str, object]:
+        contexts = (worker.limits.context_tokens for worker in self._gateway.workers("decode"))
+        return {
+            "id": self._model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "baton",
+            "max_model_len": min(contexts, default=None),
+        }
 
 
 def _describe(view: WorkerView, status: WorkerStatus) -> dict[str, object]:

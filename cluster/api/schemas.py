@@ -20,6 +20,8 @@ MAX_PROMPTS = 1024
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
+MAX_TOKEN_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
+MAX_MESSAGES = 10_000  # and parts in one message
 
 
 def _as_list(value: object) -> object:
@@ -37,6 +39,13 @@ def _as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
+def _few_entries(value: object) -> object:
+    # Before the entries are checked, since a million bad ones would each get an error.
+    if isinstance(value, list | dict) and len(value) > MAX_TOKEN_IDS:
+        raise ValueError(f"at most {MAX_TOKEN_IDS} tokens may be named")
+    return value
+
+
 def _encodable(text: str) -> str:
     text.encode()  # JSON can spell a lone surrogate; UTF-8 cannot
     return text
@@ -44,6 +53,7 @@ def _encodable(text: str) -> str:
 
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 
@@ -67,7 +77,10 @@ class GenerationBody(_Object):
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
         "echo": (False,),
         "suffix": ("",),
-        "best_of": (1,),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
         "prompt_logprobs": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
@@ -91,10 +104,12 @@ class GenerationBody(_Object):
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[TokenKey, Bias], BeforeValidator(_few_entries)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] = []
-    stop_token_ids: list[int] = []
+    stop: Annotated[
+        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)
+    ] = []
+    stop_token_ids: Annotated[list[int], BeforeValidator(_few_entries)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -115,7 +130,7 @@ class GenerationBody(_Object):
     def parse(cls, data: object) -> Self:
         if not isinstance(data, dict):
             raise ApiError(None, "the body must be a JSON object")
-        for name, harmless in cls.UNSUPPORTED.items():
+        for name, harmless in (cls.UNSUPPORTED | {"best_of": (data.get("n") or 1,)}).items():
             if data.get(name) not in (None, *harmless):
                 raise ApiError(name, "this is not supported")
         try:
@@ -150,7 +165,9 @@ class ChatMessage(_Object):
     model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)] = []
+    content: Annotated[
+        list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_parts)
+    ] = []
 
     def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content)
@@ -159,7 +176,7 @@ class ChatMessage(_Object):
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: NonNegativeInt | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0

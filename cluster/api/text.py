@@ -3,35 +3,26 @@
 from collections.abc import Callable
 
 REPLACEMENT = "\ufffd"
-PROMPT_CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
-    """Decodes a short window, since a token's text depends on its neighbours."""
-
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
-        self._decode = decode
-        self._restart(prompt[-PROMPT_CONTEXT_TOKENS:])
-        if decode(self._window).endswith(REPLACEMENT):
-            self._restart([])  # half a character would swallow the first bytes of the output
+    def __init__(self, continuation: Callable[[list[int]], str]) -> None:
+        self._continuation = continuation
+        self._pending: list[int] = []  # the tokens since the text last ended on a whole character
+        self._shown = 0
 
     def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
+        self._pending.append(token)
+        text = self._continuation(self._pending)
         settled = text.rstrip(REPLACEMENT)  # it may be the start of a longer character
         new = settled[self._shown :]
         self._shown += len(new)
-        if new and settled == text:
-            self._restart(self._window[self._context :])
+        if settled == text:
+            self._pending, self._shown = [], 0
         return new
 
     def flush(self) -> str:
-        return self._decode(self._window)[self._shown :]
-
-    def _restart(self, context: list[int]) -> None:
-        self._window = context
-        self._context = len(context)
-        self._shown = len(self._decode(context))
+        return self._continuation(self._pending)[self._shown :]
 
 
 class StopScanner:

@@ -1,14 +1,17 @@
 """Text to tokens and back, by the model's own tokenizer and chat template."""
 
 import inspect
+import re
 from functools import cache
 from pathlib import Path
 
 from cluster.api.errors import ApiError
 from cluster.api.schemas import ChatBody
+from cluster.api.text import REPLACEMENT
 from workers.errors import StartupError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+LONG_CHARACTERS_PER_TOKEN = 16
 
 
 class Tokenizer:
@@ -20,7 +23,9 @@ class Tokenizer:
         self.token_text = cache(self._token_text)
         if not self.present:
             return
-        from transformers import AutoTokenizer  # slow, and worker replicas import this module too
+        # Slow to import, and the supervisors import this module too.
+        from transformers import AutoTokenizer
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         try:
             self._wrapper = AutoTokenizer.from_pretrained(folder)
@@ -29,27 +34,34 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._anchor = self.encode("a", False, "prompt")
+        self._anchor = self._encode("a", add_special_tokens=False)
+        self._anchor_length = len(self._backend.decode(self._anchor))
+        self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         self.has_chat_template = bool(self._wrapper.chat_template)
         # These steer `transformers` itself, and one would let a client run its own template.
-        self._reserved_names = set(inspect.signature(self._wrapper.apply_chat_template).parameters)
+        parameters = inspect.signature(self._wrapper.apply_chat_template).parameters
+        self._reserved_names = {"messages", *parameters}
 
-    def encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, field: str, context: int) -> list[int]:
         if not self.present:
             raise ApiError(field, "this model has no tokenizer; send token ids")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ApiError(field, f"character {error.start} is a lone surrogate") from error
-        # Only the batch form lets go of the GIL, which the open streams need meanwhile.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        # A huge text takes gigabytes to tokenize, and its start is enough to refuse it.
+        length = LONG_CHARACTERS_PER_TOKEN * context
+        while length < len(text):
+            if len(self._encode(text[:length], add_special_tokens)) > 2 * context:
+                raise ApiError(field, f"the text is far longer than the context of {context}")
+            length *= 2
+        return self._encode(text, add_special_tokens)
 
-    def encode_chat(self, body: ChatBody) -> list[int]:
+    def render_chat(self, body: ChatBody) -> str:
         if not self.has_chat_template:
             raise ApiError("messages", "this model has no chat template; use /v1/completions")
         if reserved := body.chat_template_kwargs.keys() & self._reserved_names:
-            raise ApiError("chat_template_kwargs", f"{min(reserved)} is not a template variable")
+            raise ApiError("chat_template_kwargs", f"{min(reserved)} cannot be set")
         try:
             text = self._wrapper.apply_chat_template(
                 [message.for_template() for message in body.messages],
@@ -61,14 +73,29 @@ class Tokenizer:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ApiError("messages", f"the chat template refused them: {error}") from error
-        return self.encode(str(text), body.add_special_tokens, "messages")
+        return str(text)
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        return self._backend.decode(tokens, skip_special_tokens) if self.present else ""
+    def continuation(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        """Their text in the middle of a longer one. At the start, some tokenizers drop a space."""
+        if not self.present:
+            return ""
+        text: str = self._backend.decode(self._anchor + tokens, skip_special_tokens)
+        return text[self._anchor_length :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even where the token is only a piece of a character."""
+        text = self.token_text(token)
+        if REPLACEMENT not in text:
+            return text.encode()
+        piece = str(self._backend.id_to_token(token))
+        if byte := re.fullmatch("<0x(..)>", piece):
+            return bytes.fromhex(byte[1])
+        return text.encode() if REPLACEMENT in piece else bytes(self._byte_of[c] for c in piece)
 
     def _token_text(self, token: int) -> str:
-        if not self.present:
-            return f"token_id:{token}"
-        # Some tokenizers drop the space that starts a text, so something must come before.
-        anchor = self.decode(self._anchor, False)
-        return self.decode([*self._anchor, token], False).removeprefix(anchor)
+        return self.continuation([token], False) if self.present else f"token_id:{token}"
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch form lets go of the GIL, which the open streams need meanwhile.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)

@@ -16,8 +16,6 @@ DEFAULT_COMPLETION_TOKENS = 16
 def build_request(
     request_id: str, prompt: list[int], body: GenerationBody, decoders: list[WorkerInfo]
 ) -> Request:
-    if not decoders:
-        raise ApiError(None, "no decode worker is ready", status=503)
     limits = decoders[0].limits
     prompt_field = "prompt" if isinstance(body, CompletionBody) else "messages"
     if not prompt:

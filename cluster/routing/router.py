@@ -1,6 +1,6 @@
 """Places each request by cached prefix and load. Costs are in tokens of prefill."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
@@ -81,9 +81,7 @@ class Router:
         workers = (worker for worker in self.workers.values() if worker.ready)
         return [w for w in workers if w.info.role == role and w.info.capacity.fits(footprint)]
 
-    def place(
-        self, request: Request, avoid: Container[WorkerView], resuming: bool, may_split: bool
-    ) -> Route | None:
+    def place(self, request: Request, resuming: bool, may_split: bool) -> Route | None:
         tokens = len(request.prompt) - 1
         hashes = cache(lambda block_size: block_hashes(request.prompt, request.salt, block_size))
 
@@ -97,7 +95,7 @@ class Router:
         decoders = self.able("decode", request.footprint)
         if resuming and not decoders:  # any worker can decode, and a stream should not have to wait
             decoders, may_split = self.able("prefill", request.footprint), False
-        decode = self._cheapest([worker for worker in decoders if worker not in avoid], cost)
+        decode = self._cheapest(decoders, cost)
         if decode is None:
             return None
         prefill = None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from ray import serve
@@ -26,14 +26,17 @@ from workers.protocol import Role, WorkerInfo
 
 FROZEN_AFTER_S = SILENCE_S + 1
 
+# Only an update of a running application needs a shared port; two servers on one would be a trap.
+PortUse = Literal["own", "shared"] | None
+
 
 class Supervisor:
     """Owns one engine actor, which starts in this replica's placement group and dies with it."""
 
     async def __init__(self, config: WorkerConfig, allotment: Allotment, role: Role) -> None:  # type: ignore[misc]
         options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
-        actor = ray.remote(EngineActor).options(name=new_engine_name(config.model), **options)
-        self._engine: Any = actor.remote(config, allotment.share, role)
+        actor: Any = ray.remote(EngineActor).options(name=new_engine_name(config.model), **options)
+        self._engine = actor.remote(config, allotment.share, role)
         self._pid: int = (await self._engine.info.remote()).pid
 
     async def check_health(self) -> None:
@@ -52,16 +55,18 @@ class Supervisor:
 
 @serve.ingress()
 class Ingress:
-    """Answers through Serve's proxy, and with `listens` also on the config's own host and port."""
+    """Answers through Serve's proxy, and with a `port_use` also on the config's host and port."""
 
-    async def __init__(self, config: Config, listens: bool, *workers: object) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, port_use: PortUse, *workers: object) -> None:  # type: ignore[misc]
         # `workers` are bound only to make them part of the application.
         tokenizer = Tokenizer(locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address())
         self._membership = Membership(config.model, self._gateway)
         self._api = create_app(config.model_name, tokenizer, self._gateway)
-        if listens:
-            self._server = HttpServer(self._api, listen(config.host, config.port, shared=True))
+        if port_use:
+            self._server = HttpServer(
+                self._api, listen(config.host, config.port, shared=port_use == "shared")
+            )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api

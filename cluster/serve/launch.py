@@ -6,7 +6,6 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import ray
 import torch
@@ -20,6 +19,7 @@ from cluster.config import Config
 from cluster.serve.embedded import embedded_ray
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
+from workers.models.files import local_folder
 from workers.models.loading import ModelSource
 from workers.protocol import WorkerInfo
 
@@ -60,8 +60,7 @@ def _for_embedded(config: Config, source: ModelSource) -> Config:
 
 def _for_joined(config: Config) -> Config:
     """Each node fetches a hub model for itself. A folder must be at the same path on all."""
-    folder = Path(config.model).expanduser()
-    model = str(folder.resolve()) if folder.is_dir() else config.model
+    model = str(local_folder(config.model) or config.model)
     return config.model_copy(update={"model": model, "served_model_name": config.model_name})
 
 
@@ -95,7 +94,7 @@ def _deploy(config: Config, name: str) -> list[WorkerInfo]:
         print(
             f"Free there: {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs", flush=True
         )
-    app = application(config, listens=True, ingress_node=ray.get_runtime_context().get_node_id())
+    app = application(config, port_use="own", ingress_node=ray.get_runtime_context().get_node_id())
     try:
         ingress = serve.run(app, name=name, route_prefix=None, logging_config=_QUIET)
     except RuntimeError as error:

@@ -29,18 +29,6 @@ def api(server):
     server.wait_until_clean()
 
 
-@pytest.fixture
-def make_server():
-    servers = []
-    yield (
-        lambda *arguments, **settings: (
-            servers.append(LocalServer(*arguments, **settings)) or servers[-1]
-        )
-    )
-    for server in servers:
-        server.close()
-
-
 def forcing(text):
     """Fields that make any model write these distinct bytes, in order."""
     data = text.encode()
@@ -165,6 +153,7 @@ def test_a_disconnect_stops_the_work(api, stream, moment):
 def test_the_official_client_chats_streamed_and_not(api):
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{api.port}/v1", api_key="none")
     (model,) = client.models.list()
+    assert client.models.retrieve(model.id) == model
     fields = {"model": model.id, "messages": HELLO, "logprobs": True, "top_logprobs": 2}
     fields |= {"temperature": 0, "extra_body": forcing("XYZ")}
     (choice,) = client.chat.completions.create(**fields).choices
@@ -173,7 +162,17 @@ def test_the_official_client_chats_streamed_and_not(api):
         (char, [ord(char)], 2) for char in "XYZ"
     ]
     deltas = [c.choices[0].delta for c in client.chat.completions.create(**fields, stream=True)]
-    assert [(d.role, d.content) for d in deltas] == [("assistant", "X"), (None, "Y"), (None, "Z")]
+    assert [(d.role, d.content) for d in deltas] == [
+        ("assistant", ""),
+        (None, "X"),
+        (None, "Y"),
+        (None, "Z"),
+    ]
+    with client.chat.completions.stream(**fields | {"extra_body": forcing("é!")}, n=2) as stream:
+        with pytest.raises(openai.LengthFinishReasonError) as cut_short:
+            stream.get_final_completion()
+        for choice in cut_short.value.completion.choices:
+            assert [entry.bytes for entry in choice.logprobs.content] == [[0xC3], [0xA9], [33]]
 
 
 @pytest.mark.parametrize(
@@ -222,10 +221,16 @@ BAD_COMPLETIONS = [
     {"min_tokens": 17},
     {"cache_salt": "\ud800"},
     {"echo": True},
+    {"best_of": 2},
+    {"guided_regex": "a+"},
+    {"stop_token_ids": [1] * 1025},
+    {"logit_bias": dict.fromkeys(range(1025), "a")},
     {"use_beam_search": True},
 ]
 BAD_CHATS = [
     {"messages": []},
+    {"messages": [{}] * 100_000},
+    {"chat_template_kwargs": {"messages": []}},
     {"messages": [{"role": "narrator", "content": "a"}]},
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
     {"messages": [{"role": "user", "content": "\ud800"}]},

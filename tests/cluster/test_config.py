@@ -47,6 +47,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
         ("model: m\nprefil: 2", [], "unknown setting 'prefil'; did you mean 'prefill'"),
         ("model: m\ndecode: yes", [], "decode cannot be true"),
         ("model: [", [], r"c\.yaml.*line 1"),
+        ("port: 2020-13-45", [], "cannot read"),
         ("- model", [], "key: value"),
         ("", [], "no model"),
         (CLEAN, ["--decode", "0"], "decode is '0'"),

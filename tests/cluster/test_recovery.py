@@ -1,12 +1,11 @@
 """What the dispatcher does about lost, draining and killed workers."""
 
-import pytest
 
 from cluster.dispatcher import Failure
 from cluster.suspicion import BACKOFF_S, MAX_DEATHS
 from tests.support.dispatching import Cluster
 from workers.links import Disconnected
-from workers.protocol import Abort, Generate, Load
+from workers.protocol import Abort, Generate, Load, TrialBegan
 from workers.request import Output, Request, Sample
 
 
@@ -90,27 +89,22 @@ def test_a_stream_waits_for_a_replacement_up_to_the_deadline():
     assert streams.failures() == [Failure("no worker could go on for 60 s", 503)]
 
 
-@pytest.mark.parametrize("order", ["xab", "axb", "abx"])
-def test_a_request_that_kills_workers_fails_alone(order):
+def test_only_a_death_during_its_own_trial_condemns_a_request():
     streams = Streams(decode=1)
-    for id in order:
-        streams.open(id)
-    deaths = 0
-    while not streams.failures():
-        name = f"d{deaths}"
-        running = [id for id in order if streams.worker_of(id) == name]
-        if "x" in running:
-            streams.kill(name)
-            deaths += 1
-            streams.add(f"d{deaths}")
-        for id in running * ("x" not in running):
-            streams.token(id, 5)
+    streams.open("killer")
+    streams.open("bystander")
+    for deaths, on_trial in enumerate([[], ["killer", "bystander"], ["killer"]]):
+        for id in on_trial:
+            worker, message = streams.attempts[id]
+            assert message.strikes == deaths
+            streams.dispatcher.on_message(
+                streams.infos[worker].address, TrialBegan(message.request.id)
+            )
+        streams.kill(f"d{deaths}")
+        streams.add(f"d{deaths + 1}")
         streams.wait(BACKOFF_S)
-    assert (deaths, [failure.status for failure in streams.failures()]) == (3, [500])
-    for id in "ab":
-        streams.wait(BACKOFF_S)
-        streams.token(id, 6)
-        assert streams.events[-1].request == id
+    assert [failure.status for failure in streams.failures()] == [500]
+    assert (streams.worker_of("killer"), streams.worker_of("bystander")) == ("d2", "d3")
 
 
 def test_progress_between_deaths_does_not_buy_endless_tries():

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer as RustTokenizer
 from tokenizers import decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from cluster.api.choice import Choice
+from cluster.api.errors import ApiError
 from cluster.api.schemas import CompletionBody
-from cluster.api.text import Detokenizer
 from cluster.api.tokenizer import Tokenizer
 from tests.support.models import EOS
 from workers.request import Sample
@@ -67,11 +68,23 @@ def test_the_pieces_join_to_the_whole_text_up_to_its_first_stop(tokenizer, seed)
         assert ("".join(pieces), finish) == (before, "stop" if found else "length")
 
 
-def test_a_sentencepiece_tokenizer_keeps_the_space_after_the_prompt():
-    pieces = ["▁Hello", "▁world", "<0xC3>", "<0xA9>", "!"]
+def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_its_bytes(tmp_path):
+    pieces = ["a", "▁world", "<0xC3>", "<0xA9>", "!"]
     rust = RustTokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     rust.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    detokenizer = Detokenizer(rust.decode, prompt=[0])
-    texts = [detokenizer.push(token) for token in [1, 2, 3, 2, 3, 1, 4]]
-    assert texts == [" world", "", "é", "", "é", " world", "!"]
+    PreTrainedTokenizerFast(tokenizer_object=rust).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    texts, _, _ = stream(tokenizer, [1, 2, 3, 1, 2, 3, 2])
+    assert texts == [" world", "", "é", " world", "", "é", "\ufffd"]
+    assert b"".join(map(tokenizer.token_bytes, [1, 2, 3])) == " worldé".encode()
+
+
+def test_a_huge_text_is_refused_by_its_start(tokenizer, monkeypatch):
+    lengths, encode = [], tokenizer._encode
+    monkeypatch.setattr(
+        tokenizer, "_encode", lambda text, *a: lengths.append(len(text)) or encode(text, *a)
+    )
+    with pytest.raises(ApiError, match="far longer"):
+        tokenizer.encode("word " * 3_000_000, True, "prompt", context=512)
+    assert lengths == [16 * 512]

@@ -11,6 +11,7 @@ import pytest
 from benchmarks.server import free_port, serving
 from tests.support.api import Api, wait_until
 from tests.support.models import prompt_of
+from tests.support.streams import Stream
 
 HEAD = """
 import json, os, sys
@@ -45,7 +46,8 @@ def test_address_joins_the_cluster_and_leaves_it_as_it_was(env, tiny):
         api = Api(server.port, tiny("neo-24"))
         check(api)
         pids = [worker["pid"] for worker in api.workers()]
-    assert server.process.returncode == 0
+        stream = Stream(api, [1], 500).read(1)
+    assert (server.process.returncode, len(stream.read().tokens)) == (0, 500)
     wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
 
 
@@ -57,12 +59,7 @@ def test_the_application_answers_behind_serves_proxy(env, tiny, tmp_path):
         f"serve.run(build({SETTINGS | {'model': api.model}}))"
     )
     subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True, timeout=300)
-
-    def healthy():
-        with contextlib.suppress(OSError, ValueError):
-            return api.call("/health")[0] == 200
-
-    wait_until(healthy)
+    wait_until(api.is_healthy)
     check(api)
     before = api.total("generated_tokens")
     body = {"prompt": [1], "n": 64, "max_tokens": 500, "ignore_eos": True, "stream": True}

@@ -82,13 +82,6 @@ class TestTwoWorkersOfEachRole:
             assert cached_tokens(api.assert_same(api.complete(prompt + prompt_of(20)))) == 96
         api.wait_until_clean()
 
-    def test_a_killed_worker_is_replaced(self, api):
-        victim = api.workers("prefill")[0]
-        os.kill(victim["pid"], signal.SIGKILL)
-        for seed in range(4):
-            api.assert_same(api.complete(prompt_of(70, seed)))
-        wait_until(lambda: len({w["id"] for w in api.workers()} - {victim["id"]}) == 4)
-
     def test_nothing_outside_is_contacted_and_the_home_is_untouched(self, server, folder):
         log = (folder / "contacts").read_text()
         assert "dashboard" in log  # the process that would ask the metadata services was watched

@@ -45,7 +45,10 @@ def test_launching_a_step_never_waits_for_the_device(tiny, dtype):
     core = WorkerCore("gpu", assembly.layout, assembly.capacity, Host(b"", None, None))
     sampling = SamplingParams(1.0, 50, 0.9, 0.01, 1.1, logit_bias={1: 1.0}, logprobs=2)
     for number, params in enumerate([sampling, SamplingParams()]):
-        core.on_message(None, Generate(Request(str(number), prompt_of(50, number), 8, params, n=2)))
+        core.on_message(
+            None,
+            Generate(Request(str(number), prompt_of(50, number), 8, params, n=2), {0: [], 1: []}),
+        )
     while step := core.scheduler.schedule():
         torch.cuda.set_sync_debug_mode("error")
         try:

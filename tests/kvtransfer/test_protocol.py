@@ -4,7 +4,7 @@ from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Done, Grant, Process, Stopped
 from kvtransfer.pins import Pins
 from kvtransfer.sender import WRITE_TIMEOUT_S, Sender
-from kvtransfer.transport import Outbox, WriteEnded, WriteId
+from kvtransfer.transport import Outbox, WriteEnded
 from workers.cache.pool import BlockPool
 
 FULL, SHORT, LONG = (PoolId("target", window) for window in (None, 8, 64))
@@ -25,7 +25,7 @@ def pinned(pools):
 
 
 def test_pins_are_per_window_counted_and_released_once(pools):
-    pins, first, second = Pins(pools), WriteId("a", 0), WriteId("b", 0)
+    pins, first, second = Pins(pools), "a", "b"
     blocks = {FULL: [0, 1, 2], SHORT: [2], LONG: [1, 2]}
     assert pins.pin(first, blocks) == blocks
     pins.pin(second, {SHORT: [2]})
@@ -48,13 +48,13 @@ def sending(pools):
 
 def test_only_granted_blocks_are_written_and_done_waits_for_the_write(pools, sending):
     sender, outbox = sending
-    sender.finish("t", cached_tokens=16)
+    sender.finish("t")
     sender.on_grant(Grant("t", {FULL: {1: 7}, SHORT: {1: 9}}, b""))
     (write,) = outbox.writes
     assert (write.sources, write.destinations) == ({FULL: [2], SHORT: [0]}, {FULL: [7], SHORT: [9]})
     assert (outbox.messages, pinned(pools)) == ([], [2, 1, 0])
     sender.on_write_ended(WriteEnded(write.id, 100))
-    assert (outbox.messages, pinned(pools)) == ([(PEER, Done("t", 16, 100))], [0, 0, 0])
+    assert (outbox.messages, pinned(pools)) == ([(PEER, Done("t", 100))], [0, 0, 0])
 
 
 @pytest.mark.parametrize("error", [None, "reset"])
@@ -71,7 +71,7 @@ def test_stopping_waits_for_the_write_and_says_whether_bytes_may_yet_land(pools,
 def test_a_write_that_hangs_loses_its_pins_and_is_never_called_done(pools, sending):
     sender, outbox = sending
     sender.on_grant(Grant("t", {FULL: {0: 7}}, b""))
-    sender.finish("t", cached_tokens=0)
+    sender.finish("t")
     assert [sender.on_tick(100.0 + s) for s in (0, WRITE_TIMEOUT_S, WRITE_TIMEOUT_S + 1)] == [
         [],
         [],
@@ -85,7 +85,7 @@ def test_a_write_that_hangs_loses_its_pins_and_is_never_called_done(pools, sendi
 def test_a_grant_that_cannot_be_filled_is_never_called_done(sending):
     sender, outbox = sending
     sender.on_grant(Grant("t", {LONG: {0: 7}}, b""))
-    sender.finish("t", cached_tokens=0)
+    sender.finish("t")
     assert [type(message) for _, message in outbox.messages] == [Stopped]
 
 

@@ -43,9 +43,9 @@ def cache_what_was_only_scheduled(original):
 
 
 def unpin_before_the_write_ends(original):
-    def write(sender, transfer, write_id, blocks):
-        sender._pins.release(write_id)
-        return original(sender, transfer, write_id, blocks)
+    def write(sender, transfer, blocks):
+        original(sender, transfer, blocks)
+        sender._pins.release(transfer.grant.transfer)
 
     return write
 

@@ -91,7 +91,7 @@ class World:
             self.deaths[cause] += 1
             for ingress in self.ingresses:
                 ingress.later(
-                    self.rng.choice([0.02, 0.02, 9]) if cause == "crashed" else 0.02,
+                    self.rng.choice([0.02, 0.02, 9]) if cause == "crashed" else 0.05,
                     ingress.bury,
                     worker,
                 )

@@ -1,6 +1,7 @@
 """Calling a server over HTTP, and one to call that has real engines but no Ray."""
 
 import asyncio
+import contextlib
 import http.client
 import json
 import threading
@@ -27,6 +28,12 @@ def wait_until(condition, give_up_s=120):
     return result
 
 
+def read_events(data):
+    *events, done = [event.removeprefix("data: ") for event in data.decode().split("\n\n")[:-1]]
+    assert done == "[DONE]"
+    return [json.loads(event) for event in events]
+
+
 class Api:
     def __init__(self, port, model):
         self.port = port
@@ -45,9 +52,11 @@ class Api:
         connection.close()
         if response.getheader("content-type") == "application/json":
             return response.status, json.loads(data)
-        *events, done = [event.removeprefix("data: ") for event in data.decode().split("\n\n")[:-1]]
-        assert done == "[DONE]"
-        return response.status, [json.loads(event) for event in events]
+        return response.status, read_events(data)
+
+    def is_healthy(self):
+        with contextlib.suppress(OSError, ValueError):
+            return self.call("/health")[0] == 200
 
     def complete(self, prompt, headers=None, **fields):
         defaults = {"temperature": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}

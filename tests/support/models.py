@@ -28,7 +28,7 @@ LLAMA3_ROPE = {
 }
 
 
-def neo(window):
+def neo(window, **options):
     kinds = [[["global", "local"], 2]]
     return transformers.GPTNeoConfig(
         hidden_size=128,
@@ -36,7 +36,7 @@ def neo(window):
         num_layers=4,
         attention_types=kinds,
         window_size=window,
-        **COMMON,
+        **COMMON | options,
     )
 
 
@@ -51,6 +51,7 @@ CONFIGS = {
     "neo-8": lambda: neo(8),
     "neo-24": lambda: neo(24),
     "neo-40": lambda: neo(40),
+    "neo-long": lambda: neo(40, max_position_embeddings=4096),
     "llama": lambda: llama(tie_word_embeddings=True),
     "llama3": lambda: llama(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True),
     "llama-odd-heads": lambda: llama(head_dim=24),

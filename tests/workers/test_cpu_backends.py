@@ -50,3 +50,8 @@ def test_nan_left_in_a_block_reaches_no_later_request(make_rig, kernels, monkeyp
     monkeypatch.setattr("tests.support.rig.POISON", float("nan"))
     rig = make_rig()
     rig.assert_same(*(rig.submit(prompt_of(n), 20, split=n % 2) for n in (1, 2, 17, 30, 44, 61)))
+
+
+def test_a_long_chunk_attends_in_pieces(make_rig, kernels, monkeypatch):
+    monkeypatch.setattr("workers.backends.torch_attention.MAX_SCORES", 400)
+    compare(make_rig(max_batch_tokens=512))

@@ -1,6 +1,5 @@
 """Real engines and real NIXL, with workers and writes that fail."""
 
-
 import pytest
 
 from tests.support.models import prompt_of

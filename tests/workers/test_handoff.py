@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from safetensors.torch import load_file, save_file
 
+from kvtransfer.messages import Message
 from kvtransfer.pins import Pins
 from tests.support import rig as rig_module
 from tests.support.models import prompt_of
@@ -187,3 +188,38 @@ def test_a_prompt_that_the_prefill_worker_cannot_hold_is_prefilled_locally(make_
     rig.same(prompt_of(200))
     assert rig.d.status.prefilled_tokens == 200
     rig.assert_clean()
+
+
+def test_a_refused_offer_does_not_turn_its_own_work_into_a_hit(make_rig):
+    rig = make_rig(decode={"kv_cache_tokens": 12 * 16})
+    rig.paused = {rig.p}
+    run = rig.submit(prompt_of(150))
+    rig.until(lambda: rig.d.core._inbound.landings)
+    source = next(iter(rig.d.core._inbound.landings)).source
+    in_the_way = rig.submit(prompt_of(100), 80, split=False)
+    rig.until(lambda: in_the_way.samples)
+    rig.paused = set()
+    rig.assert_same(run, in_the_way)
+    assert (source.refusals, run.cached_tokens, rig.d.status.prefilled_tokens) == (1, 0, 101)
+
+
+def test_the_sender_evicts_a_prefix_after_its_continuation(make_rig):
+    rig, prompt = make_rig("llama", prefill={"kv_cache_tokens": 8 * 16}), prompt_of(97)
+    for sent in prompt[:65], prompt, prompt_of(48):
+        rig.same(sent)
+    assert rig.same([*prompt, 0]).cached_tokens == 5 * 16
+
+
+def test_a_message_of_another_version_costs_one_hand_off_and_deafens_nobody(make_rig):
+    class Ask(Message):
+        something_new: bytes
+
+    rig = make_rig()
+    rig.d._mailbox.send(rig.p.info.address, Ask(b""))
+    rig.same(prompt_of(50))
+    rig.until(
+        lambda: (
+            rig.same(prompt_of(50, rig.d.status.generated_tokens))
+            and rig.d.status.kv_bytes_received
+        )
+    )

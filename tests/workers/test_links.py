@@ -69,6 +69,4 @@ def test_no_gap_goes_unannounced_and_the_link_heals(seed):
     pair.pass_time(1)
     heard = pair.heard[B]
     assert heard[-1] == 100
-    assert all(
-        Disconnected() in (a, b) or b == a + 1 for a, b in pairwise(heard)
-    )
+    assert all(Disconnected() in (a, b) or b == a + 1 for a, b in pairwise(heard))

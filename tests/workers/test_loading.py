@@ -24,6 +24,7 @@ def start(folder, **settings):
     ("change", "named"),
     [
         ({"model_type": "t5"}, "model_type 't5'"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "linear"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

@@ -53,7 +53,7 @@ def _build(*command: str) -> ctypes.CDLL:
         run = subprocess.run([*command, source, "-o", built, "-lm"], capture_output=True, text=True)
         if run.returncode:
             raise OSError(f"{command[0]} failed: {run.stderr}")
-        library = ctypes.CDLL(built)
+        library = ctypes.CDLL(str(built))
     for name, arguments in _SIGNATURES.items():
         getattr(library, name).argtypes = arguments
     return library

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import sysconfig
 
 import torch
 
@@ -36,6 +37,8 @@ def select_backend(
         return CudaBackend(device, dtype)
     if importlib.util.find_spec("flashinfer") is None:
         raise StartupError("FlashInfer is not installed; install Baton with its cuda extra")
+    # FlashInfer runs `ninja`, which pip puts in an environment that need not be activated.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # read on import
     from workers.backends.flashinfer_backend import FlashInferBackend
 

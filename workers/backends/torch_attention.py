@@ -1,7 +1,8 @@
 """Paged attention in plain PyTorch: gather the pages of like sequences, and attend in one call."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from workers.scheduling.step import Chunk
 
 # Bounds the gathered copy, so that it stays in the processor's cache until it is read.
 MAX_GATHERED_TOKENS = 8192
+# For each head. Some of PyTorch's kernels keep every score of a call in memory.
+MAX_SCORES = 1 << 22
 
 
 class Span(NamedTuple):
@@ -47,7 +50,8 @@ class TorchAttention(Attention):
             self._plan_pool(pool, spans)
 
     def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
-        self._batches[pool] = [self._batch(pool, like) for like in self._like_spans(spans, pool)]
+        pieces = [piece for span in spans for piece in _pieces(span)]
+        self._batches[pool] = [self._batch(pool, like) for like in self._like_spans(pieces, pool)]
 
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
         out = q.new_empty(len(q), self._shape.heads * self._shape.head_dim)
@@ -130,3 +134,12 @@ class TorchAttention(Attention):
         if pool.window is not None:
             hidden |= keys <= queries - pool.window
         return self._store.pools[pool].new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def _pieces(span: Span) -> Iterator[Span]:
+    """Fewer queries at a time. The mask hides the later tokens in their pages."""
+    row, chunk = span
+    step = max(1, MAX_SCORES // chunk.end)
+    for start in range(chunk.start, chunk.end, step):
+        piece = replace(chunk, start=start, end=min(start + step, chunk.end))
+        yield Span(row + start - chunk.start, piece)

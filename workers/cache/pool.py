@@ -69,13 +69,13 @@ class BlockPool:
             else:
                 self._free.append(block)
 
-    def pin(self, blocks: Iterable[int]) -> None:
+    def pin(self, blocks: list[int]) -> None:
         for block in blocks:
             self.hold([block])
             self._pins[block] = self._pins.get(block, 0) + 1
 
-    def unpin(self, blocks: Iterable[int]) -> None:
-        for block in reversed(list(blocks)):  # a prefix should outlast its continuation
+    def unpin(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a prefix should outlast its continuation
             if (pins := self._pins.pop(block) - 1) > 0:
                 self._pins[block] = pins
             self.release([block])

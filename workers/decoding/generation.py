@@ -81,8 +81,7 @@ class Generation(Group):
             if finish := self._finish_reason(sequence):
                 self.stop(sequence.choice)
                 break
-        cached_tokens = self.cached_tokens or 0
-        self._emit(Output(self.request.id, sequence.choice, accepted, finish, cached_tokens))
+        self._emit(Output(self.request.id, sequence.choice, accepted, finish, self.cached_tokens))
 
     def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
         if sequence.tokens[-1] in self.request.stop_tokens:

@@ -72,6 +72,9 @@ class Landing:
         self._group = group
         self._tables: dict[str, BlockTable] = {}
 
+    def offered(self, cached_tokens: int) -> None:
+        self._group.note_hit(cached_tokens)
+
     def reserve(self) -> Placement | None:
         if not self._scheduler.has_room(self._scheduler.demand(self._group)):
             self._source.refusals += 1
@@ -84,12 +87,12 @@ class Landing:
             empty |= table.reserve(lead.hashes, len(lead.tokens) - 1)
         return empty
 
-    def land(self, cached_tokens: int) -> None:
+    def land(self) -> None:
         del self._inbound.landings[self._group]
         self._group.source = None
         for table in self._tables.values():
             table.commit(table.scheduled, self._group.lead.hashes)
-        self._scheduler.start(self._group, self._tables, cached_tokens)
+        self._scheduler.start(self._group, self._tables)
 
     def fail(self, reason: str) -> None:
         logger.warning("Prefilling here in place of %s: %s", self._source.sender, reason)

@@ -81,7 +81,7 @@ class RemotePrefill(Group):
 
     def on_start(self) -> None:
         # The first chunk does not wait for the answer, which hides the round trip.
-        self._outbound.sender.offer(self._transfer)
+        self._outbound.sender.offer(self._transfer, self.cached_tokens)
         self.on_progress(self.lead)
 
     def on_progress(self, sequence: Sequence) -> None:
@@ -94,7 +94,7 @@ class RemotePrefill(Group):
                 sender.stage(self._transfer, table.placement(start, end, self._tokens))
                 self._staged_blocks[model] = end
         if all(table.computed == self._tokens for table in sequence.tables.values()):
-            sender.finish(self._transfer, self.cached_tokens or 0)
+            sender.finish(self._transfer)
             del self._outbound.prefills[self._transfer]
             self.finish()
 

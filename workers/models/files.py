@@ -1,5 +1,6 @@
 """Finding a model's files, on disk or on the hub."""
 
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -12,10 +13,15 @@ WEIGHT_FILES = ["*.safetensors"]
 OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
+def local_folder(model: str) -> Path | None:
+    path = os.path.expanduser(model)
+    return Path(path).resolve() if os.path.isdir(path) else None
+
+
 def locate(model: str, weights: bool) -> Path:
     """The model's folder. A hub model is downloaded first, with progress."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
+    folder = local_folder(model)
+    if folder is None:
         try:
             patterns = SMALL_FILES + WEIGHT_FILES * weights
             folder = Path(

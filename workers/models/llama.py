@@ -36,6 +36,8 @@ class Llama(Model):
     def attention_shape(config: Any) -> AttentionShape:
         if config.hidden_act != "silu":
             raise StartupError(f"hidden_act {config.hidden_act!r} is not supported")
+        if config.num_attention_heads % config.num_key_value_heads:
+            raise StartupError("num_key_value_heads does not divide num_attention_heads")
         check_rope(config.rope_parameters)
         return AttentionShape(
             heads=config.num_attention_heads,

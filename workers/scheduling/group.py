@@ -64,7 +64,7 @@ class Group(ABC):
         self.arrival = arrival  # earlier groups are admitted first and preempted last
         self.sequences = [lead]
         self.source: KVSource | None = None
-        self.cached_tokens: int | None = None
+        self.cached_tokens = len(lead.tokens) - 1
 
     @property
     def lead(self) -> Sequence:
@@ -73,6 +73,10 @@ class Group(ABC):
     @property
     def finished(self) -> bool:
         return all(sequence.finished for sequence in self.sequences)
+
+    def note_hit(self, tokens: int) -> None:
+        """The least counts, since a second try may hit what the first one computed."""
+        self.cached_tokens = min(self.cached_tokens, tokens)
 
     def finish(self) -> None:
         for sequence in self.sequences:

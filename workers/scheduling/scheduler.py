@@ -31,11 +31,9 @@ class Scheduler:
     def add(self, group: Group) -> None:
         insort(self.waiting, group, key=_arrival)
 
-    def start(self, group: Group, tables: dict[str, BlockTable], cached_tokens: int) -> None:
+    def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
         """Run a group from the KV in `tables`."""
         group.lead.tables = tables
-        if group.cached_tokens is None:
-            group.cached_tokens = cached_tokens
         insort(self.running, group, key=_arrival)
         group.on_start()
         for table in tables.values():
@@ -159,7 +157,8 @@ class Scheduler:
         tables = self.new_tables()
         for table in tables.values():
             table.take_hit(hashes, len(group.lead.tokens) - 1)  # the last token gives the logits
-        self.start(group, tables, tables[TARGET].computed)
+        group.note_hit(tables[TARGET].computed)
+        self.start(group, tables)
 
     def _prefix_is_on_its_way(self, group: Group) -> bool:
         """Whether another prefill is computing the next block that this one lacks."""

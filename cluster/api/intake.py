@@ -1,0 +1,74 @@
+"""From the bytes of a body to requests, off the event loop and within a bounded queue."""
+
+import asyncio
+import json
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.requests import Request as HttpRequest
+
+from cluster.api.errors import ApiError
+from cluster.api.schemas import ChatBody, CompletionBody, GenerationBody
+from cluster.api.tokenizer import Tokenizer
+from cluster.api.validation import build_request
+from cluster.gateway import Gateway
+from workers.protocol import WorkerInfo
+from workers.request import Request
+
+MAX_BODY_BYTES = 16 << 20
+MAX_CHOICES_PER_CALL = 4096
+THREADS = 4
+
+Schema = type[CompletionBody] | type[ChatBody]
+
+
+class Intake:
+    def __init__(self, model: str, tokenizer: Tokenizer, gateway: Gateway) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._gateway = gateway
+        self._threads = ThreadPoolExecutor(THREADS, "intake")
+        self._preparing = 0
+
+    async def take(self, call: HttpRequest, schema: Schema) -> tuple[GenerationBody, list[Request]]:
+        raw = bytearray()
+        async for part in call.stream():
+            raw += part
+            if len(raw) > MAX_BODY_BYTES:
+                raise ApiError(None, f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
+        if self._preparing >= self._gateway.queue_room:
+            raise ApiError(None, "too many requests are waiting", status=429)
+        self._preparing += 1
+        try:
+            job = self._threads.submit(self._prepare, raw, schema, self._gateway.workers("decode"))
+            return await asyncio.wrap_future(job)
+        finally:
+            self._preparing -= 1
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self._model):
+            raise ApiError("model", f"this server has only {self._model!r}", status=404)
+
+    def _prepare(
+        self, raw: bytearray, schema: Schema, decoders: list[WorkerInfo]
+    ) -> tuple[GenerationBody, list[Request]]:
+        try:
+            data = json.loads(raw)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(None, f"the body is not JSON: {error}") from error
+        body = schema.parse(data)
+        self.check_model(body.model)
+        if not decoders:
+            raise ApiError(None, "no decode worker is ready", status=503)
+        prompts = self._prompts(body, decoders[0].limits.context_tokens)
+        return body, [build_request(secrets.token_hex(12), p, body, decoders) for p in prompts]
+
+    def _prompts(self, body: CompletionBody | ChatBody, context: int) -> list[list[int]]:
+        encode, special = self._tokenizer.encode, body.add_special_tokens
+        if isinstance(body, ChatBody):
+            return [encode(self._tokenizer.render_chat(body), special, "messages", context)]
+        if len(body.prompt) * body.n > MAX_CHOICES_PER_CALL:
+            raise ApiError("n", f"one call may have {MAX_CHOICES_PER_CALL} choices in all")
+        return [
+            encode(p, special, "prompt", context) if isinstance(p, str) else p for p in body.prompt
+        ]

@@ -1,0 +1,69 @@
+"""Bounded queues, slow readers and honest errors, over real engines."""
+
+import http.client
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.api import COMPLETIONS, read_events, wait_until
+from tests.support.models import prompt_of
+from tests.support.reference import assert_same
+
+
+def test_past_the_queues_bound_the_answer_is_429(make_server, tiny):
+    api = make_server(tiny("neo-24"), {"max_queued_requests": 4})
+    with ThreadPoolExecutor(4) as pool, api.pause:
+        queued = [pool.submit(api.complete, prompt_of(30, seed)) for seed in range(4)]
+        wait_until(lambda: api.gateway.queue_room == 0)
+        response = api.open(COMPLETIONS, {"prompt": "a", "stream": True}).getresponse()
+    answers = [future.result() for future in queued]
+    assert (response.status, response.getheader("Retry-After")) == (429, "1")
+    assert json.load(response)["error"]["type"] == "rate_limit_error"
+    for answer in [*answers, api.complete(prompt_of(30))]:
+        api.assert_same(answer)
+
+
+def test_one_of_256_clients_stops_reading(make_server, tiny):
+    api = make_server(tiny("neo-24"), kv_cache_tokens=40_000, max_batch_tokens=256)
+    choices, tokens = 64, 400
+    slow = http.client.HTTPConnection("127.0.0.1", api.port)
+    slow.sock = socket.socket()
+    slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    slow.sock.connect(("127.0.0.1", api.port))
+    body = {"prompt": [1, 2], "n": choices, "max_tokens": tokens, "logprobs": 20, "stream": True}
+    slow.request(
+        "POST", COMPLETIONS, json.dumps(body | {"ignore_eos": True, "return_token_ids": True})
+    )
+    wait_until(lambda: api.total("generated_tokens") and not api.blocks_in_use())
+    unread = api.total("generated_tokens")
+    assert unread < choices * tokens / 2
+
+    with ThreadPoolExecutor(255) as pool:
+        list(pool.map(lambda seed: api.complete(prompt_of(5, seed), max_tokens=4), range(255)))
+    assert api.total("generated_tokens") == unread + 255 * 4
+
+    parts = [event["choices"][0] for event in read_events(slow.getresponse().read())]
+    assert len(parts) == choices * tokens
+    for index in 0, choices - 1:
+        own = [part for part in parts if part["index"] == index]
+        logprobs = [part["logprobs"]["token_logprobs"][0] for part in own]
+        assert_same(api.model, [1, 2], [part["token_ids"][0] for part in own], logprobs, False)
+
+
+def test_with_no_worker_left_a_stream_ends_in_an_error_and_a_new_request_gets_503(
+    make_server, tiny
+):
+    api = make_server(tiny("neo-24"), {"recovery_timeout_s": 0.2})
+    body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
+    with api.pause:
+        connection = api.open(COMPLETIONS, body)
+        while not api.engines[1].status.generated_tokens:
+            for engine in api.engines:
+                engine.tick()
+        response = connection.getresponse()
+        for engine in api.engines:
+            api.loop.call_soon_threadsafe(api.gateway.remove_worker, engine.info.address)
+        first, error = read_events(response.read())
+    assert (response.status, first["choices"][0]["finish_reason"]) == (200, None)
+    assert error["error"]["code"] == 503
+    assert [api.call("/health")[0], api.call(COMPLETIONS, body)[0]] == [503, 503]
