@@ -1,6 +1,5 @@
 """The Ray actor around an engine. Ray finds it, watches it and asks its status; no token passes."""
 
-import asyncio
 import logging
 import os
 import signal
@@ -29,28 +28,20 @@ class EngineActor:
 
     def __init__(self, config: WorkerConfig, share: Share, role: Role) -> None:
         self._engine: Future[Engine] = Future()
-        self._engine.set_running_or_notify_cancel()  # so that no caller's timeout cancels it
         self._drain_timeout_s = config.drain_timeout_s
-        signal.signal(signal.SIGTERM, lambda *_: self._start_draining())
+        # Only an actor with no async method is built on the main thread, as this needs.
+        signal.signal(signal.SIGTERM, lambda *_: self.drain())
         _start_thread(lambda: self._run(config, share, role))
 
-    async def info(self) -> WorkerInfo:
+    def info(self) -> WorkerInfo:
         """Waits until the engine is ready, and raises whatever kept it from starting."""
-        return (await asyncio.wrap_future(self._engine)).info
+        return self._engine.result().info
 
-    async def status(self) -> WorkerStatus:
-        return (await asyncio.wrap_future(self._engine)).status
+    def status(self) -> WorkerStatus:
+        return self._engine.result().status
 
-    async def outlive(self) -> None:
-        """Never returns, so the call fails the moment that this actor dies."""
-        await asyncio.Event().wait()
-
-    async def drain(self) -> None:
-        """Like `outlive`, it ends with the actor."""
-        self._start_draining()
-        await self.outlive()
-
-    def _start_draining(self) -> None:
+    def drain(self) -> None:
+        """Returns at once. The process ends when its work has, or when the time is up."""
         if not self._engine.done() or self._engine.exception():
             os._exit(0)
         self._engine.result().drain()

@@ -24,6 +24,7 @@ from workers.links import SILENCE_S
 from workers.models.files import locate
 from workers.protocol import Role, WorkerInfo
 
+DRAIN_POLL_S = 0.1
 FROZEN_AFTER_S = SILENCE_S + 1
 
 # Only an update of a running application needs a shared port; two servers on one would be a trap.
@@ -49,8 +50,11 @@ class Supervisor:
             raise
 
     async def __del__(self) -> None:
-        with contextlib.suppress(RayError):
+        with contextlib.suppress(RayError, TimeoutError):
             await self._engine.drain.remote()
+            while True:  # until it has gone; it would die with us
+                await self.check_health()
+                await asyncio.sleep(DRAIN_POLL_S)
 
 
 @serve.ingress()

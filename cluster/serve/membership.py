@@ -34,24 +34,26 @@ class Membership:
             except RayError as error:
                 logger.warning("Cannot list workers; keeping those already known: %s", error)
             else:
-                for name in map(str, names):
-                    if name.startswith(self._prefix) and name not in self._followed:
-                        self._followed[name] = asyncio.create_task(self._follow(name))
+                alive = {name for name in map(str, names) if name.startswith(self._prefix)}
+                for name in self._followed.keys() - alive:
+                    self._followed.pop(name).cancel()
+                for name in alive - self._followed.keys():
+                    self._followed[name] = asyncio.create_task(self._follow(name))
             await asyncio.sleep(DISCOVERY_INTERVAL_S)
 
     async def _follow(self, name: str) -> None:
+        """Keeps the worker in the gateway from when it is ready until this is cancelled."""
         try:
             engine = await asyncio.to_thread(ray.get_actor, name)
             info = await engine.info.remote()
-            self._gateway.add_worker(info, engine.status.remote)
-            try:
-                await engine.outlive.remote()
-            finally:
-                self._gateway.remove_worker(info.address)
         except (RayError, ValueError):
-            pass  # it died, or never started; its replica reports why and replaces it
+            self._followed.pop(name, None)  # it is out of reach, or failing; look again
+            return
+        self._gateway.add_worker(info, engine.status.remote)
+        try:
+            await asyncio.Event().wait()
         finally:
-            del self._followed[name]
+            self._gateway.remove_worker(info.address)
 
 
 def _prefix(model: str) -> str:
