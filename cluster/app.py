@@ -19,13 +19,21 @@ EXIT_MARGIN_S = 5
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the keys of a config file. With a `port`, the ingress also listens there."""
-    config = parse_config(args)
-    return application(config, "shared" if "port" in config.model_fields_set else None)
+    return application(parse_config(args))
 
 
-def application(
-    config: Config, port_use: PortUse, ingress_node: str | None = None
-) -> serve.Application:
+def application(config: Config, launched_on: str | None = None) -> serve.Application:
+    """`launched_on` is the node of a `baton serve` that waits for it, and will never update it."""
+    common: dict[str, Any] = {
+        "health_check_period_s": HEALTH_CHECK_PERIOD_S,
+        "graceful_shutdown_timeout_s": config.drain_timeout_s + EXIT_MARGIN_S,
+    }
+    port_use: PortUse = "shared" if "port" in config.model_fields_set else None
+    placement = {}
+    if launched_on:
+        # During an update, this would stop all replacement after a single death.
+        common["max_constructor_retry_count"] = 1
+        port_use, placement = "own", {"label_selector": {"ray.io/node-id": launched_on}}
     allotment = allot(config, _nodes())
     worker = config.worker.model_copy(update={"device": allotment.device})
     bundle = {"GPU": allotment.gpus} if allotment.gpus else {"CPU": allotment.cpus}
@@ -36,23 +44,18 @@ def application(
             num_replicas=replicas,
             ray_actor_options={"num_cpus": 0},
             placement_group_bundles=[bundle],
-            health_check_period_s=HEALTH_CHECK_PERIOD_S,
             graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
-            graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
-            max_constructor_retry_count=1,
+            **common,
         ).bind(worker, allotment, role)
         for role, replicas in {"prefill": config.prefill, "decode": config.decode}.items()
         if replicas
     ]
-    placement = {"label_selector": {"ray.io/node-id": ingress_node}} if ingress_node else {}
     return serve.deployment(
         Ingress,
         name="ingress",
         ray_actor_options={"num_cpus": 0, **placement},
         max_ongoing_requests=MAX_OPEN_REQUESTS,
-        health_check_period_s=HEALTH_CHECK_PERIOD_S,
-        graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
-        max_constructor_retry_count=1,
+        **common,
     ).bind(config, port_use, *workers)
 
 

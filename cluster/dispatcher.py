@@ -99,14 +99,15 @@ class Dispatcher:
             self._close(stream)
         elif choice in stream.outputs:
             del stream.outputs[choice]
-            stream.suspicion.on_progress(choice)
+            stream.suspicion.on_stopped(choice)
             if stream.route:
                 self.outbox.send(stream.route.decode.address, Abort(stream.attempt_id, choice))
 
     def pause(self, request_id: str) -> None:
-        """Stop generating, and free its blocks, until `resume`."""
+        """Stop generating, and free its blocks, until `resume`. Each call renews the deadline."""
         if stream := self._streams.get(request_id):
-            stream.paused = True
+            stream.paused, stream.idle_since_s = True, self._now_s
+            self.unstarted.discard(request_id)  # it must not keep others out of the queue
             self._end_attempt(stream)
 
     def resume(self, request_id: str) -> None:
@@ -144,7 +145,7 @@ class Dispatcher:
             stream = self._attempts.get(output.request)
             if stream and stream.route and output.choice in stream.outputs:
                 stream.route.on_prefilled()
-                stream.suspicion.on_progress(output.choice)
+                stream.suspicion.on_output(output)
                 stream.outputs[output.choice] += [sample.token for sample in output.samples]
                 self.unstarted.discard(stream.request.id)
                 if output.finish:
@@ -158,7 +159,7 @@ class Dispatcher:
         worker.connected = False
         for stream in list(self._attempts.values()):
             if stream.route and stream.route.decode is worker:
-                stream.suspicion.on_loss(worker.address, set(stream.outputs), self._now_s)
+                stream.suspicion.on_loss(worker.address, self._now_s)
                 self._end_attempt(stream)
 
     def _hand_over(self) -> None:
@@ -182,13 +183,15 @@ class Dispatcher:
             return False
         self._idle.pop(stream.request.id, None)
         stream.attempts += 1
-        stream.route, suspicion.trial_began = route, False
+        stream.route = route
+        suspicion.on_attempt(stream.outputs)
         self._attempts[stream.attempt_id] = stream
         message = Generate(
             replace(stream.request, id=stream.attempt_id),
             {choice: list(tokens) for choice, tokens in stream.outputs.items()},
             route.prefill.address if route.prefill else None,
             suspicion.strikes,
+            suspicion.trial_tokens,
         )
         self.outbox.send(route.decode.address, message)
         return True

@@ -37,6 +37,7 @@ class Gateway:
         self._views = self._dispatcher.router.workers
         self._config = config
         self._status_of: dict[Address, StatusQuery] = {}
+        self._asking: dict[Address, asyncio.Future[WorkerStatus]] = {}
         self._ticker = asyncio.create_task(self._tick())
         self.started = asyncio.Event()  # set once every requested worker has been ready
 
@@ -48,15 +49,18 @@ class Gateway:
     def healthy(self) -> bool:
         return self.started.is_set() and bool(self.workers("decode"))
 
+    def has_room_for(self, requests: int) -> bool:
+        return len(self._dispatcher.unstarted) + requests <= self._config.max_queued_requests
+
     @property
-    def queue_room(self) -> int:
-        return self._config.max_queued_requests - len(self._dispatcher.unstarted)
+    def queue_is_empty(self) -> bool:
+        return not self._dispatcher.unstarted
 
     async def statuses(self) -> list[tuple[WorkerView, WorkerStatus]]:
         """Asks each worker now. One that does not answer is left out."""
         views = [view for view in self._views.values() if view.connected]
         views.sort(key=lambda view: (view.info.role != "prefill", view.address.name))
-        queries = (asyncio.wait_for(self._status_of[v.address](), STATUS_TIMEOUT_S) for v in views)
+        queries = (asyncio.wait_for(self._ask(view.address), STATUS_TIMEOUT_S) for view in views)
         answers = await asyncio.gather(*queries, return_exceptions=True)
         return [(v, a) for v, a in zip(views, answers, strict=True) if isinstance(a, WorkerStatus)]
 
@@ -78,9 +82,21 @@ class Gateway:
         with self.dispatching() as dispatcher:
             dispatcher.remove_worker(address)
 
+    def check(self) -> None:
+        self._mailbox.check()
+        if self._ticker.done():
+            self._ticker.result()
+
     def close(self) -> None:
         self._ticker.cancel()
         self._mailbox.close()
+
+    def _ask(self, address: Address) -> Awaitable[WorkerStatus]:
+        """Callers share a query, or many would crowd out the worker's health check."""
+        if address not in self._asking:
+            self._asking[address] = asyncio.ensure_future(self._status_of[address]())
+            self._asking[address].add_done_callback(lambda _: self._asking.pop(address))
+        return asyncio.shield(self._asking[address])
 
     def _on_message(self, peer: Address, message: ToIngress | Disconnected) -> None:
         if (

@@ -1,16 +1,21 @@
 """Telling a request that kills workers from those that merely ran beside it.
 
-Each request on a worker that dies gets a strike, and loses its strikes when it makes progress.
-With two, a worker runs it apart from every other suspect, so that the third is its own.
+Each request on a worker that dies gets a strike, and is cleared by making progress. With two
+strikes, a worker runs it apart from every other suspect, so that the third is its own.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvtransfer.messages import Address
+from workers.probation import Trial
 from workers.protocol import STRIKES_TO_RUN_ALONE
+from workers.request import Output
 
 MAX_STRIKES = STRIKES_TO_RUN_ALONE + 1
-MAX_DEATHS = 10  # whether or not it ran, or made progress between them
+MAX_DEATHS = 16  # for one whose workers die before they can say that it runs
+# Each death multiplies the progress that clears, or a few tokens before each crash would do.
+TRIAL_GROWTH = 4
 # Workers often die together, and the news of the others takes a moment.
 BACKOFF_S = 1.0
 
@@ -21,27 +26,38 @@ class Suspicion:
     not_before_s: float = float("-inf")
     trial_began: bool = False  # a suspect may have been kept waiting by the worker that died
     _deaths: int = 0
-    # Workers lost since its last progress, and whether it was running there. Not all will be dead.
+    # Workers lost since it was cleared, and whether it was running there. Not all will be dead.
     _lost_on: dict[Address, bool] = field(default_factory=dict)
-    _stalled_choices: set[int] = field(default_factory=set)
+    _trial: Trial | None = None
 
     @property
     def is_guilty(self) -> bool:
         return self.strikes >= MAX_STRIKES or self._deaths >= MAX_DEATHS
 
-    def on_loss(self, worker: Address, open_choices: set[int], now_s: float) -> None:
+    @property
+    def trial_tokens(self) -> int:
+        return int(TRIAL_GROWTH ** max(0, self._deaths - 1))
+
+    def on_attempt(self, open_choices: Iterable[int]) -> None:
+        self.trial_began = False
+        self._trial = Trial(open_choices, self.trial_tokens) if self._lost_on else None
+
+    def on_loss(self, worker: Address, now_s: float) -> None:
         if self._lost_on:
             self.not_before_s = now_s + BACKOFF_S
         self._lost_on[worker] = self.trial_began or not self.strikes
-        self._stalled_choices = open_choices
 
     def on_death(self, worker: Address) -> None:
         if worker in self._lost_on:
             self.strikes += self._lost_on[worker]
             self._deaths += 1
 
-    def on_progress(self, choice: int) -> None:
-        self._stalled_choices.discard(choice)
-        if self._lost_on and not self._stalled_choices:
-            self._lost_on.clear()
-            self.strikes = 0
+    def on_output(self, output: Output) -> None:
+        if self._trial:
+            self._trial.on_output(output)
+            if not self._trial.owed:
+                self._lost_on, self._trial, self.strikes = {}, None, 0
+
+    def on_stopped(self, choice: int) -> None:
+        if self._trial:
+            self._trial.owed.pop(choice, None)

@@ -27,6 +27,8 @@ from kvtransfer.transport import Outbox
 
 WAIT_FOR_WORD_S = 10.0  # after a Cancel, before a fence is forced
 MAX_QUARANTINE_S = 60.0
+# Well below that, so that a sender whose transport hangs ends before its receivers would.
+MAX_REPLACEMENT_S = 20.0
 
 
 class Destination(Protocol):
@@ -70,6 +72,7 @@ class Receiver:
     ) -> None:
         self._memory: bytes | None = memory  # None while the agent is being replaced
         self._agent = 0
+        self._replacing_since_s: float | None = None
         self._is_live_neighbour = is_live_neighbour
         self._outbox = outbox
         self._wanted: dict[str, _Transfer] = {}
@@ -107,12 +110,17 @@ class Receiver:
             quarantine.expects_word &= quarantine.transfer.sender != sender
 
     def on_agent_replaced(self, memory: bytes) -> None:
-        self._memory = memory
+        self._memory, self._replacing_since_s = memory, None
         self._agent += 1
         for transfer in [t for t in self._wanted.values() if t.writer]:
             self._answer_offer(transfer)
 
     def on_tick(self, now_s: float) -> None:
+        if self._memory is None:
+            if self._replacing_since_s is None:
+                self._replacing_since_s = now_s
+            elif now_s - self._replacing_since_s > MAX_REPLACEMENT_S:
+                self._outbox.fatal = "the transport hangs"
         for quarantine in list(self._quarantined.values()):
             if quarantine.since_s is None:
                 quarantine.since_s = now_s
@@ -123,7 +131,7 @@ class Receiver:
                 if transfer.agent != self._agent:
                     self._release(transfer.id)
                     continue
-                self._replace_agent()
+                self.replace_agent()
             if age_s > MAX_QUARANTINE_S:
                 self._outbox.fatal = (
                     f"{transfer.sender} may still write here, and cannot be stopped"
@@ -163,7 +171,8 @@ class Receiver:
     def _release(self, transfer_id: str) -> None:
         self._quarantined.pop(transfer_id).transfer.destination.release()
 
-    def _replace_agent(self) -> None:
+    def replace_agent(self) -> None:
+        """Close every connection of this worker, outgoing ones too."""
         if self._memory is not None:
             self._memory = None
             self._outbox.replace_agent = True

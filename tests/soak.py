@@ -26,6 +26,7 @@ from tests.support.streams import Stream
 FLAGS = "--device", "cpu", "--dtype", "float32", "--decode", "2", "--kv-cache-tokens", "4096"
 WORKERS = 3
 MAX_GROWTH = 1.1
+MAX_PAUSE_S = {"SIGKILL": 3, "SIGSTOP": 15}
 
 
 class Soak:
@@ -91,10 +92,8 @@ class Soak:
         self.memory.append(
             (sum(sizes.values()), sum(p.memory_full_info().pss >> 20 for p in processes))
         )
-        victim, number = (
-            self._rng.choice(workers),
-            self._rng.choice([signal.SIGKILL, signal.SIGSTOP]),
-        )
+        victim = self._rng.choice(workers)
+        number = [signal.SIGKILL, signal.SIGSTOP][len(self.faults) % 2]
         self.faults.append((time.monotonic(), f"{number.name} of a {victim['role']} worker"))
         os.kill(victim["pid"], number)
         print(
@@ -121,6 +120,7 @@ class Soak:
             first, last = statistics.median(sizes[:quarter]), statistics.median(sizes[-quarter:])
             print(f"{name}: {first:.0f} MiB in the first quarter, {last:.0f} MiB in the last")
             assert last <= MAX_GROWTH * first
+        assert all(max(pauses[fault]) < MAX_PAUSE_S[fault.split()[0]] for fault in pauses)
 
 
 def main():

@@ -82,7 +82,8 @@ class WorkerCore:
 
     def on_tick(self, now_s: float) -> None:
         self._receiver.on_tick(now_s)
-        self._outbound.on_tick(now_s)
+        if self._outbound.on_tick(now_s):
+            self._receiver.replace_agent()  # nothing less ends a write
         self._probation.start_those_due()
 
     def drain(self) -> None:
@@ -129,7 +130,7 @@ class WorkerCore:
             self._outbox.send(ingress, TrialBegan(request.id))
 
     def _abort(self, abort: Abort) -> None:
-        self._probation.settle(abort.request, abort.choice)
+        self._probation.on_stopped(abort.request, abort.choice)
         if generation := self._generations.get(abort.request):
             for choice in range(generation.request.n) if abort.choice is None else [abort.choice]:
                 generation.stop(choice)
@@ -147,7 +148,7 @@ class WorkerCore:
     def _emit(self, ingress: Address, output: Output) -> None:
         self._generated_tokens += len(output.samples)
         self._reporter.add(ingress, output)
-        self._probation.settle(output.request, output.choice)
+        self._probation.on_output(output)
         if output.finish:
             self._forget_if_finished(output.request)
 

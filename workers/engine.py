@@ -75,14 +75,18 @@ class Engine:
 
     def run(self) -> None:
         """Returns once drained."""
-        while not self.core.drained:
-            if not self.tick():
+        while True:
+            busy = self.tick()
+            if self.core.drained:  # only after a tick, which sends the last words
+                return
+            if not busy:
                 with contextlib.suppress(queue.Empty):
                     self._events.get(timeout=IDLE_TICK_S)()
 
     def tick(self) -> bool:
         """Launch a step, then digest the one before. False if there was neither."""
         self._ticks += 1
+        self._mailbox.check()
         for _ in range(self._events.qsize()):
             self._events.get()()
         # After the events: news that waited out a long step comes before the deadlines it meets.

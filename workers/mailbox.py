@@ -13,7 +13,7 @@ import msgspec
 import zmq
 
 from kvtransfer.messages import Address, Message
-from workers.links import HEARTBEAT_S, Disconnected, Envelope, Links
+from workers.links import HEARTBEAT_S, SILENCE_S, Disconnected, Envelope, Links
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,9 @@ class Mailbox(Generic[M]):
         self._context = zmq.Context()
         self._context.max_sockets = MAX_PEERS
         self._context.linger = 0
+        # TCP alone would retry a dead path for a quarter of an hour.
+        self._context.tcp_maxrt = int(SILENCE_S * 1000)
+        self._context.tcp_keepalive, self._context.tcp_keepalive_idle = 1, int(SILENCE_S)
         self._context.ipv6 = ":" in host
         self._inbox = inbox = self._context.socket(zmq.PULL)
         key, inbox.curve_secretkey = zmq.curve_keypair()
@@ -57,6 +60,10 @@ class Mailbox(Generic[M]):
     def send(self, to: Address, message: Message) -> None:
         with self._lock:
             self._links.send(to, message, time.monotonic())
+
+    def check(self) -> None:
+        if not self._thread.is_alive():
+            raise RuntimeError("the mailbox has stopped")
 
     def close(self) -> None:
         self._closing = True
@@ -88,7 +95,7 @@ class Mailbox(Generic[M]):
         socket = self._sockets.get(to)
         if socket is None:
             socket = self._sockets[to] = self._context.socket(zmq.PUSH)
-            socket.sndhwm = 0  # a peer that stops reading is silent too, and is dropped
+            socket.sndhwm = 0  # the socket of a silent peer is closed, and its queue with it
             socket.curve_publickey, socket.curve_secretkey = self._client_keys
             socket.curve_serverkey = to.key
             socket.connect(to.endpoint)

@@ -23,7 +23,8 @@ class Generate(Message):
     request: Request
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
-    strikes: int = 0  # workers that have died under it since it last made progress
+    strikes: int = 0  # workers that have died under it since it was last cleared
+    trial_tokens: int = 1  # how many of each choice would clear it
 
 
 class Abort(Message):

@@ -11,6 +11,7 @@ from workers.request import Output, Request
 
 UNREAD_OUTPUTS = 1024
 UNREAD_OUTPUTS_PER_CHOICE = 16
+RENEW_PAUSE_EVERY = 64  # outputs read, so that a slow reader is not taken for a dead one
 
 
 class Feed:
@@ -36,8 +37,8 @@ class Feed:
                         self._events.put_nowait(Output(request.id, choice, [], "length", 0))
 
     async def get(self) -> Output:
-        if self._paused and self._events.empty():
-            self._set_paused(False)
+        if self._paused and self._events.qsize() % RENEW_PAUSE_EVERY == 0:
+            self._set_paused(not self._events.empty())
         event = await self._events.get()
         if isinstance(event, ClientDisconnect):
             raise event

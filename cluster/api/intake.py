@@ -31,23 +31,30 @@ class Intake:
         self._preparing = 0
 
     async def take(self, call: HttpRequest, schema: Schema) -> tuple[GenerationBody, list[Request]]:
+        self._require_room(self._preparing + 1)  # before the body, which may be large
         raw = bytearray()
         async for part in call.stream():
             raw += part
             if len(raw) > MAX_BODY_BYTES:
                 raise ApiError(None, f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
-        if self._preparing >= self._gateway.queue_room:
-            raise ApiError(None, "too many requests are waiting", status=429)
+        self._require_room(self._preparing + 1)
         self._preparing += 1
         try:
             job = self._threads.submit(self._prepare, raw, schema, self._gateway.workers("decode"))
-            return await asyncio.wrap_future(job)
+            body, requests = await asyncio.wrap_future(job)
         finally:
             self._preparing -= 1
+        if not self._gateway.queue_is_empty:  # or a long list of prompts could never get in
+            self._require_room(len(requests))
+        return body, requests
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self._model):
             raise ApiError("model", f"this server has only {self._model!r}", status=404)
+
+    def _require_room(self, requests: int) -> None:
+        if not self._gateway.has_room_for(requests):
+            raise ApiError(None, "too many requests are waiting", status=429)
 
     def _prepare(
         self, raw: bytearray, schema: Schema, decoders: list[WorkerInfo]

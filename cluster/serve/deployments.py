@@ -75,6 +75,10 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api
 
+    async def check_health(self) -> None:
+        self._gateway.check()
+        self._membership.check()
+
     async def wait_for_workers(self) -> list[WorkerInfo]:
         await self._gateway.started.wait()
         return self._gateway.workers("prefill") + self._gateway.workers("decode")

@@ -94,7 +94,7 @@ def _deploy(config: Config, name: str) -> list[WorkerInfo]:
         print(
             f"Free there: {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs", flush=True
         )
-    app = application(config, port_use="own", ingress_node=ray.get_runtime_context().get_node_id())
+    app = application(config, launched_on=ray.get_runtime_context().get_node_id())
     try:
         ingress = serve.run(app, name=name, route_prefix=None, logging_config=_QUIET)
     except RuntimeError as error:

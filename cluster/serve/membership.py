@@ -27,6 +27,10 @@ class Membership:
         self._followed: dict[str, asyncio.Task[None]] = {}
         self._discovery = asyncio.create_task(self._discover())
 
+    def check(self) -> None:
+        if self._discovery.done():
+            self._discovery.result()
+
     async def _discover(self) -> None:
         while True:
             try:

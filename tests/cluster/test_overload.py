@@ -14,13 +14,23 @@ def test_past_the_queues_bound_the_answer_is_429(make_server, tiny):
     api = make_server(tiny("neo-24"), {"max_queued_requests": 4})
     with ThreadPoolExecutor(4) as pool, api.pause:
         queued = [pool.submit(api.complete, prompt_of(30, seed)) for seed in range(4)]
-        wait_until(lambda: api.gateway.queue_room == 0)
+        wait_until(lambda: not api.gateway.has_room_for(1))
         response = api.open(COMPLETIONS, {"prompt": "a", "stream": True}).getresponse()
     answers = [future.result() for future in queued]
     assert (response.status, response.getheader("Retry-After")) == (429, "1")
     assert json.load(response)["error"]["type"] == "rate_limit_error"
     for answer in [*answers, api.complete(prompt_of(30))]:
         api.assert_same(answer)
+
+
+def test_each_prompt_of_a_call_takes_a_place_in_the_queue(make_server, tiny):
+    api = make_server(tiny("neo-24"), {"max_queued_requests": 4})
+    with ThreadPoolExecutor(1) as pool, api.pause:
+        queued = pool.submit(api.complete, ["a", "b"])
+        wait_until(lambda: not api.gateway.queue_is_empty)
+        status, _ = api.call(COMPLETIONS, {"prompt": ["a", "b", "c"]})
+    assert (status, len(queued.result()["choices"])) == (429, 2)
+    assert len(api.complete(["a"] * 6)["choices"]) == 6
 
 
 def test_one_of_256_clients_stops_reading(make_server, tiny):

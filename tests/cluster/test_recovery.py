@@ -1,6 +1,5 @@
 """What the dispatcher does about lost, draining and killed workers."""
 
-
 from cluster.dispatcher import Failure
 from cluster.suspicion import BACKOFF_S, MAX_DEATHS
 from tests.support.dispatching import Cluster
@@ -107,14 +106,26 @@ def test_only_a_death_during_its_own_trial_condemns_a_request():
     assert (streams.worker_of("killer"), streams.worker_of("bystander")) == ("d2", "d3")
 
 
-def test_progress_between_deaths_does_not_buy_endless_tries():
-    streams = Streams(decode=MAX_DEATHS + 1)
+def test_a_token_before_each_crash_does_not_buy_endless_tries():
+    streams = Streams(decode=MAX_DEATHS)
     streams.open("a")
-    for _ in range(MAX_DEATHS):
-        assert streams.failures() == []
+    deaths = 0
+    while not streams.failures():
+        worker, message = streams.attempts["a"]
+        streams.dispatcher.on_message(streams.infos[worker].address, TrialBegan(message.request.id))
         streams.token("a", 5)
-        streams.kill(streams.worker_of("a"))
-    assert len(streams.failures()) == 1
+        streams.kill(worker)
+        streams.wait(BACKOFF_S)
+        deaths += 1
+    assert deaths == 4
+
+
+def test_a_paused_request_takes_no_place_in_the_queue():
+    streams = Streams()
+    streams.open("a")
+    streams.open("b")
+    streams.dispatcher.pause("a")
+    assert streams.dispatcher.unstarted == {"b"}
 
 
 def test_workers_that_die_together_do_not_condemn_a_request():
@@ -142,5 +153,9 @@ def test_a_client_that_never_reads_again_is_given_up():
     streams = Streams()
     streams.open("a")
     streams.dispatcher.pause("a")
-    assert [type(message) for _, message in streams.wait(61)] == [Abort]
+    assert [type(message) for _, message in streams.wait(50)] == [Abort]
+    streams.dispatcher.pause("a")
+    streams.wait(50)
+    assert streams.failures() == []
+    streams.wait(11)
     assert streams.failures() == [Failure("the client read nothing for 60 s")]

@@ -74,7 +74,7 @@ class TestWithASpareDecodeWorker:
             api.assert_same(api.complete(prompt_of(60, f"{seed} {number}")))
         assert api.total("kv_bytes_received") > received
 
-    def test_a_dead_ingress_leaves_no_work_behind_and_its_successor_knows_the_caches(self, api):
+    def test_the_successor_of_a_dead_ingress_knows_the_caches(self, api):
         prompts = [prompt_of(200, seed) for seed in range(2)]
         for prompt in prompts:
             api.complete(prompt)
@@ -98,7 +98,7 @@ class TestWithOneWorker:
     @pytest.fixture(scope="class")
     @staticmethod
     def api(tiny):
-        yield from cluster(tiny, "--prefill", "0")
+        yield from cluster(tiny, "--prefill", "0", "--drain-timeout-s", "300")
 
     def test_health_follows_a_frozen_engine_and_its_stream_waits_for_the_next(self, api):
         stream = Stream(api, PROMPT, TOKENS).read(5)
@@ -109,7 +109,7 @@ class TestWithOneWorker:
         assert_replaced_and_clean(api, victim)
 
     def test_a_draining_worker_takes_nothing_new_and_finishes_its_stream(self, api):
-        stream = Stream(api, PROMPT, 3000).read(5)
+        stream = Stream(api, PROMPT, 2000).read(5)
         victim = strike(api, "decode", signal.SIGTERM)
         wait_until(lambda: [worker["state"] for worker in api.workers()] == ["draining"])
         assert api.call(COMPLETIONS, {"prompt": [1]})[0] == 503

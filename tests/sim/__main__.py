@@ -1,10 +1,21 @@
 """Runs any number of seeds, on every core: python -m tests.sim --seeds 20000"""
 
 import argparse
+import logging
+import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.sim.world import simulate
+
+
+def simulate_all(seeds, processes=None):
+    fresh = multiprocessing.get_context("spawn")  # the caller may have threads
+    with ProcessPoolExecutor(processes, fresh, logging.disable, [logging.WARNING]) as pool:
+        try:
+            return sum(pool.map(simulate, seeds, chunksize=10), Counter())
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def main():
@@ -14,8 +25,7 @@ def main():
     parser.add_argument("--processes", type=int)
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.seeds)
-    with ProcessPoolExecutor(args.processes) as pool:
-        seen = sum(pool.map(simulate, seeds, chunksize=20), Counter())
+    seen = simulate_all(seeds, args.processes)
     for kind, times in sorted(seen.items()):
         print(f"{times:>10,}  {kind}")
     print(f"{len(seeds):,} seeds passed")

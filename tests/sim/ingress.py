@@ -3,7 +3,7 @@
 from cluster.dispatcher import Dispatcher, Failure
 from cluster.routing.router import Router
 from cluster.suspicion import MAX_STRIKES
-from tests.sim.model import POISON, expected_output
+from tests.sim.model import POISON, SLOW_POISON, expected_output
 from tests.sim.network import Node
 from workers.cache.capacity import TARGET
 from workers.protocol import ToIngress
@@ -77,7 +77,7 @@ class Client:
 
     def _check_failure(self, failure):
         assert failure.status == 500, failure
-        if POISON in self.request.prompt:
+        if POISON in self.request.prompt or self.request.sampling.seed == SLOW_POISON:
             self._world.seen["poison stopped"] += 1
             return
         deaths = self._world.deaths - self._deaths_before

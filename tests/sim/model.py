@@ -4,6 +4,7 @@ from workers.cache.hashing import block_hashes
 
 VOCAB_SIZE = 12
 POISON = 99  # a token that kills whichever worker computes it
+SLOW_POISON = 99  # a seed that kills a worker at its second token there
 SALTS = "", "other"
 
 

@@ -1,13 +1,13 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
 from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
+from tests.sim.__main__ import simulate_all
 from tests.sim.world import RATES, simulate
 from workers.cache.table import BlockTable
 
@@ -20,7 +20,7 @@ EXERCISED = [
 
 
 def test_every_seed_ends_correct_and_clean():
-    seen = sum(map(simulate, range(SEEDS)), Counter())
+    seen = simulate_all(range(SEEDS))
     assert [kind for kind in EXERCISED if not seen[kind]] == []
 
 
@@ -71,7 +71,7 @@ def close_no_connection(original):
         (BlockTable, "commit", cache_what_was_only_scheduled, "cached"),
         (Sender, "_write", unpin_before_the_write_ends, "cached|stale or misplaced"),
         (Receiver, "on_tick", reuse_a_destination_after_a_timeout, "reached a released block"),
-        (Receiver, "_replace_agent", close_no_connection, "reached a released block"),
+        (Receiver, "replace_agent", close_no_connection, "reached a released block"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

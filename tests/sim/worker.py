@@ -3,7 +3,7 @@
 from collections import Counter, deque
 
 from kvtransfer.messages import Grant, Process
-from tests.sim.model import POISON, Memory
+from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
 from tests.sim.transport import Transport
 from tests.support.views import worker_info
@@ -30,6 +30,7 @@ class Worker(Node):
         self._last_drawn = []
         self._owners = Counter()  # how often each block has been handed out
         self._granted = {}
+        self._slow_poison_draws = 0
         for pool in self.pools.values():
             self._watch(pool)
 
@@ -52,6 +53,19 @@ class Worker(Node):
                 "a write reached a released block"
             )
             self.memory.pools[pool][block] = slots
+
+    def remembers_work(self):
+        core = self.core
+        tables = [
+            core._generations,
+            core._owners,
+            core._probation._suspects,
+            core._inbound.landings,
+        ]
+        tables += [core._receiver._wanted, core._receiver._quarantined, core._sender._transfers]
+        return any(
+            [*tables, core._outbound.prefills, core.scheduler.waiting, core.scheduler.running]
+        )
 
     def _is_live_neighbour(self, process):
         others = self.world.workers
@@ -106,7 +120,9 @@ class Worker(Node):
                 carried = (
                     [] if chunk.carried_from is None else [self._last_drawn[chunk.carried_from]]
                 )
-                if POISON in chunk.tokens:
+                if chunk.draw and chunk.draw.params.seed == SLOW_POISON:
+                    self._slow_poison_draws += 1
+                if POISON in chunk.tokens or self._slow_poison_draws > 1:
                     return self.world.kill(self, "poisoned")
                 prefix = self.memory.compute(model, chunk, chunk.tokens + carried)
                 assert len(prefix.line) == chunk.end

@@ -7,7 +7,7 @@ from cluster.suspicion import MAX_DEATHS
 from kvtransfer.layout import Layout, PoolId, PoolLayout
 from tests.sim.clock import Clock
 from tests.sim.ingress import Ingress
-from tests.sim.model import POISON, SALTS, VOCAB_SIZE, Prefix
+from tests.sim.model import POISON, SALTS, SLOW_POISON, VOCAB_SIZE, Prefix
 from tests.sim.worker import Worker
 from workers.cache.capacity import TARGET, Capacity
 from workers.request import Request, SamplingParams
@@ -126,13 +126,14 @@ class World:
         )
         prompt = prompt[:60] or [0]
         self._prompts.append(prompt)
+        seed = rng.randrange(3)
         if number == 0 and rng.random() < 0.1:
-            prompt = [*prompt, POISON, 0]
+            prompt, seed = rng.choice([([*prompt, POISON, 0], seed), (prompt, SLOW_POISON)])
         request = Request(
             id=f"r{number}",
             prompt=prompt,
             max_tokens=rng.randint(1, 25),
-            sampling=SamplingParams(seed=rng.randrange(3), presence_penalty=rng.choice([0, 1])),
+            sampling=SamplingParams(seed=seed, presence_penalty=rng.choice([0, 1])),
             n=rng.choice([1, 1, 1, 2, 3]),
             stop_tokens=frozenset(rng.choice([[], [0]])),
             salt=rng.choices(SALTS, [5, 1])[0],
@@ -185,6 +186,8 @@ class World:
         for worker in self.workers:
             if any(pool.held or pool.pinned for pool in worker.core.status().pools):
                 return f"{worker.address} is not clean: {worker.core.status().pools}"
+            if worker.remembers_work():
+                return f"{worker.address} remembers work that has ended"
         for ingress in self.ingresses:
             if unfinished := [client.request for client in ingress.clients if client.due]:
                 return f"never finished: {unfinished[0]}"

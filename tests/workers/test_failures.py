@@ -1,9 +1,15 @@
 """Real engines and real NIXL, with workers and writes that fail."""
 
+import threading
+import time
+
 import pytest
 
+from kvtransfer.receiver import MAX_QUARANTINE_S
+from kvtransfer.sender import WRITE_TIMEOUT_S
 from tests.support.models import prompt_of
 from workers import watchdog
+from workers.engine import EngineFailed
 
 SEEDED = {"temperature": 1.0, "seed": 5, "frequency_penalty": 0.8, "repetition_penalty": 1.3}
 
@@ -23,11 +29,16 @@ def reach(rig, moment):
     run = rig.submit(prompt_of(400), 20)
     conditions = {
         "queued": lambda: rig.d.core._inbound.landings,
-        "mid-prefill": lambda: rig.p.status.kv_bytes_sent,
+        "mid-prefill": lambda: rig.p.status.prefilled_tokens,
         "mid-transfer": lambda: held.writes and rig.p.status.prefilled_tokens == 399,
         "just after": lambda: run.samples,
     }
     rig.until(conditions[moment])
+    if moment == "mid-prefill":
+        rig.paused = {rig.p}
+        while not rig.p.status.kv_bytes_sent:  # a step for each event, or it would outrun NIXL
+            rig.until(rig.p._events.qsize)
+            rig.p.tick()
     return run, held
 
 
@@ -129,9 +140,12 @@ def test_a_draining_prefill_worker_waits_for_its_pins(make_rig):
     rig.p.drain()
     rig.same(prompt_of(50))
     assert (rig.p.status.prefilled_tokens, rig.p.core.drained) == (399, False)
+    rig.paused = {rig.p}
+    running = threading.Thread(target=rig.p.run)
+    running.start()
     held.release()
+    running.join()
     rig.assert_same(run)
-    assert rig.p.core.drained
     assert rig.d.status.prefilled_tokens == 50 + 1
 
 
@@ -145,6 +159,26 @@ def test_a_draining_decode_worker_finishes_or_hands_over_its_streams(make_rig, h
     rig.until(lambda: rig.d.core.drained)
     assert (rig.d.status.generated_tokens == 400) == (successor is None)
     rig.assert_same(run)
+
+
+def test_a_sender_whose_transport_hangs_ends_before_its_receiver_would(make_rig):
+    rig = make_rig()
+    run, _ = reach(rig, "mid-transfer")
+    rig.p.transport.replace_agent = lambda: None
+    with pytest.raises(EngineFailed, match="the transport hangs"):
+        for seconds in range(int(WRITE_TIMEOUT_S + MAX_QUARANTINE_S / 2)):
+            rig.p.core.on_tick(time.monotonic() + seconds)
+            rig.p._flush()
+    rig.kill(rig.p)
+    rig.assert_same(run)
+    rig.assert_clean()
+
+
+def test_an_engine_without_its_mailbox_ends(make_rig):
+    engine = make_rig(prefill=None).d
+    engine._mailbox.close()
+    with pytest.raises(RuntimeError, match="mailbox"):
+        engine.run()
 
 
 def test_the_workers_drop_the_requests_of_a_dead_ingress(make_rig):

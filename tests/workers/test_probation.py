@@ -1,6 +1,6 @@
 from workers.probation import Probation
 from workers.protocol import Generate
-from workers.request import Request
+from workers.request import Output, Request, Sample
 
 
 def test_a_request_with_two_strikes_runs_apart_from_other_suspects_and_delays_nobody_else():
@@ -11,7 +11,10 @@ def test_a_request_with_two_strikes_runs_apart_from_other_suspects_and_delays_no
 
     def after(*settled):
         for id, choice in settled:
-            probation.settle(id, choice)
+            if choice is None or id == "c":
+                probation.on_stopped(id, choice)
+            else:
+                probation.on_output(Output(id, choice, [Sample(1)], None, 0))
         probation.start_those_due()
         return [started.pop(0) for _ in list(started)]
 

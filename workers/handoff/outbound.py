@@ -27,9 +27,12 @@ class Outbound:
                 self.sender.on_cancel(receiver, message.transfer)
                 self._end_prefill(message.transfer)
 
-    def on_tick(self, now_s: float) -> None:
-        for transfer in self.sender.on_tick(now_s):
+    def on_tick(self, now_s: float) -> bool:
+        """Whether a write has just been found to hang."""
+        hanging = self.sender.on_tick(now_s)
+        for transfer in hanging:
             self._end_prefill(transfer)
+        return bool(hanging)
 
     def on_write_ended(self, ended: WriteEnded) -> None:
         self.sender.on_write_ended(ended)
