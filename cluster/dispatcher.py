@@ -121,7 +121,7 @@ class Dispatcher:
             case Report() if worker:
                 self._on_report(worker, message)
             case TrialBegan() if message.request in self._attempts:
-                self._attempts[message.request].suspicion.trial_began = True
+                self._attempts[message.request].suspicion.on_trial_began()
             case Rejected() if message.request in self._attempts:
                 self._fail(self._attempts[message.request], Failure(message.reason))
             case Disconnected() if worker:

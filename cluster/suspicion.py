@@ -24,10 +24,11 @@ BACKOFF_S = 1.0
 class Suspicion:
     strikes: int = 0
     not_before_s: float = float("-inf")
-    trial_began: bool = False  # a suspect may have been kept waiting by the worker that died
     _deaths: int = 0
-    # Workers lost since it was cleared, and whether it was running there. Not all will be dead.
-    _lost_on: dict[Address, bool] = field(default_factory=dict)
+    _strikes_sent: int = 0  # with this attempt; news of an earlier death may come later
+    _at_stake: int = 0  # the strikes that it has if this attempt's worker dies
+    # The same for each worker that was lost since it was cleared. Not all will prove dead.
+    _lost_on: dict[Address, int] = field(default_factory=dict)
     _trial: Trial | None = None
 
     @property
@@ -39,24 +40,28 @@ class Suspicion:
         return int(TRIAL_GROWTH ** max(0, self._deaths - 1))
 
     def on_attempt(self, open_choices: Iterable[int]) -> None:
-        self.trial_began = False
+        # A suspect may be kept waiting, and then a death says nothing about it.
+        self._strikes_sent, self._at_stake = self.strikes, 0 if self.strikes else 1
         self._trial = Trial(open_choices, self.trial_tokens) if self._lost_on else None
+
+    def on_trial_began(self) -> None:
+        self._at_stake = self._strikes_sent + 1
 
     def on_loss(self, worker: Address, now_s: float) -> None:
         if self._lost_on:
             self.not_before_s = now_s + BACKOFF_S
-        self._lost_on[worker] = self.trial_began or not self.strikes
+        self._lost_on[worker] = self._at_stake
 
     def on_death(self, worker: Address) -> None:
         if worker in self._lost_on:
-            self.strikes += self._lost_on[worker]
+            self.strikes = max(self.strikes, self._lost_on[worker])
             self._deaths += 1
 
     def on_output(self, output: Output) -> None:
         if self._trial:
             self._trial.on_output(output)
             if not self._trial.owed:
-                self._lost_on, self._trial, self.strikes = {}, None, 0
+                self._lost_on, self._trial, self.strikes, self._at_stake = {}, None, 0, 1
 
     def on_stopped(self, choice: int) -> None:
         if self._trial:

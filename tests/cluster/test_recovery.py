@@ -120,6 +120,17 @@ def test_a_token_before_each_crash_does_not_buy_endless_tries():
     assert deaths == 4
 
 
+def test_late_news_of_deaths_does_not_condemn_a_request_that_never_ran_alone():
+    streams = Streams(decode=4)
+    streams.open("a")
+    for name in "d0", "d1", "d2":
+        streams.dispatcher.on_message(streams.infos[name].address, Disconnected())
+        streams.wait(BACKOFF_S)
+    for name in "d0", "d1", "d2":
+        streams.kill(name)
+    assert (streams.worker_of("a"), streams.failures()) == ("d3", [])
+
+
 def test_a_paused_request_takes_no_place_in_the_queue():
     streams = Streams()
     streams.open("a")
