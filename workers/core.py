@@ -84,7 +84,9 @@ class WorkerCore:
         self._receiver.on_tick(now_s)
         if self._outbound.on_tick(now_s):
             self._receiver.replace_agent()  # nothing less ends a write
-        self._probation.start_those_due()
+        # A request that has ended may still have a step in flight, which could yet kill us.
+        if self._probation and not any(group.finished for group in self.scheduler.running):
+            self._probation.start_those_due()
 
     def drain(self) -> None:
         """Refuse prefills, and have the ingresses send nothing new and move what they can."""

@@ -37,6 +37,9 @@ class Probation:
         self._start = start
         self._suspects: dict[str, _Suspect] = {}
 
+    def __len__(self) -> int:
+        return len(self._suspects)
+
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._suspects
 
