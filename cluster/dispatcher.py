@@ -18,6 +18,7 @@ from workers.links import Disconnected
 from workers.protocol import (
     STRIKES_TO_RUN_ALONE,
     Abort,
+    Cleared,
     Generate,
     PeerLost,
     Rejected,
@@ -145,7 +146,8 @@ class Dispatcher:
             stream = self._attempts.get(output.request)
             if stream and stream.route and output.choice in stream.outputs:
                 stream.route.on_prefilled()
-                stream.suspicion.on_output(output)
+                if stream.suspicion.on_output(output):
+                    self.outbox.send(worker.address, Cleared(stream.attempt_id))
                 stream.outputs[output.choice] += [sample.token for sample in output.samples]
                 self.unstarted.discard(stream.request.id)
                 if output.finish:
@@ -191,7 +193,6 @@ class Dispatcher:
             {choice: list(tokens) for choice, tokens in stream.outputs.items()},
             route.prefill.address if route.prefill else None,
             suspicion.strikes,
-            suspicion.trial_tokens,
         )
         self.outbox.send(route.decode.address, message)
         return True

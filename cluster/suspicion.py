@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvtransfer.messages import Address
-from workers.probation import Trial
 from workers.protocol import STRIKES_TO_RUN_ALONE
 from workers.request import Output
 
@@ -29,20 +28,18 @@ class Suspicion:
     _at_stake: int = 0  # the strikes that it has if this attempt's worker dies
     # The same for each worker that was lost since it was cleared. Not all will prove dead.
     _lost_on: dict[Address, int] = field(default_factory=dict)
-    _trial: Trial | None = None
+    # The tokens that each choice must yet give, or else end, to clear it. None if it is clear.
+    _owed: dict[int, int] | None = None
 
     @property
     def is_guilty(self) -> bool:
         return self.strikes >= MAX_STRIKES or self._deaths >= MAX_DEATHS
 
-    @property
-    def trial_tokens(self) -> int:
-        return int(TRIAL_GROWTH ** max(0, self._deaths - 1))
-
     def on_attempt(self, open_choices: Iterable[int]) -> None:
         # A suspect may be kept waiting, and then a death says nothing about it.
         self._strikes_sent, self._at_stake = self.strikes, 0 if self.strikes else 1
-        self._trial = Trial(open_choices, self.trial_tokens) if self._lost_on else None
+        tokens = TRIAL_GROWTH ** max(0, self._deaths - 1)
+        self._owed = dict.fromkeys(open_choices, tokens) if self._lost_on else None
 
     def on_trial_began(self) -> None:
         self._at_stake = self._strikes_sent + 1
@@ -57,12 +54,18 @@ class Suspicion:
             self.strikes = max(self.strikes, self._lost_on[worker])
             self._deaths += 1
 
-    def on_output(self, output: Output) -> None:
-        if self._trial:
-            self._trial.on_output(output)
-            if not self._trial.owed:
-                self._lost_on, self._trial, self.strikes, self._at_stake = {}, None, 0, 1
+    def on_output(self, output: Output) -> bool:
+        """Whether this ends a trial, which the worker waits to hear."""
+        if self._owed is None:
+            return False
+        owed = self._owed.pop(output.choice, 0) - len(output.samples)
+        if owed > 0 and not output.finish:
+            self._owed[output.choice] = owed
+        if self._owed:
+            return False
+        self._lost_on, self._owed, self.strikes, self._at_stake = {}, None, 0, 1
+        return self._strikes_sent > 0
 
     def on_stopped(self, choice: int) -> None:
-        if self._trial:
-            self._trial.owed.pop(choice, None)
+        if self._owed:
+            self._owed.pop(choice, None)

@@ -18,6 +18,7 @@ from workers.links import Disconnected
 from workers.probation import Probation
 from workers.protocol import (
     Abort,
+    Cleared,
     Generate,
     Load,
     PeerLost,
@@ -62,6 +63,9 @@ class WorkerCore:
                 self._generate(peer, message)
             case Abort():
                 self._abort(message)
+            case Cleared():
+                self._probation.release(message.request)
+                self._forget_if_finished(message.request)
             case Disconnected():
                 self._lose(peer)
             case PeerLost():
@@ -150,14 +154,15 @@ class WorkerCore:
     def _emit(self, ingress: Address, output: Output) -> None:
         self._generated_tokens += len(output.samples)
         self._reporter.add(ingress, output)
-        self._probation.on_output(output)
         if output.finish:
             self._forget_if_finished(output.request)
 
     def _forget_if_finished(self, request_id: str) -> None:
         generation = self._generations.get(request_id)
-        if not (generation.open_choices if generation else request_id in self._probation):
-            self._generations.pop(request_id, None)
+        if generation and generation.open_choices:
+            return
+        self._generations.pop(request_id, None)
+        if request_id not in self._probation:  # a trial must still end if its ingress is lost
             self._owners.pop(request_id, None)
 
     def _load(self) -> Load:

@@ -1,34 +1,20 @@
 """Keeps apart the requests that were on workers that died, so that the next death names its cause.
 
-Only the worker can do this: the suspects may come from different ingresses.
+Only the worker can do this: the suspects may come from different ingresses. But only a suspect's
+ingress ends its trial, since until that knows of the end, it would blame a death on the suspect.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvtransfer.messages import Address
 from workers.protocol import STRIKES_TO_RUN_ALONE, Generate
-from workers.request import Output
-
-
-class Trial:
-    """The tokens that each choice must yet give, or else end, to clear its request."""
-
-    def __init__(self, choices: Iterable[int], tokens: int) -> None:
-        self.owed = dict.fromkeys(choices, tokens)
-
-    def on_output(self, output: Output) -> None:
-        if output.choice in self.owed:
-            self.owed[output.choice] -= len(output.samples)
-            if output.finish or self.owed[output.choice] <= 0:
-                del self.owed[output.choice]
 
 
 @dataclass
 class _Suspect:
     ingress: Address
     message: Generate
-    trial: Trial
     running: bool = False
 
 
@@ -45,24 +31,19 @@ class Probation:
 
     def admit(self, ingress: Address, message: Generate) -> None:
         if message.strikes:
-            trial = Trial(message.outputs, message.trial_tokens)
-            self._suspects[message.request.id] = _Suspect(ingress, message, trial)
+            self._suspects[message.request.id] = _Suspect(ingress, message)
         else:
             self._start(ingress, message)
 
-    def on_output(self, output: Output) -> None:
-        if suspect := self._suspects.get(output.request):
-            suspect.trial.on_output(output)
-            if not suspect.trial.owed:
-                del self._suspects[output.request]
+    def release(self, request_id: str) -> None:
+        self._suspects.pop(request_id, None)
 
     def on_stopped(self, request_id: str, choice: int | None) -> None:
         if suspect := self._suspects.get(request_id):
             if choice is not None:
                 suspect.message.outputs.pop(choice, None)
-                suspect.trial.owed.pop(choice, None)
-            if choice is None or not suspect.trial.owed:
-                del self._suspects[request_id]
+            if choice is None or not suspect.message.outputs:
+                self.release(request_id)
 
     def start_those_due(self) -> None:
         """In order of arrival, so those that run are always the first."""

@@ -24,12 +24,17 @@ class Generate(Message):
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
     strikes: int = 0  # workers that have died under it since it was last cleared
-    trial_tokens: int = 1  # how many of each choice would clear it
 
 
 class Abort(Message):
     request: str
     choice: int | None = None  # None is all of them
+
+
+class Cleared(Message):
+    """A request with strikes has passed its trial or finished, so the next trial may begin."""
+
+    request: str
 
 
 class PeerLost(Message):
@@ -70,7 +75,7 @@ class Rejected(Message):
     reason: str
 
 
-ToWorker = Subscribe | Generate | Abort | PeerLost | ToSender | ToReceiver
+ToWorker = Subscribe | Generate | Abort | Cleared | PeerLost | ToSender | ToReceiver
 ToIngress = Report | TrialBegan | Rejected
 
 

@@ -24,8 +24,8 @@ def test_every_seed_ends_correct_and_clean():
     assert [kind for kind in EXERCISED if not seen[kind]] == []
 
 
-@pytest.mark.parametrize("seed", [1479, 3215, 11828])
-def test_no_bystander_is_blamed_for_a_late_death_or_a_finished_killers_last_step(seed):
+@pytest.mark.parametrize("seed", [1479, 3215, 11828, 17618])
+def test_no_bystander_is_blamed_for_late_news_or_a_finished_killers_last_step(seed):
     assert simulate(seed)["poisoned"] > 0
 
 
