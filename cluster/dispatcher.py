@@ -80,7 +80,7 @@ class Dispatcher:
         for survivor in self.router.workers:
             self.outbox.send(survivor, PeerLost(address))
         for stream in list(self._streams.values()):
-            stream.suspicion.on_death(address)
+            stream.suspicion.on_death(address, self._now_s)
             if stream.suspicion.is_guilty:
                 self._fail(stream, Failure("workers keep dying while they run this request", 500))
         self._restart_idle()

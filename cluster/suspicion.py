@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvtransfer.messages import Address
-from workers.protocol import STRIKES_TO_RUN_ALONE
+from workers.protocol import BLAME_S, STRIKES_TO_RUN_ALONE
 from workers.request import Output
 
 MAX_STRIKES = STRIKES_TO_RUN_ALONE + 1
@@ -26,8 +26,8 @@ class Suspicion:
     _deaths: int = 0
     _strikes_sent: int = 0  # with this attempt; news of an earlier death may come later
     _at_stake: int = 0  # the strikes that it has if this attempt's worker dies
-    # The same for each worker that was lost since it was cleared. Not all will prove dead.
-    _lost_on: dict[Address, int] = field(default_factory=dict)
+    # The same for each worker lost since it was cleared, and when. Not all will prove dead.
+    _lost_on: dict[Address, tuple[int, float]] = field(default_factory=dict)
     # The tokens that each choice must yet give, or else end, to clear it. None if it is clear.
     _owed: dict[int, int] | None = None
 
@@ -47,11 +47,14 @@ class Suspicion:
     def on_loss(self, worker: Address, now_s: float) -> None:
         if self._lost_on:
             self.not_before_s = now_s + BACKOFF_S
-        self._lost_on[worker] = self._at_stake
+        self._lost_on[worker] = self._at_stake, now_s
 
-    def on_death(self, worker: Address) -> None:
+    def on_death(self, worker: Address, now_s: float) -> None:
         if worker in self._lost_on:
-            self.strikes = max(self.strikes, self._lost_on[worker])
+            strikes, lost_s = self._lost_on[worker]
+            if now_s - lost_s > BLAME_S:  # the worker may have gone on to another trial
+                strikes = min(strikes, STRIKES_TO_RUN_ALONE)
+            self.strikes = max(self.strikes, strikes)
             self._deaths += 1
 
     def on_output(self, output: Output) -> bool:

@@ -89,8 +89,8 @@ class WorkerCore:
         if self._outbound.on_tick(now_s):
             self._receiver.replace_agent()  # nothing less ends a write
         # A request that has ended may still have a step in flight, which could yet kill us.
-        if self._probation and not any(group.finished for group in self.scheduler.running):
-            self._probation.start_those_due()
+        may_start = bool(self._probation) and not any(g.finished for g in self.scheduler.running)
+        self._probation.on_tick(now_s, may_start)
 
     def drain(self) -> None:
         """Refuse prefills, and have the ingresses send nothing new and move what they can."""
@@ -145,6 +145,7 @@ class WorkerCore:
 
     def _lose(self, peer: Address) -> None:
         """End everything that the peer owned here, without its help."""
+        self._probation.on_ingress_lost(peer)
         for request_id in [id for id, owner in self._owners.items() if owner == peer]:
             self._abort(Abort(request_id))
         self._reporter.unsubscribe(peer)

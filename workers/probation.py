@@ -8,7 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvtransfer.messages import Address
-from workers.protocol import STRIKES_TO_RUN_ALONE, Generate
+from workers.links import SILENCE_S
+from workers.protocol import BLAME_S, STRIKES_TO_RUN_ALONE, Generate
+
+# An ingress may notice a broken link a whole silence after we do, and a tick or two.
+RECESS_S = SILENCE_S + BLAME_S + 1
 
 
 @dataclass
@@ -22,6 +26,8 @@ class Probation:
     def __init__(self, start: Callable[[Address, Generate], None]) -> None:
         self._start = start
         self._suspects: dict[str, _Suspect] = {}
+        self._recess_is_due = False
+        self._recess_ends_s = float("-inf")
 
     def __len__(self) -> int:
         return len(self._suspects)
@@ -45,7 +51,19 @@ class Probation:
             if choice is None or not suspect.message.outputs:
                 self.release(request_id)
 
-    def start_those_due(self) -> None:
+    def on_ingress_lost(self, ingress: Address) -> None:
+        self._recess_is_due |= any(
+            s.ingress == ingress and s.running and s.message.strikes >= STRIKES_TO_RUN_ALONE
+            for s in self._suspects.values()
+        )
+
+    def on_tick(self, now_s: float, may_start: bool) -> None:
+        if self._recess_is_due:  # timed from here: the last tick may be a long step ago
+            self._recess_is_due, self._recess_ends_s = False, now_s + RECESS_S
+        if may_start and now_s >= self._recess_ends_s:
+            self._start_those_due()
+
+    def _start_those_due(self) -> None:
         """In order of arrival, so those that run are always the first."""
         most_strikes = 0
         for place, suspect in enumerate(self._suspects.values()):

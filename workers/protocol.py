@@ -13,6 +13,9 @@ from workers.request import Output, Request
 Role = Literal["prefill", "decode"]
 
 STRIKES_TO_RUN_ALONE = 2
+# A trial that loses its link answers for a death this much later, since a freeze shows first as
+# a silence. So the worker, if it lives, begins no other trial until that time has passed.
+BLAME_S = 5.0
 
 
 class Subscribe(Message):

@@ -1,0 +1,104 @@
+"""A real dispatcher and a real worker core, with the test carrying or holding their messages."""
+
+import pytest
+
+from cluster.dispatcher import Failure
+from cluster.suspicion import BACKOFF_S
+from kvtransfer.layout import Layout, PoolLayout
+from kvtransfer.messages import Address, Process
+from tests.support.dispatching import Cluster
+from tests.support.views import FULL, WINDOW
+from workers.core import Host, WorkerCore
+from workers.links import SILENCE_S, Disconnected
+from workers.protocol import Generate, TrialBegan
+from workers.request import Request, Sample
+
+INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
+LAYOUT = Layout("float32", 16, tuple(PoolLayout(pool, (0,), 1, 1) for pool in (FULL, WINDOW)), {})
+
+
+class Court(Cluster):
+    """A bystander with two strikes is on trial at d2, and another ingress's killer is next."""
+
+    def __init__(self, max_tokens=50):
+        super().__init__(prefill=0, decode=1)
+        self.now_s = 0.0
+        self.dispatcher.submit(Request("bystander", [1, 2], max_tokens), self.events.append)
+        for number in 0, 1:
+            address = self.infos[f"d{number}"].address
+            self.dispatcher.on_message(address, TrialBegan(f"bystander#{number + 1}"))
+            self.dispatcher.remove_worker(address)
+            self.add(f"d{number + 1}")
+            self.wait(BACKOFF_S)
+        self.worker = self.infos["d2"].address
+        host = Host(b"", Process("host", 1), lambda _: False)
+        self.core = WorkerCore("d2", LAYOUT, self.infos["d2"].capacity, host)
+        self.to_worker()
+        self.core.on_message(OTHER_INGRESS, Generate(Request("killer", [3], 5), {0: []}, None, 2))
+        self.on_their_way = []
+        self.killer_began = False
+        self.step()
+        self.to_ingress()
+
+    def wait(self, seconds):
+        self.now_s += seconds
+        self.dispatcher.on_tick(self.now_s)
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.core.on_tick(self.now_s)
+            if step := self.core.scheduler.schedule():
+                self.core.scheduler.apply([[Sample(1)] for c in step["target"] if c.draw])
+            for to, message in self.core.take_outbox().messages:
+                self.killer_began |= message == TrialBegan("killer")
+                if to == INGRESS:
+                    self.on_their_way.append(message)
+
+    def to_worker(self):
+        for to, message in self.sent():
+            if to == "d2":
+                self.core.on_message(INGRESS, message)
+
+    def to_ingress(self):
+        while self.on_their_way:
+            self.dispatcher.on_message(self.worker, self.on_their_way.pop(0))
+
+    def death_condemns(self):
+        self.dispatcher.remove_worker(self.worker)
+        return any(isinstance(event, Failure) for event in self.events)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
+def test_the_next_trial_waits_until_the_ingress_has_heard_how_the_last_one_went(max_tokens):
+    court = Court(max_tokens)
+    court.step(10)
+    assert not court.killer_began
+    court.to_ingress()
+    court.to_worker()
+    court.step()
+    assert court.killer_began
+    assert not court.death_condemns()
+
+
+@pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
+def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condemn(max_tokens):
+    court = Court(max_tokens)
+    court.step(10)
+    court.core.on_message(INGRESS, Disconnected())
+    court.step()
+    court.wait(SILENCE_S)  # the longest that the ingress takes to notice
+    court.dispatcher.on_message(court.worker, Disconnected())
+    while not court.killer_began:
+        assert court.now_s < 30
+        court.wait(0.1)
+        court.step()
+    assert not court.death_condemns()
+    assert court.core._owners.keys() == {"killer"}
+
+
+def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
+    court = Court()
+    court.wait(SILENCE_S)
+    court.dispatcher.on_message(court.worker, Disconnected())
+    court.wait(3)
+    assert court.death_condemns()
