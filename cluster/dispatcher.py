@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cluster.routing.router import Route, Router, WorkerView
+from cluster.routing.forecast import Job
+from cluster.routing.router import Route, Router
+from cluster.routing.view import WorkerView
 from cluster.suspicion import Suspicion
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
@@ -71,12 +73,14 @@ class Dispatcher:
         self._idle: dict[str, _Stream] = {}
 
     def add_worker(self, info: WorkerInfo) -> None:
-        self.router.workers[info.address] = WorkerView(info)
+        self.router.add(info)
         self.outbox.send(info.address, Subscribe())
 
     def remove_worker(self, address: Address) -> None:
         """It is known to be dead."""
-        self._lose(self.router.workers.pop(address))
+        worker = self.router.workers[address]
+        self.router.remove(worker)
+        self._lose(worker)
         for survivor in self.router.workers:
             self.outbox.send(survivor, PeerLost(address))
         for stream in list(self._streams.values()):
@@ -126,12 +130,14 @@ class Dispatcher:
             case Rejected() if message.request in self._attempts:
                 self._fail(self._attempts[message.request], Failure(message.reason))
             case Disconnected() if worker:
+                self.router.on_disconnected(worker)
                 self._lose(worker)
                 self.outbox.send(peer, Subscribe())  # its snapshot will show that it is back
                 self._restart_idle()
 
     def on_tick(self, now_s: float) -> None:
         self._now_s = now_s
+        self.router.on_tick(now_s)
         if any(worker.reported.draining for worker in self.router.workers.values()):
             self._hand_over()
         self._restart_idle()
@@ -141,24 +147,23 @@ class Dispatcher:
                 self._fail(stream, Failure(f"{cause} for {self._recovery_timeout_s:g} s"))
 
     def _on_report(self, worker: WorkerView, report: Report) -> None:
-        worker.on_report(report)
+        self.router.on_report(worker, report)
         for output in report.outputs:
             stream = self._attempts.get(output.request)
             if stream and stream.route and output.choice in stream.outputs:
-                stream.route.on_prefilled()
+                self.router.on_prefilled(stream.route)
                 if stream.suspicion.on_output(output):
                     self.outbox.send(worker.address, Cleared(stream.attempt_id))
                 stream.outputs[output.choice] += [sample.token for sample in output.samples]
                 self.unstarted.discard(stream.request.id)
                 if output.finish:
-                    del stream.outputs[output.choice]
+                    self.router.on_answered(len(stream.outputs.pop(output.choice)))
                     if not stream.outputs:
                         self._close(stream)
                 output.request = stream.request.id
                 stream.listener(output)
 
     def _lose(self, worker: WorkerView) -> None:
-        worker.connected = False
         for stream in list(self._attempts.values()):
             if stream.route and stream.route.decode is worker:
                 stream.suspicion.on_loss(worker.address, self._now_s)
@@ -180,7 +185,7 @@ class Dispatcher:
         if self._now_s < suspicion.not_before_s:
             return False
         may_split = suspicion.strikes < STRIKES_TO_RUN_ALONE  # or it could take two workers a try
-        route = self.router.place(stream.request, stream.attempts > 0, may_split)
+        route = self.router.place(Job.of(stream.request), stream.attempts > 0, may_split)
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)
@@ -193,6 +198,7 @@ class Dispatcher:
             {choice: list(tokens) for choice, tokens in stream.outputs.items()},
             route.prefill.address if route.prefill else None,
             suspicion.strikes,
+            route.loan,
         )
         self.outbox.send(route.decode.address, message)
         return True
@@ -201,7 +207,7 @@ class Dispatcher:
         if route := stream.route:
             if stream.outputs and route.decode.address in self.router.workers:
                 self.outbox.send(route.decode.address, Abort(stream.attempt_id))
-            route.on_ended()
+            self.router.on_ended(route)
             del self._attempts[stream.attempt_id]
             stream.route, stream.idle_since_s = None, self._now_s
             self._idle[stream.request.id] = stream

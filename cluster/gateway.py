@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from cluster.config import Config
 from cluster.dispatcher import Dispatcher
-from cluster.routing.router import Router, WorkerView
+from cluster.routing.router import Router
+from cluster.routing.view import WorkerView
 from kvtransfer.messages import Address
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
@@ -43,7 +44,7 @@ class Gateway:
 
     def workers(self, role: str) -> list[WorkerInfo]:
         """Those that take new work."""
-        return [view.info for view in self._views.values() if view.ready and view.info.role == role]
+        return [view.info for view in self._views.values() if view.ready and view.role == role]
 
     @property
     def healthy(self) -> bool:
@@ -59,7 +60,7 @@ class Gateway:
     async def statuses(self) -> list[tuple[WorkerView, WorkerStatus]]:
         """Asks each worker now. One that does not answer is left out."""
         views = [view for view in self._views.values() if view.connected]
-        views.sort(key=lambda view: (view.info.role != "prefill", view.address.name))
+        views.sort(key=lambda view: (view.role != "prefill", view.address.name))
         queries = (asyncio.wait_for(self._ask(view.address), STATUS_TIMEOUT_S) for view in views)
         answers = await asyncio.gather(*queries, return_exceptions=True)
         return [(v, a) for v, a in zip(views, answers, strict=True) if isinstance(a, WorkerStatus)]

@@ -1,10 +1,11 @@
 """What a worker's KV means, byte for byte. Two workers exchange blocks only if theirs agree."""
 
+import math
 from typing import NamedTuple
 
 from msgspec import Struct
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 class PoolId(NamedTuple):
@@ -37,6 +38,10 @@ class Layout(Struct, frozen=True):
     # Whatever else decides the values in a block, by name: RoPE, weights and so on.
     identity: dict[str, str]
     protocol_version: int = PROTOCOL_VERSION
+
+    def token_bytes(self) -> dict[PoolId, int]:
+        element_bytes = 4 if self.dtype == "float32" else 2
+        return {pool.id: element_bytes * math.prod(pool.block_shape(1)) for pool in self.pools}
 
     def mismatch(self, other: "Layout") -> str | None:
         """Name the first field that differs, with both values."""

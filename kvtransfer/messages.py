@@ -8,6 +8,7 @@
                 ◀───  Done       every write has completed
 
 The receiver may `Cancel` at any point, and the sender may end with `Stopped` in place of `Done`.
+A `Borrow` in place of the `Ask` wants only what the sender has cached.
 """
 
 from typing import Literal
@@ -37,6 +38,13 @@ class Message(Struct, tag=True, array_like=True):
     """Anything that one process tells another."""
 
 
+class Loan(Struct, frozen=True, array_like=True):
+    """A worker that is believed to have this much of a prompt cached."""
+
+    lender: Address
+    tokens: int
+
+
 class Ask(Message):
     """Send the KV of all but the last of these tokens."""
 
@@ -44,6 +52,15 @@ class Ask(Message):
     layout: Layout
     tokens: list[int]
     salt: str
+    loan: Loan | None = None
+
+
+class Borrow(Message):
+    """Send the longest cached prefix of the target's blocks with these hashes."""
+
+    transfer: str
+    layout: Layout
+    hashes: list[bytes]
 
 
 class Offer(Message):
@@ -77,5 +94,5 @@ class Stopped(Message):
     writes: Writes = "ended"
 
 
-ToSender = Ask | Grant | Cancel
+ToSender = Ask | Borrow | Grant | Cancel
 ToReceiver = Offer | Done | Stopped

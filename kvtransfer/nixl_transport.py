@@ -41,7 +41,8 @@ class _Connection:
     peer: Address
     agent_name: bytes
     regions: dict[PoolId, Region]
-    writes: dict[int, Write] = field(default_factory=dict)  # by NIXL's handle
+    # By NIXL's handle, each with the time of its start.
+    writes: dict[int, tuple[Write, float]] = field(default_factory=dict)
     closing: bool = False  # once its writes have ended, since only they can tell us when
 
 
@@ -123,7 +124,7 @@ class NixlTransport:
         self.memory = msgspec.msgpack.encode(_Memory(self._agent.getLocalMD(), self._regions))
 
     def _stop_agent(self) -> None:
-        writes = {h: w for c in self.connections.values() for h, w in c.writes.items()}
+        writes = {h: w for c in self.connections.values() for h, (w, _) in c.writes.items()}
         for handle in writes:
             self._agent.releaseXferReq(handle)
         self.connections = {}
@@ -148,7 +149,7 @@ class NixlTransport:
             self._close_connections(write.receiver)
             self._report(WriteEnded(write.id, 0, repr(error)))
         else:
-            connection.writes[handle] = write
+            connection.writes[handle] = write, time.monotonic()
             self._check(connection, handle, self._agent.postXferReq)
 
     def _check(self, connection: _Connection, handle: int, call: Callable[[int], Any]) -> None:
@@ -158,11 +159,11 @@ class NixlTransport:
             status = repr(error)
         if status == self._nixl.NIXL_IN_PROG:
             return
-        write = connection.writes.pop(handle)
+        write, start_s = connection.writes.pop(handle)
         self._agent.releaseXferReq(handle)
         if status == self._nixl.NIXL_SUCCESS:
             sizes = (len(ids) * self._regions[p].block_bytes for p, ids in write.sources.items())
-            self._report(WriteEnded(write.id, sum(sizes)))
+            self._report(WriteEnded(write.id, sum(sizes), seconds=time.monotonic() - start_s))
         else:
             connection.closing = True
             self._report(WriteEnded(write.id, 0, str(status), may_yet_land=True))

@@ -15,6 +15,7 @@ from kvtransfer.layout import Placement
 from kvtransfer.messages import (
     Address,
     Ask,
+    Borrow,
     Cancel,
     Done,
     Grant,
@@ -79,7 +80,7 @@ class Receiver:
         self._quarantined: dict[str, _Quarantine] = {}
         self.bytes_received = 0
 
-    def ask(self, sender: Address, ask: Ask, destination: Destination) -> None:
+    def ask(self, sender: Address, ask: Ask | Borrow, destination: Destination) -> None:
         self._wanted[ask.transfer] = _Transfer(ask.transfer, sender, destination)
         self._outbox.send(sender, ask)
 

@@ -40,6 +40,9 @@ class Sender:
     def open(self, transfer_id: str, receiver: Address) -> None:
         self._transfers[transfer_id] = _Transfer(receiver)
 
+    def is_open(self, transfer_id: str) -> bool:
+        return transfer_id in self._transfers
+
     def transfers_to(self, receiver: Address) -> list[str]:
         return [id for id, transfer in self._transfers.items() if transfer.receiver == receiver]
 

@@ -29,6 +29,7 @@ class WriteEnded:
     bytes_written: int
     error: str | None = None
     may_yet_land: bool = False  # it failed after bytes had left
+    seconds: float = field(default=0.0, compare=False)  # from its start, if it succeeded
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Loads a model onto its device, sizes the pools and warms up."""
 
-import math
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from kvtransfer.layout import Layout, PoolId
@@ -29,6 +29,7 @@ class Assembly:
     layout: Layout
     capacity: Capacity
     limits: ModelLimits
+    host_pools: dict[PoolId, torch.Tensor]
 
     def regions(self) -> dict[PoolId, Region]:
         return {
@@ -53,20 +54,36 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
         {pool.id: blocks for pool in layout.pools},
         {TARGET: batch_tokens},
         MAX_SEQUENCES,
+        _count_host_blocks(config, layout),
     )
     like = torch.empty(0, dtype=backend.dtype, device=backend.device)
     store = KVStore(layout.pools, capacity.blocks, config.block_size, like)
     execute = backend.executor(model.forward, source.shape, store, context)
     runner = Runner(model, execute, store, backend, source.limits.vocab_size)
     runner.warm_up(min(WARM_UP_TOKENS, context))
-    return Assembly(runner, backend, layout, capacity, source.limits)
+    host_pools = {
+        id: backend.host_tensor(capacity.host_blocks, *pool.shape[1:])
+        for id, pool in store.pools.items()
+        if capacity.host_blocks
+    }
+    return Assembly(runner, backend, layout, capacity, source.limits, host_pools)
+
+
+def _count_host_blocks(config: WorkerConfig, layout: Layout) -> int:
+    asked, free = config.host_cache_gib, psutil.virtual_memory().available / 2**30
+    block_gib = config.block_size * sum(layout.token_bytes().values()) / 2**30
+    if asked > free:
+        raise StartupError(f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free")
+    if 0 < asked < block_gib:
+        raise StartupError(f"host_cache_gib is {asked:g}, and one block takes {block_gib:.2g} GiB")
+    return int(asked / block_gib)
 
 
 def _count_blocks(
     config: WorkerConfig, layout: Layout, backend: Backend, share: Share, context: int
 ) -> int:
     size = config.block_size
-    block_bytes = backend.dtype.itemsize * sum(math.prod(p.block_shape(size)) for p in layout.pools)
+    block_bytes = size * sum(layout.token_bytes().values())
     if config.kv_cache_tokens is None:
         affordable = backend.kv_bytes(share.memory) // block_bytes
         if affordable < 1:

@@ -17,6 +17,9 @@ class WorkerConfig(BaseModel):
     kv_cache_tokens: PositiveInt | None = Field(
         None, description="KV capacity of each worker; by default from its share of memory"
     )
+    host_cache_gib: float = Field(
+        0, ge=0, allow_inf_nan=False, description="host memory for each worker's evicted blocks"
+    )
     max_model_len: int | None = Field(
         None, ge=2, description="context limit in tokens; by default the model's own"
     )

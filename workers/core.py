@@ -5,16 +5,20 @@ from functools import partial
 from typing import NamedTuple
 
 from kvtransfer.layout import Layout
-from kvtransfer.messages import Address, Ask, Cancel, Done, Grant, Offer, Process, Stopped
+from kvtransfer.messages import Address, Ask, Borrow, Cancel, Done, Grant, Offer, Process, Stopped
 from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
 from kvtransfer.transport import AgentReplaced, Outbox, TransportEvent, TransportFailed, WriteEnded
 from workers.cache.capacity import TARGET, Capacity
+from workers.cache.host_tier import HostTier
 from workers.decoding.generation import Generation
 from workers.handoff.inbound import Inbound, PeerSource
+from workers.handoff.lending import Lender
 from workers.handoff.outbound import Outbound
+from workers.handoff.warming import HostSource, source_for
 from workers.links import Disconnected
+from workers.pace import PaceMeter, attention_pairs
 from workers.probation import Probation
 from workers.protocol import (
     Abort,
@@ -23,6 +27,8 @@ from workers.protocol import (
     Load,
     PeerLost,
     Rejected,
+    Role,
+    SetRole,
     Subscribe,
     ToWorker,
     TrialBegan,
@@ -31,6 +37,7 @@ from workers.protocol import (
 from workers.reporter import Reporter
 from workers.request import Output
 from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.step import StepResult
 
 
 class Host(NamedTuple):
@@ -48,8 +55,19 @@ class WorkerCore:
         self._receiver = Receiver(host.memory, host.is_live_neighbour, outbox)
         self._sender = Sender(host.process, Pins(scheduler.pools), outbox)
         self._inbound = Inbound(name, layout, scheduler, self._receiver)
-        self._outbound = Outbound(layout, scheduler, self._sender)
-        self._reporter = Reporter(scheduler.pools, outbox)
+        self._target_pools = {
+            id: pool for id, pool in scheduler.pools.items() if id.model == TARGET
+        }
+        self._token_bytes = layout.token_bytes()
+        self.host_tier = tier = HostTier(self._target_pools, capacity)
+        scheduler.own_source = HostSource(scheduler, tier) if tier.pools else None
+        self._outbound = Outbound(
+            self._inbound, self._sender, Lender(scheduler, tier, self._sender)
+        )
+        self._reporter = Reporter(self._target_pools, tier.pools, outbox)
+        self._meter = PaceMeter()
+        self._last_step_s = 0.0
+        self._role: Role | None = None
         self._generations: dict[str, Generation] = {}
         self._owners: dict[str, Address] = {}
         self._probation = Probation(self._start)
@@ -66,11 +84,13 @@ class WorkerCore:
             case Cleared():
                 self._probation.release(message.request)
                 self._forget_if_finished(message.request)
+            case SetRole() if peer.name == self._reporter.planner:
+                self._role = message.role
             case Disconnected():
                 self._lose(peer)
             case PeerLost():
                 self._lose(message.peer)
-            case Ask() | Grant() | Cancel():
+            case Ask() | Borrow() | Grant() | Cancel():
                 self._outbound.on_message(peer, message)
             case Offer() | Done() | Stopped():
                 self._receiver.on_message(message)
@@ -79,12 +99,25 @@ class WorkerCore:
         match event:
             case WriteEnded():
                 self._outbound.on_write_ended(event)
+                if event.bytes_written:
+                    self._meter.link.add(event.seconds, 1, event.bytes_written)
             case AgentReplaced():
                 self._receiver.on_agent_replaced(event.memory)
             case TransportFailed():
                 self._outbox.fatal = f"the transport failed: {event.reason}"
 
+    def on_step(self, result: StepResult, seconds: float) -> None:
+        self._meter.on_step(self.scheduler.apply(result), seconds)
+        self._last_step_s = seconds
+
+    def on_host_copied(self, seconds: float) -> None:
+        copy = self.host_tier.on_copied()
+        if not copy.to_host:
+            token_bytes = sum(self._token_bytes[block.pool] for block in copy.blocks)
+            self._meter.restore.add(seconds, 1, token_bytes * self.scheduler.capacity.block_size)
+
     def on_tick(self, now_s: float) -> None:
+        self._meter.on_tick(now_s)
         self._receiver.on_tick(now_s)
         if self._outbound.on_tick(now_s):
             self._receiver.replace_agent()  # nothing less ends a write
@@ -102,7 +135,7 @@ class WorkerCore:
         return self._outbound.draining and not busy
 
     def take_outbox(self) -> Outbox:
-        self._reporter.report(self._load())
+        self._reporter.report(self._load(), self._meter.pace)
         return self._outbox.take()
 
     def status(self) -> WorkerStatus:
@@ -113,6 +146,8 @@ class WorkerCore:
             preemptions=self.scheduler.preemptions,
             kv_bytes_sent=self._sender.bytes_sent,
             kv_bytes_received=self._receiver.bytes_received,
+            host_pools=[pool.status() for pool in self.host_tier.pools.values()],
+            pace=self._meter.pace,
         )
 
     def _generate(self, ingress: Address, message: Generate) -> None:
@@ -129,7 +164,9 @@ class WorkerCore:
         generation = Generation(scheduler.next_arrival(), request, message.outputs, emit)
         wanted_tokens = len(generation.lead.tokens) - 1
         if message.prefill_on and min(scheduler.hits(generation).values()) < wanted_tokens:
-            generation.source = PeerSource(self._inbound, message.prefill_on)
+            generation.source = PeerSource(self._inbound, message.prefill_on, message.loan)
+        else:
+            generation.source = source_for(generation, self._inbound, message.loan)
         self._generations[request.id] = generation
         scheduler.add(generation)
         if message.strikes:
@@ -167,8 +204,14 @@ class WorkerCore:
             self._owners.pop(request_id, None)
 
     def _load(self) -> Load:
-        waiting = (len(g.lead.tokens) - 1 for g in self.scheduler.waiting if g.source is None)
-        leads = (group.lead for group in self.scheduler.running)
-        running = (max(0, len(lead.tokens) - 1 - lead.tables[TARGET].computed) for lead in leads)
-        sequences = sum(generation.open_choices for generation in self._generations.values())
-        return Load(sum(waiting) + sum(running), sequences, self._outbound.draining)
+        backlog = self.scheduler.backlog()
+        return Load(
+            queued_tokens=sum(end - start for start, end in backlog),
+            queued_pairs=sum(attention_pairs(*span) for span in backlog),
+            sequences=sum(generation.open_choices for generation in self._generations.values()),
+            used_blocks=max(pool.blocks - pool.available for pool in self._target_pools.values()),
+            turn_s=self._last_step_s if self.scheduler.running else 0.0,
+            draining=self._outbound.draining,
+            role=self._role,
+            planner=self._reporter.planner,
+        )

@@ -17,6 +17,7 @@ from kvtransfer.processes import is_live_neighbour, own_process
 from kvtransfer.transport import Transport
 from workers.assembly import Assembly
 from workers.core import Host, WorkerCore
+from workers.host_memory import HostMemory
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
 from workers.protocol import Role, ToWorker, WorkerInfo
@@ -38,6 +39,7 @@ class Engine:
         self._backend = backend
         self._ticks = 0
         self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._step_began_s = 0.0
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.transport: Transport = NixlTransport(
             name,
@@ -47,6 +49,12 @@ class Engine:
         )
         here = Host(self.transport.memory, own_process(), is_live_neighbour)
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
+        self._host_memory = HostMemory(
+            backend,
+            assembly.runner.store.pools,
+            assembly.host_pools,
+            report=lambda outcome: self._events.put(partial(self._on_host_copied, outcome)),
+        )
         self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
         self.status = self.core.status()  # replaced whole, so any thread may read it
         self.info = WorkerInfo(
@@ -60,6 +68,7 @@ class Engine:
             transport="NIXL over UCX",
             capacity=assembly.capacity,
             limits=assembly.limits,
+            token_bytes=assembly.layout.token_bytes(),
         )
 
     @property
@@ -94,25 +103,37 @@ class Engine:
         step = self.core.scheduler.schedule()
         self._flush()
         if step:
+            if not self._in_flight:
+                self._step_began_s = time.monotonic()
             self._in_flight.append(self._runner.launch(step))
         elif not self._in_flight:
             return False
         if not step or len(self._in_flight) == self._backend.steps_in_flight:
             # Blocks are staged for sending only here, after their kernels have run.
-            self.core.scheduler.apply(self._in_flight.popleft()())
+            result, ended_s = self._in_flight.popleft()(), time.monotonic()
+            self.core.on_step(result, ended_s - self._step_began_s)
+            self._step_began_s = ended_s  # of the next, if it is in flight
             self._flush()
         return True
 
     def close(self) -> None:
         self._mailbox.close()
         self.transport.close()
+        self._host_memory.close()
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)
         if isinstance(message, Disconnected):
             self.transport.forget(peer)
 
+    def _on_host_copied(self, outcome: float | Exception) -> None:
+        if isinstance(outcome, Exception):
+            raise EngineFailed("a copy to or from host memory failed") from outcome
+        self.core.on_host_copied(outcome)
+
     def _flush(self) -> None:
+        for copy in self.core.host_tier.take_copies():
+            self._host_memory.start(copy)
         self.status = self.core.status()  # first, so that it is never older than a response
         outbox = self.core.take_outbox()
         if outbox.fatal:

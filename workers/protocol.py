@@ -5,9 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
-from kvtransfer.messages import Address, Message, ToReceiver, ToSender
+from kvtransfer.messages import Address, Loan, Message, ToReceiver, ToSender
 from workers.cache.capacity import Capacity
 from workers.cache.pool import PoolStatus
+from workers.pace import Pace
 from workers.request import Output, Request
 
 Role = Literal["prefill", "decode"]
@@ -27,6 +28,7 @@ class Generate(Message):
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
     strikes: int = 0  # workers that have died under it since it was last cleared
+    loan: Loan | None = None  # for whichever worker prefills
 
 
 class Abort(Message):
@@ -40,6 +42,10 @@ class Cleared(Message):
     request: str
 
 
+class SetRole(Message):
+    role: Role
+
+
 class PeerLost(Message):
     """News of a death, which comes sooner than the silence would tell."""
 
@@ -50,12 +56,18 @@ class Load(Struct, frozen=True, array_like=True):
     queued_tokens: int = 0  # prompt tokens that this worker has yet to compute
     sequences: int = 0  # choices that it has yet to finish
     draining: bool = False
+    queued_pairs: int = 0  # the attention that the queued tokens need
+    used_blocks: int = 0  # held or pinned, in the fullest of the target's pools
+    turn_s: float = 0.0  # how long its last step took, if it is still stepping
+    role: Role | None = None  # once it differs from the first
+    planner: str = ""  # the one ingress that may set the role
 
 
 class CacheEvents(Struct, array_like=True):
     """If a batch is missed, the link says so, and the ingress subscribes afresh."""
 
-    changes: dict[PoolId, dict[bytes, bool]]  # whether the pool now has each hash
+    device: dict[PoolId, dict[bytes, bool]]  # whether the pool now has each hash
+    host: dict[PoolId, dict[bytes, bool]] = {}
     is_snapshot: bool = False
 
 
@@ -65,6 +77,7 @@ class Report(Message):
     outputs: list[Output]
     load: Load
     events: CacheEvents | None
+    pace: Pace | None = None  # when it has changed
 
 
 class TrialBegan(Message):
@@ -78,7 +91,7 @@ class Rejected(Message):
     reason: str
 
 
-ToWorker = Subscribe | Generate | Abort | Cleared | PeerLost | ToSender | ToReceiver
+ToWorker = Subscribe | Generate | Abort | Cleared | SetRole | PeerLost | ToSender | ToReceiver
 ToIngress = Report | TrialBegan | Rejected
 
 
@@ -94,7 +107,7 @@ class WorkerInfo(Struct, frozen=True):
     """What does not change while a worker lives."""
 
     address: Address
-    role: Role
+    role: Role  # the first
     node: str
     pid: int
     device: str
@@ -103,6 +116,7 @@ class WorkerInfo(Struct, frozen=True):
     transport: str
     capacity: Capacity
     limits: ModelLimits
+    token_bytes: dict[PoolId, int]
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -112,5 +126,7 @@ class WorkerStatus(Struct, frozen=True):
     preemptions: int
     kv_bytes_sent: int
     kv_bytes_received: int
+    host_pools: list[PoolStatus]
+    pace: Pace
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0

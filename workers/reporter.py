@@ -4,23 +4,35 @@ from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.cache.pool import BlockPool
+from workers.pace import Pace
 from workers.protocol import CacheEvents, Load, Report
 from workers.request import Output
 
+Pools = dict[PoolId, BlockPool]
+
 
 class Reporter:
-    def __init__(self, pools: dict[PoolId, BlockPool], outbox: Outbox) -> None:
-        self._pools = pools
+    def __init__(self, device: Pools, host: Pools, outbox: Outbox) -> None:
+        self._tiers = device, host
         self._outbox = outbox
         self._outputs: dict[Address, list[Output]] = {}
         self._load = Load()
+        self._pace = Pace()
+
+    @property
+    def planner(self) -> str:
+        """Every worker names the same ingress, as long as they all reach the same ones."""
+        return min((ingress.name for ingress in self._outputs), default="")
 
     def subscribe(self, ingress: Address) -> None:
         self._outputs.setdefault(ingress, [])
         # It may include changes that the next events repeat, which does no harm.
-        stored = {id: dict.fromkeys(pool.by_hash, True) for id, pool in self._pools.items()}
-        snapshot = CacheEvents(stored, is_snapshot=True)
-        self._outbox.send(ingress, Report([], self._load, snapshot))
+        device, host = (
+            {id: dict.fromkeys(pool.by_hash, True) for id, pool in tier.items()}
+            for tier in self._tiers
+        )
+        snapshot = CacheEvents(device, host, is_snapshot=True)
+        self._outbox.send(ingress, Report([], self._load, snapshot, self._pace))
 
     def unsubscribe(self, ingress: Address) -> None:
         self._outputs.pop(ingress, None)
@@ -28,12 +40,15 @@ class Reporter:
     def add(self, ingress: Address, output: Output) -> None:
         self._outputs.setdefault(ingress, []).append(output)
 
-    def report(self, load: Load) -> None:
-        events = None
-        if changes := {id: c for id, pool in self._pools.items() if (c := pool.take_changes())}:
-            events = CacheEvents(changes)
+    def report(self, load: Load, pace: Pace) -> None:
+        device, host = (
+            {id: changes for id, pool in tier.items() if (changes := pool.take_changes())}
+            for tier in self._tiers
+        )
+        events = CacheEvents(device, host) if device or host else None
+        new_pace = pace if pace != self._pace else None
         for ingress, outputs in self._outputs.items():
-            if outputs or events or load != self._load:
-                self._outbox.send(ingress, Report(outputs, load, events))
+            if outputs or events or new_pace or load != self._load:
+                self._outbox.send(ingress, Report(outputs, load, events, new_pace))
                 self._outputs[ingress] = []
-        self._load = load
+        self._load, self._pace = load, pace

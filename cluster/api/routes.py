@@ -17,7 +17,7 @@ from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.gateway import Gateway
-from cluster.routing.router import WorkerView
+from cluster.routing.view import WorkerView
 from workers.protocol import WorkerStatus
 
 RETRY_AFTER_S = 1
@@ -88,7 +88,7 @@ def _describe(view: WorkerView, status: WorkerStatus) -> dict[str, object]:
     info = view.info
     return {
         "id": info.address.name,
-        "role": info.role,
+        "role": view.role,
         "state": "draining" if view.reported.draining else "ready",
         "node": info.node,
         "pid": info.pid,
@@ -98,6 +98,7 @@ def _describe(view: WorkerView, status: WorkerStatus) -> dict[str, object]:
         "kernels": info.kernels,
         "transport": info.transport,
         **msgspec.to_builtins(status),
+        "pace": status.pace._asdict(),
     }
 
 

@@ -1,117 +1,225 @@
-"""Places each request by cached prefix and load. Costs are in tokens of prefill."""
+"""Places each request where it is predicted to cost the least time, its own and that of others."""
 
-from collections.abc import Callable
+from collections import OrderedDict
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
 
 from cluster.config import Disaggregate
+from cluster.routing.forecast import Forecast, Job
 from cluster.routing.index import CacheIndex
-from kvtransfer.messages import Address
+from cluster.routing.profiles import Profiler
+from cluster.routing.view import WorkerView
+from kvtransfer.messages import Address, Loan
 from workers.cache.geometry import Footprint
-from workers.cache.hashing import block_hashes
-from workers.protocol import Load, Report, WorkerInfo
-from workers.request import Request
+from workers.protocol import Report, Role, WorkerInfo
 
-# A decode worker is passed over for one with a stream fewer, unless it has this much more cached.
-TOKENS_PER_STREAM = 256
-
-
-class WorkerView:
-    def __init__(self, info: WorkerInfo) -> None:
-        self.info = info
-        self.address = info.address
-        self.connected = False
-        self.index = CacheIndex(info.capacity)
-        self.reported = Load()
-        # Our own placements count at once, so that a burst spreads before any report of it.
-        self.placed_tokens = 0
-        self.placed_sequences = 0
-        self.last_chosen = -1
-
-    def on_report(self, report: Report) -> None:
-        self.reported = report.load
-        if report.events:
-            self.index.apply(report.events)
-            self.connected |= report.events.is_snapshot
-
-    @property
-    def ready(self) -> bool:
-        return self.connected and not self.reported.draining
-
-    @property
-    def queued_tokens(self) -> int:
-        return max(self.reported.queued_tokens, self.placed_tokens)
-
-    @property
-    def sequences(self) -> int:
-        return max(self.reported.sequences, self.placed_sequences)
+NEAR_TIE = 0.1  # of the time of a prefill; predictions are no finer
+CALIBRATE_EVERY_S = 0.5
+RECENT_HALF_LIFE_S = 60.0
+ANSWERS_REMEMBERED = 200
+PREFIXES_REMEMBERED = 4096
 
 
-@dataclass
+@dataclass(eq=False)
 class Route:
-    """Counts towards its workers' load until it is told of the request's progress."""
+    """Counts towards its workers' load until the router is told of its progress."""
 
     decode: WorkerView
     prefill: WorkerView | None
-    tokens: int
+    loan: Loan | None  # for whichever of them prefills
     sequences: int
-
-    def __post_init__(self) -> None:
-        (self.prefill or self.decode).placed_tokens += self.tokens
-        self.decode.placed_sequences += self.sequences
-
-    def on_prefilled(self) -> None:
-        (self.prefill or self.decode).placed_tokens -= self.tokens
-        self.tokens = 0
-
-    def on_ended(self) -> None:
-        self.on_prefilled()
-        self.decode.placed_sequences -= self.sequences
-        self.sequences = 0
+    blocks: int
+    is_prefilled: bool = False
 
 
 class Router:
     def __init__(self, disaggregate: Disaggregate) -> None:
         self.workers: dict[Address, WorkerView] = {}
+        self.index = CacheIndex()
+        self.answer_tokens = 128.0  # the mean of recent answers
         self._disaggregate = disaggregate
-        self._choices = count()
+        self._profiler = Profiler()
+        self._now_s = self._calibrated_s = 0.0
+        self._prefix_uses: OrderedDict[bytes, int] = OrderedDict()
 
-    def able(self, role: str, footprint: Footprint) -> list[WorkerView]:
-        workers = (worker for worker in self.workers.values() if worker.ready)
-        return [w for w in workers if w.info.role == role and w.info.capacity.fits(footprint)]
+    def add(self, info: WorkerInfo) -> WorkerView:
+        self.workers[info.address] = worker = WorkerView(info, self.index.add(info.capacity))
+        self._calibrate()
+        return worker
 
-    def place(self, request: Request, resuming: bool, may_split: bool) -> Route | None:
-        tokens = len(request.prompt) - 1
-        hashes = cache(lambda block_size: block_hashes(request.prompt, request.salt, block_size))
+    def remove(self, worker: WorkerView) -> None:
+        del self.workers[worker.address]
+        self.index.remove(worker.slot)
+
+    def on_report(self, worker: WorkerView, report: Report) -> None:
+        worker.on_load(report.load)
+        if report.pace:
+            worker.pace = report.pace
+        if report.events:
+            self.index.apply(worker.slot, report.events)
+            if report.events.is_snapshot:
+                worker.set_connected(True)
+
+    def on_disconnected(self, worker: WorkerView) -> None:
+        worker.set_connected(False)
+        self.index.clear(worker.slot)
+
+    def on_tick(self, now_s: float) -> None:
+        self._now_s = now_s
+        if (elapsed_s := now_s - self._calibrated_s) >= CALIBRATE_EVERY_S:
+            self._calibrated_s = now_s
+            self._calibrate()
+            for worker in self.workers.values():
+                worker.recent_work_s *= 0.5 ** (elapsed_s / RECENT_HALF_LIFE_S)
+
+    def on_prefilled(self, route: Route) -> None:
+        if not route.is_prefilled:
+            route.is_prefilled = True
+            (route.prefill or route.decode).end_prefill(route, self._now_s)
+            route.decode.add_streams(0, -route.blocks)
+
+    def on_answered(self, tokens: int) -> None:
+        self.answer_tokens += (tokens - self.answer_tokens) / ANSWERS_REMEMBERED
+
+    def on_ended(self, route: Route) -> None:
+        self.on_prefilled(route)
+        route.decode.add_streams(-route.sequences, 0)
+
+    def able(self, role: Role, footprint: Footprint) -> list[WorkerView]:
+        most_blocks = cache(lambda size: footprint.peak_blocks(None, size, 0))
+        return [
+            w
+            for w in self.workers.values()
+            if w.role == role
+            and w.ready
+            and (
+                most_blocks(w.profile.geometry[0]) <= w.fewest_blocks
+                or w.info.capacity.fits(footprint)
+            )
+        ]
+
+    def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
+        decoders = self.able("decode", job.footprint)
+        if resuming and not decoders:  # any worker can decode, and a stream should not have to wait
+            decoders, may_split = self.able("prefill", job.footprint), False
+        if not decoders:
+            return None
+        forecast, uses = self._forecast(job)
+        prefill = None
+        if may_split and self._disaggregate != "never":
+            prefill = self._choose_prefiller(forecast, uses)
+        costs_s, splits = self._decode_costs(forecast, decoders, prefill)
+        chosen = _choose(decoders, costs_s, forecast, uses)
+        decode, outlook = decoders[chosen], forecast.outlook(decoders[chosen])
+        decode.recent_work_s += outlook.per_stream_s
+        return self._book(
+            forecast, decode, prefill if splits[chosen] else None, job.n, outlook.blocks
+        )
+
+    def place_prefill(self, job: Job) -> Route | None:
+        """For a request that ends with its prompt, on the prefill worker itself."""
+        forecast, uses = self._forecast(job)
+        worker = self._choose_prefiller(forecast, uses)
+        return self._book(forecast, worker, None, 0, 0) if worker else None
+
+    def _calibrate(self) -> None:
+        workers = self.workers.values()
+        profiles = self._profiler.profiles([(worker.info, worker.pace) for worker in workers])
+        for worker, profile in zip(workers, profiles, strict=True):
+            worker.profile = profile
+
+    def _forecast(self, job: Job) -> tuple[Forecast, int]:
+        """Also how many requests before it had their longest hit end at the same block."""
+        forecast = Forecast(job, self.index, self.workers.values(), self.answer_tokens)
+        if forecast.lender is None:
+            return forecast, 0
+        block_size = forecast.lender.profile.geometry[0]
+        prefix = job.hashes(block_size)[forecast.longest_hit // block_size - 1]
+        uses = self._prefix_uses.pop(prefix, 0)
+        self._prefix_uses[prefix] = uses + 1
+        if len(self._prefix_uses) > PREFIXES_REMEMBERED:
+            self._prefix_uses.popitem(last=False)
+        return forecast, uses
+
+    def _choose_prefiller(self, forecast: Forecast, uses: int) -> WorkerView | None:
+        workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
+        costs_s = [w.queued_s(self._now_s) + forecast.estimate(w).prefill_s for w in workers]
+        return workers[_choose(workers, costs_s, forecast, uses)] if workers else None
+
+    def _decode_costs(
+        self, forecast: Forecast, decoders: list[WorkerView], prefill: WorkerView | None
+    ) -> tuple[list[float], list[bool]]:
+        """For each, the cost in seconds, and whether that is with the prefill worker."""
+        now_s, costs_s, splits = self._now_s, [], []
 
         @cache
-        def uncached(worker: WorkerView) -> int:
-            return tokens - worker.index.hit(hashes(worker.info.capacity.block_size), tokens)
+        def remote_s(decode_hit: int) -> float:
+            assert prefill
+            own_s = forecast.estimate(prefill).prefill_s + forecast.handoff_s(prefill, decode_hit)
+            return prefill.queued_s(now_s) + own_s
 
-        def cost(worker: WorkerView) -> int:
-            return uncached(worker) + worker.queued_tokens + TOKENS_PER_STREAM * worker.sequences
+        for worker in decoders:
+            hit, _, prefill_s, stall_s = forecast.estimate(worker)
+            step_s, answer_s, per_stream_s, blocks = forecast.outlook(worker)
+            streams = worker.sequences
+            cost_s, split = prefill_s + stall_s * streams, False
+            if prefill:
+                # A near tie is split, since streams that come later would be stalled too.
+                split_s = remote_s(hit) + step_s
+                split = split_s < cost_s + NEAR_TIE * prefill_s or self._disaggregate == "always"
+                cost_s = split_s if split else cost_s
+            cost_s += worker.queued_s(now_s) + answer_s + per_stream_s * streams
+            if blocks > worker.free_blocks or streams >= worker.profile.sequences:
+                cost_s += (answer_s + per_stream_s * streams / 2) * _share_to_wait_for(
+                    worker, blocks
+                )
+            costs_s.append(cost_s)
+            splits.append(split)
+        return costs_s, splits
 
-        decoders = self.able("decode", request.footprint)
-        if resuming and not decoders:  # any worker can decode, and a stream should not have to wait
-            decoders, may_split = self.able("prefill", request.footprint), False
-        decode = self._cheapest(decoders, cost)
-        if decode is None:
-            return None
-        prefill = None
-        if may_split and self._should_split(uncached(decode), decode.info.capacity.block_size):
-            prefill = self._cheapest(self.able("prefill", Footprint(tokens)), cost)
-        return Route(decode, prefill, uncached(prefill or decode), request.n)
+    def _book(
+        self,
+        forecast: Forecast,
+        decode: WorkerView,
+        prefill: WorkerView | None,
+        sequences: int,
+        blocks: int,
+    ) -> Route:
+        estimate = forecast.estimate(prefill or decode)
+        route = Route(decode, prefill, estimate.loan, sequences, blocks)
+        (prefill or decode).add_prefill(route, estimate.prefill_s, self._now_s)
+        decode.add_streams(sequences, blocks)
+        return route
 
-    def _should_split(self, uncached_tokens: int, block_size: int) -> bool:
-        if self._disaggregate == "auto":
-            return uncached_tokens > block_size  # less than that hardly stalls a stream
-        return self._disaggregate == "always"
 
-    def _cheapest(
-        self, workers: list[WorkerView], cost: Callable[[WorkerView], int]
-    ) -> WorkerView | None:
-        chosen = min(workers, key=lambda worker: (cost(worker), worker.last_chosen), default=None)
-        if chosen:
-            chosen.last_chosen = next(self._choices)
-        return chosen
+def _share_to_wait_for(worker: WorkerView, blocks: int) -> float:
+    """The part of the worker's streams that must end before it has room for one more."""
+    used_blocks = max(1, min(worker.blocks, worker.blocks - worker.free_blocks))
+    return max(
+        1 / (worker.sequences + 1),  # blocks come free a whole stream at a time
+        (blocks - worker.free_blocks) / used_blocks,
+        (worker.sequences + 1) / worker.profile.sequences - 1,
+    )
+
+
+def _choose(workers: list[WorkerView], costs_s: list[float], forecast: Forecast, uses: int) -> int:
+    """The index of the cheapest, or of the one with the least recent work among its near ties.
+
+    A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix that
+    many requests use should spread, and its copy costs each of them only their share.
+    """
+    best_s = min(costs_s)
+    chosen = costs_s.index(best_s)
+    best = forecast.estimate(workers[chosen])
+    limit_s, least_work_s = best_s + NEAR_TIE * best.prefill_s, workers[chosen].recent_work_s
+    for i, (worker, cost_s) in enumerate(zip(workers, costs_s, strict=True)):
+        if worker.recent_work_s >= least_work_s:
+            continue
+        estimate = forecast.estimate(worker)
+        if estimate.hit < best.hit:
+            if not uses:
+                continue
+            cost_s -= max(0.0, estimate.prefill_s - best.prefill_s) * (1 - 1 / uses)
+        if cost_s <= limit_s:
+            chosen, least_work_s = i, worker.recent_work_s
+    return chosen

@@ -77,7 +77,16 @@ class Memory:
                 self.pools[pool][blocks[position // size - first]][position % size] = prefix
         return prefix
 
-    def check_reusable(self, pool, block, block_hash):
+    def watch(self, pool):
+        publish = pool.publish
+
+        def checking_publish(block, block_hash, *more, **options):
+            self._check_reusable(pool.id, block, block_hash)
+            publish(block, block_hash, *more, **options)
+
+        pool.publish = checking_publish
+
+    def _check_reusable(self, pool, block, block_hash):
         slots = self.pools[pool][block]
         last = slots[-1]
         assert last and slots == last.line[-self.size :], "a block was cached but not computed"

@@ -70,5 +70,5 @@ class Transport:
 
     def _end(self, write, error):
         if self._writes.pop(write.id, None):
-            ended = WriteEnded(write.id, 0 if error else 1, error, may_yet_land=bool(error))
+            ended = WriteEnded(write.id, 0 if error else 1, error, bool(error), seconds=1e-9)
             self._worker.post(self._worker.core.on_transport, ended)

@@ -2,7 +2,8 @@
 
 from collections import Counter, deque
 
-from kvtransfer.messages import Grant, Process
+from kvtransfer.messages import Borrow, Grant, Process
+from tests.sim.host_memory import HostMemory
 from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
 from tests.sim.transport import Transport
@@ -28,9 +29,10 @@ class Worker(Node):
         self._in_flight = deque()
         self._busy = False
         self._last_drawn = []
-        self._owners = Counter()  # how often each block has been handed out
+        self.owners = Counter()  # how often each block has been handed out
         self._granted = {}
         self._slow_poison_draws = 0
+        self._host_memory = HostMemory(self, capacity)
         for pool in self.pools.values():
             self._watch(pool)
 
@@ -48,7 +50,7 @@ class Worker(Node):
 
     def land(self, write, pool, block, slots):
         if self.alive:
-            is_reserved = self._granted[write.id.transfer][pool, block] == self._owners[pool, block]
+            is_reserved = self._granted[write.id.transfer][pool, block] == self.owners[pool, block]
             assert is_reserved and self.pools[pool].in_use(block), (
                 "a write reached a released block"
             )
@@ -72,18 +74,15 @@ class Worker(Node):
         return process.host == self.host and any(w.process == process for w in others)
 
     def _watch(self, pool):
-        allocate, publish = pool.allocate, pool.publish
+        allocate = pool.allocate
 
         def counting_allocate():
             block = allocate()
-            self._owners[pool.id, block] += 1
+            self.owners[pool.id, block] += 1
             return block
 
-        def checking_publish(block, block_hash):
-            self.memory.check_reusable(pool.id, block, block_hash)
-            publish(block, block_hash)
-
-        pool.allocate, pool.publish = counting_allocate, checking_publish
+        pool.allocate = counting_allocate
+        self.memory.watch(pool)
 
     def _loop(self):
         world = self.world
@@ -99,20 +98,21 @@ class Worker(Node):
             return world.kill(self, "drained")
         if step:
             self._check_budgets(step)
-            self._in_flight.append((step, {b: self._owners[b] for b in _blocks_of(step)}))
+            self._in_flight.append((step, {b: self.owners[b] for b in _blocks_of(step)}))
         if not self._in_flight:
             self._busy = False
         elif not step or len(self._in_flight) == self._depth:
             longest = 12 if world.chance("slow step") else 0.2
-            self.later(world.rng.random() * longest, self._finish_step)
+            seconds = world.rng.random() * longest
+            self.later(seconds, self._finish_step, seconds)
         else:
             self.later(0.001, self._loop)
         return None
 
-    def _finish_step(self):
+    def _finish_step(self, seconds):
         step, owners = self._in_flight.popleft()
         for (pool, block), owner in owners.items():
-            is_held = self._owners[pool, block] == owner and self.pools[pool].in_use(block)
+            is_held = self.owners[pool, block] == owner and self.pools[pool].in_use(block)
             assert is_held, "a block was released under a step in flight"
         result = []
         for model, chunks in step.items():
@@ -129,7 +129,7 @@ class Worker(Node):
                 if chunk.draw:
                     result.append(self._sample(prefix, chunk.draw))
         self._last_drawn = [samples[0].token for samples in result]
-        self.core.scheduler.apply(result)
+        self.core.on_step(result, seconds)
         self._flush()
         return self.alive and self._loop()
 
@@ -152,6 +152,8 @@ class Worker(Node):
             assert model == TARGET or not any(chunk.draw for chunk in chunks)
 
     def _flush(self):
+        for copy in self.core.host_tier.take_copies():
+            self._host_memory.start(copy)
         outbox = self.core.take_outbox()
         if outbox.fatal:
             return self.world.kill(self, "unfenced")
@@ -162,9 +164,11 @@ class Worker(Node):
             self.world.seen["write"] += 1
             self.transport.write(write)
         for _, message in outbox.messages:
+            if isinstance(message, Borrow):
+                self.world.seen["borrow"] += 1
             if isinstance(message, Grant):
                 blocks = [(p, b) for p, placed in message.blocks.items() for b in placed.values()]
-                self._granted[message.transfer] = {block: self._owners[block] for block in blocks}
+                self._granted[message.transfer] = {block: self.owners[block] for block in blocks}
         return self.send_all(outbox)
 
 

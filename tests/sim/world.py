@@ -21,6 +21,7 @@ RATES = {
     "late write": 0.04,
     "failed write": 0.03,
     "slow step": 0.01,
+    "slow copy": 0.02,
 }
 
 
@@ -102,7 +103,8 @@ class World:
         rng, size = self.rng, self.layout.block_size
         blocks = {pool.id: rng.choice([48, 64, 100, 400]) // size for pool in self.layout.pools}
         batch_tokens = {model: rng.choice([3, 8, 16, 64]) for model in self.roots}
-        return Capacity(size, blocks, batch_tokens, sequences=rng.choice([3, 8, 256]))
+        host_blocks = rng.choice([0, 0, 24, 400]) // size
+        return Capacity(size, blocks, batch_tokens, rng.choice([3, 8, 256]), host_blocks)
 
     def _start_worker(self, role, capacity):
         worker = Worker(
@@ -184,8 +186,9 @@ class World:
             if node.frozen or not all(self.nodes[peer].alive for peer in node.links.peers):
                 return f"{node.address} is frozen, or remembers a dead peer"
         for worker in self.workers:
-            if any(pool.held or pool.pinned for pool in worker.core.status().pools):
-                return f"{worker.address} is not clean: {worker.core.status().pools}"
+            status = worker.core.status()
+            if any(pool.held or pool.pinned for pool in status.pools + status.host_pools):
+                return f"{worker.address} is not clean: {status}"
             if worker.remembers_work():
                 return f"{worker.address} remembers work that has ended"
         for ingress in self.ingresses:
@@ -195,14 +198,26 @@ class World:
                 return f"{ingress.address} still counts a request as queued"
             for worker in self.workers:
                 view = ingress.dispatcher.router.workers.get(worker.address)
-                if not view or not view.ready or view.queued_tokens or view.sequences:
+                if not view or not view.ready or view.queued_s(self.clock.now) or view.sequences:
                     return f"{ingress.address} thinks {worker.address} is away or busy"
-                if any(
-                    view.index._stored[p] != worker.pools[p].by_hash.keys()
-                    for p in view.index._stored
-                ):
+                if view.free_blocks != view.blocks:
+                    return f"{ingress.address} thinks that {worker.address} holds blocks"
+                if not _is_current(ingress.dispatcher.router.index, view.slot, worker):
                     return f"{ingress.address} has a stale index of {worker.address}"
         return None
+
+
+def _is_current(index, slot, worker):
+    for id, device in worker.pools.items():
+        host = worker.core.host_tier.pools.get(id)
+        stored = set(device.by_hash), {*device.by_hash, *host.by_hash} if host else set()
+        believed = tuple(
+            {block_hash for block_hash, bits in index.holders[id].items() if bits >> bit & 1}
+            for bit in (2 * slot, 2 * slot + 1)
+        )
+        if id.model == TARGET and believed != stored:
+            return False
+    return True
 
 
 def simulate(seed):

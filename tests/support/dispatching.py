@@ -1,27 +1,33 @@
 """A real dispatcher, with the test speaking for its workers."""
 
+from collections import namedtuple
 from itertools import count
 
 from cluster.dispatcher import Dispatcher
+from cluster.routing.profiles import UNMEASURED
 from cluster.routing.router import Router
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.cache.hashing import block_hashes
-from workers.protocol import CacheEvents, Load, Report
+from workers.protocol import CacheEvents, Report
 from workers.request import Output, Request, Sample
 
 IDS = map(str, count())
 
 
+Placed = namedtuple("Placed", "prefill decode lender")
+
+
 class Cluster:
-    def __init__(self, prefill=3, decode=2, disaggregate="auto"):
+    def __init__(self, prefill=3, decode=2, disaggregate="auto", capacity=None):
         self.dispatcher = Dispatcher(Router(disaggregate), recovery_timeout_s=60)
         self.events = []
         self.infos = {}
+        self._now_s = 0
         for name in [f"p{i}" for i in range(prefill)] + [f"d{i}" for i in range(decode)]:
-            self.add(name)
+            self.add(name, capacity)
 
-    def add(self, name):
-        self.infos[name] = worker_info(name, "prefill" if name[0] == "p" else "decode")
+    def add(self, name, capacity=None):
+        self.infos[name] = worker_info(name, "prefill" if name[0] == "p" else "decode", capacity)
         self.dispatcher.add_worker(self.infos[name])
         self.report(name, events=CacheEvents({}, is_snapshot=True))
         self.sent()
@@ -29,18 +35,27 @@ class Cluster:
     def sent(self):
         return [(to.name, message) for to, message in self.dispatcher.outbox.take().messages]
 
-    def report(self, name, outputs=(), load=None, events=None):
-        report = Report(list(outputs), load or Load(), events)
-        self.dispatcher.on_message(self.infos[name].address, report)
+    def report(self, name, outputs=(), load=None, events=None, pace=None):
+        address = self.infos[name].address
+        load = load or self.dispatcher.router.workers[address].reported
+        self.dispatcher.on_message(address, Report(list(outputs), load, events, pace))
 
-    def store(self, name, prompt, pools=(FULL, WINDOW), present=True, **options):
-        hashes = dict.fromkeys(block_hashes(prompt, "", 16), present)
-        self.report(name, events=CacheEvents(dict.fromkeys(pools, hashes), **options))
+    def measure(self, *names, **lines):
+        for name in names or self.infos:
+            self.report(name, pace=UNMEASURED._replace(**lines))
+        self._now_s += 1
+        self.dispatcher.on_tick(self._now_s)
 
-    def place(self, prompt, finish=True, salt=""):
-        request = Request(next(IDS), prompt, 8, salt=salt)
+    def store(self, name, prompt, pools=(FULL, WINDOW), present=True, on_host=False, **options):
+        changes = dict.fromkeys(pools, dict.fromkeys(block_hashes(prompt, "", 16), present))
+        tiers = ({}, changes) if on_host else (changes, {})
+        self.report(name, events=CacheEvents(*tiers, **options))
+
+    def place(self, prompt, finish=True, salt="", max_tokens=8):
+        request = Request(next(IDS), prompt, max_tokens, salt=salt)
         self.dispatcher.submit(request, self.events.append)
         ((decode, message),) = self.sent()
         if finish:
             self.report(decode, [Output(message.request.id, 0, [Sample(1)], "length", 0)])
-        return message.prefill_on and message.prefill_on.name, decode
+        prefill, loan = message.prefill_on, message.loan
+        return Placed(prefill and prefill.name, decode, loan and loan.lender.name)

@@ -87,6 +87,7 @@ def install(monkeypatch):
         "torch.empty": lambda *size, pin_memory=False, **options: empty(*size, **options),
         "torch.Tensor.pin_memory": lambda tensor: tensor,
         "torch.cuda.Event": mock.MagicMock(),
+        "torch.cuda.Stream": mock.MagicMock(),
         "torch.cuda.device": mock.MagicMock(),
         "torch.cuda.current_stream": mock.MagicMock(),
         "torch.cuda.memory_allocated": lambda _: 0,

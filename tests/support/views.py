@@ -9,6 +9,7 @@ FULL, WINDOW = PoolId("target", None), PoolId("target", 32)
 
 
 def worker_info(name, role, capacity=None):
+    capacity = capacity or Capacity(16, {FULL: 256, WINDOW: 256}, {"target": 64}, 256)
     return WorkerInfo(
         address=Address(name, "", b""),
         role=role,
@@ -18,6 +19,7 @@ def worker_info(name, role, capacity=None):
         dtype="float32",
         kernels="",
         transport="",
-        capacity=capacity or Capacity(16, {FULL: 256, WINDOW: 256}, {"target": 64}, 256),
+        capacity=capacity,
+        token_bytes=dict.fromkeys(capacity.blocks, 1 << 16),
         limits=ModelLimits(1000, 4096, frozenset()),
     )

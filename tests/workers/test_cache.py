@@ -1,9 +1,10 @@
 import random
+from collections import Counter
 
 import pytest
 
 from kvtransfer.layout import PoolId
-from workers.cache.geometry import longest_hit
+from workers.cache.geometry import longest_hit, longest_hits
 from workers.cache.hashing import block_hashes
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
@@ -27,17 +28,30 @@ def test_a_hit_is_the_longest_prefix_that_holds_in_every_window(seed):
     for _ in range(50):
         hashes, limit = [bytes([i]) for i in range(12)], rng.randrange(49)
         windows = rng.sample([None, 1, 3, 4, 5, 9, 17], 3)
-        pools = {PoolId("m", w): {h for h in hashes if rng.random() < 0.85} for w in windows}
+        caches = [
+            {PoolId("m", w): {h for h in hashes if rng.random() < 0.85} for w in windows}
+            for _ in range(4)
+        ]
+        expected = Counter()
+        for bit, pools in enumerate(caches):
+            tokens = max(n for n in range(0, limit + 1, 4) if holds(n, pools, hashes))
+            holders = {pool: stored.__contains__ for pool, stored in pools.items()}
+            assert longest_hit(hashes, limit, holders, 4) == tokens
+            expected[tokens] += 1 << bit
+        together = {
+            pool: lambda h, p=pool, cs=caches: sum((h in c[p]) << bit for bit, c in enumerate(cs))
+            for pool in caches[0]
+        }
+        assert longest_hits(hashes, limit, together, 4, 0b1111) == expected
 
-        def holds(length, pools=pools, hashes=hashes):
-            return all(
-                hashes[position // 4] in stored
-                for pool, stored in pools.items()
-                for position in range(length)
-                if pool.window is None or length - position < pool.window
-            )
 
-        assert longest_hit(hashes, limit, pools, 4) == max(filter(holds, range(0, limit + 1, 4)))
+def holds(length, pools, hashes):
+    return all(
+        hashes[position // 4] in stored
+        for pool, stored in pools.items()
+        for position in range(length)
+        if pool.window is None or length - position < pool.window
+    )
 
 
 def filled_table(pools, tokens):

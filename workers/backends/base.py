@@ -50,6 +50,16 @@ class Backend(ABC):
         """Start copying to the host. Calling the result waits for all work launched before this."""
         return lambda: tensors
 
+    def host_tensor(self, *shape: int) -> Tensor:
+        """For `copy_aside`. It is filled, so that a lack of memory shows at the start."""
+        return torch.zeros(shape, dtype=self.dtype)
+
+    def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
+        """Copy beside the steps, from another thread, and return once that is done."""
+        for destination, source in zip(destinations, sources, strict=True):
+            # NumPy, since PyTorch would start a second team of OpenMP threads here.
+            np.copyto(destination.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
 

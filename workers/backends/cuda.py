@@ -1,5 +1,6 @@
 """CUDA with plain PyTorch kernels: the host runs ahead, and waits once in each step."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ class CudaBackend(Backend):
         super().__init__(device, dtype)
         # Another engine in this process may hold memory already.
         self._allocated_before = torch.cuda.memory_allocated(device)
+        self._aside = torch.cuda.Stream(device)
 
     @property
     def kernels(self) -> str:
@@ -50,3 +52,16 @@ class CudaBackend(Backend):
             return copies
 
         return wait
+
+    def host_tensor(self, *shape: int) -> Tensor:
+        # Locked in place, since PyTorch rounds its own pinned memory up to a power of two.
+        tensor, runtime = super().host_tensor(*shape), torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+        weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
+        return tensor
+
+    def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
+        with torch.cuda.stream(self._aside):
+            # One call, so that the engine's thread has the interpreter to itself meanwhile.
+            torch._foreach_copy_(destinations, sources, non_blocking=True)
+        self._aside.synchronize()

@@ -13,6 +13,7 @@ class Capacity(Struct, frozen=True):
     blocks: dict[PoolId, int]
     batch_tokens: dict[str, int]  # tokens per step, for each model
     sequences: int  # sequences per step
+    host_blocks: int = 0  # in host memory, for each of the target's pools
 
     def peak_blocks(self, footprint: Footprint, pool: PoolId) -> int:
         return footprint.peak_blocks(pool.window, self.block_size, self.batch_tokens[pool.model])

@@ -1,9 +1,14 @@
 """Arithmetic of blocks and windows, shared by the cache, the scheduler and the router."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate, groupby, islice, takewhile
+from operator import and_
 
 from kvtransfer.layout import PoolId
+
+# For a block's hash, one bit for each cache that has it. With a single cache, that is a bool.
+Holders = Callable[[bytes], int]
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
@@ -25,26 +30,48 @@ def handoff_blocks(tokens: int, window: int | None, block_size: int) -> range:
 
 
 def longest_hit(
-    hashes: list[bytes], limit: int, pools: Mapping[PoolId, Container[bytes]], block_size: int
+    hashes: list[bytes], limit: int, pools: Mapping[PoolId, Holders], block_size: int
 ) -> int:
     """The longest prefix, of at most `limit` tokens, whose next token finds all it attends to."""
+    (tokens,) = longest_hits(hashes, limit, pools, block_size, caches=1)
+    return tokens
+
+
+def longest_hits(
+    hashes: list[bytes], limit: int, pools: Mapping[PoolId, Holders], block_size: int, caches: int
+) -> dict[int, int]:
+    """The same for many caches at once, each a bit. Maps each length to the caches that have it."""
     blocks = limit // block_size
-    for pool, stored in pools.items():
-        if pool.window is None:
-            blocks = next((i for i in range(blocks) if hashes[i] not in stored), blocks)
-    windowed = [(pool.window, stored) for pool, stored in pools.items() if pool.window is not None]
-    while True:
-        missing = (
-            i
-            for window, stored in windowed
-            for i in range(first_visible_block(blocks * block_size, window, block_size), blocks)
-            if hashes[i] not in stored
-        )
-        # Every shorter prefix that includes the missing block attends to it too.
-        gap = next(missing, None)
-        if gap is None:
-            return blocks * block_size
-        blocks = gap
+    ends = {blocks: caches}
+    for pool, holders in pools.items():
+        if pool.window is None:  # a model has one at most
+            ends = _prefix_ends(map(holders, islice(hashes, blocks)), caches)
+    windowed = [(pool.window, holders) for pool, holders in pools.items() if pool.window]
+    hits = {}
+    while ends:
+        caches = ends.pop(end := max(ends))
+        for window, holders in windowed:
+            for i in range(first_visible_block(end * block_size, window, block_size), end):
+                if (kept := caches & holders(hashes[i])) != caches:
+                    # Every shorter prefix that includes the missing block attends to it too.
+                    ends[i], caches = ends.get(i, 0) | caches ^ kept, kept
+                if not caches:
+                    break
+        if caches:
+            hits[end * block_size] = caches
+    return hits
+
+
+def _prefix_ends(holders: Iterable[int], caches: int) -> dict[int, int]:
+    """For each number of leading blocks, the caches that have exactly those."""
+    ends: dict[int, int] = {}
+    blocks = -1
+    for remaining, run in groupby(takewhile(bool, accumulate(holders, and_, initial=caches))):
+        if ends:
+            ends[blocks] ^= remaining
+        blocks += len(list(run))
+        ends[blocks] = remaining
+    return ends
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -20,6 +21,11 @@ class PoolStatus(Struct, frozen=True):
     pinned: int
 
 
+class Victim(NamedTuple):
+    block: int
+    hash: bytes
+
+
 class BlockPool:
     def __init__(self, id: PoolId, blocks: int) -> None:
         self.id = id
@@ -30,11 +36,12 @@ class BlockPool:
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # unused, least recent first
+        self._condemned: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
         self._changes: dict[bytes, bool] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return len(self._free) + len(self._cached) + len(self._condemned)
 
     def in_use(self, block: int) -> bool:
         return self._users[block] > 0
@@ -43,17 +50,32 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
-            block, _ = self._cached.popitem(last=False)
+            block, _ = (self._condemned or self._cached).popitem(last=False)
             evicted = self._hash_of.pop(block)
             del self.by_hash[evicted]
             self._changes[evicted] = False
         self._users[block] = 1
         return block
 
+    def condemn(self, allocations: int) -> list[Victim]:
+        """Settle what the next allocations will evict, and return what is new of that.
+
+        A condemned block is still cached, and holding it spares it.
+        """
+        count = min(len(self._cached), allocations - len(self._free) - len(self._condemned))
+        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        victims = {block: Victim(block, self._hash_of[block]) for block in blocks}
+        self._condemned.update(victims)
+        return list(victims.values())
+
+    def is_still_condemned(self, victim: Victim) -> bool:
+        """If so, nothing has written to its block since."""
+        return self._condemned.get(victim.block) is victim
+
     def hold(self, blocks: Iterable[int]) -> None:
         """Become one more user of blocks that are in use or cached."""
         for block in blocks:
-            if not self._users[block]:
+            if not self._users[block] and not self._condemned.pop(block, None):
                 del self._cached[block]
             self._users[block] += 1
 
@@ -93,6 +115,6 @@ class BlockPool:
         return changes
 
     def status(self) -> PoolStatus:
-        pinned = len(self._pins)
+        free, pinned = len(self._free), len(self._pins)
         held = self.blocks - self.available - pinned
-        return PoolStatus(*self.id, self.blocks, len(self._free), len(self._cached), held, pinned)
+        return PoolStatus(*self.id, self.blocks, free, self.available - free, held, pinned)

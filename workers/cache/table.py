@@ -48,7 +48,7 @@ class BlockTable:
         return len(self._rows[pool].blocks)
 
     def find_hit(self, hashes: list[bytes], limit: int) -> int:
-        stored = {pool: row.pool.by_hash for pool, row in self._rows.items()}
+        stored = {pool: row.pool.by_hash.__contains__ for pool, row in self._rows.items()}
         return longest_hit(hashes, limit, stored, self.block_size)
 
     def take_hit(self, hashes: list[bytes], limit: int) -> None:

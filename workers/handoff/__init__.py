@@ -1,1 +1,1 @@
-"""Where the scheduler meets the transfer protocol: one module for each end."""
+"""Where the scheduler meets the transfer protocol."""

@@ -3,12 +3,13 @@
 import logging
 from collections import Counter
 from itertools import count
+from typing import Protocol
 
 from kvtransfer.layout import Layout, Placement, PoolId
-from kvtransfer.messages import Address, Ask
+from kvtransfer.messages import Address, Ask, Loan
 from kvtransfer.receiver import Receiver
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Group
+from workers.scheduling.group import Group, KVSource
 from workers.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -17,12 +18,19 @@ logger = logging.getLogger(__name__)
 MAX_REFUSALS = 3
 
 
+class Arrival(Protocol):
+    """A transfer that a group is waiting for."""
+
+    transfer: str
+    expected: dict[PoolId, int]  # blocks that it will want, and does not yet hold
+
+
 class Inbound:
     def __init__(self, name: str, layout: Layout, scheduler: Scheduler, receiver: Receiver) -> None:
         self.layout = layout
         self.scheduler = scheduler
         self.receiver = receiver
-        self.landings: dict[Group, Landing] = {}
+        self.landings: dict[Group, Arrival] = {}
         self.transfer_ids = (f"{name}/{number}" for number in count())
 
     def can_expect(self, demand: dict[PoolId, int]) -> bool:
@@ -34,14 +42,27 @@ class Inbound:
             total.update(landing.expected)
         return self.scheduler.has_room(total)
 
+    def requeue(self, group: Group, source: KVSource | None) -> None:
+        del self.landings[group]
+        group.source = source
+        self.scheduler.add(group)
+
+    def abandon(self, group: Group) -> None:
+        if landing := self.landings.pop(group, None):
+            self.receiver.cancel(landing.transfer)
+
 
 class PeerSource:
     """The `KVSource` of a group that the router has given a prefill worker."""
 
-    def __init__(self, inbound: Inbound, sender: Address) -> None:
+    def __init__(self, inbound: Inbound, sender: Address, loan: Loan | None) -> None:
         self.sender = sender
         self.refusals = 0
         self._inbound = inbound
+        self._loan = loan
+
+    def reach(self, group: Group) -> int:
+        return len(group.lead.tokens) - 1
 
     def fetch(self, group: Group) -> bool:
         inbound = self._inbound
@@ -49,13 +70,13 @@ class PeerSource:
         if not inbound.can_expect(demand):
             return False
         landing = inbound.landings[group] = Landing(inbound, self, group, demand)
-        ask = Ask(landing.transfer, inbound.layout, list(group.lead.tokens), group.lead.salt)
+        lead = group.lead
+        ask = Ask(landing.transfer, inbound.layout, list(lead.tokens), lead.salt, self._loan)
         inbound.receiver.ask(self.sender, ask, landing)
         return True
 
     def abandon(self, group: Group) -> None:
-        if landing := self._inbound.landings.pop(group, None):
-            self._inbound.receiver.cancel(landing.transfer)
+        self._inbound.abandon(group)
 
 
 class Landing:
@@ -65,7 +86,7 @@ class Landing:
         self, inbound: Inbound, source: PeerSource, group: Group, expected: dict[PoolId, int]
     ) -> None:
         self.transfer = next(inbound.transfer_ids)
-        self.expected = expected  # blocks that it will want, and does not yet hold
+        self.expected = expected
         self._inbound = inbound
         self._scheduler = inbound.scheduler
         self._source = source
@@ -103,6 +124,6 @@ class Landing:
             table.release()
 
     def _requeue(self, ask_again: bool) -> None:
-        del self._inbound.landings[self._group]
-        self._group.source = self._source if ask_again else None
-        self._scheduler.add(self._group)
+        self._inbound.requeue(
+            self._group, self._source if ask_again else self._scheduler.own_source
+        )

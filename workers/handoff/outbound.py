@@ -1,25 +1,27 @@
 """Prefilling for another worker."""
 
-from kvtransfer.layout import Layout
-from kvtransfer.messages import Address, Ask, Cancel, Grant, ToSender
+from kvtransfer.messages import Address, Ask, Borrow, Cancel, Grant, ToSender
 from kvtransfer.sender import Sender
 from kvtransfer.transport import WriteEnded
 from workers.cache.geometry import Footprint, blocks_for
+from workers.handoff.inbound import Inbound
+from workers.handoff.lending import Lender
+from workers.handoff.warming import source_for
 from workers.scheduling.group import Group, Sequence
-from workers.scheduling.scheduler import Scheduler
 
 
 class Outbound:
-    def __init__(self, layout: Layout, scheduler: Scheduler, sender: Sender) -> None:
+    def __init__(self, inbound: Inbound, sender: Sender, lender: Lender) -> None:
         self.sender = sender
         self.prefills: dict[str, RemotePrefill] = {}
         self.draining = False
-        self._layout = layout
-        self._scheduler = scheduler
+        self._inbound = inbound
+        self._scheduler = inbound.scheduler
+        self._lender = lender
 
     def on_message(self, receiver: Address, message: ToSender) -> None:
         match message:
-            case Ask():
+            case Ask() | Borrow():
                 self._on_ask(receiver, message)
             case Grant():
                 self.sender.on_grant(message)
@@ -52,18 +54,25 @@ class Outbound:
             prefill.finish()
             self._scheduler.reap(prefill)
 
-    def _on_ask(self, receiver: Address, ask: Ask) -> None:
+    def _on_ask(self, receiver: Address, ask: Ask | Borrow) -> None:
         self.sender.open(ask.transfer, receiver)
-        prefill = RemotePrefill(self._scheduler.next_arrival(), ask, self)
         if self.draining:
             self.stop(ask.transfer, "the sender is draining")
-        elif mismatch := self._layout.mismatch(ask.layout):
+        elif mismatch := self._inbound.layout.mismatch(ask.layout):
             self.stop(ask.transfer, f"the workers do not match: {mismatch}")
-        elif not self._scheduler.capacity.fits(prefill.footprint()):
-            self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")
+        elif isinstance(ask, Borrow):
+            self._lender.lend(ask)
         else:
+            self._prefill(ask)
+
+    def _prefill(self, ask: Ask) -> None:
+        prefill = RemotePrefill(self._scheduler.next_arrival(), ask, self)
+        if self._scheduler.capacity.fits(prefill.footprint()):
             self.prefills[ask.transfer] = prefill
+            prefill.source = source_for(prefill, self._inbound, ask.loan)
             self._scheduler.add(prefill)
+        else:
+            self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")
 
 
 class RemotePrefill(Group):

@@ -50,8 +50,14 @@ class Sequence:
 class KVSource(Protocol):
     """Gets a group's first KV from somewhere other than this worker's forward pass."""
 
+    def reach(self, group: "Group") -> int:
+        """How many of the group's tokens it expects to supply."""
+
     def fetch(self, group: "Group") -> bool:
-        """Take the group, to give it back by `Scheduler.start` or `add`. False is "not yet"."""
+        """Take the group, to give it back by `Scheduler.start` or `add`.
+
+        False is "not yet", or else it has cleared `group.source`, having nothing to give.
+        """
 
     def abandon(self, group: "Group") -> None:
         """The group has ended. It may or may not have been taken."""
@@ -65,6 +71,7 @@ class Group(ABC):
         self.sequences = [lead]
         self.source: KVSource | None = None
         self.cached_tokens = len(lead.tokens) - 1
+        self.head_start = 0  # while it waits: the tokens that it should not have to compute
 
     @property
     def lead(self) -> Sequence:

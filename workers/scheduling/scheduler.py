@@ -9,9 +9,9 @@ from kvtransfer.layout import PoolId
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Group
+from workers.scheduling.group import Group, KVSource
 from workers.scheduling.plan import Plan
-from workers.scheduling.step import Step, StepResult
+from workers.scheduling.step import Chunk, Step, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
 _arrival = attrgetter("arrival")
@@ -23,12 +23,15 @@ class Scheduler:
         self.pools = {id: BlockPool(id, blocks) for id, blocks in capacity.blocks.items()}
         self.waiting: list[Group] = []  # both in order of arrival
         self.running: list[Group] = []
+        self.own_source: KVSource | None = None  # needs no peer, so it serves any group
         self._in_flight: deque[Plan] = deque()
         self.next_arrival = count().__next__
         self.prefilled_tokens = 0
         self.preemptions = 0
 
     def add(self, group: Group) -> None:
+        source = group.source
+        group.head_start = source.reach(group) if source else self.hits(group)[TARGET]
         insort(self.waiting, group, key=_arrival)
 
     def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
@@ -65,8 +68,8 @@ class Scheduler:
         self._in_flight.append(plan)
         return plan.launch()
 
-    def apply(self, result: StepResult) -> None:
-        """Take the result of the oldest step in flight."""
+    def apply(self, result: StepResult) -> list[Chunk]:
+        """Take the result of the oldest step in flight, and return its chunks."""
         plan = self._in_flight.popleft()
         draws = iter(result)
         for (group, sequence, table, end), chunk in zip(plan.work, plan.chunks, strict=True):
@@ -84,6 +87,7 @@ class Scheduler:
                 table.slide()
             if sequence.finished:
                 self.reap(group)
+        return plan.chunks
 
     def new_tables(self) -> dict[str, BlockTable]:
         size, pools = self.capacity.block_size, self.pools.values()
@@ -119,6 +123,12 @@ class Scheduler:
         limit = len(group.lead.tokens) - 1
         return {model: table.find_hit(hashes, limit) for model, table in self.new_tables().items()}
 
+    def backlog(self) -> list[tuple[int, int]]:
+        """The spans of prompts that are still to be computed here."""
+        spans = [(group.head_start, len(group.lead.tokens) - 1) for group in self.waiting]
+        leads = (group.lead for group in self.running if _is_prefilling(group))
+        return spans + [(lead.tables[TARGET].computed, len(lead.tokens) - 1) for lead in leads]
+
     def _plan_running(self) -> Plan | None:
         plan = Plan(self.capacity)
         # Streams go first, so that a long prompt never leaves them without budget.
@@ -130,27 +140,30 @@ class Scheduler:
         for sequence in group.sequences:
             sequence.release()
         group.on_preempt()
-        self.add(group)
+        group.source = self.own_source
+        if not group.finished:
+            self.add(group)
         self.reap(group)
 
     def _admit(self, plan: Plan) -> None:
+        """Nothing overtakes a group that lacks room, or a large request could wait for ever."""
         sources_busy = False
         for group in list(self.waiting):
-            if group.source and sources_busy:
-                continue
-            if not group.source and (plan.full or self._prefix_is_on_its_way(group)):
+            if group.source and not sources_busy:
+                if not self.has_room(self.demand(group)):
+                    return
+                if group.source.fetch(group):
+                    self.waiting.remove(group)
+                    continue
+                sources_busy = group.source is not None
+            if group.source or plan.full or self._prefix_is_on_its_way(group):
                 continue
             if not self.has_room(self.demand(group)):
-                return  # nothing overtakes it, or a large request could wait for ever
-            if group.source is None:
-                self.waiting.remove(group)
-                self._start_from_cache(group)
-                has_blocks = plan.add(group)
-                assert has_blocks
-            elif group.source.fetch(group):
-                self.waiting.remove(group)
-            else:
-                sources_busy = True
+                return
+            self.waiting.remove(group)
+            self._start_from_cache(group)
+            has_blocks = plan.add(group)
+            assert has_blocks
 
     def _start_from_cache(self, group: Group) -> None:
         hashes = group.lead.current_hashes(self.capacity.block_size)

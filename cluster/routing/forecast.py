@@ -1,0 +1,134 @@
+"""How long one request would take on each worker, apart from that worker's load."""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import NamedTuple
+
+from cluster.routing.index import CacheIndex
+from cluster.routing.profiles import Profile
+from cluster.routing.view import WorkerView
+from kvtransfer.messages import Loan
+from workers.cache.geometry import Footprint
+from workers.cache.hashing import block_hashes
+from workers.pace import attention_pairs, predict_s
+from workers.request import Request, generation_footprint
+
+LENDER_TURNS = 2  # a lender reads the question, and then the grant, only between its steps
+
+
+class Job(NamedTuple):
+    """What the router must know of a request."""
+
+    prompt_tokens: int
+    hashes: Callable[[int], list[bytes]]  # for a block size
+    max_tokens: int
+    n: int = 1
+
+    @staticmethod
+    def of(request: Request) -> "Job":
+        hashes = cache(lambda size: block_hashes(request.prompt, request.salt, size))
+        return Job(len(request.prompt), hashes, request.max_tokens, request.n)
+
+    @property
+    def footprint(self) -> Footprint:
+        return generation_footprint(self.prompt_tokens, self.max_tokens, self.n)
+
+
+class Estimate(NamedTuple):
+    """For the workers of one profile that have the same hits."""
+
+    hit: int  # in their own tiers
+    loan: Loan | None  # if that is quicker
+    prefill_s: float  # until the first token, with the loan or the restore
+    stall_s: float  # what that would add to each running stream
+
+
+class Outlook(NamedTuple):
+    """For the workers of one profile, whatever they have cached."""
+
+    step_s: float
+    answer_s: float  # alone
+    per_stream_s: float  # what it and one other stream would add to each other
+    blocks: int
+
+
+class Forecast:
+    def __init__(
+        self, job: Job, index: CacheIndex, workers: Collection[WorkerView], answer_tokens: float
+    ) -> None:
+        self.job = job
+        self._answer_tokens = min(job.max_tokens, answer_tokens)
+        self._hits = index.hits(job.hashes, job.prompt_tokens - 1)
+        self.longest_hit = max(self._hits, default=0)
+        self.lender = self._choose_lender(workers)
+        self._estimates: dict[tuple[Profile, int, int], Estimate] = {}
+        self._outlooks: dict[Profile, Outlook] = {}
+
+    def estimate(self, worker: WorkerView) -> Estimate:
+        key = worker.profile, self._hits[2 * worker.slot], self._hits[2 * worker.slot + 1]
+        return self._estimates.get(key) or self._estimates.setdefault(key, self._estimate(*key))
+
+    def outlook(self, worker: WorkerView) -> Outlook:
+        profile = worker.profile
+        return self._outlooks.get(profile) or self._outlooks.setdefault(
+            profile, self._outlook(profile)
+        )
+
+    def handoff_s(self, prefill: WorkerView, decode_hit: int) -> float:
+        """The writes that outlast the prefill. Each chunk is written while the next is computed."""
+        profile, estimate = prefill.profile, self.estimate(prefill)
+        tokens = self.job.prompt_tokens
+        computed = tokens - (estimate.loan.tokens if estimate.loan else estimate.hit)
+        chunks = -(-computed // profile.batch_tokens)
+        writes_s = predict_s(profile.pace.link, chunks, profile.kv_bytes(tokens - decode_hit))
+        return max(writes_s / chunks, writes_s - estimate.stall_s * (1 - 1 / chunks))
+
+    def _choose_lender(self, workers: Collection[WorkerView]) -> WorkerView | None:
+        hits, longest = self._hits, self.longest_hit
+        for tier in (0, 1) if longest else ():
+            holders = [w for w in workers if hits[2 * w.slot + tier] == longest and w.ready]
+            if holders:
+                return min(holders, key=lambda worker: worker.reported.turn_s)
+        return None
+
+    def _estimate(self, profile: Profile, on_device: int, in_any_tier: int) -> Estimate:
+        hit = max(on_device, in_any_tier)
+        moving_s, loan = _restore_s(profile, hit - on_device), None
+        compute_s, stall_s = self._compute_s(profile, hit)
+        lender = self.lender
+        if lender and hit < self.longest_hit and lender.profile.geometry == profile.geometry:
+            loan_s = self._loan_s(lender, on_device)
+            rest_s = self._compute_s(profile, self.longest_hit)
+            if loan_s + rest_s[0] < moving_s + compute_s:
+                moving_s, loan = loan_s, Loan(lender.address, self.longest_hit)
+                compute_s, stall_s = rest_s
+        return Estimate(hit, loan, moving_s + compute_s, stall_s)
+
+    def _compute_s(self, profile: Profile, hit: int) -> tuple[float, float]:
+        """In all, and without the fixed cost of the steps, which streams pay in any case."""
+        end = self.job.prompt_tokens
+        tokens, pairs = end - hit, attention_pairs(hit, end)
+        return profile.prefill_s(tokens, pairs), predict_s(profile.pace.prefill, 0, tokens, pairs)
+
+    def _loan_s(self, lender: WorkerView, borrower_hit: int) -> float:
+        profile, tokens = lender.profile, self.longest_hit
+        write_s = predict_s(profile.pace.link, 1, profile.kv_bytes(tokens - borrower_hit))
+        restore_s = _restore_s(profile, tokens - self._hits[2 * lender.slot])
+        return LENDER_TURNS * lender.reported.turn_s + restore_s + write_s
+
+    def _outlook(self, profile: Profile) -> Outlook:
+        job, tokens = self.job, self._answer_tokens
+        fixed_s, sequence_s = profile.pace.decode
+        # A step may seem to cost the same for any batch, but the batch has a limit.
+        sequence_s = max(sequence_s, fixed_s / profile.sequences)
+        step_s = fixed_s + job.n * sequence_s
+        block_size, pools = profile.geometry
+        footprint = generation_footprint(job.prompt_tokens, round(tokens), job.n)
+        blocks = max(
+            footprint.peak_blocks(p.window, block_size, profile.batch_tokens) for p in pools
+        )
+        return Outlook(step_s, tokens * step_s, tokens * (1 + job.n) * sequence_s, blocks)
+
+
+def _restore_s(profile: Profile, tokens: int) -> float:
+    return predict_s(profile.pace.restore, 1, profile.kv_bytes(tokens)) if tokens else 0.0

@@ -1,0 +1,78 @@
+"""One worker's load as the router sees it: its reports, and our placements since."""
+
+from cluster.routing.profiles import Profile
+from workers.cache.capacity import TARGET
+from workers.pace import Pace
+from workers.protocol import Load, Role, WorkerInfo
+
+
+class WorkerView:
+    """The figures that each decision reads are plain attributes, kept up to date on each change."""
+
+    profile: Profile
+
+    def __init__(self, info: WorkerInfo, slot: int) -> None:
+        self.info = info
+        self.address = info.address
+        self.slot = slot
+        self.blocks = min(n for pool, n in info.capacity.blocks.items() if pool.model == TARGET)
+        self.fewest_blocks = min(info.capacity.blocks.values())
+        self.connected = False
+        self.reported = Load()
+        self.pace = Pace()
+        self.recent_work_s = 0.0
+        # Our own placements count at once, so that a burst spreads before any report of it.
+        self._prefills: dict[object, float] = {}
+        self._prefills_s = 0.0
+        self._head_started_s = 0.0
+        self._own_sequences = self._own_blocks = 0
+        # What the last report showed beyond our own placements.
+        self._foreign_s, self._foreign_sequences = 0.0, 0
+        self._refresh()
+
+    def queued_s(self, now_s: float) -> float:
+        return max(self.busy_until_s - now_s, self.least_queued_s)
+
+    def on_load(self, load: Load) -> None:
+        self.reported = load
+        queued_s = load.queued_tokens and self.profile.prefill_s(
+            load.queued_tokens, load.queued_pairs
+        )
+        self._foreign_s = max(0.0, queued_s - self._prefills_s)
+        self._foreign_sequences = max(0, load.sequences - self._own_sequences)
+        self._refresh()
+
+    def set_connected(self, connected: bool) -> None:
+        self.connected = connected
+        self._refresh()
+
+    def add_prefill(self, key: object, seconds: float, now_s: float) -> None:
+        if not self._prefills:
+            self._head_started_s = now_s
+        self._prefills[key] = seconds
+        self._prefills_s += seconds
+        self.recent_work_s += seconds
+        self._refresh()
+
+    def end_prefill(self, key: object, now_s: float) -> None:
+        if key is next(iter(self._prefills)):
+            self._head_started_s = now_s
+        seconds = self._prefills.pop(key)
+        self._prefills_s = self._prefills_s - seconds if self._prefills else 0.0
+        self._refresh()
+
+    def add_streams(self, sequences: int, blocks: int) -> None:
+        """`blocks` are those that it may not yet hold. Negative counts take them away again."""
+        self._own_sequences += sequences
+        self._own_blocks += blocks
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self.role: Role = self.reported.role or self.info.role
+        self.ready = self.connected and not self.reported.draining
+        self.sequences = self._foreign_sequences + self._own_sequences
+        self.free_blocks = self.blocks - self.reported.used_blocks - self._own_blocks
+        # The first prefill is taken to be under way, and the rest to wait until it is seen to end.
+        queued_s = self._foreign_s + self._prefills_s
+        self.least_queued_s = queued_s - next(iter(self._prefills.values()), 0.0)
+        self.busy_until_s = self._head_started_s + queued_s

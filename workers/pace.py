@@ -1,0 +1,96 @@
+"""How fast a worker is, learned from its own work."""
+
+from operator import mul
+from typing import NamedTuple
+
+from workers.scheduling.step import Chunk
+
+PUBLISH_EVERY_S = 0.5
+# A worker that seems slow gets no work that could show otherwise, so old measurements lapse.
+LAPSE_S = 300.0
+SWEEPS = 50
+
+Line = tuple[float, ...]  # seconds for one unit of each term
+
+
+class Pace(NamedTuple):
+    """A line is empty until it has been measured."""
+
+    prefill: Line = ()  # a step, a token, and a pair of tokens of which one attends to the other
+    decode: Line = ()  # a step, and a sequence in it
+    link: Line = ()  # a write to a peer, and a byte
+    restore: Line = ()  # a copy from host memory, and a byte
+
+
+def predict_s(line: Line, *terms: float) -> float:
+    return float(sum(map(mul, line, terms)))
+
+
+def attention_pairs(start: int, end: int) -> int:
+    return (end * end - start * start) // 2
+
+
+class Fit:
+    """Least squares with no negative coefficient, over about the last `memory` samples."""
+
+    def __init__(self, terms: int, memory: int) -> None:
+        self.has_news = False
+        self._terms = terms
+        self._decay = 1 - 1 / memory
+        self._measured_s = 0.0
+        self._sums: list[list[float]]  # of each term times each term, and times the seconds
+        self._forget()
+
+    def add(self, seconds: float, *terms: float) -> None:
+        # Weighted so that the error is relative, and one stall cannot drag the line far.
+        weight, sample = 1 / max(seconds, 1e-6), (*terms, seconds)
+        self._sums = [
+            [total * self._decay + weight * term * x for total, x in zip(row, sample, strict=True)]
+            for row, term in zip(self._sums, terms, strict=True)
+        ]
+        self.has_news = True
+
+    def line(self, now_s: float) -> Line:
+        if self.has_news:
+            self.has_news, self._measured_s = False, now_s
+            self._solve()
+        elif now_s - self._measured_s > LAPSE_S:
+            self._forget()
+        return self._line
+
+    def _forget(self) -> None:
+        self._sums = [[0.0] * (self._terms + 1) for _ in range(self._terms)]
+        self._line: Line = ()
+
+    def _solve(self) -> None:
+        """What the samples cannot tell apart goes to the first term, which is the fixed cost.
+
+        That errs towards speed for larger work, which then comes and corrects it.
+        """
+        line = list(self._line) or [0.0] * self._terms
+        for i, row in list(enumerate(self._sums)) * SWEEPS:
+            if row[i]:
+                line[i] = max(0.0, line[i] + (row[-1] - sum(map(mul, line, row))) / row[i])
+        self._line = tuple(line)
+
+
+class PaceMeter:
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self.prefill = Fit(3, memory=200)
+        self.decode = Fit(2, memory=2000)
+        self.link = Fit(2, memory=50)
+        self.restore = Fit(2, memory=50)
+        self._published_s = float("-inf")
+
+    def on_step(self, chunks: list[Chunk], seconds: float) -> None:
+        if prompts := [(c.start, c.end) for c in chunks if c.end - c.start > 1]:
+            tokens = len(chunks) + sum(end - start - 1 for start, end in prompts)
+            self.prefill.add(seconds, 1, tokens, sum(attention_pairs(*span) for span in prompts))
+        elif chunks:
+            self.decode.add(seconds, 1, len(chunks))
+
+    def on_tick(self, now_s: float) -> None:
+        if now_s - self._published_s >= PUBLISH_EVERY_S:
+            fits = self.prefill, self.decode, self.link, self.restore
+            self.pace, self._published_s = Pace(*(fit.line(now_s) for fit in fits)), now_s
