@@ -32,10 +32,16 @@ class Assembly:
     host_pools: dict[PoolId, torch.Tensor]
 
     def regions(self) -> dict[PoolId, Region]:
-        return {
-            id: Region(pool.data_ptr(), len(pool), pool[0].nbytes, pool.device.index)
-            for id, pool in self.runner.store.pools.items()
-        }
+        return {id: region_of(pool) for id, pool in self.runner.store.pools.items()}
+
+
+def region_of(pool: torch.Tensor) -> Region:
+    return Region(pool.data_ptr(), len(pool), pool[0].nbytes, pool.device.index)
+
+
+def cuda_major(device: torch.device) -> int:
+    """NIXL has a build for each CUDA. The one for 12 serves host memory too."""
+    return int(str(torch.version.cuda).partition(".")[0]) if device.type == "cuda" else 12
 
 
 @torch.inference_mode()

@@ -9,13 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport
 from kvtransfer.processes import is_live_neighbour, own_process
 from kvtransfer.transport import Transport
-from workers.assembly import Assembly
+from workers.assembly import Assembly, cuda_major
 from workers.core import Host, WorkerCore
 from workers.host_memory import HostMemory
 from workers.links import Disconnected
@@ -45,7 +43,7 @@ class Engine:
             name,
             assembly.regions(),
             report=lambda event: self._events.put(partial(self.core.on_transport, event)),
-            cuda_major=_cuda_major(backend.device),
+            cuda_major=cuda_major(backend.device),
         )
         here = Host(self.transport.memory, own_process(), is_live_neighbour)
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
@@ -89,8 +87,12 @@ class Engine:
             if self.core.drained:  # only after a tick, which sends the last words
                 return
             if not busy:
-                with contextlib.suppress(queue.Empty):
-                    self._events.get(timeout=IDLE_TICK_S)()
+                self.wait()
+
+    def wait(self) -> None:
+        """Sleep until there is news, or it is time to look at the deadlines."""
+        with contextlib.suppress(queue.Empty):
+            self._events.get(timeout=IDLE_TICK_S)()
 
     def tick(self) -> bool:
         """Launch a step, then digest the one before. False if there was neither."""
@@ -144,8 +146,3 @@ class Engine:
             self.transport.write(write)
         for to, message in outbox.messages:
             self._mailbox.send(to, message)
-
-
-def _cuda_major(device: torch.device) -> int:
-    """NIXL has a build for each CUDA. The one for 12 serves host memory too."""
-    return int(str(torch.version.cuda).partition(".")[0]) if device.type == "cuda" else 12
