@@ -34,6 +34,15 @@ class Job(NamedTuple):
         return generation_footprint(self.prompt_tokens, self.max_tokens, self.n)
 
 
+class Outlook(NamedTuple):
+    """Its decoding, on the workers of one profile."""
+
+    step_s: float
+    answer_s: float  # alone
+    per_stream_s: float  # what it and one other stream would add to each other
+    blocks: int
+
+
 class Estimate(NamedTuple):
     """For the workers of one profile that have the same hits."""
 
@@ -41,15 +50,7 @@ class Estimate(NamedTuple):
     loan: Loan | None  # if that is quicker
     prefill_s: float  # until the first token, with the loan or the restore
     stall_s: float  # what that would add to each running stream
-
-
-class Outlook(NamedTuple):
-    """For the workers of one profile, whatever they have cached."""
-
-    step_s: float
-    answer_s: float  # alone
-    per_stream_s: float  # what it and one other stream would add to each other
-    blocks: int
+    outlook: Outlook
 
 
 class Forecast:
@@ -61,22 +62,14 @@ class Forecast:
         self._hits = index.hits(job.hashes, job.prompt_tokens - 1)
         self.longest_hit = max(self._hits, default=0)
         self.lender = self._choose_lender(workers)
-        self._estimates: dict[tuple[Profile, int, int], Estimate] = {}
         self._outlooks: dict[Profile, Outlook] = {}
 
-    def estimate(self, worker: WorkerView) -> Estimate:
-        key = worker.profile, self._hits[2 * worker.slot], self._hits[2 * worker.slot + 1]
-        return self._estimates.get(key) or self._estimates.setdefault(key, self._estimate(*key))
+    def estimates(self, workers: list[WorkerView]) -> list[Estimate]:
+        estimate, hits = cache(self._estimate), self._hits
+        return [estimate(w.profile, hits[2 * w.slot], hits[2 * w.slot + 1]) for w in workers]
 
-    def outlook(self, worker: WorkerView) -> Outlook:
-        profile = worker.profile
-        return self._outlooks.get(profile) or self._outlooks.setdefault(
-            profile, self._outlook(profile)
-        )
-
-    def handoff_s(self, prefill: WorkerView, decode_hit: int) -> float:
+    def handoff_s(self, profile: Profile, estimate: Estimate, decode_hit: int) -> float:
         """The writes that outlast the prefill. Each chunk is written while the next is computed."""
-        profile, estimate = prefill.profile, self.estimate(prefill)
         tokens = self.job.prompt_tokens
         computed = tokens - (estimate.loan.tokens if estimate.loan else estimate.hit)
         chunks = -(-computed // profile.batch_tokens)
@@ -102,7 +95,9 @@ class Forecast:
             if loan_s + rest_s[0] < moving_s + compute_s:
                 moving_s, loan = loan_s, Loan(lender.address, self.longest_hit)
                 compute_s, stall_s = rest_s
-        return Estimate(hit, loan, moving_s + compute_s, stall_s)
+        if profile not in self._outlooks:
+            self._outlooks[profile] = self._outlook(profile)
+        return Estimate(hit, loan, moving_s + compute_s, stall_s, self._outlooks[profile])
 
     def _compute_s(self, profile: Profile, hit: int) -> tuple[float, float]:
         """In all, and without the fixed cost of the steps, which streams pay in any case."""

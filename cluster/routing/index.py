@@ -13,6 +13,10 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.geometry import longest_hits
 from workers.protocol import CacheEvents
 
+# Each look-up misses the processor's caches. A prefix outlasts its continuation, so gaps are rare,
+# and a long prompt is first looked up at intervals.
+MAX_PROBES = 128
+
 # Workers can share KV only within one, though an update may run two side by side.
 Geometry = tuple[int, tuple[PoolId, ...]]
 
@@ -79,7 +83,8 @@ class CacheIndex:
         hits = [0] * (2 * self._slots)
         for (block_size, pools), workers in self._bits.items():
             holders = {pool: self.holders[pool].__getitem__ for pool in pools}
-            found = longest_hits(hashes(block_size), limit, holders, block_size, workers)
+            stride = limit // block_size // MAX_PROBES + 1
+            found = longest_hits(hashes(block_size), limit, holders, block_size, workers, stride)
             found.pop(0, None)
             for tokens, bits in found.items():
                 while bits:

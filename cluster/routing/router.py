@@ -3,9 +3,10 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from cluster.config import Disaggregate
-from cluster.routing.forecast import Forecast, Job
+from cluster.routing.forecast import Estimate, Forecast, Job
 from cluster.routing.index import CacheIndex
 from cluster.routing.profiles import Profiler
 from cluster.routing.view import WorkerView
@@ -30,6 +31,11 @@ class Route:
     sequences: int
     blocks: int
     is_prefilled: bool = False
+
+
+class _Choice(NamedTuple):
+    worker: WorkerView
+    estimate: Estimate
 
 
 class Router:
@@ -108,19 +114,16 @@ class Router:
         prefill = None
         if may_split and self._disaggregate != "never":
             prefill = self._choose_prefiller(forecast, uses)
-        costs_s, splits = self._decode_costs(forecast, decoders, prefill)
-        chosen = _choose(decoders, costs_s, forecast, uses)
-        decode, outlook = decoders[chosen], forecast.outlook(decoders[chosen])
-        decode.recent_work_s += outlook.per_stream_s
-        return self._book(
-            forecast, decode, prefill if splits[chosen] else None, job.n, outlook.blocks
-        )
+        estimates = forecast.estimates(decoders)
+        costs_s, splits = self._decode_costs(forecast, decoders, estimates, prefill)
+        chosen = _choose(decoders, estimates, costs_s, uses)
+        decode = _Choice(decoders[chosen], estimates[chosen])
+        return self._book(decode, prefill if splits[chosen] else None, job.n)
 
     def place_prefill(self, job: Job) -> Route | None:
         """For a request that ends with its prompt, on the prefill worker itself."""
-        forecast, uses = self._forecast(job)
-        worker = self._choose_prefiller(forecast, uses)
-        return self._book(forecast, worker, None, 0, 0) if worker else None
+        choice = self._choose_prefiller(*self._forecast(job))
+        return self._book(choice, None, sequences=0) if choice else None
 
     def _calibrate(self) -> None:
         workers = self.workers.values()
@@ -141,54 +144,65 @@ class Router:
             self._prefix_uses.popitem(last=False)
         return forecast, uses
 
-    def _choose_prefiller(self, forecast: Forecast, uses: int) -> WorkerView | None:
+    def _choose_prefiller(self, forecast: Forecast, uses: int) -> _Choice | None:
         workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
-        costs_s = [w.queued_s(self._now_s) + forecast.estimate(w).prefill_s for w in workers]
-        return workers[_choose(workers, costs_s, forecast, uses)] if workers else None
+        if not workers:
+            return None
+        estimates, now_s = forecast.estimates(workers), self._now_s
+        costs_s = [w.queued_s(now_s) + e.prefill_s for w, e in zip(workers, estimates, strict=True)]
+        chosen = _choose(workers, estimates, costs_s, uses)
+        return _Choice(workers[chosen], estimates[chosen])
 
     def _decode_costs(
-        self, forecast: Forecast, decoders: list[WorkerView], prefill: WorkerView | None
+        self,
+        forecast: Forecast,
+        decoders: list[WorkerView],
+        estimates: list[Estimate],
+        prefill: _Choice | None,
     ) -> tuple[list[float], list[bool]]:
         """For each, the cost in seconds, and whether that is with the prefill worker."""
         now_s, costs_s, splits = self._now_s, [], []
+        split_up_to = self._must_split_up_to(forecast.job, prefill.worker) if prefill else -1
 
         @cache
         def remote_s(decode_hit: int) -> float:
-            assert prefill
-            own_s = forecast.estimate(prefill).prefill_s + forecast.handoff_s(prefill, decode_hit)
-            return prefill.queued_s(now_s) + own_s
+            if prefill is None:
+                return float("inf")
+            worker, estimate = prefill
+            handoff_s = forecast.handoff_s(worker.profile, estimate, decode_hit)
+            return worker.queued_s(now_s) + estimate.prefill_s + handoff_s
 
-        for worker in decoders:
-            hit, _, prefill_s, stall_s = forecast.estimate(worker)
-            step_s, answer_s, per_stream_s, blocks = forecast.outlook(worker)
+        for worker, (hit, _, prefill_s, stall_s, outlook) in zip(decoders, estimates, strict=True):
+            step_s, answer_s, per_stream_s, blocks = outlook
             streams = worker.sequences
-            cost_s, split = prefill_s + stall_s * streams, False
-            if prefill:
-                # A near tie is split, since streams that come later would be stalled too.
-                split_s = remote_s(hit) + step_s
-                split = split_s < cost_s + NEAR_TIE * prefill_s or self._disaggregate == "always"
-                cost_s = split_s if split else cost_s
-            cost_s += worker.queued_s(now_s) + answer_s + per_stream_s * streams
+            local_s, split_s = prefill_s + stall_s * streams, remote_s(hit) + step_s
+            # A near tie is split, since streams that come later would be stalled too.
+            split = split_s < local_s + NEAR_TIE * prefill_s or hit <= split_up_to
+            cost_s = worker.queued_s(now_s) + answer_s + per_stream_s * streams
             if blocks > worker.free_blocks or streams >= worker.profile.sequences:
-                cost_s += (answer_s + per_stream_s * streams / 2) * _share_to_wait_for(
-                    worker, blocks
-                )
-            costs_s.append(cost_s)
+                lifetime_s = answer_s + per_stream_s * streams / 2
+                cost_s += lifetime_s * _share_to_wait_for(worker, blocks)
+            costs_s.append(cost_s + (split_s if split else local_s))
             splits.append(split)
         return costs_s, splits
 
-    def _book(
-        self,
-        forecast: Forecast,
-        decode: WorkerView,
-        prefill: WorkerView | None,
-        sequences: int,
-        blocks: int,
-    ) -> Route:
-        estimate = forecast.estimate(prefill or decode)
-        route = Route(decode, prefill, estimate.loan, sequences, blocks)
-        (prefill or decode).add_prefill(route, estimate.prefill_s, self._now_s)
-        decode.add_streams(sequences, blocks)
+    def _must_split_up_to(self, job: Job, prefill: WorkerView) -> int:
+        """The longest hit on a decode worker with which the job is split at any cost."""
+        if self._disaggregate == "always":
+            return job.prompt_tokens
+        # A link is measured only by use, so an idle one that has no figure is tried.
+        is_untried = not (prefill.pace.link or prefill.queued_s(self._now_s))
+        return job.prompt_tokens - 2 - prefill.profile.geometry[0] if is_untried else -1
+
+    def _book(self, decode: _Choice, prefill: _Choice | None, sequences: int) -> Route:
+        (prefiller, estimate), outlook = prefill or decode, decode.estimate.outlook
+        blocks = outlook.blocks if sequences else 0
+        route = Route(
+            decode.worker, prefiller if prefill else None, estimate.loan, sequences, blocks
+        )
+        prefiller.add_prefill(route, estimate.prefill_s, self._now_s)
+        decode.worker.add_streams(sequences, blocks)
+        decode.worker.recent_work_s += outlook.per_stream_s * sequences
         return route
 
 
@@ -202,7 +216,9 @@ def _share_to_wait_for(worker: WorkerView, blocks: int) -> float:
     )
 
 
-def _choose(workers: list[WorkerView], costs_s: list[float], forecast: Forecast, uses: int) -> int:
+def _choose(
+    workers: list[WorkerView], estimates: list[Estimate], costs_s: list[float], uses: int
+) -> int:
     """The index of the cheapest, or of the one with the least recent work among its near ties.
 
     A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix that
@@ -210,12 +226,12 @@ def _choose(workers: list[WorkerView], costs_s: list[float], forecast: Forecast,
     """
     best_s = min(costs_s)
     chosen = costs_s.index(best_s)
-    best = forecast.estimate(workers[chosen])
+    best = estimates[chosen]
     limit_s, least_work_s = best_s + NEAR_TIE * best.prefill_s, workers[chosen].recent_work_s
-    for i, (worker, cost_s) in enumerate(zip(workers, costs_s, strict=True)):
+    for i, worker in enumerate(workers):
         if worker.recent_work_s >= least_work_s:
             continue
-        estimate = forecast.estimate(worker)
+        estimate, cost_s = estimates[i], costs_s[i]
         if estimate.hit < best.hit:
             if not uses:
                 continue

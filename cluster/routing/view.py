@@ -31,7 +31,8 @@ class WorkerView:
         self._refresh()
 
     def queued_s(self, now_s: float) -> float:
-        return max(self.busy_until_s - now_s, self.least_queued_s)
+        left_s = self._busy_until_s - now_s
+        return left_s if left_s > self._least_queued_s else self._least_queued_s
 
     def on_load(self, load: Load) -> None:
         self.reported = load
@@ -74,5 +75,5 @@ class WorkerView:
         self.free_blocks = self.blocks - self.reported.used_blocks - self._own_blocks
         # The first prefill is taken to be under way, and the rest to wait until it is seen to end.
         queued_s = self._foreign_s + self._prefills_s
-        self.least_queued_s = queued_s - next(iter(self._prefills.values()), 0.0)
-        self.busy_until_s = self._head_started_s + queued_s
+        self._least_queued_s = queued_s - next(iter(self._prefills.values()), 0.0)
+        self._busy_until_s = self._head_started_s + queued_s

@@ -154,6 +154,13 @@ def test_auto_weighs_the_stall_against_the_wait(case, tokens, streams, queued_on
         assert bool(cluster.place(prompt_of(tokens)).prefill) == expected
 
 
+def test_auto_tries_a_link_that_has_not_been_measured():
+    cluster = split_cluster(1, 1, "auto")
+    assert [cluster.place(prompt_of(n)).prefill for n in (17, 18)] == [None, "p0"]
+    cluster.measure()
+    assert cluster.place(prompt_of(18)).prefill is None
+
+
 def test_auto_does_not_split_what_the_decode_worker_has_cached():
     cluster, prompt = split_cluster(1, 1, "auto"), prompt_of(3000)
     cluster.store("d0", prompt)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.comparisons import compare, mixed_traffic
+from tests.support.comparisons import compare, compare_restored_and_fetched, mixed_traffic
 from tests.support.models import prompt_of
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
@@ -24,6 +24,10 @@ def test_matches_transformers_across_the_split(make_rig, model, dtype):
     assert ("FlashInfer" in rig.d.info.kernels) == (dtype != "float32" and "odd" not in model)
     compare(rig)
     assert rig.d.status.kv_bytes_received > 0
+
+
+def test_restored_and_fetched_kv_matches_transformers(make_rig):
+    compare_restored_and_fetched(make_rig(device="cuda", kv_cache_tokens=512, host_cache_gib=0.01))
 
 
 def test_one_engine_under_preemption(make_rig):

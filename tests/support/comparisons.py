@@ -35,3 +35,19 @@ def compare(rig):
             (run.request.prompt, samples) for run in runs for samples in run.samples.values()
         ]
         assert_as_accurate_as_transformers(rig.model, choices, dtype)
+
+
+def compare_restored_and_fetched(rig):
+    """For a rig whose device pools are small, and whose host tier is not."""
+    prompts = [prompt_of(100, seed) for seed in range(8)]
+    for prompt in prompts:
+        rig.finish(rig.submit_on(rig.d, prompt, 1))
+        rig.until(lambda: rig.blocks_in_use() == 0)
+    assert rig.d.status.prefilled_tokens == 800
+    restored = rig.submit_on(rig.d, prompts[0])
+    rig.assert_same(restored)
+    fetched = rig.submit_on(rig.p, prompts[1], lender=rig.d)
+    rig.assert_same(fetched)
+    assert (restored.cached_tokens, fetched.cached_tokens) == (96, 96)
+    assert (rig.d.status.prefilled_tokens, rig.p.status.prefilled_tokens) == (804, 4)
+    rig.assert_clean()

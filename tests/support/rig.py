@@ -5,11 +5,13 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from itertools import count
+from unittest import mock
 
 import torch
 
 from cluster.dispatcher import Dispatcher, Failure
-from cluster.routing.router import Router
+from cluster.routing.router import Router, _Choice
+from kvtransfer.messages import Loan
 from tests.support.models import prompt_of
 from tests.support.reference import assert_same
 from workers.assembly import assemble
@@ -103,6 +105,20 @@ class Rig:
         self.dispatcher.submit(run.request, run)
         return run
 
+    def submit_on(self, decode, prompt, *arguments, prefill=None, lender=None, **options):
+        """On these engines, whatever the router would predict."""
+        router = self.dispatcher.router
+        views = [router.workers[engine.info.address] for engine in (decode, prefill) if engine]
+
+        def place(job, *_):
+            choices = [*map(_Choice, views, router._forecast(job)[0].estimates(views)), None]
+            route = router._book(*choices[:2], job.n)
+            route.loan = lender and Loan(lender.info.address, (len(prompt) - 1) // 16 * 16)
+            return route
+
+        with mock.patch.object(router, "place", place):
+            return self.submit(prompt, *arguments, **options)
+
     def tick(self):
         while not self._inbox.empty():
             self.dispatcher.on_message(*self._inbox.get())
@@ -141,7 +157,8 @@ class Rig:
         return run
 
     def blocks_in_use(self):
-        return sum(pool.held + pool.pinned for e in self.engines for pool in e.status.pools)
+        pools = (pool for e in self.engines for pool in e.status.pools + e.status.host_pools)
+        return sum(pool.held + pool.pinned for pool in pools)
 
     def assert_clean(self):
         """Nothing is held or pinned, and a request that needs nearly a whole pool succeeds."""

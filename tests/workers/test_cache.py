@@ -45,6 +45,14 @@ def test_a_hit_is_the_longest_prefix_that_holds_in_every_window(seed):
         assert longest_hits(hashes, limit, together, 4, 0b1111) == expected
 
 
+@pytest.mark.parametrize("stride", [1, 2, 5, 16, 100])
+def test_a_stride_changes_no_hit_on_a_prefix_without_gaps(stride):
+    hashes = [bytes([i]) for i in range(40)]
+    holders = {PoolId("m", None): lambda h: -1 << h[0] + 1}  # cache i has the first i blocks
+    expected = {4 * i: 1 << i for i in range(37)} | {4 * 37: 0b1111 << 37}
+    assert longest_hits(hashes, 150, holders, 4, (1 << 41) - 1, stride) == expected
+
+
 def holds(length, pools, hashes):
     return all(
         hashes[position // 4] in stored

@@ -93,8 +93,8 @@ def test_mismatched_pair_is_refused_before_kv_moves(
         base, prefill=edited_copy(tiny(base), tmp_path, **change) if edits_files else change
     )
     if field == "protocol_version":
-        outbound = rig.p.core._outbound
-        outbound._layout = msgspec.structs.replace(outbound._layout, protocol_version=0)
+        inbound = rig.p.core._inbound
+        inbound.layout = msgspec.structs.replace(inbound.layout, protocol_version=0)
     rig.same(prompt_of(50))
     assert f"{field} differs" in caplog.text
     assert rig.p.status.prefilled_tokens == rig.d.status.kv_bytes_received == 0

@@ -38,14 +38,27 @@ def longest_hit(
 
 
 def longest_hits(
-    hashes: list[bytes], limit: int, pools: Mapping[PoolId, Holders], block_size: int, caches: int
+    hashes: list[bytes],
+    limit: int,
+    pools: Mapping[PoolId, Holders],
+    block_size: int,
+    caches: int,
+    stride: int = 1,
 ) -> dict[int, int]:
-    """The same for many caches at once, each a bit. Maps each length to the caches that have it."""
+    """The same for many caches at once, each a bit. Maps each length to the caches that have it.
+
+    With a `stride`, a gap in full attention that is shorter than that may be overlooked.
+    """
     blocks = limit // block_size
     ends = {blocks: caches}
     for pool, holders in pools.items():
         if pool.window is None:  # a model has one at most
-            ends = _prefix_ends(map(holders, islice(hashes, blocks)), caches)
+            strides = _prefix_ends(map(holders, islice(hashes, stride - 1, blocks, stride)), caches)
+            ends = {}
+            for count, group in strides.items():
+                start = count * stride
+                rest = map(holders, hashes[start : min(start + stride, blocks)])
+                ends |= {start + more: part for more, part in _prefix_ends(rest, group).items()}
     windowed = [(pool.window, holders) for pool, holders in pools.items() if pool.window]
     hits = {}
     while ends:
