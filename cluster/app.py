@@ -46,7 +46,7 @@ def application(config: Config, launched_on: str | None = None) -> serve.Applica
             placement_group_bundles=[bundle],
             graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
             **common,
-        ).bind(worker, allotment, role)
+        ).bind(worker, allotment, role, config.adaptive_roles)
         for role, replicas in {"prefill": config.prefill, "decode": config.decode}.items()
         if replicas
     ]

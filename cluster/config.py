@@ -18,6 +18,15 @@ class Config(WorkerConfig):
     prefill: NonNegativeInt = Field(1, description="prefill workers; 0 is colocated serving")
     decode: PositiveInt = Field(1, description="decode workers")
     disaggregate: Disaggregate = Field("auto", description="when a prefill worker takes the prompt")
+    adaptive_roles: bool = Field(
+        False, description="move workers between roles to meet two targets"
+    )
+    ttft_target_s: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="for adaptive roles: time to first token"
+    )
+    tbt_target_s: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="for adaptive roles: time between tokens"
+    )
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="port to listen on")
     address: str | None = Field(None, description="join this Ray cluster, and embed none")
@@ -55,10 +64,25 @@ def parse_config(*layers: Mapping[Any, Any]) -> Config:
     if settings.get("model") is None:
         raise StartupError("no model: name one, as in `baton serve MODEL`, or set `model`")
     try:
-        return Config(**{key: value for key, value in settings.items() if value is not None})
+        config = Config(**{key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         raise StartupError(f"{first['loc'][0]} is {first['input']!r}: {first['msg']}") from error
+    _check_adaptive_roles(config)
+    return config
+
+
+def _check_adaptive_roles(config: Config) -> None:
+    targets = config.ttft_target_s, config.tbt_target_s
+    if not config.adaptive_roles:
+        if any(targets):
+            raise StartupError("ttft_target_s and tbt_target_s do nothing without adaptive_roles")
+    elif not all(targets):
+        raise StartupError("adaptive_roles needs both ttft_target_s and tbt_target_s")
+    elif config.prefill + config.decode < 2:
+        raise StartupError("adaptive_roles needs at least two workers")
+    elif config.disaggregate == "never":
+        raise StartupError("adaptive_roles would leave workers idle when disaggregate is never")
 
 
 def read_config_file(path: Path) -> Mapping[Any, Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from cluster.planner import Planner, Targets
 from cluster.routing.forecast import Job
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
@@ -25,6 +26,7 @@ from workers.protocol import (
     PeerLost,
     Rejected,
     Report,
+    SetRole,
     Subscribe,
     ToIngress,
     TrialBegan,
@@ -62,8 +64,11 @@ class _Stream:
 
 
 class Dispatcher:
-    def __init__(self, router: Router, recovery_timeout_s: float) -> None:
+    def __init__(
+        self, router: Router, recovery_timeout_s: float, targets: Targets | None = None
+    ) -> None:
         self.router = router
+        self._planner = Planner(router, targets) if targets else None
         self.outbox = Outbox()
         self.unstarted: set[str] = set()  # requests that have had no token yet
         self._recovery_timeout_s = recovery_timeout_s
@@ -138,6 +143,9 @@ class Dispatcher:
     def on_tick(self, now_s: float) -> None:
         self._now_s = now_s
         self.router.on_tick(now_s)
+        # Every ingress plans, so that any can take over. The workers heed only one.
+        for worker, role in self._planner.on_tick(now_s) if self._planner else ():
+            self.outbox.send(worker.address, SetRole(role))
         if any(worker.reported.draining for worker in self.router.workers.values()):
             self._hand_over()
         self._restart_idle()

@@ -5,10 +5,12 @@ import contextlib
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
 from cluster.config import Config
 from cluster.dispatcher import Dispatcher
+from cluster.planner import Targets
 from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
 from kvtransfer.messages import Address
@@ -34,7 +36,10 @@ class Gateway:
         self._mailbox = Mailbox[ToIngress](
             f"ingress-{secrets.token_hex(4)}", host, ToIngress, deliver
         )
-        self._dispatcher = Dispatcher(Router(config.disaggregate), config.recovery_timeout_s)
+        ttft_s, tbt_s = config.ttft_target_s, config.tbt_target_s
+        targets = Targets(ttft_s, tbt_s) if ttft_s and tbt_s else None
+        router = Router(config.disaggregate)
+        self._dispatcher = Dispatcher(router, config.recovery_timeout_s, targets)
         self._views = self._dispatcher.router.workers
         self._config = config
         self._status_of: dict[Address, StatusQuery] = {}
@@ -68,6 +73,7 @@ class Gateway:
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[Dispatcher]:
         """What the dispatcher decides inside this block is sent at its end."""
+        self._dispatcher.router.now_s = time.monotonic()  # a prefill can be shorter than a tick
         yield self._dispatcher
         for to, message in self._dispatcher.outbox.take().messages:
             self._mailbox.send(to, message)
@@ -110,10 +116,10 @@ class Gateway:
             dispatcher.on_message(peer, message)
 
     async def _tick(self) -> None:
-        requested = {"prefill": self._config.prefill, "decode": self._config.decode}
+        requested = Counter(prefill=self._config.prefill, decode=self._config.decode)
         while True:
             with self.dispatching() as dispatcher:
                 dispatcher.on_tick(time.monotonic())
-            if all(len(self.workers(role)) >= count for role, count in requested.items()):
+            if Counter(view.info.role for view in self._views.values() if view.ready) >= requested:
                 self.started.set()
             await asyncio.sleep(TICK_S)

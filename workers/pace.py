@@ -13,6 +13,11 @@ SWEEPS = 50
 Line = tuple[float, ...]  # seconds for one unit of each term
 
 
+class Evidence(NamedTuple):
+    samples: int = 0
+    usual: tuple[float, ...] = ()  # the mean of each term; far from there, a line is a guess
+
+
 class Pace(NamedTuple):
     """A line is empty until it has been measured."""
 
@@ -20,6 +25,11 @@ class Pace(NamedTuple):
     decode: Line = ()  # a step, and a sequence in it
     link: Line = ()  # a write to a peer, and a byte
     restore: Line = ()  # a copy from host memory, and a byte
+    evidence: tuple[Evidence, ...] = (Evidence(),) * 4
+
+    @property
+    def lines(self) -> dict[str, Line]:
+        return dict(zip(self._fields, self[:-1], strict=False))
 
 
 def predict_s(line: Line, *terms: float) -> float:
@@ -34,11 +44,12 @@ class Fit:
     """Least squares with no negative coefficient, over about the last `memory` samples."""
 
     def __init__(self, terms: int, memory: int) -> None:
-        self.has_news = False
+        self._has_news = False
         self._terms = terms
         self._decay = 1 - 1 / memory
         self._measured_s = 0.0
         self._sums: list[list[float]]  # of each term times each term, and times the seconds
+        self.evidence: Evidence
         self._forget()
 
     def add(self, seconds: float, *terms: float) -> None:
@@ -48,11 +59,14 @@ class Fit:
             [total * self._decay + weight * term * x for total, x in zip(row, sample, strict=True)]
             for row, term in zip(self._sums, terms, strict=True)
         ]
-        self.has_news = True
+        samples, usual = self.evidence
+        share = max(1 / (samples + 1), 1 - self._decay)
+        means = (old + share * (new - old) for old, new in zip(usual or terms, terms, strict=True))
+        self.evidence, self._has_news = Evidence(samples + 1, tuple(means)), True
 
     def line(self, now_s: float) -> Line:
-        if self.has_news:
-            self.has_news, self._measured_s = False, now_s
+        if self._has_news:
+            self._has_news, self._measured_s = False, now_s
             self._solve()
         elif now_s - self._measured_s > LAPSE_S:
             self._forget()
@@ -61,6 +75,7 @@ class Fit:
     def _forget(self) -> None:
         self._sums = [[0.0] * (self._terms + 1) for _ in range(self._terms)]
         self._line: Line = ()
+        self.evidence = Evidence()
 
     def _solve(self) -> None:
         """What the samples cannot tell apart goes to the first term, which is the fixed cost.
@@ -93,4 +108,6 @@ class PaceMeter:
     def on_tick(self, now_s: float) -> None:
         if now_s - self._published_s >= PUBLISH_EVERY_S:
             fits = self.prefill, self.decode, self.link, self.restore
-            self.pace, self._published_s = Pace(*(fit.line(now_s) for fit in fits)), now_s
+            prefill, decode, link, restore = (fit.line(now_s) for fit in fits)
+            self.pace = Pace(prefill, decode, link, restore, tuple(fit.evidence for fit in fits))
+            self._published_s = now_s

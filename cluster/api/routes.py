@@ -98,7 +98,7 @@ def _describe(view: WorkerView, status: WorkerStatus) -> dict[str, object]:
         "kernels": info.kernels,
         "transport": info.transport,
         **msgspec.to_builtins(status),
-        "pace": status.pace._asdict(),
+        "pace": status.pace.lines,
     }
 
 

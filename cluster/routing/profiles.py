@@ -2,18 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from statistics import fmean
 
 from cluster.routing.index import Geometry, geometry_of
 from workers.cache.capacity import TARGET
-from workers.pace import Line, Pace, attention_pairs, predict_s
+from workers.pace import Evidence, Line, Pace, predict_s
 from workers.protocol import WorkerInfo
 
 # An 8B model on a recent GPU. It serves only until some worker has measured better.
 UNMEASURED = Pace((0.01, 32e-6, 1.3e-9), (0.01, 40e-6), (0.001, 1 / 25e9), (0.001, 1 / 25e9))
-# The work on which two lines are compared.
-YARDSTICKS = Pace((1, 1024, attention_pairs(0, 1024)), (1, 16), (1, 1 << 26), (1, 1 << 26))
 # Equal machines measure this far apart, and the luckiest must not get all the work for it.
 NOISE_FACTOR = 2
+CONVINCING_SAMPLES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +37,23 @@ class Profile:
 
 class Profiler:
     def __init__(self) -> None:
-        self._typical = UNMEASURED
+        self._typical = UNMEASURED.lines
 
     def profiles(self, workers: Collection[tuple[WorkerInfo, Pace]]) -> list[Profile]:
         # Only use could show that a slow link has recovered, so its last figure is not kept.
-        fallback = self._typical._replace(link=UNMEASURED.link, restore=UNMEASURED.restore)
-        measured = zip(*(pace for _, pace in workers), Pace(), strict=True)
-        self._typical = Pace(*map(_median, measured, YARDSTICKS, fallback))
+        self._typical |= {"link": UNMEASURED.link, "restore": UNMEASURED.restore}
+        measured = [
+            list(zip(pace.lines.values(), pace.evidence, strict=True)) for _, pace in workers
+        ]
+        for name, column in zip(self._typical, zip(*measured, strict=True), strict=False):
+            self._typical[name] = _median(column) or self._typical[name]
         shared: dict[object, Profile] = {}
         profiles = []
-        for info, pace in workers:
+        for (info, _), own in zip(workers, measured, strict=True):
+            prefill, decode, link, restore = map(_trusted, own, self._typical.values())
             geometry = geometry_of(info.capacity)
             fields = (
-                Pace(*map(_trusted, pace, self._typical, YARDSTICKS)),
+                Pace(prefill, decode, link, restore),
                 geometry,
                 tuple(info.token_bytes[pool] for pool in geometry[1]),
                 info.capacity.batch_tokens[TARGET],
@@ -59,11 +63,20 @@ class Profiler:
         return profiles
 
 
-def _median(lines: tuple[Line, ...], yardstick: Line, fallback: Line) -> Line:
-    ranked = sorted(filter(None, lines), key=lambda line: predict_s(line, *yardstick))
-    return ranked[(len(ranked) - 1) // 2] if ranked else fallback
+def _median(measured: Collection[tuple[Line, Evidence]]) -> Line:
+    """Of the lines with the best evidence, as judged on their usual work."""
+    best = min(CONVINCING_SAMPLES, max(evidence.samples for _, evidence in measured))
+    if not best:
+        return ()
+    known = [(line, evidence) for line, evidence in measured if evidence.samples >= best]
+    usual = [fmean(term) for term in zip(*(evidence.usual for _, evidence in known), strict=True)]
+    ranked = sorted((line for line, _ in known), key=lambda line: predict_s(line, *usual))
+    return ranked[(len(ranked) - 1) // 2]
 
 
-def _trusted(own: Line, typical: Line, yardstick: Line) -> Line:
-    low, high = sorted(predict_s(line, *yardstick) for line in (own, typical))
-    return own if own and high > low * NOISE_FACTOR else typical
+def _trusted(measured: tuple[Line, Evidence], typical: Line) -> Line:
+    own, (samples, usual) = measured
+    if samples < CONVINCING_SAMPLES:
+        return typical
+    low, high = sorted(predict_s(line, *usual) for line in (own, typical))
+    return own if high > low * NOISE_FACTOR else typical

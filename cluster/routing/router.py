@@ -45,7 +45,7 @@ class Router:
         self.answer_tokens = 128.0  # the mean of recent answers
         self._disaggregate = disaggregate
         self._profiler = Profiler()
-        self._now_s = self._calibrated_s = 0.0
+        self.now_s = self._calibrated_s = 0.0
         self._prefix_uses: OrderedDict[bytes, int] = OrderedDict()
 
     def add(self, info: WorkerInfo) -> WorkerView:
@@ -71,7 +71,7 @@ class Router:
         self.index.clear(worker.slot)
 
     def on_tick(self, now_s: float) -> None:
-        self._now_s = now_s
+        self.now_s = now_s
         if (elapsed_s := now_s - self._calibrated_s) >= CALIBRATE_EVERY_S:
             self._calibrated_s = now_s
             self._calibrate()
@@ -81,7 +81,7 @@ class Router:
     def on_prefilled(self, route: Route) -> None:
         if not route.is_prefilled:
             route.is_prefilled = True
-            (route.prefill or route.decode).end_prefill(route, self._now_s)
+            (route.prefill or route.decode).end_prefill(route, self.now_s)
             route.decode.add_streams(0, -route.blocks)
 
     def on_answered(self, tokens: int) -> None:
@@ -148,7 +148,7 @@ class Router:
         workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
         if not workers:
             return None
-        estimates, now_s = forecast.estimates(workers), self._now_s
+        estimates, now_s = forecast.estimates(workers), self.now_s
         costs_s = [w.queued_s(now_s) + e.prefill_s for w, e in zip(workers, estimates, strict=True)]
         chosen = _choose(workers, estimates, costs_s, uses)
         return _Choice(workers[chosen], estimates[chosen])
@@ -161,7 +161,7 @@ class Router:
         prefill: _Choice | None,
     ) -> tuple[list[float], list[bool]]:
         """For each, the cost in seconds, and whether that is with the prefill worker."""
-        now_s, costs_s, splits = self._now_s, [], []
+        now_s, costs_s, splits = self.now_s, [], []
         split_up_to = self._must_split_up_to(forecast.job, prefill.worker) if prefill else -1
 
         @cache
@@ -191,7 +191,7 @@ class Router:
         if self._disaggregate == "always":
             return job.prompt_tokens
         # A link is measured only by use, so an idle one that has no figure is tried.
-        is_untried = not (prefill.pace.link or prefill.queued_s(self._now_s))
+        is_untried = not (prefill.pace.link or prefill.queued_s(self.now_s))
         return job.prompt_tokens - 2 - prefill.profile.geometry[0] if is_untried else -1
 
     def _book(self, decode: _Choice, prefill: _Choice | None, sequences: int) -> Route:
@@ -200,7 +200,7 @@ class Router:
         route = Route(
             decode.worker, prefiller if prefill else None, estimate.loan, sequences, blocks
         )
-        prefiller.add_prefill(route, estimate.prefill_s, self._now_s)
+        prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
         decode.worker.add_streams(sequences, blocks)
         decode.worker.recent_work_s += outlook.per_stream_s * sequences
         return route

@@ -20,6 +20,7 @@ from cluster.serve.membership import Membership, new_engine_name
 from cluster.serve.resources import Allotment
 from workers.actor import EngineActor
 from workers.config import WorkerConfig
+from workers.errors import StartupError
 from workers.links import SILENCE_S
 from workers.models.files import locate
 from workers.protocol import Role, WorkerInfo
@@ -34,7 +35,15 @@ PortUse = Literal["own", "shared"] | None
 class Supervisor:
     """Owns one engine actor, which starts in this replica's placement group and dies with it."""
 
-    async def __init__(self, config: WorkerConfig, allotment: Allotment, role: Role) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: WorkerConfig, allotment: Allotment, role: Role, adaptive_roles: bool
+    ) -> None:
+        # Only here is it known: `serve run` and RayService can add autoscaling after `build`.
+        if adaptive_roles and serve.get_replica_context()._deployment_config.autoscaling_config:
+            raise StartupError(
+                f"adaptive_roles cannot be used with autoscaling, which the {role} deployment has:"
+                " each would undo the other's changes"
+            )
         options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
         actor: Any = ray.remote(EngineActor).options(name=new_engine_name(config.model), **options)
         self._engine = actor.remote(config, allotment.share, role)

@@ -26,6 +26,7 @@ def confine_ray() -> None:
         RAY_AUTH_MODE="token",  # each Serve replica opens one gRPC port on every interface
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at 15, any busy process starves an engine
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve's, of itself
 

@@ -9,6 +9,7 @@ from workers.errors import StartupError
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 CLEAN = "model: m\nmax_model_len: 99\nrandom_weights: true\n"
+ADAPTIVE = "adaptive_roles: true\nttft_target_s: 1\ntbt_target_s: 0.05\n"
 
 
 def from_file(tmp_path, content, *flags):
@@ -53,6 +54,12 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
         (CLEAN, ["--decode", "0"], "decode is '0'"),
         (CLEAN, ["--dtype", "int4"], "dtype is 'int4'.*bfloat16"),
         (CLEAN, ["--port", "eighty"], "port is 'eighty'"),
+        (CLEAN, ["--host-cache-gib", "-1"], "host_cache_gib is '-1'"),
+        (CLEAN, ["--adaptive-roles", "--ttft-target-s", "1"], "needs both"),
+        (CLEAN, ["--tbt-target-s", "1"], "nothing without adaptive_roles"),
+        (CLEAN + ADAPTIVE, ["--prefill", "0"], "at least two workers"),
+        (CLEAN + ADAPTIVE, ["--disaggregate", "never"], "disaggregate is never"),
+        (CLEAN + ADAPTIVE, ["--tbt-target-s", "nan"], "tbt_target_s is 'nan'"),
         (CLEAN, ["--nonsense"], "--nonsense"),
         (CLEAN, ["--config", "missing.yaml"], r"missing\.yaml"),
     ],

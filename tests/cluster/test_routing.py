@@ -124,6 +124,19 @@ def test_a_slow_worker_gets_work_in_proportion_and_a_noisy_one_its_full_share():
     assert burst == {"p0": 5, "p1": 20, "p2": 20}
 
 
+@pytest.mark.parametrize(
+    ("samples", "line"),
+    [(3, (1.0, 0, 0)), (100, (0.001, 0, 80e-9))],
+    ids=["a few slow steps", "alike on the usual work, and not far from it"],
+)
+def test_weak_evidence_does_not_starve_a_worker(samples, line):
+    cluster = split_cluster(prefill=2)
+    cluster.measure()
+    cluster.measure("p0", samples=samples, prefill=line)
+    places = Counter(cluster.place(prompt_of(8000, seed)).prefill for seed in range(10))
+    assert places == {"p0": 5, "p1": 5}
+
+
 def test_a_decode_worker_with_slow_steps_or_no_free_blocks_is_passed_over():
     cluster = split_cluster(decode=3)
     cluster.measure()

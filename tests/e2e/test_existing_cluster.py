@@ -23,6 +23,21 @@ with embedded_ray():
     print(json.dumps(os.environ | {"RAY_ADDRESS": address}), flush=True)
     sys.stdin.read()
 """
+# The decode deployment of the application, with autoscaling added as a Serve config would add it.
+AUTOSCALED = """
+import json, sys
+from ray import serve
+from cluster.app import build
+decode = build(json.loads(sys.argv[1]))._bound_deployment.init_args[-1]._bound_deployment
+scaled = decode.options(
+    num_replicas="auto", autoscaling_config={"max_replicas": 2}, max_constructor_retry_count=1
+)
+serve.start(proxy_location="Disabled")
+try:
+    serve.run(scaled.bind(*decode.init_args), route_prefix=None)
+finally:
+    serve.shutdown()
+"""
 SETTINGS = {"device": "cpu", "dtype": "float32", "disaggregate": "always"}
 
 
@@ -49,6 +64,21 @@ def test_address_joins_the_cluster_and_leaves_it_as_it_was(env, tiny):
         stream = Stream(api, [1], 500).read(1)
     assert (server.process.returncode, len(stream.read().tokens)) == (0, 500)
     wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
+
+
+def test_adaptive_roles_are_refused_together_with_autoscaling(env, tiny, tmp_path):
+    roles = {"adaptive_roles": True, "ttft_target_s": 1, "tbt_target_s": 1}
+    settings = SETTINGS | roles | {"model": tiny("neo-24"), "prefill": 0, "decode": 2}
+    process = subprocess.run(
+        [sys.executable, "-c", AUTOSCALED, json.dumps(settings)],
+        env=env,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert process.returncode != 0
+    assert "adaptive_roles cannot be used with autoscaling" in process.stderr
 
 
 def test_the_application_answers_behind_serves_proxy(env, tiny, tmp_path):

@@ -6,7 +6,7 @@ from cluster.suspicion import MAX_STRIKES
 from tests.sim.model import POISON, SLOW_POISON, expected_output
 from tests.sim.network import Node
 from workers.cache.capacity import TARGET
-from workers.protocol import ToIngress
+from workers.protocol import SetRole, ToIngress
 
 RECOVERY_TIMEOUT_S = 300
 
@@ -14,7 +14,7 @@ RECOVERY_TIMEOUT_S = 300
 class Ingress(Node):
     def __init__(self, world, name, host):
         super().__init__(world, name, host, ToIngress)
-        self.dispatcher = Dispatcher(Router(world.disaggregate), RECOVERY_TIMEOUT_S)
+        self.dispatcher = Dispatcher(Router(world.disaggregate), RECOVERY_TIMEOUT_S, world.targets)
         self.clients = []
 
     def do(self, method, *arguments):
@@ -26,6 +26,11 @@ class Ingress(Node):
 
     def on_tick(self):
         self.do("on_tick", self.world.clock.now)
+
+    def flip(self, worker, role):
+        """As a planner might, at the worst of times."""
+        self.dispatcher.outbox.send(worker.address, SetRole(role))
+        self.on_tick()
 
     def discover(self, worker):
         if worker.alive:

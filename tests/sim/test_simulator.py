@@ -16,7 +16,7 @@ EXERCISED = [
     *RATES,
     *["crashed", "frozen", "partition", "drained", "ingress crash", "poison stopped"],
     *["agent replaced", "preemption", "write", "finished choice"],
-    *["borrow", "save", "restore"],
+    *["borrow", "save", "restore", "role order"],
 ]
 
 

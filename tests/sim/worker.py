@@ -10,7 +10,7 @@ from tests.sim.transport import Transport
 from tests.support.views import worker_info
 from workers.cache.capacity import TARGET
 from workers.core import Host, WorkerCore
-from workers.protocol import ToWorker
+from workers.protocol import SetRole, ToWorker
 from workers.request import Sample
 
 
@@ -41,6 +41,8 @@ class Worker(Node):
         self.on_tick()
 
     def on_message(self, peer, message):
+        if isinstance(message, SetRole):
+            self.world.seen["role order"] += 1
         self.post(self.core.on_message, peer, message)
 
     def on_tick(self):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+from cluster.planner import Targets
 from cluster.suspicion import MAX_DEATHS
 from kvtransfer.layout import Layout, PoolId, PoolLayout
 from tests.sim.clock import Clock
@@ -40,6 +41,10 @@ class World:
             kind: rate * rng.random() for kind, rate in RATES.items() if rng.random() < 0.4
         }
         self.disaggregate = rng.choice(["always", "always", "auto", "never"])
+        is_adaptive = self.disaggregate != "never" and rng.random() < 0.3
+        self.targets = (
+            Targets(rng.choice([0.05, 2]), rng.choice([0.05, 2])) if is_adaptive else None
+        )
         self.extra_token_rate = rng.choice([0, 0, 0.3])
         self._hosts = ["a", "b", "c"][: rng.randint(1, 3)]
         self.roots = {model: Prefix() for model in [TARGET, "draft"][: rng.choice([1, 1, 2])]}
@@ -62,6 +67,8 @@ class World:
         faults = [self._crash, self._freeze, self._partition, self._drain, self._crash_ingress]
         for fault in rng.choices(faults, [3, 3, 3, 2, 1], k=rng.choice([0, 1, 2, 3, 6])):
             self.clock.after(rng.choice(bursts) + rng.random() * 2, fault)
+        for _ in range(rng.randint(0, 4) if self.targets else 0):
+            self.clock.after(rng.choice(bursts) + rng.random(), self._flip_a_role)
         self.clock.run_for(FAULTY_S + 2)
 
         self._rates = {}
@@ -148,6 +155,12 @@ class World:
         self.seen.update([fault, "fault"])
         return self.rng.sample(nodes, min(1, len(nodes)))
 
+    def _flip_a_role(self):
+        role = self.rng.choice(["prefill", "decode"])
+        for worker in self.rng.sample(self.workers, min(1, len(self.workers))):
+            for ingress in self.ingresses:
+                ingress.later(0, ingress.flip, worker, role)
+
     def _crash(self):
         for worker in self._victim(self.workers, "crash"):
             self.kill(worker, "crashed")
@@ -196,10 +209,15 @@ class World:
                 return f"never finished: {unfinished[0]}"
             if ingress.dispatcher.unstarted:
                 return f"{ingress.address} still counts a request as queued"
+            views = ingress.dispatcher.router.workers.values()
+            if not any(view.role == "decode" for view in views):
+                return f"{ingress.address} has no decode worker"
             for worker in self.workers:
                 view = ingress.dispatcher.router.workers.get(worker.address)
                 if not view or not view.ready or view.queued_s(self.clock.now) or view.sequences:
                     return f"{ingress.address} thinks {worker.address} is away or busy"
+                if view.role != (worker.core._role or worker.info.role):
+                    return f"{ingress.address} is wrong about the role of {worker.address}"
                 if view.free_blocks != view.blocks:
                     return f"{ingress.address} thinks that {worker.address} holds blocks"
                 if not _is_current(ingress.dispatcher.router.index, view.slot, worker):

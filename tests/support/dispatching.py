@@ -8,6 +8,7 @@ from cluster.routing.profiles import UNMEASURED
 from cluster.routing.router import Router
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.cache.hashing import block_hashes
+from workers.pace import Evidence
 from workers.protocol import CacheEvents, Report
 from workers.request import Output, Request, Sample
 
@@ -40,9 +41,11 @@ class Cluster:
         load = load or self.dispatcher.router.workers[address].reported
         self.dispatcher.on_message(address, Report(list(outputs), load, events, pace))
 
-    def measure(self, *names, **lines):
+    def measure(self, *names, samples=100, **lines):
+        usual = (1, 1000, 500_000), (1, 16), (1, 1 << 26), (1, 1 << 26)
+        evidence = tuple(Evidence(samples, terms) for terms in usual)
         for name in names or self.infos:
-            self.report(name, pace=UNMEASURED._replace(**lines))
+            self.report(name, pace=UNMEASURED._replace(**lines, evidence=evidence))
         self._now_s += 1
         self.dispatcher.on_tick(self._now_s)
 

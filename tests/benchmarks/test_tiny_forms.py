@@ -1,0 +1,26 @@
+"""The benchmarks run, in small sizes. No figure of theirs is judged."""
+
+import subprocess
+import sys
+
+from benchmarks.routing import index_bytes_per_block
+
+
+def table(*command):
+    output = subprocess.check_output([sys.executable, "-m", *command], text=True)
+    return [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("| ")]
+
+
+def test_the_device_benchmark_prints_every_measure():
+    names = [row[0] for row in table("benchmarks.device", "--shape", "tiny")]
+    assert {"Decode, batch 8", "First token of 32, split", "Transfer of 128 tokens"} < set(names)
+
+
+def test_the_routing_benchmark_prints_every_cluster():
+    rows = table("benchmarks.routing", "--workers", "8", "--tokens", "2048", "--decisions", "20")
+    assert len(rows) == 4 and all(float(row[2]) > 0 for row in rows[1:])
+
+
+def test_the_index_does_not_grow_as_the_caches_turn_over():
+    sizes = list(index_bytes_per_block(turnovers=12, blocks=300))
+    assert max(sizes[6:]) <= 1.05 * max(sizes[:6])

@@ -1,0 +1,47 @@
+"""Two prefill workers on a live cluster, each with a cache too small for all that is asked."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.server import serving
+from tests.support.api import Api, cached_tokens
+from tests.support.models import prompt_of
+
+FLAGS = "--device", "cpu", "--dtype", "float32", "--prefill", "2", "--disaggregate", "always"
+
+
+@pytest.fixture(scope="module")
+def api(tiny):
+    tiers = "--kv-cache-tokens", "4096", "--host-cache-gib", "0.25"
+    with serving(tiny("neo-long"), *FLAGS, *tiers) as server:
+        yield Api(server.port, tiny("neo-long"))
+
+
+def prefilled(api):
+    return [worker["prefilled_tokens"] for worker in api.workers("prefill")]
+
+
+@pytest.mark.parametrize("clients", [1, 2])
+def test_interleaved_conversations_hit_what_they_could_and_share_the_workers(api, clients):
+    system, before = prompt_of(64, clients), prefilled(api)
+    histories = [system] * 12
+    hit = possible = 0
+    with ThreadPoolExecutor(clients) as pool:
+        for turn in range(4):
+            prompts = [h + prompt_of(200, (clients, turn, n)) for n, h in enumerate(histories)]
+            answers = list(pool.map(lambda prompt: api.complete(prompt, max_tokens=8), prompts))
+            hit += sum(cached_tokens(answer) for answer in answers)
+            # The last token of an answer has no KV, and someone must compute the system prompt.
+            possible += sum((len(h) - 1) // 16 * 16 for h in histories) if turn else 11 * 64
+            histories = [
+                p + a["choices"][0]["token_ids"] for p, a in zip(prompts, answers, strict=True)
+            ]
+    for answer in answers[::3]:
+        api.assert_same(answer)
+    shares = [after - earlier for after, earlier in zip(prefilled(api), before, strict=True)]
+    print(f"Hit {hit / possible:.1%} of what was possible. The workers prefilled {shares} tokens.")
+    assert hit >= 0.95 * possible
+    assert min(shares) >= 0.25 * sum(shares)
+    assert any(pool["cached"] for worker in api.workers() for pool in worker["host_pools"])
+    api.wait_until_clean()
