@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
+from workers.cache.eviction import Eviction, Lru
 
 
 class PoolStatus(Struct, frozen=True):
@@ -27,7 +28,7 @@ class Victim(NamedTuple):
 
 
 class BlockPool:
-    def __init__(self, id: PoolId, blocks: int) -> None:
+    def __init__(self, id: PoolId, blocks: int, eviction: Eviction | None = None) -> None:
         self.id = id
         self.blocks = blocks
         self.by_hash: dict[bytes, int] = {}
@@ -35,7 +36,7 @@ class BlockPool:
         self._users = [0] * blocks  # holds and pins together
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # unused, least recent first
+        self._cached = Lru() if eviction is None else eviction  # unused
         self._condemned: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
         self._changes: dict[bytes, bool] = {}
 
@@ -50,7 +51,8 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
-            block, _ = (self._condemned or self._cached).popitem(last=False)
+            condemned = self._condemned
+            block = condemned.popitem(last=False)[0] if condemned else self._cached.evict()
             evicted = self._hash_of.pop(block)
             del self.by_hash[evicted]
             self._changes[evicted] = False
@@ -63,7 +65,7 @@ class BlockPool:
         A condemned block is still cached, and holding it spares it.
         """
         count = min(len(self._cached), allocations - len(self._free) - len(self._condemned))
-        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        blocks = [self._cached.evict() for _ in range(count)]
         victims = {block: Victim(block, self._hash_of[block]) for block in blocks}
         self._condemned.update(victims)
         return list(victims.values())
@@ -76,7 +78,7 @@ class BlockPool:
         """Become one more user of blocks that are in use or cached."""
         for block in blocks:
             if not self._users[block] and not self._condemned.pop(block, None):
-                del self._cached[block]
+                self._cached.remove(block)
             self._users[block] += 1
 
     def release(self, blocks: Iterable[int]) -> None:
@@ -87,7 +89,7 @@ class BlockPool:
             if self._users[block]:
                 continue
             if block in self._hash_of:
-                self._cached[block] = None
+                self._cached.add(block)
             else:
                 self._free.append(block)
 
