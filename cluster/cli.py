@@ -6,9 +6,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from cluster.config import Config, parse_config, read_config_file
+from cluster.replay.command import simulate
+from cluster.replay.scenario import Scenario
+from cluster.replay.timing import Timing
 from cluster.serve.embedded import confine_ray
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
@@ -22,7 +27,11 @@ class _Parser(argparse.ArgumentParser):
 def main() -> None:
     stop_on_signals()
     try:
-        _serve(read_arguments(sys.argv[1:]))
+        flags = vars(_parser().parse_args(sys.argv[1:]))
+        if flags.pop("command") == "simulate":
+            _simulate(flags)
+        else:
+            _serve(read_arguments(sys.argv[1:]))
     except StartupError as error:
         sys.exit(f"baton: error: {error}")
     except KeyboardInterrupt:
@@ -34,6 +43,13 @@ def read_arguments(argv: Sequence[str]) -> Config:
     del flags["command"]
     path = flags.pop("config", None)
     return parse_config(read_config_file(path) if path else {}, flags)
+
+
+def _simulate(flags: dict[str, Any]) -> None:
+    try:
+        simulate(**flags)
+    except KeyboardInterrupt:
+        raise StartupError("stopped before the replay ended") from None
 
 
 def _serve(config: Config) -> None:
@@ -48,22 +64,36 @@ def _serve(config: Config) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="baton", description="Serve language models, prefill and decode apart.")
     parser.add_argument("--version", action="version", version=version("baton-serve"))
-    serve = parser.add_subparsers(dest="command", required=True).add_parser(
-        "serve", help="serve a model", argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+
+    serve = commands.add_parser("serve", help="serve a model", **options)
     serve.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings; flags win")
-    # Values stay strings here, so that a flag and a key are checked by the same code.
     for name, field in Config.model_fields.items():
-        flag, text = "--" + name.replace("_", "-"), field.description
         if name == "model":
-            serve.add_argument(name, nargs="?", metavar="MODEL", help=text)
-        elif field.annotation is bool:
-            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+            serve.add_argument(name, nargs="?", metavar="MODEL", help=field.description)
         else:
-            is_choice = get_origin(field.annotation) is Literal
-            choices = (
-                "|".join(get_args(field.annotation)) if is_choice else name.split("_")[-1].upper()
-            )
-            default = "" if field.default is None else f" (default: {field.default})"
-            serve.add_argument(flag, metavar=choices, help=f"{text}{default}")
+            _add_flag(serve, name, field)
+
+    replay = commands.add_parser("simulate", help="replay a trace on modelled workers", **options)
+    add = replay.add_argument
+    add("trace", type=Path, metavar="TRACE", help="Mooncake's JSON lines, or Azure's CSV")
+    add("--search", action="store_true", help="try each ratio of --prefill plus --decode workers")
+    add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw them, in a .png, .svg or .pdf")
+    for name, field in (Scenario.model_fields | Timing.model_fields).items():
+        if name != "timing":
+            _add_flag(replay, name, field)
     return parser
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:
+    """Values stay strings here, so that a flag and a key are checked by the same code."""
+    flag, text = "--" + name.replace("_", "-"), field.description
+    if field.annotation is bool:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+    else:
+        is_choice = get_origin(field.annotation) is Literal
+        choices = "|".join(get_args(field.annotation)) if is_choice else name.split("_")[-1].upper()
+        default = "" if field.default is None else f" (default: {field.default})"
+        parser.add_argument(flag, metavar=choices, help=f"{text}{default}")

@@ -1,0 +1,68 @@
+"""What `baton simulate` does with its flags."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from cluster.replay.report import describe_cluster, format_figures, format_ratios, merit, summarize
+from cluster.replay.run import Result, replay
+from cluster.replay.scenario import Scenario
+from cluster.replay.timing import Timing
+from cluster.replay.trace import Row, read_trace
+from workers.errors import StartupError
+
+
+def simulate(
+    trace: Path,
+    search: bool = False,
+    as_json: bool = False,
+    plot: Path | None = None,
+    **settings: Any,
+) -> None:
+    scenario = _parse_scenario(settings)
+    if search and (scenario.workers or scenario.adaptive_roles):
+        other = "--workers" if scenario.workers else "--adaptive-roles"
+        raise StartupError(f"--search compares fixed ratios of --prefill and --decode, not {other}")
+    if plot:
+        from cluster.replay import plot as plotting
+
+        plotting.check_path(plot)
+    rows = read_trace(trace)
+    results = search_ratios(rows, scenario) if search else [replay(rows, scenario)]
+    result = max(results, key=lambda result: merit(summarize(result)))
+    figures, ratios = summarize(result), [summarize(r) for r in results if search]
+    if as_json:
+        print(json.dumps({**figures, "ratios": ratios} if search else figures, indent=2))
+    else:
+        if search:
+            print(format_ratios(ratios), end="\n\n")
+        print(describe_cluster(result.scenario), format_figures(figures), sep="\n")
+    if plot:
+        plotting.plot(plot, result, ratios)
+
+
+def search_ratios(rows: Sequence[Row], scenario: Scenario) -> list[Result]:
+    """Every way to divide the same workers, since the best need not be the only peak."""
+    total, results = scenario.prefill + scenario.decode, []
+    for prefill in range(total):
+        if sys.stderr.isatty():
+            print(f"Ratio {prefill + 1} of {total}", end="\r", file=sys.stderr, flush=True)
+        ratio = {"prefill": prefill, "decode": total - prefill}
+        results.append(replay(rows, scenario.model_copy(update=ratio)))
+    return results
+
+
+def _parse_scenario(settings: dict[str, Any]) -> Scenario:
+    timing = {name: settings.pop(name) for name in Timing.model_fields if name in settings}
+    try:
+        return Scenario(**settings, timing=Timing(**timing))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise StartupError(str(first["ctx"]["error"])) from error
+        flag = "--" + str(first["loc"][0]).replace("_", "-")
+        raise StartupError(f"{flag} is {first['input']!r}: {first['msg']}") from error

@@ -1,0 +1,37 @@
+"""How long a modelled worker takes. The router is never told: it learns what they measure."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Timing(BaseModel):
+    """The defaults are those of an 8B model on a recent GPU."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    step_ms: float = Field(10, gt=0, description="fixed time of a step")
+    token_us: float = Field(32, ge=0, description="for each prompt token computed")
+    pair_ns: float = Field(1.3, ge=0, description="for each earlier token that it attends to")
+    stream_us: float = Field(40, ge=0, description="for each stream in a step")
+    context_ns: float = Field(40, ge=0, description="for each token that a stream attends to")
+    kv_kib: float = Field(128, ge=0.001, description="KV of one token")
+    link_gb_s: float = Field(25, gt=0, description="rate between workers, in gigabytes a second")
+    link_ms: float = Field(0, ge=0, description="fixed time of a write between workers")
+    host_gb_s: float = Field(25, gt=0, description="rate from host memory")
+
+    @property
+    def token_bytes(self) -> int:
+        return round(self.kv_kib * 1024)
+
+    def step_s(self, spans: list[tuple[int, int]], streams: int = 0, context: float = 0) -> float:
+        """`spans` are the parts of prompts, and `context` is the tokens of all the streams."""
+        seconds = self.step_ms / 1e3 + streams * self.stream_us / 1e6
+        for start, end in spans:
+            token_s = self.token_us / 1e6 + self.pair_ns / 1e9 * (start + end) / 2
+            seconds += (end - start) * token_s
+        return seconds + context * self.context_ns / 1e9
+
+    def write_s(self, tokens: int) -> float:
+        return self.link_ms / 1e3 + tokens * self.token_bytes / (self.link_gb_s * 1e9)
+
+    def restore_s(self, tokens: int) -> float:
+        return tokens * self.token_bytes / (self.host_gb_s * 1e9)
