@@ -8,15 +8,21 @@ class Timing(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    step_ms: float = Field(10, gt=0, description="fixed time of a step")
-    token_us: float = Field(32, ge=0, description="for each prompt token computed")
-    pair_ns: float = Field(1.3, ge=0, description="for each earlier token that it attends to")
-    stream_us: float = Field(40, ge=0, description="for each stream in a step")
-    context_ns: float = Field(40, ge=0, description="for each token that a stream attends to")
-    kv_kib: float = Field(128, ge=0.001, description="KV of one token")
-    link_gb_s: float = Field(25, gt=0, description="rate between workers, in gigabytes a second")
-    link_ms: float = Field(0, ge=0, description="fixed time of a write between workers")
-    host_gb_s: float = Field(25, gt=0, description="rate from host memory")
+    step_ms: float = Field(default=10, gt=0, description="fixed time of a step")
+    token_us: float = Field(default=32, ge=0, description="for each prompt token computed")
+    pair_ns: float = Field(
+        default=1.3, ge=0, description="for each earlier token that it attends to"
+    )
+    stream_us: float = Field(default=40, ge=0, description="for each stream in a step")
+    context_ns: float = Field(
+        default=40, ge=0, description="for each token that a stream attends to"
+    )
+    kv_kib: float = Field(default=128, ge=0.001, description="KV of one token")
+    link_gb_s: float = Field(
+        default=25, gt=0, description="rate between workers, in gigabytes a second"
+    )
+    link_ms: float = Field(default=0, ge=0, description="fixed time of a write between workers")
+    host_gb_s: float = Field(default=25, gt=0, description="rate from host memory")
 
     @property
     def token_bytes(self) -> int:
