@@ -41,7 +41,8 @@ class _Task:
     head_start: int = 0  # it counts as queued from here
     is_warm: bool = False
     refusals: int = 0
-    sent: int = 0
+    sent: int = 0  # tokens that the receiver has, or that are on their way
+    room: int = 0  # tokens that its blocks hold, once it streams
     last_token_s: float = 0.0
 
 
@@ -52,6 +53,7 @@ class SplitWorker(Worker):
         super().__init__(site, name, role)
         self.role: Role | None = None
         self._peers = peers
+        self._size = self.capacity.block_size
         self._waiting: list[_Task] = []
         self._prompts: list[_Task] = []  # running, and still catching up
         self._streams: list[_Task] = []
@@ -130,11 +132,11 @@ class SplitWorker(Worker):
     def _schedule(self) -> None:
         budget = self.capacity.batch_tokens[TARGET]
         steps = min([STEPS_AT_ONCE, *map(_tokens_left, self._streams)])
-        while (wanted := self._growth(steps)) > self.pool.available:
+        while not self._grow_streams(steps):
             if steps == 1:
                 self._preempt(max(self._streams, key=_order))
             steps = 1
-        self._admit(budget - len(self._streams), wanted)
+        self._admit(budget - len(self._streams))
         self._batch, self._chunks = self._streams[:budget], []
         budget -= len(self._batch)
         for task in self._prompts:
@@ -149,22 +151,17 @@ class SplitWorker(Worker):
             context = sum(task.known + (steps - 1) / 2 for task in self._batch)
             self._began_s = self.clock.now_s
             self._step_s = self.timing.step_s(spans, len(self._batch), context)
-            for task in self._batch:
-                if task.known - 1 + steps > task.table.held_blocks(self.pool.id) * self._size:
-                    task.table.grow(task.known - 1 + steps)
             self._turn_after(steps)
 
-    @property
-    def _size(self) -> int:
-        return self.capacity.block_size
-
-    def _growth(self, steps: int) -> int:
-        """The blocks that the streams need for this many more steps."""
-        size, pool = self._size, self.pool.id
-        return sum(
-            max(0, -(-(task.known - 1 + steps) // size) - task.table.held_blocks(pool))
-            for task in self._streams
-        )
+    def _grow_streams(self, steps: int) -> bool:
+        """Get each stream the blocks for this many more steps. False if the pool is short."""
+        short = [task for task in self._streams if task.known - 1 + steps > task.room]
+        if len(short) * blocks_for(steps, self._size) > self.pool.available:
+            return False
+        for task in short:
+            task.table.grow(task.known - 1 + steps)
+            task.room = task.table.held_blocks(self.pool.id) * self._size
+        return True
 
     def _preempt(self, task: _Task) -> None:
         task.outcome.preemptions += 1
@@ -173,30 +170,30 @@ class SplitWorker(Worker):
         self._streams.remove(task)
         self._add(task)
 
-    def _admit(self, budget: int, spoken_for: int) -> None:
+    def _admit(self, budget: int) -> None:
         """Nothing overtakes a task that lacks room."""
         budget -= sum(task.known - task.table.computed for task in self._prompts)
-        position, may_ask = 0, True
-        while position < len(self._waiting):
-            task, running = self._waiting[position], len(self._streams) + len(self._prompts)
-            may_start = budget > 0 and running < self.capacity.sequences
-            if not (may_start or (may_ask and self._to_ask) or position < LOOKAHEAD):
+        passed, may_ask = 0, True
+        while passed < len(self._waiting):
+            task = self._waiting[passed]
+            places = self.capacity.sequences - len(self._streams) - len(self._prompts)
+            may_start, may_warm = budget > 0 and places > 0, passed < LOOKAHEAD
+            if not (may_start or may_warm or (may_ask and self._to_ask)):
                 return
-            position += 1
-            if not (may_ask if task.sender else may_start or position <= LOOKAHEAD):
-                continue
-            spare = self._spare(task) - spoken_for
-            if spare < 0:
+            if not (may_ask if task.sender else may_start or may_warm):
+                passed += 1
+            elif (spare := self._spare(task)) < 0:
                 return
-            if task.sender:
-                seats = self.capacity.sequences - running - len(self._landings)
-                may_ask = seats > 0 and spare >= sum(self._landings.values())
-                position -= may_ask and self._ask(task, task.sender)
+            elif task.sender:
+                may_ask = places > len(self._landings) and spare >= sum(self._landings.values())
+                if may_ask:
+                    self._ask(task, task.sender)
             elif self._warm(task):
-                position -= 1
+                continue
             elif may_start:
-                position -= 1
                 budget -= self._start(task)
+            else:
+                passed += 1
 
     def _demand(self, task: _Task) -> int:
         blocks = blocks_for(task.known - bool(task.receiver), self._size)
@@ -249,14 +246,13 @@ class SplitWorker(Worker):
         self._on_progress(task)
         return tokens
 
-    def _ask(self, task: _Task, sender: "SplitWorker") -> bool:
+    def _ask(self, task: _Task, sender: "SplitWorker") -> None:
         self._take(task)
         self._landings[task] = self._demand(task)
         table = sender.new_table()
         theirs = _Task(task.outcome, task.hashes, task.route, table, task.known, task.loan)
         theirs.receiver = self, task
         sender._enqueue(theirs)
-        return True
 
     def _reserve(self, task: _Task) -> bool:
         """Its sender is about to start."""
@@ -291,8 +287,12 @@ class SplitWorker(Worker):
         task.sender = task.loan = None
         task.outcome.is_split = True
         task.table.commit(task.known - 1, task.hashes)
-        self._streams.append(task)
+        self._start_stream(task)
         self._wake()
+
+    def _start_stream(self, task: _Task) -> None:
+        task.room = task.table.held_blocks(self.pool.id) * self._size
+        self._streams.append(task)
 
     def _apply(self) -> tuple[list[_Task], list[_Task]]:
         """Returns the tasks that got their first token, and those that got their last."""
@@ -308,7 +308,7 @@ class SplitWorker(Worker):
             self._on_progress(task)
             if end == task.known:
                 self._prompts.remove(task)
-                self._streams.append(task)
+                self._start_stream(task)
                 self._batch.append(task)
         started = [task for task in self._batch if task.known == task.outcome.row.prompt_tokens]
         return started, [task for task in self._batch if self._emit(task)]
@@ -318,8 +318,9 @@ class SplitWorker(Worker):
         outcome, now_s, first_s = task.outcome, self.clock.now_s, self._began_s + self._step_s
         if task.known == outcome.row.prompt_tokens:
             outcome.ttft_s, task.last_token_s = first_s - outcome.arrival_s, first_s
-        gap_s = max(first_s - task.last_token_s, self._step_s * (self._steps > 1))
-        outcome.longest_gap_s = max(outcome.longest_gap_s, gap_s)
+        gap_s = first_s - task.last_token_s or self._step_s * (self._steps > 1)
+        if gap_s > outcome.longest_gap_s:
+            outcome.longest_gap_s = gap_s
         task.known, task.last_token_s = task.known + self._steps, now_s
         task.table.commit(task.known - 1, task.hashes)
         if _tokens_left(task):
