@@ -1,7 +1,34 @@
 """Which unused block a pool gives up next."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from math import inf
 from typing import Protocol
+
+from msgspec import Struct
+
+# Time is told by new blocks, and a turnover is as many as fill the pool.
+TICKS = 8  # in a turnover
+AGES = 4 * TICKS  # an older block is worth nothing
+FADE = 1 - 1 / (32 * TICKS)  # of the evidence, each tick
+DOUBT = 8  # an assumption weighs as much as this many reused sequences
+GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
+SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
+
+
+class Use(StrEnum):
+    """What a sequence last did with a block."""
+
+    EXTENDED = auto()
+    LANDED = auto()  # fetched it for a request that has yet to start
+    LENT = auto()
+    SLID = auto()  # moved its window past it
+    SHARED = auto()  # began with it, as several others have
+
+
+# For `EXTENDED`, from 0 to 3: the old text was about nil, half, once or twice the new, or more.
+Kind = Use | int
 
 
 class Eviction(Protocol):
@@ -12,9 +39,15 @@ class Eviction(Protocol):
     def add(self, block: int) -> None: ...
 
     def remove(self, block: int) -> None:
-        """It is in use again."""
+        """It is in use again. It may have come from `evict`, if nothing has overwritten it."""
 
     def evict(self) -> int: ...
+
+    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        """`parent` is the block before it."""
+
+    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+        """A sequence is about to release these published blocks, given in its own order."""
 
 
 class Lru:
@@ -28,7 +61,197 @@ class Lru:
         self._blocks[block] = None
 
     def remove(self, block: int) -> None:
-        del self._blocks[block]
+        self._blocks.pop(block, None)
 
     def evict(self) -> int:
         return self._blocks.popitem(last=False)[0]
+
+    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        pass
+
+    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+        pass
+
+
+class _Cohort(Struct):
+    """The blocks of one kind that were released in one tick."""
+
+    kind: Kind
+    tick: int
+    blocks: OrderedDict[int, None]  # least recent first
+    weight: float = 0.0
+
+
+class _Entry(Struct, gc=False):
+    hash: bytes
+    parent: bytes | None
+    is_new: bool
+    continuations: int
+    kind: Kind = 0
+    weight: float = 1.0  # a sequence's blocks come back together, so they are one observation
+    cohort: _Cohort | None = None  # while it is unused
+
+
+class Learned:
+    """Evicts where room earns the fewest hits, going by how each kind of block has been reused."""
+
+    def __init__(self, blocks: int, keeps_prefixes: bool) -> None:
+        self._blocks, self._keeps_prefixes = blocks, keeps_prefixes
+        self._entries: dict[int, _Entry] = {}
+        self._ghosts: OrderedDict[bytes, int] = OrderedDict()  # and their continuations
+        self._cohorts: dict[tuple[Kind, int], _Cohort] = {}  # oldest first
+        self._victims: OrderedDict[int, None] | None = None  # the cohort of least worth
+        # A block whose turn comes before its children's is spared until they have gone.
+        self._children: dict[bytes, int] = {}
+        self._spared: dict[bytes, int] = {}
+        self._overdue: OrderedDict[int, None] = OrderedDict()
+        self._reuse = _Reuse()
+        self._size = self._published = self._tick = 0
+        self._tick_blocks = max(16, blocks // TICKS)  # a tiny pool must not refit for each block
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, block: int) -> None:
+        entry = self._entries[block]
+        if not (cohort := self._cohorts.get(key := (entry.kind, self._tick))):
+            cohort = self._cohorts[key] = _Cohort(*key, OrderedDict())
+        if not cohort.blocks:  # it was not among those compared
+            self._victims = None
+        cohort.blocks[block] = None
+        cohort.weight += entry.weight
+        entry.cohort = cohort
+        self._size += 1
+        if entry.parent:
+            self._children[entry.parent] = self._children.get(entry.parent, 0) + 1
+
+    def remove(self, block: int) -> None:
+        entry = self._entries[block]
+        if cohort := entry.cohort:
+            cohort.blocks.pop(block, None)
+            self._overdue.pop(block, None)
+            self._spared.pop(entry.hash, None)
+            self._leave(entry)
+            self._reuse.observe(cohort.kind, self._tick - cohort.tick, entry.weight, reused=True)
+        else:
+            self._ghosts.pop(entry.hash, None)
+
+    def evict(self) -> int:
+        while True:
+            if not (queue := self._overdue or self._victims):
+                cohorts = (cohort for cohort in self._cohorts.values() if cohort.blocks)
+                least = min(cohorts, key=lambda c: self._reuse.worth(c.kind, self._tick - c.tick))
+                queue = self._victims = least.blocks
+            entry = self._entries[block := queue.popitem(last=False)[0]]
+            if entry.hash not in self._children:
+                break
+            self._spared[entry.hash] = block
+        self._leave(entry)
+        self._ghosts[entry.hash] = entry.continuations
+        if len(self._ghosts) > GHOSTS * self._blocks:
+            self._ghosts.popitem(last=False)
+        return block
+
+    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        known = self._ghosts.pop(block_hash, None)
+        entry = self._entries[block] = _Entry(block_hash, None, known is None, known or 0)
+        if parent is not None:
+            before = self._entries[parent]
+            before.continuations += entry.is_new
+            entry.parent = before.hash if self._keeps_prefixes else None
+        self._published += 1
+        if self._published % self._tick_blocks == 0:
+            self._end_tick()
+
+    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+        entries = [self._entries[block] for block in blocks]
+        forks = (i for i, entry in enumerate(entries, 1) if entry.continuations >= SHARED_BY)
+        shared = max(forks, default=0)
+        new = sum(entry.is_new for entry in entries[shared:])
+        old = len(entries) - shared - new
+        kind = min(3, (2 * old // (new + 1)).bit_length()) if use is Use.EXTENDED else use
+        for i, entry in enumerate(entries):
+            entry.kind = Use.SHARED if i < shared else kind
+            entry.weight, entry.is_new = 1 / len(entries), False
+
+    def _leave(self, entry: _Entry) -> None:
+        assert entry.cohort
+        entry.cohort.weight -= entry.weight
+        entry.cohort = None
+        self._size -= 1
+        if entry.parent:
+            if children := self._children.pop(entry.parent) - 1:
+                self._children[entry.parent] = children
+            elif entry.parent in self._spared:
+                self._overdue[self._spared.pop(entry.parent)] = None
+
+    def _end_tick(self) -> None:
+        self._cohorts = {key: cohort for key, cohort in self._cohorts.items() if cohort.blocks}
+        for cohort in self._cohorts.values():
+            self._reuse.observe(cohort.kind, self._tick - cohort.tick, cohort.weight, reused=False)
+        self._reuse.fit()
+        self._tick += 1
+        self._victims = None
+
+
+class _Reuse:
+    """The chance that a block is reused in a tick, by its kind and age.
+
+    Only cached blocks are evidence. Once evicted, a prefix is likely to go to another worker.
+    """
+
+    def __init__(self) -> None:
+        self._hits: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * AGES)
+        self._trials: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * AGES)
+        self._factors: dict[Kind, float] = defaultdict(lambda: 1.0)
+        self._yields: dict[Kind, list[float]] = {}
+
+    def observe(self, kind: Kind, age: int, weight: float, reused: bool) -> None:
+        if age < AGES:
+            self._hits[kind][age] += weight * reused
+            self._trials[kind][age] += weight
+
+    def worth(self, kind: Kind, age: int) -> float:
+        if kind is Use.LANDED:
+            return inf if age < TICKS else 0.0
+        if age >= AGES:
+            return 0.0
+        # Halving it each turnover keeps noise from overturning the order of recency.
+        return self._yields[kind][age] * 0.5 ** (age / TICKS) if kind in self._yields else inf
+
+    def fit(self) -> None:
+        """One curve over age, times a factor for each kind, bent where a kind's evidence says."""
+        hits, trials, factors = self._hits, self._trials, self._factors
+        pooled = [kind for kind in hits if kind not in (Use.LANDED, Use.SHARED)]  # they dwarf all
+        seen = [sum(hits[k][age] for k in pooled) for age in range(AGES)]
+        tried = [sum(trials[k][age] * factors[k] for k in pooled) for age in range(AGES)]
+        chance, curve = (sum(seen) + 1) / (sum(tried) + 1), []
+        for age in range(AGES):
+            curve.append(chance := _estimate(seen[age], tried[age], chance))
+        for kind in hits:
+            hits[kind] = [n * FADE for n in hits[kind]]
+            trials[kind] = [n * FADE for n in trials[kind]]
+            # Until shown otherwise, text that has mostly come back before will do so again.
+            assumed = 1 + kind if isinstance(kind, int) else 1
+            expected = sum(n * chance for n, chance in zip(trials[kind], curve, strict=True))
+            factor = factors[kind] = (sum(hits[kind]) + DOUBT * assumed) / (expected + DOUBT)
+            chances = map(_estimate, hits[kind], trials[kind], (factor * c for c in curve))
+            self._yields[kind] = _best_yields([min(1.0, chance) for chance in chances])
+
+
+def _estimate(hits: float, trials: float, assumed: float) -> float:
+    return (hits + DOUBT) / (trials + DOUBT / assumed)
+
+
+def _best_yields(chances: list[float]) -> list[float]:
+    """From each age, the hits per tick of keeping a block for as long as makes that greatest."""
+    spans: list[tuple[float, float, float]] = []  # later ages, the earliest on top
+    yields = []
+    for chance in reversed(chances):
+        hits, ticks, left = chance, 1.0, 1 - chance
+        while spans and spans[-1][0] * ticks >= hits * spans[-1][1]:
+            more_hits, more_ticks, then_left = spans.pop()
+            hits, ticks, left = hits + left * more_hits, ticks + left * more_ticks, left * then_left
+        spans.append((hits, ticks, left))
+        yields.append(hits / ticks)
+    return yields[::-1]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvtransfer.layout import PoolId
 from workers.cache.capacity import Capacity
+from workers.cache.eviction import Lru
 from workers.cache.geometry import longest_hit
 from workers.cache.pool import BlockPool, Victim
 from workers.cache.table import BlockCopy, BlockTable
@@ -27,8 +28,9 @@ class HostTier:
     """The shell makes its copies in order, and reports each to `on_copied`."""
 
     def __init__(self, device: Mapping[PoolId, BlockPool], capacity: Capacity) -> None:
+        # They see copies, not the requests that a policy could learn from.
         self.pools = {
-            id: BlockPool(id, capacity.host_blocks) for id in device if capacity.host_blocks
+            id: BlockPool(id, capacity.host_blocks, Lru()) for id in device if capacity.host_blocks
         }
         self._device = device
         self._block_size = capacity.block_size

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
-from workers.cache.eviction import Eviction, Lru
+from workers.cache.eviction import Eviction, Learned, Use
 
 
 class PoolStatus(Struct, frozen=True):
@@ -36,7 +36,9 @@ class BlockPool:
         self._users = [0] * blocks  # holds and pins together
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
-        self._cached = Lru() if eviction is None else eviction  # unused
+        if eviction is None:  # a window can do without the start of its sequence
+            eviction = Learned(blocks, keeps_prefixes=id.window is None)
+        self._cached = eviction  # unused
         self._condemned: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
         self._changes: dict[bytes, bool] = {}
 
@@ -77,12 +79,17 @@ class BlockPool:
     def hold(self, blocks: Iterable[int]) -> None:
         """Become one more user of blocks that are in use or cached."""
         for block in blocks:
-            if not self._users[block] and not self._condemned.pop(block, None):
+            if not self._users[block]:
+                self._condemned.pop(block, None)
                 self._cached.remove(block)
             self._users[block] += 1
 
+    def note_use(self, blocks: Iterable[int], use: Use) -> None:
+        """Apart from `release`, since a pin may be the last to let go."""
+        self._cached.on_used(filter(self._hash_of.__contains__, blocks), use)
+
     def release(self, blocks: Iterable[int]) -> None:
-        """The first of `blocks` is the first to be evicted."""
+        """Other things being equal, the first of `blocks` is the first to be evicted."""
         for block in blocks:
             assert self._users[block] > self._pins.get(block, 0)
             self._users[block] -= 1
@@ -104,12 +111,13 @@ class BlockPool:
                 self._pins[block] = pins
             self.release([block])
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def publish(self, block: int, block_hash: bytes, parent: bytes | None = None) -> None:
         """Make a fully computed block reusable, unless its twin already is."""
         if block_hash not in self.by_hash:
             self.by_hash[block_hash] = block
             self._hash_of[block] = block_hash
             self._changes[block_hash] = True
+            self._cached.on_publish(block, block_hash, self.by_hash.get(parent) if parent else None)
 
     def take_changes(self) -> dict[bytes, bool]:
         """Whether the pool now has each hash that came or went since the last call."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvtransfer.layout import Placement, PoolId
+from workers.cache.eviction import Use
 from workers.cache.geometry import blocks_for, first_visible_block, handoff_blocks, longest_hit
 from workers.cache.pool import BlockPool
 
@@ -42,6 +43,7 @@ class BlockTable:
         self.scheduled = 0  # the same, once the steps in flight have ended
         self.copies: list[BlockCopy] = []  # to be made before the next chunk is written
         self._rows = {pool.id: _Row(pool) for pool in pools}
+        self._use = Use.EXTENDED
         self._tail_is_borrowed = False
 
     def held_blocks(self, pool: PoolId) -> int:
@@ -54,6 +56,7 @@ class BlockTable:
     def take_hit(self, hashes: list[bytes], limit: int) -> None:
         """Start from the longest cached prefix."""
         self.computed = self.scheduled = self.find_hit(hashes, limit)
+        self._use = Use.LENT  # unless it goes on to grow
         for pool, row in self._rows.items():
             row.first = first_visible_block(self.computed, pool.window, self.block_size)
             visible = hashes[row.first : self.computed // self.block_size]
@@ -63,6 +66,7 @@ class BlockTable:
     def reserve(self, hashes: list[bytes], tokens: int) -> Placement:
         """Hold the blocks to go on from `tokens`, and return those that a peer must fill."""
         self.scheduled = tokens
+        self._use = Use.LANDED  # unless it goes on to grow
         whole_blocks = tokens // self.block_size
         empty: Placement = {}
         for pool, row in self._rows.items():
@@ -89,7 +93,7 @@ class BlockTable:
                 self.copies.append(copy)
             while row.end < end:
                 row.blocks.append(row.pool.allocate())
-        self._tail_is_borrowed = False
+        self._tail_is_borrowed, self._use = False, Use.EXTENDED
         return True
 
     def pages(self, start: int, end: int) -> dict[PoolId, Pages]:
@@ -119,13 +123,15 @@ class BlockTable:
         if end > start:
             for row in self._rows.values():
                 for i in range(max(start, row.first), end):
-                    row.pool.publish(row.blocks[i - row.first], hashes[i])
+                    parent = hashes[i - 1] if i else None
+                    row.pool.publish(row.blocks[i - row.first], hashes[i], parent)
 
     def slide(self) -> None:
         """Let go of the blocks that have left their window."""
         for pool, row in self._rows.items():
             first = first_visible_block(self.computed, pool.window, self.block_size)
             if first > row.first:
+                row.pool.note_use(row.blocks[: first - row.first], Use.SLID)
                 row.pool.release(row.blocks[: first - row.first])
                 del row.blocks[: first - row.first]
                 row.first = first
@@ -146,10 +152,11 @@ class BlockTable:
     def release(self) -> None:
         self._release_copy_sources()
         for row in self._rows.values():
+            row.pool.note_use(row.blocks, self._use)
             row.pool.release(reversed(row.blocks))  # a prefix should outlast its continuation
             row.first, row.blocks = 0, array("i")
         self.computed = self.scheduled = 0
-        self._tail_is_borrowed = False
+        self._tail_is_borrowed, self._use = False, Use.EXTENDED
 
     def _release_copy_sources(self) -> None:
         for copy in self.copies:
