@@ -1,6 +1,7 @@
 """Reading a Mooncake or an Azure trace."""
 
 import csv
+import re
 import struct
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -15,6 +16,8 @@ from workers.errors import StartupError
 ID_TOKENS = 512  # that one of Mooncake's ids stands for
 AZURE_COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
 
+# As pandas and spreadsheets write one. With three zeros after the point, it could be thousands.
+_COUNT = re.compile(r"\d{1,15}(\.00?)?|\d(\.\d+)?[eE]\+?\d\d?")
 _pack = struct.Struct("?Qq").pack
 
 
@@ -74,7 +77,8 @@ def read_trace(path: Path) -> list[Row]:
 def _mooncake_row(number: int, line: str) -> Row:
     row = msgspec.json.decode(line, type=_MooncakeRow, strict=False)
     tokens, ids = row.input_length, tuple(row.hash_ids)
-    if not tokens // ID_TOKENS <= len(ids) <= (wanted := -(-tokens // ID_TOKENS)):
+    wanted = -(-tokens // ID_TOKENS)
+    if not tokens // ID_TOKENS <= len(ids) <= wanted:
         raise ValueError(
             f"an input_length of {tokens} needs {wanted} hash_ids, one for each {ID_TOKENS} "
             f"tokens, but there are {len(ids)}"
@@ -120,6 +124,6 @@ def _seconds(cell: str) -> float:
 
 
 def _count(column: str, cell: str, least: int) -> int:
-    if not cell.isdecimal() or int(cell) < least:
+    if not _COUNT.fullmatch(cell) or float(cell) % 1 or float(cell) < least:
         raise ValueError(f"{column} is {cell!r}: write a count of {least} or more, in digits alone")
-    return int(cell)
+    return int(float(cell))
