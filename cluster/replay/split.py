@@ -287,6 +287,7 @@ class SplitWorker(Worker):
         task.sender = task.loan = None
         task.outcome.is_split = True
         task.table.commit(task.known - 1, task.hashes)
+        task.table.grow(task.known - 1)  # takes no block, but tells eviction that it has started
         self._start_stream(task)
         self._wake()
 

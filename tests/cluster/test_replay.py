@@ -67,7 +67,7 @@ def test_the_azure_trace_is_read_whole_and_shares_no_prefix():
     ],
 )
 def test_the_gain_over_overlap_holds_on_other_traffic(seed, workers, tokens, timing):
-    rows = conversations(seed, 300, rate=workers * 0.9)
+    rows = conversations(seed, 200, rate=workers * 0.5, first_tokens=20_000, think_s=15)
     default, overlap = (
         figures(rows, workers=workers, kv_cache_tokens=tokens, timing=timing, policy=policy)
         for policy in ("default", "overlap")
@@ -86,15 +86,16 @@ def test_a_prefill_waits_its_turn_and_hits_what_has_ended_by_then():
 
 def test_a_fetch_adds_to_the_prefill_and_counts_as_a_hit():
     ids = tuple(range(40))
+    # The second takes the worker that has the prefix, before either has published its pace.
     rows = [Row(1, 0, 10_240, 1, ids[:20])]
-    rows += [Row(2, 9, 20_480, 1, ids), Row(3, 9, 10_300, 1, (*ids[:20], 99))]
+    rows += [Row(2, 0.45, 20_480, 1, ids), Row(3, 0.45, 10_300, 1, (*ids[:20], 99))]
     *_, last = outcomes(rows, workers=2)
     assert last.fetched_tokens == last.cached_tokens == 10_240
     assert last.ttft_s == pytest.approx(10_240 * 2**17 / 25e9 + prefill_s(10_240, 10_300))
 
 
 def test_the_router_learns_that_a_link_is_too_slow_to_fetch_over():
-    rows = conversations(0, 150, rate=3.5)
+    rows = conversations(0, 200, rate=2, first_tokens=20_000, think_s=15)
     fast, slow = (figures(rows, workers=4, timing=Timing(link_gb_s=rate)) for rate in (25, 1))
     assert slow["fetch_rate"] < fast["fetch_rate"] / 4
 
