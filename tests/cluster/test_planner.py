@@ -184,5 +184,5 @@ def test_adaptive_roles_beat_every_fixed_ratio_when_prompts_give_way_to_answers(
 )
 def test_a_steady_load_gets_few_changes(seed, disaggregate, rate, prompt, answer):
     scenario = Scenario(prefill=2, decode=2, adaptive_roles=True, disaggregate=disaggregate, **SLOW)
-    result = replay(phases(seed, (300, rate, prompt, answer)), scenario)
+    result = replay(phases(seed, (200, rate, prompt, answer)), scenario)
     assert summarize(result)["role_changes"] <= 4

@@ -137,7 +137,7 @@ def test_a_full_decode_worker_makes_requests_wait_and_preempts():
     assert full["met_rate"] < 0.5 and full["preemptions"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("BATON_REPLAY_SEEDS", 15))))
+@pytest.mark.parametrize("seed", range(15))
 def test_every_request_ends_however_tight_the_cluster(seed):
     """A replay also asserts that it leaves every worker clean."""
     choose = Random(seed).choice
