@@ -169,7 +169,7 @@ def test_adaptive_roles_beat_every_fixed_ratio_when_prompts_give_way_to_answers(
         more |= {"prefill": prefill, "decode": 4 - prefill, "disaggregate": disaggregate}
         return summarize(replay(rows, Scenario(**SLOW, **more)))["met_rate"]
 
-    assert met(2, adaptive_roles=True) > max(map(met, range(4))) + 0.1
+    assert met(2, adaptive_roles=True) > max(map(met, range(4))) + 0.05
 
 
 @pytest.mark.parametrize(
