@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
+from workers.cache.eviction import Eviction, Learned, Use
 
 
 class PoolStatus(Struct, frozen=True):
@@ -27,7 +28,7 @@ class Victim(NamedTuple):
 
 
 class BlockPool:
-    def __init__(self, id: PoolId, blocks: int) -> None:
+    def __init__(self, id: PoolId, blocks: int, eviction: Eviction | None = None) -> None:
         self.id = id
         self.blocks = blocks
         self.by_hash: dict[bytes, int] = {}
@@ -35,7 +36,9 @@ class BlockPool:
         self._users = [0] * blocks  # holds and pins together
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # unused, least recent first
+        if eviction is None:  # a window can do without the start of its sequence
+            eviction = Learned(blocks, keeps_prefixes=id.window is None)
+        self._cached = eviction  # unused
         self._condemned: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
         self._changes: dict[bytes, bool] = {}
 
@@ -50,7 +53,8 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
-            block, _ = (self._condemned or self._cached).popitem(last=False)
+            condemned = self._condemned
+            block = condemned.popitem(last=False)[0] if condemned else self._cached.evict()
             evicted = self._hash_of.pop(block)
             del self.by_hash[evicted]
             self._changes[evicted] = False
@@ -63,7 +67,7 @@ class BlockPool:
         A condemned block is still cached, and holding it spares it.
         """
         count = min(len(self._cached), allocations - len(self._free) - len(self._condemned))
-        blocks = [self._cached.popitem(last=False)[0] for _ in range(count)]
+        blocks = [self._cached.evict() for _ in range(count)]
         victims = {block: Victim(block, self._hash_of[block]) for block in blocks}
         self._condemned.update(victims)
         return list(victims.values())
@@ -75,19 +79,24 @@ class BlockPool:
     def hold(self, blocks: Iterable[int]) -> None:
         """Become one more user of blocks that are in use or cached."""
         for block in blocks:
-            if not self._users[block] and not self._condemned.pop(block, None):
-                del self._cached[block]
+            if not self._users[block]:
+                self._condemned.pop(block, None)
+                self._cached.remove(block)
             self._users[block] += 1
 
+    def note_use(self, blocks: Iterable[int], use: Use) -> None:
+        """Apart from `release`, since a pin may be the last to let go."""
+        self._cached.on_used(filter(self._hash_of.__contains__, blocks), use)
+
     def release(self, blocks: Iterable[int]) -> None:
-        """The first of `blocks` is the first to be evicted."""
+        """Other things being equal, the first of `blocks` is the first to be evicted."""
         for block in blocks:
             assert self._users[block] > self._pins.get(block, 0)
             self._users[block] -= 1
             if self._users[block]:
                 continue
             if block in self._hash_of:
-                self._cached[block] = None
+                self._cached.add(block)
             else:
                 self._free.append(block)
 
@@ -102,12 +111,13 @@ class BlockPool:
                 self._pins[block] = pins
             self.release([block])
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def publish(self, block: int, block_hash: bytes, parent: bytes | None = None) -> None:
         """Make a fully computed block reusable, unless its twin already is."""
         if block_hash not in self.by_hash:
             self.by_hash[block_hash] = block
             self._hash_of[block] = block_hash
             self._changes[block_hash] = True
+            self._cached.on_publish(block, block_hash, self.by_hash.get(parent) if parent else None)
 
     def take_changes(self) -> dict[bytes, bool]:
         """Whether the pool now has each hash that came or went since the last call."""
