@@ -67,7 +67,8 @@ class Fit:
     def line(self, now_s: float) -> Line:
         if self._has_news:
             self._has_news, self._measured_s = False, now_s
-            self._solve()
+            if self.evidence.samples >= self._terms:
+                self._solve()
         elif now_s - self._measured_s > LAPSE_S:
             self._forget()
         return self._line

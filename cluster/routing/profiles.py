@@ -66,9 +66,9 @@ class Profiler:
 def _median(measured: Collection[tuple[Line, Evidence]]) -> Line:
     """Of the lines with the best evidence, as judged on their usual work."""
     best = min(CONVINCING_SAMPLES, max(evidence.samples for _, evidence in measured))
-    if not best:
+    known = [(line, evidence) for line, evidence in measured if line and evidence.samples >= best]
+    if not known:
         return ()
-    known = [(line, evidence) for line, evidence in measured if evidence.samples >= best]
     usual = [fmean(term) for term in zip(*(evidence.usual for _, evidence in known), strict=True)]
     ranked = sorted((line for line, _ in known), key=lambda line: predict_s(line, *usual))
     return ranked[(len(ranked) - 1) // 2]

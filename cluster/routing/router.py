@@ -83,6 +83,7 @@ class Router:
             route.is_prefilled = True
             (route.prefill or route.decode).end_prefill(route, self.now_s)
             route.decode.add_streams(0, -route.blocks)
+            route.decode.awaited -= route.sequences if route.prefill else 0
 
     def on_answered(self, tokens: int) -> None:
         self.answer_tokens += (tokens - self.answer_tokens) / ANSWERS_REMEMBERED
@@ -175,7 +176,8 @@ class Router:
         for worker, (hit, _, prefill_s, stall_s, outlook) in zip(decoders, estimates, strict=True):
             step_s, answer_s, per_stream_s, blocks = outlook
             streams = worker.sequences
-            local_s, split_s = prefill_s + stall_s * streams, remote_s(hit) + step_s
+            local_s = prefill_s + stall_s * (streams - worker.awaited)
+            split_s = remote_s(hit) + step_s
             # A near tie is split, since streams that come later would be stalled too.
             split = split_s < local_s + NEAR_TIE * prefill_s or hit <= split_up_to
             cost_s = worker.queued_s(now_s) + answer_s + per_stream_s * streams
@@ -202,6 +204,7 @@ class Router:
         )
         prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
         decode.worker.add_streams(sequences, blocks)
+        decode.worker.awaited += sequences if prefill else 0
         decode.worker.recent_work_s += outlook.per_stream_s * sequences
         return route
 

@@ -21,6 +21,7 @@ class WorkerView:
         self.reported = Load()
         self.pace = Pace()
         self.recent_work_s = 0.0
+        self.awaited = 0  # our sequences that wait for another worker, and so cannot be stalled
         # Our own placements count at once, so that a burst spreads before any report of it.
         self._prefills: dict[object, float] = {}
         self._prefills_s = 0.0

@@ -167,6 +167,14 @@ def test_auto_weighs_the_stall_against_the_wait(case, tokens, streams, queued_on
         assert bool(cluster.place(prompt_of(tokens)).prefill) == expected
 
 
+def test_requests_that_wait_for_the_prefill_worker_are_not_streams_to_stall():
+    cluster = split_cluster(1, 1, "auto")
+    cluster.measure()
+    cluster.report("d0", load=Load(sequences=2))
+    places = [cluster.place(prompt_of(8000, seed), finish=False).prefill for seed in range(5)]
+    assert places[:2] == ["p0", "p0"] and None in places
+
+
 def test_auto_tries_a_link_that_has_not_been_measured():
     cluster = split_cluster(1, 1, "auto")
     assert [cluster.place(prompt_of(n)).prefill for n in (17, 18)] == [None, "p0"]

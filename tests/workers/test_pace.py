@@ -40,6 +40,8 @@ def test_a_line_is_learned_through_noise_and_stalls_and_follows_a_change(seed):
 def test_one_size_of_work_is_taken_for_a_fixed_cost_and_no_coefficient_is_negative():
     fit = Fit(2, memory=50)
     fit.add(0.01, 1, 10)
+    assert fit.line(0) == ()
+    fit.add(0.01, 1, 10)
     assert fit.line(0) == pytest.approx((0.01, 0))
     fit.add(0.005, 1, 1000)
     assert min(fit.line(1)) == 0
@@ -47,7 +49,9 @@ def test_one_size_of_work_is_taken_for_a_fixed_cost_and_no_coefficient_is_negati
 
 def test_an_old_measurement_lapses():
     fit = Fit(2, memory=50)
-    fit.add(5.0, 1, 10)
+    for _ in range(2):
+        fit.add(5.0, 1, 10)
     assert fit.line(0) == fit.line(LAPSE_S) != fit.line(LAPSE_S + 1) == ()
-    fit.add(0.01, 1, 10)
+    for _ in range(2):
+        fit.add(0.01, 1, 10)
     assert fit.line(LAPSE_S + 2) == pytest.approx((0.01, 0))
