@@ -14,7 +14,8 @@ from kvtransfer.messages import Address, Loan
 from workers.cache.geometry import Footprint
 from workers.protocol import Report, Role, WorkerInfo
 
-NEAR_TIE = 0.1  # of the time of a prefill; predictions are no finer
+NEAR_TIE = 0.1  # predictions are no finer
+ROUNDING_S = 1e-9
 CALIBRATE_EVERY_S = 0.5
 RECENT_HALF_LIFE_S = 60.0
 ANSWERS_REMEMBERED = 200
@@ -116,8 +117,8 @@ class Router:
         if may_split and self._disaggregate != "never":
             prefill = self._choose_prefiller(forecast, uses)
         estimates = forecast.estimates(decoders)
-        costs_s, splits = self._decode_costs(forecast, decoders, estimates, prefill)
-        chosen = _choose(decoders, estimates, costs_s, uses)
+        costs_s, prompts_s, splits = self._decode_costs(forecast, decoders, estimates, prefill)
+        chosen = self._choose(decoders, estimates, costs_s, prompts_s, uses)
         decode = _Choice(decoders[chosen], estimates[chosen])
         return self._book(decode, prefill if splits[chosen] else None, job.n)
 
@@ -150,8 +151,9 @@ class Router:
         if not workers:
             return None
         estimates, now_s = forecast.estimates(workers), self.now_s
-        costs_s = [w.queued_s(now_s) + e.prefill_s for w, e in zip(workers, estimates, strict=True)]
-        chosen = _choose(workers, estimates, costs_s, uses)
+        prompts_s = [estimate.prefill_s for estimate in estimates]
+        costs_s = [w.queued_s(now_s) + own_s for w, own_s in zip(workers, prompts_s, strict=True)]
+        chosen = self._choose(workers, estimates, costs_s, prompts_s, uses)
         return _Choice(workers[chosen], estimates[chosen])
 
     def _decode_costs(
@@ -160,9 +162,9 @@ class Router:
         decoders: list[WorkerView],
         estimates: list[Estimate],
         prefill: _Choice | None,
-    ) -> tuple[list[float], list[bool]]:
-        """For each, the cost in seconds, and whether that is with the prefill worker."""
-        now_s, costs_s, splits = self.now_s, [], []
+    ) -> tuple[list[float], list[float], list[bool]]:
+        """For each, the cost in seconds, the prompt's part of it, and whether that is split."""
+        now_s, costs_s, prompts_s, splits = self.now_s, [], [], []
         split_up_to = self._must_split_up_to(forecast.job, prefill.worker) if prefill else -1
 
         @cache
@@ -184,9 +186,10 @@ class Router:
             if blocks > worker.free_blocks or streams >= worker.profile.sequences:
                 lifetime_s = answer_s + per_stream_s * streams / 2
                 cost_s += lifetime_s * _share_to_wait_for(worker, blocks)
-            costs_s.append(cost_s + (split_s if split else local_s))
+            prompts_s.append(prompt_s := split_s if split else local_s)
+            costs_s.append(cost_s + prompt_s)
             splits.append(split)
-        return costs_s, splits
+        return costs_s, prompts_s, splits
 
     def _must_split_up_to(self, job: Job, prefill: WorkerView) -> int:
         """The longest hit on a decode worker with which the job is split at any cost."""
@@ -195,6 +198,33 @@ class Router:
         # A link is measured only by use, so an idle one that has no figure is tried.
         is_untried = not (prefill.pace.link or prefill.queued_s(self.now_s))
         return job.prompt_tokens - 2 - prefill.profile.geometry[0] if is_untried else -1
+
+    def _choose(
+        self,
+        workers: list[WorkerView],
+        estimates: list[Estimate],
+        costs_s: list[float],
+        prompts_s: list[float],
+        uses: int,
+    ) -> int:
+        """The index of the cheapest, or of the one with the least recent work among its near ties.
+
+        A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix
+        that many requests use should spread, and its copy costs each of them only their share.
+        """
+        chosen = best = costs_s.index(min(costs_s))
+        # Like workers take equally long over the request itself, so only the wait is in doubt.
+        limit_s = costs_s[best] + NEAR_TIE * workers[best].queued_s(self.now_s) + ROUNDING_S
+        least_work_s = workers[best].recent_work_s
+        for i, worker in enumerate(workers):
+            if worker.recent_work_s >= least_work_s:
+                continue
+            copy_s = 0.0
+            if estimates[i].hit < estimates[best].hit:
+                copy_s = max(ROUNDING_S, prompts_s[i] - prompts_s[best])
+            if copy_s <= uses * NEAR_TIE * prompts_s[best] and costs_s[i] - copy_s <= limit_s:
+                chosen, least_work_s = i, worker.recent_work_s
+        return chosen
 
     def _book(self, decode: _Choice, prefill: _Choice | None, sequences: int) -> Route:
         (prefiller, estimate), outlook = prefill or decode, decode.estimate.outlook
@@ -217,28 +247,3 @@ def _share_to_wait_for(worker: WorkerView, blocks: int) -> float:
         (blocks - worker.free_blocks) / used_blocks,
         (worker.sequences + 1) / worker.profile.sequences - 1,
     )
-
-
-def _choose(
-    workers: list[WorkerView], estimates: list[Estimate], costs_s: list[float], uses: int
-) -> int:
-    """The index of the cheapest, or of the one with the least recent work among its near ties.
-
-    A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix that
-    many requests use should spread, and its copy costs each of them only their share.
-    """
-    best_s = min(costs_s)
-    chosen = costs_s.index(best_s)
-    best = estimates[chosen]
-    limit_s, least_work_s = best_s + NEAR_TIE * best.prefill_s, workers[chosen].recent_work_s
-    for i, worker in enumerate(workers):
-        if worker.recent_work_s >= least_work_s:
-            continue
-        estimate, cost_s = estimates[i], costs_s[i]
-        if estimate.hit < best.hit:
-            if not uses:
-                continue
-            cost_s -= max(0.0, estimate.prefill_s - best.prefill_s) * (1 - 1 / uses)
-        if cost_s <= limit_s:
-            chosen, least_work_s = i, worker.recent_work_s
-    return chosen
