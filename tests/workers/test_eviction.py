@@ -134,6 +134,7 @@ def decode(pools, requests):
         yield table.find_hit(prompt, tokens)
         table.reserve(prompt, tokens)
         table.commit(tokens, prompt)
+        compute(table, prompt, tokens + 1)
         running.append((table, prompt + answer))
         for table, hashes in list(running):
             if table.computed < len(hashes) * BLOCK:

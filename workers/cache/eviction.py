@@ -14,6 +14,7 @@ AGES = 4 * TICKS  # an older block is worth nothing
 FADE = 1 - 1 / (32 * TICKS)  # of the evidence, each tick
 DOUBT = 8  # an assumption weighs as much as this many reused sequences
 GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
+WATCHED = TICKS  # an evicted block is still evidence at the ages for which LRU would have kept it
 SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
 
 
@@ -79,17 +80,19 @@ class _Cohort(Struct):
     kind: Kind
     tick: int
     blocks: OrderedDict[int, None]  # least recent first
-    weight: float = 0.0
+    weight: float = 0.0  # of those that have not come back
+    evicted: float = 0.0  # the part of that weight which has gone
 
 
 class _Entry(Struct, gc=False):
     hash: bytes
-    parent: bytes | None
-    is_new: bool
-    continuations: int
+    parent: bytes | None = None
+    is_new: bool = True
+    continuations: int = 0
     kind: Kind = 0
     weight: float = 1.0  # a sequence's blocks come back together, so they are one observation
-    cohort: _Cohort | None = None  # while it is unused
+    tick: int = 0  # of its last release
+    is_unused: bool = False
 
 
 class Learned:
@@ -98,7 +101,7 @@ class Learned:
     def __init__(self, blocks: int, keeps_prefixes: bool) -> None:
         self._blocks, self._keeps_prefixes = blocks, keeps_prefixes
         self._entries: dict[int, _Entry] = {}
-        self._ghosts: OrderedDict[bytes, int] = OrderedDict()  # and their continuations
+        self._ghosts: OrderedDict[bytes, _Entry] = OrderedDict()
         self._cohorts: dict[tuple[Kind, int], _Cohort] = {}  # oldest first
         self._victims: OrderedDict[int, None] | None = None  # the cohort of least worth
         # A block whose turn comes before its children's is spared until they have gone.
@@ -120,19 +123,20 @@ class Learned:
             self._victims = None
         cohort.blocks[block] = None
         cohort.weight += entry.weight
-        entry.cohort = cohort
+        entry.tick, entry.is_unused = self._tick, True
         self._size += 1
         if entry.parent:
             self._children[entry.parent] = self._children.get(entry.parent, 0) + 1
 
     def remove(self, block: int) -> None:
         entry = self._entries[block]
-        if cohort := entry.cohort:
-            cohort.blocks.pop(block, None)
+        self._on_reuse(entry)
+        if entry.is_unused:
+            if cohort := self._cohorts.get((entry.kind, entry.tick)):
+                cohort.blocks.pop(block, None)
             self._overdue.pop(block, None)
             self._spared.pop(entry.hash, None)
             self._leave(entry)
-            self._reuse.observe(cohort.kind, self._tick - cohort.tick, entry.weight, reused=True)
         else:
             self._ghosts.pop(entry.hash, None)
 
@@ -147,14 +151,17 @@ class Learned:
                 break
             self._spared[entry.hash] = block
         self._leave(entry)
-        self._ghosts[entry.hash] = entry.continuations
+        if cohort := self._cohorts.get((entry.kind, entry.tick)):
+            cohort.evicted += entry.weight
+        self._ghosts[entry.hash] = entry
         if len(self._ghosts) > GHOSTS * self._blocks:
             self._ghosts.popitem(last=False)
         return block
 
     def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
-        known = self._ghosts.pop(block_hash, None)
-        entry = self._entries[block] = _Entry(block_hash, None, known is None, known or 0)
+        if entry := self._ghosts.pop(block_hash, None):
+            self._on_reuse(entry)
+        entry = self._entries[block] = entry or _Entry(block_hash)
         if parent is not None:
             before = self._entries[parent]
             before.continuations += entry.is_new
@@ -174,10 +181,15 @@ class Learned:
             entry.kind = Use.SHARED if i < shared else kind
             entry.weight, entry.is_new = 1 / len(entries), False
 
+    def _on_reuse(self, entry: _Entry) -> None:
+        if (age := self._tick - entry.tick) < (AGES if entry.is_unused else WATCHED):
+            cohort = self._cohorts[entry.kind, entry.tick]
+            cohort.weight -= entry.weight
+            cohort.evicted -= entry.weight * (not entry.is_unused)
+            self._reuse.observe(entry.kind, age, entry.weight, reused=True)
+
     def _leave(self, entry: _Entry) -> None:
-        assert entry.cohort
-        entry.cohort.weight -= entry.weight
-        entry.cohort = None
+        entry.is_unused = False
         self._size -= 1
         if entry.parent:
             if children := self._children.pop(entry.parent) - 1:
@@ -186,9 +198,12 @@ class Learned:
                 self._overdue[self._spared.pop(entry.parent)] = None
 
     def _end_tick(self) -> None:
-        self._cohorts = {key: cohort for key, cohort in self._cohorts.items() if cohort.blocks}
-        for cohort in self._cohorts.values():
-            self._reuse.observe(cohort.kind, self._tick - cohort.tick, cohort.weight, reused=False)
+        for key, cohort in list(self._cohorts.items()):
+            age = self._tick - cohort.tick
+            weight = cohort.weight - cohort.evicted * (age >= WATCHED)
+            self._reuse.observe(cohort.kind, age, max(0.0, weight), reused=False)
+            if age >= AGES and not cohort.blocks:
+                del self._cohorts[key]
         self._reuse.fit()
         self._tick += 1
         self._victims = None
@@ -197,7 +212,8 @@ class Learned:
 class _Reuse:
     """The chance that a block is reused in a tick, by its kind and age.
 
-    Only cached blocks are evidence. Once evicted, a prefix is likely to go to another worker.
+    Evicted blocks are evidence for a while, or a kind that is wrongly evicted would stay so. But
+    they understate reuse, since their text may well come back to another worker.
     """
 
     def __init__(self) -> None:
