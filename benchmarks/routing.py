@@ -56,12 +56,13 @@ def decision_times_s(cluster: Cluster, tokens: int, decisions: int) -> Iterator[
     rng, router, blocks = cluster.random, cluster.router, tokens // BLOCK_SIZE
     prompts = [cluster.system + cluster.hashes(blocks - SYSTEM_BLOCKS) for _ in range(DOCUMENTS)]
     for prompt in prompts:
-        for copy, worker in enumerate(rng.sample(cluster.workers, COPIES)):
-            cluster.report(worker, prompt[: rng.randrange(blocks) if copy else blocks])
+        for worker in rng.sample(cluster.workers, COPIES):
+            cluster.report(worker, prompt[: rng.randrange(blocks)])
     routes: list[Route] = []
     for _ in range(decisions):
         # New objects, as from hashing: the index must not be helped by their identity.
         hashes = {BLOCK_SIZE: [bytes(memoryview(h)) for h in rng.choice(prompts)]}
+        hashes[BLOCK_SIZE][-1:] = cluster.hashes(1)
         start_s = time.perf_counter()
         route = router.place(Job(tokens, hashes.__getitem__, max_tokens=256))
         yield time.perf_counter() - start_s

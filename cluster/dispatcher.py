@@ -207,6 +207,7 @@ class Dispatcher:
             route.prefill.address if route.prefill else None,
             suspicion.strikes,
             route.loan,
+            route.seen_tokens,
         )
         self.outbox.send(route.decode.address, message)
         return True

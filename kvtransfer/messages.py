@@ -53,6 +53,7 @@ class Ask(Message):
     tokens: list[int]
     salt: str
     loan: Loan | None = None
+    seen_tokens: int = 0  # that an earlier request had too
 
 
 class Borrow(Message):

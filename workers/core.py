@@ -162,6 +162,7 @@ class WorkerCore:
         request, scheduler = message.request, self.scheduler
         emit = partial(self._emit, ingress)
         generation = Generation(scheduler.next_arrival(), request, message.outputs, emit)
+        generation.seen_tokens = message.seen_tokens
         wanted_tokens = len(generation.lead.tokens) - 1
         if message.prefill_on and min(scheduler.hits(generation).values()) < wanted_tokens:
             generation.source = PeerSource(self._inbound, message.prefill_on, message.loan)

@@ -29,6 +29,7 @@ class Generate(Message):
     prefill_on: Address | None = None
     strikes: int = 0  # workers that have died under it since it was last cleared
     loan: Loan | None = None  # for whichever worker prefills
+    seen_tokens: int = 0  # that an earlier request had too, whether or not they are still cached
 
 
 class Abort(Message):

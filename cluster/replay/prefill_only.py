@@ -64,6 +64,7 @@ class PrefillOnlyWorker(Worker):
         has_room = table.grow(whole)
         assert has_room
         table.commit(whole, hashes)
+        table.seen_tokens = route.seen_tokens
         table.release()
         outcome.ttft_s = self.clock.now_s - outcome.arrival_s
         self.meter.on_step([chunk(cached, tokens)], compute_s)

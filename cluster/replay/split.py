@@ -90,6 +90,7 @@ class SplitWorker(Worker):
         self._wake()
 
     def _add(self, task: _Task) -> None:
+        task.table.seen_tokens = task.route.seen_tokens
         end = task.known - 1
         task.head_start = end if task.sender else self.reach(task.hashes, end, task.loan)
         self._to_ask += bool(task.sender)

@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 
 from cluster.dispatcher import Dispatcher, Failure
-from cluster.routing.router import Router, _Choice
+from cluster.routing.options import Choice
+from cluster.routing.router import Router
 from kvtransfer.messages import Loan
 from tests.support.models import prompt_of
 from tests.support.reference import assert_same
@@ -111,8 +112,9 @@ class Rig:
         views = [router.workers[engine.info.address] for engine in (decode, prefill) if engine]
 
         def place(job, *_):
-            choices = [*map(_Choice, views, router._forecast(job)[0].estimates(views)), None]
-            route = router._book(*choices[:2], job.n)
+            forecast, past = router._forecast(job)
+            choices = [*map(Choice, views, forecast.estimates(views)), None]
+            route = router._book(*choices[:2], job.n, past)
             route.loan = lender and Loan(lender.info.address, (len(prompt) - 1) // 16 * 16)
             return route
 

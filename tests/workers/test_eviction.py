@@ -221,6 +221,18 @@ def test_a_fetched_prefix_is_kept_until_its_request_starts():
     assert table.find_hit(fetched, 20 * BLOCK) == 20 * BLOCK
 
 
+@pytest.mark.parametrize("seen_blocks", [0, 8])
+def test_a_conversation_that_went_on_elsewhere_outlasts_new_ones(seen_blocks):
+    traffic, pool = Traffic(0, 600), BlockPool(FULL, 300)
+    list(prefill([pool], traffic.loyal()))
+    turn, table = traffic.text(10, 10), BlockTable(TARGET, [pool], BLOCK)
+    table.seen_tokens = seen_blocks * BLOCK
+    compute(table, turn, 10 * BLOCK)
+    table.release()
+    list(prefill([pool], [(traffic.text(10, 10), []) for _ in range(20)]))
+    assert table.find_hit(turn, 10 * BLOCK) == (10 * BLOCK if seen_blocks else 0)
+
+
 def test_its_memory_is_bounded_and_every_block_can_still_be_had():
     pool = BlockPool(FULL, 100)
     list(prefill([pool], Traffic(0, 1500).zipf()))

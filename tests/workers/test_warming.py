@@ -119,3 +119,18 @@ def test_workers_measure_their_pace_and_the_router_hears_of_it(make_rig):
     p, d = (rig.dispatcher.router.workers[engine.info.address] for engine in rig.engines)
     rig.until(lambda: p.pace.prefill and p.pace.link and d.pace.decode)
     assert sum(p.pace.prefill) > 0 and sum(p.pace.link) > 0 and not (d.pace.link or p.pace.restore)
+
+
+def test_both_workers_hear_that_a_conversation_goes_on_though_its_blocks_have_gone(make_rig):
+    rig, first = make_rig("llama", kv_cache_tokens=256), prompt_of(100)
+    rig.same(first)
+    rig.assert_clean()
+    run = rig.submit(first + prompt_of(40), 50)
+    heard = {}
+    while len(heard) < 2:
+        rig.tick()
+        for engine in rig.engines:
+            for group in engine.core.scheduler.running:
+                heard[engine] = group.lead.tables["target"].seen_tokens
+    rig.assert_same(run)
+    assert run.cached_tokens == 0 and list(heard.values()) == [96, 96]

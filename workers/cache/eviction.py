@@ -47,6 +47,9 @@ class Eviction(Protocol):
     def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
         """`parent` is the block before it."""
 
+    def on_seen(self, blocks: Iterable[int]) -> None:
+        """Their text has come before, if perhaps to another worker."""
+
     def on_used(self, blocks: Iterable[int], use: Use) -> None:
         """A sequence is about to release these published blocks, given in its own order."""
 
@@ -68,6 +71,9 @@ class Lru:
         return self._blocks.popitem(last=False)[0]
 
     def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        pass
+
+    def on_seen(self, blocks: Iterable[int]) -> None:
         pass
 
     def on_used(self, blocks: Iterable[int], use: Use) -> None:
@@ -169,6 +175,10 @@ class Learned:
         self._published += 1
         if self._published % self._tick_blocks == 0:
             self._end_tick()
+
+    def on_seen(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._entries[block].is_new = False
 
     def on_used(self, blocks: Iterable[int], use: Use) -> None:
         entries = [self._entries[block] for block in blocks]

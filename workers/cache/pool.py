@@ -84,6 +84,9 @@ class BlockPool:
                 self._cached.remove(block)
             self._users[block] += 1
 
+    def note_seen(self, blocks: Iterable[int]) -> None:
+        self._cached.on_seen(filter(self._hash_of.__contains__, blocks))
+
     def note_use(self, blocks: Iterable[int], use: Use) -> None:
         """Apart from `release`, since a pin may be the last to let go."""
         self._cached.on_used(filter(self._hash_of.__contains__, blocks), use)

@@ -41,6 +41,7 @@ class BlockTable:
         self.block_size = block_size
         self.computed = 0  # tokens whose KV is in place
         self.scheduled = 0  # the same, once the steps in flight have ended
+        self.seen_tokens = 0  # that an earlier request had too, which tells on eviction
         self.copies: list[BlockCopy] = []  # to be made before the next chunk is written
         self._rows = {pool.id: _Row(pool) for pool in pools}
         self._use = Use.EXTENDED
@@ -152,6 +153,8 @@ class BlockTable:
     def release(self) -> None:
         self._release_copy_sources()
         for row in self._rows.values():
+            seen = max(0, self.seen_tokens // self.block_size - row.first)
+            row.pool.note_seen(row.blocks[:seen])
             row.pool.note_use(row.blocks, self._use)
             row.pool.release(reversed(row.blocks))  # a prefix should outlast its continuation
             row.first, row.blocks = 0, array("i")

@@ -70,8 +70,8 @@ class PeerSource:
         if not inbound.can_expect(demand):
             return False
         landing = inbound.landings[group] = Landing(inbound, self, group, demand)
-        lead = group.lead
-        ask = Ask(landing.transfer, inbound.layout, list(lead.tokens), lead.salt, self._loan)
+        tokens, salt = list(group.lead.tokens), group.lead.salt
+        ask = Ask(landing.transfer, inbound.layout, tokens, salt, self._loan, group.seen_tokens)
         inbound.receiver.ask(self.sender, ask, landing)
         return True
 

@@ -80,6 +80,7 @@ class RemotePrefill(Group):
 
     def __init__(self, arrival: int, ask: Ask, outbound: Outbound) -> None:
         super().__init__(arrival, Sequence(ask.tokens, len(ask.tokens), ask.salt))
+        self.seen_tokens = ask.seen_tokens
         self._transfer = ask.transfer
         self._tokens = len(ask.tokens) - 1
         self._outbound = outbound

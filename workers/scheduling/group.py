@@ -71,6 +71,7 @@ class Group(ABC):
         self.sequences = [lead]
         self.source: KVSource | None = None
         self.cached_tokens = len(lead.tokens) - 1
+        self.seen_tokens = 0
         self.head_start = 0  # while it waits: the tokens that it should not have to compute
 
     @property

@@ -37,6 +37,7 @@ class Scheduler:
     def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
         """Run a group from the KV in `tables`."""
         group.lead.tables = tables
+        tables[TARGET].seen_tokens = group.seen_tokens
         insort(self.running, group, key=_arrival)
         group.on_start()
         for table in tables.values():

@@ -1,0 +1,103 @@
+"""What a request would cost on each worker under its present load, and the choice between them."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from math import inf
+from typing import NamedTuple
+
+from cluster.routing.forecast import Estimate, Forecast
+from cluster.routing.view import WorkerView
+
+NEAR_TIE = 0.1  # predictions are no finer
+ROUNDING_S = 1e-9
+
+
+class Choice(NamedTuple):
+    worker: WorkerView
+    estimate: Estimate
+    is_split: bool = False
+
+
+@dataclass
+class Options:
+    """One entry for each worker. A cost is the request's own time, and what it adds to others'."""
+
+    workers: list[WorkerView]
+    estimates: list[Estimate]
+    now_s: float
+    costs_s: list[float] = field(default_factory=list)
+    prompts_s: list[float] = field(default_factory=list)  # the part that a longer hit would cut
+    splits: set[int] = field(default_factory=set)
+
+    def choose(self, uses: int) -> Choice:
+        """The cheapest, or the one with the least recent work among its near ties.
+
+        A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix
+        that many requests use should spread, and its copy costs each of them only their share.
+        """
+        workers, costs_s, prompts_s = self.workers, self.costs_s, self.prompts_s
+        chosen = best = costs_s.index(min(costs_s))
+        # Like workers take equally long over the request itself, so only the wait is in doubt.
+        limit_s = costs_s[best] + NEAR_TIE * workers[best].queued_s(self.now_s) + ROUNDING_S
+        least_work_s = workers[best].recent_work_s
+        for i, worker in enumerate(workers):
+            if worker.recent_work_s >= least_work_s:
+                continue
+            copy_s = 0.0
+            if self.estimates[i].hit < self.estimates[best].hit:
+                copy_s = max(ROUNDING_S, prompts_s[i] - prompts_s[best])
+            if copy_s <= uses * NEAR_TIE * prompts_s[best] and costs_s[i] - copy_s <= limit_s:
+                chosen, least_work_s = i, worker.recent_work_s
+        return Choice(workers[chosen], self.estimates[chosen], chosen in self.splits)
+
+
+def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float) -> Options:
+    estimates = forecast.estimates(workers)
+    prompts_s = [estimate.prefill_s for estimate in estimates]
+    costs_s = [w.queued_s(now_s) + own_s for w, own_s in zip(workers, prompts_s, strict=True)]
+    return Options(workers, estimates, now_s, costs_s, prompts_s)
+
+
+def decode_options(
+    forecast: Forecast,
+    workers: list[WorkerView],
+    now_s: float,
+    prefill: Choice | None,
+    split_up_to: int,
+) -> Options:
+    """Each with `prefill` or without. A hit of at most `split_up_to` tokens is split at any cost."""
+
+    @cache
+    def remote_s(decode_hit: int) -> float:
+        if prefill is None:
+            return inf
+        handoff_s = forecast.handoff_s(prefill.worker.profile, prefill.estimate, decode_hit)
+        return prefill.worker.queued_s(now_s) + prefill.estimate.prefill_s + handoff_s
+
+    options = Options(workers, forecast.estimates(workers), now_s)
+    for i, (worker, estimate) in enumerate(zip(workers, options.estimates, strict=True)):
+        hit, _, prefill_s, stall_s, (step_s, answer_s, per_stream_s, blocks) = estimate
+        streams = worker.sequences
+        prompt_s = prefill_s + stall_s * (streams - worker.awaited)
+        split_s = remote_s(hit) + step_s
+        # A near tie is split, since streams that come later would be stalled too.
+        if split_s < prompt_s + NEAR_TIE * prefill_s or hit <= split_up_to:
+            prompt_s = split_s
+            options.splits.add(i)
+        cost_s = worker.queued_s(now_s) + prompt_s + answer_s + per_stream_s * streams
+        if blocks > worker.free_blocks or streams >= worker.profile.sequences:
+            lifetime_s = answer_s + per_stream_s * streams / 2
+            cost_s += lifetime_s * _share_to_wait_for(worker, blocks)
+        options.prompts_s.append(prompt_s)
+        options.costs_s.append(cost_s)
+    return options
+
+
+def _share_to_wait_for(worker: WorkerView, blocks: int) -> float:
+    """The part of the worker's streams that must end before it has room for one more."""
+    used_blocks = max(1, min(worker.blocks, worker.blocks - worker.free_blocks))
+    return max(
+        1 / (worker.sequences + 1),  # blocks come free a whole stream at a time
+        (blocks - worker.free_blocks) / used_blocks,
+        (worker.sequences + 1) / worker.profile.sequences - 1,
+    )
