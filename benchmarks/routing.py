@@ -72,7 +72,7 @@ def decision_times_s(cluster: Cluster, tokens: int, decisions: int) -> Iterator[
             router.on_ended(routes.pop(0))
 
 
-def index_bytes_per_block(turnovers: int, blocks: int = 5000) -> Iterator[float]:
+def index_bytes_per_block(turnovers: int, blocks: int) -> Iterator[float]:
     """After each time that every worker has replaced all that it holds."""
     cluster = Cluster(8, 8, [FULL])
     tracemalloc.start()
@@ -101,7 +101,9 @@ def main() -> None:
         times_s = list(decision_times_s(cluster, args.tokens, args.decisions))
         percentiles = statistics.quantiles(times_s, n=100)
         print(f"| {name} | {percentiles[49] * 1e3:.2f} | {percentiles[98] * 1e3:.2f} |")
-    sizes = ", ".join(f"{size:.0f}" for size in index_bytes_per_block(turnovers=8))
+    sizes = ", ".join(
+        f"{size:.0f}" for size in index_bytes_per_block(8, 2 * args.tokens // BLOCK_SIZE)
+    )
     print(f"\nBytes of index for each block held, as the caches turn over: {sizes}")
 
 

@@ -193,7 +193,8 @@ class Dispatcher:
         if self._now_s < suspicion.not_before_s:
             return False
         may_split = suspicion.strikes < STRIKES_TO_RUN_ALONE  # or it could take two workers a try
-        route = self.router.place(Job.of(stream.request), stream.attempts > 0, may_split)
+        job = Job.of(stream.request, stream.outputs)
+        route = self.router.place(job, stream.attempts > 0, may_split)
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)

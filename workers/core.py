@@ -16,7 +16,7 @@ from workers.decoding.generation import Generation
 from workers.handoff.inbound import Inbound, PeerSource
 from workers.handoff.lending import Lender
 from workers.handoff.outbound import Outbound
-from workers.handoff.warming import HostSource, source_for
+from workers.handoff.warming import Warmer
 from workers.links import Disconnected
 from workers.pace import PaceMeter, attention_pairs
 from workers.probation import Probation
@@ -60,10 +60,10 @@ class WorkerCore:
         }
         self._token_bytes = layout.token_bytes()
         self.host_tier = tier = HostTier(self._target_pools, capacity)
-        scheduler.own_source = HostSource(scheduler, tier) if tier.pools else None
-        self._outbound = Outbound(
-            self._inbound, self._sender, Lender(scheduler, tier, self._sender)
-        )
+        self._warmer = Warmer(self._inbound, tier)
+        scheduler.own_source = self._warmer if tier.pools else None
+        lender = Lender(scheduler, tier, self._sender)
+        self._outbound = Outbound(self._warmer, self._sender, lender)
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
         self._meter = PaceMeter()
         self._last_step_s = 0.0
@@ -167,7 +167,7 @@ class WorkerCore:
         if message.prefill_on and min(scheduler.hits(generation).values()) < wanted_tokens:
             generation.source = PeerSource(self._inbound, message.prefill_on, message.loan)
         else:
-            generation.source = source_for(generation, self._inbound, message.loan)
+            generation.source = self._warmer.source_for(generation, message.loan)
         self._generations[request.id] = generation
         scheduler.add(generation)
         if message.strikes:
@@ -214,5 +214,4 @@ class WorkerCore:
             turn_s=self._last_step_s if self.scheduler.running else 0.0,
             draining=self._outbound.draining,
             role=self._role,
-            planner=self._reporter.planner,
         )

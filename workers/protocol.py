@@ -44,6 +44,8 @@ class Cleared(Message):
 
 
 class SetRole(Message):
+    """A worker heeds it only from the first of its ingresses by name."""
+
     role: Role
 
 
@@ -61,7 +63,6 @@ class Load(Struct, frozen=True, array_like=True):
     used_blocks: int = 0  # held or pinned, in the fullest of the target's pools
     turn_s: float = 0.0  # how long its last step took, if it is still stepping
     role: Role | None = None  # once it differs from the first
-    planner: str = ""  # the one ingress that may set the role
 
 
 class CacheEvents(Struct, array_like=True):

@@ -74,7 +74,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         shape.save_config(Path(folder))
         room = max(2 * shape.batch * shape.context_tokens, 9 * shape.prefill_tokens)
-        config = WorkerConfig(model=folder, random_weights=True, kv_cache_tokens=room)
+        settings = {"model": folder, "random_weights": True, "kv_cache_tokens": room}
+        config = WorkerConfig.model_validate(settings)
         print("| Measure | Figure | Share |\n|---|---|---|")
         for row in measure(shape, config):
             print("|", " | ".join(row), "|", flush=True)

@@ -9,7 +9,6 @@ from itertools import count
 from multiprocessing.connection import Connection
 
 import msgspec
-import torch
 from torch.profiler import ProfilerActivity, profile
 
 from kvtransfer.messages import Address
@@ -28,7 +27,7 @@ class Driver:
     """Steps an engine on this thread. Its reports go to a mailbox in the same process."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self.engine = Engine(assemble(config, Share()), "decode", "127.0.0.1")
+        self.engine = Engine(assemble(config, Share(memory=1)), "decode", "127.0.0.1")
         self._ingress = Mailbox[ToIngress]("ingress", "127.0.0.1", ToIngress, lambda *_: None)
         self._ids = map(str, count())
         self._random = random.Random(0)
@@ -74,7 +73,7 @@ class Driver:
         spans = sorted(
             (event.time_range.start, event.time_range.end)
             for event in trace.events()
-            if event.device_type == torch.autograd.DeviceType.CUDA
+            if event.device_type.name == "CUDA"
         )
         busy, reached = 0.0, spans[0][0]
         for start, end in spans:
@@ -108,6 +107,6 @@ class Driver:
 
 
 def serve_prefills(parent: Connection, config: WorkerConfig) -> None:
-    engine = Engine(assemble(config, Share()), "prefill", "127.0.0.1")
+    engine = Engine(assemble(config, Share(memory=1)), "prefill", "127.0.0.1")
     parent.send(engine.info.address)
     engine.run()

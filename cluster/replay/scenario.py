@@ -50,6 +50,8 @@ class Scenario(BaseModel):
             raise ValueError(f"--workers models prefill workers alone, so it takes no --{flag}")
         if self.adaptive_roles and self.disaggregate == "never":
             raise ValueError("--adaptive-roles has nothing to do under --disaggregate never")
+        if self.adaptive_roles and self.prefill + self.decode < 2:
+            raise ValueError("--adaptive-roles needs at least two workers")
         if self.kv_cache_tokens < self.block_size:
             raise ValueError(f"--kv-cache-tokens is less than one block of {self.block_size}")
         capacity, workers = self.capacity, self.workers or self.prefill + self.decode

@@ -17,8 +17,8 @@ from workers.cache.capacity import TARGET
 from workers.cache.geometry import blocks_for
 from workers.cache.table import BlockTable
 from workers.handoff.inbound import MAX_REFUSALS
-from workers.handoff.warming import LOOKAHEAD
 from workers.protocol import Load, Role
+from workers.scheduling.scheduler import LOOKAHEAD
 
 # Steps that only decode are alike, so this many are one event unless other work comes.
 STEPS_AT_ONCE = 16

@@ -25,9 +25,12 @@ class Job(NamedTuple):
     n: int = 1
 
     @staticmethod
-    def of(request: Request) -> "Job":
-        hashes = cache(lambda size: block_hashes(request.prompt, request.salt, size))
-        return Job(len(request.prompt), hashes, request.max_tokens, request.n)
+    def of(request: Request, outputs: dict[int, list[int]]) -> "Job":
+        # A resumed stream goes on from its output. Several choices share only the prompt.
+        output = outputs[0] if request.n == 1 else []
+        tokens = request.prompt + output
+        hashes = cache(lambda size: block_hashes(tokens, request.salt, size))
+        return Job(len(tokens), hashes, request.max_tokens - len(output), request.n)
 
     @property
     def footprint(self) -> Footprint:

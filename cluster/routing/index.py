@@ -15,7 +15,7 @@ from workers.protocol import CacheEvents
 
 # Each look-up misses the processor's caches. A prefix outlasts its continuation, so gaps are rare,
 # and a long prompt is first looked up at intervals.
-MAX_PROBES = 128
+MAX_PROBES = 64
 
 # Workers can share KV only within one, though an update may run two side by side.
 Geometry = tuple[int, tuple[PoolId, ...]]

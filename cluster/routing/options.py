@@ -5,7 +5,7 @@ from functools import cache
 from math import inf
 from typing import NamedTuple
 
-from cluster.routing.forecast import Estimate, Forecast
+from cluster.routing.forecast import Estimate, Forecast, Outlook
 from cluster.routing.view import WorkerView
 
 NEAR_TIE = 0.1  # predictions are no finer
@@ -36,18 +36,19 @@ class Options:
         that many requests use should spread, and its copy costs each of them only their share.
         """
         workers, costs_s, prompts_s = self.workers, self.costs_s, self.prompts_s
-        chosen = best = costs_s.index(min(costs_s))
+        best = costs_s.index(min(costs_s))
         # Like workers take equally long over the request itself, so only the wait is in doubt.
         limit_s = costs_s[best] + NEAR_TIE * workers[best].queued_s(self.now_s) + ROUNDING_S
-        least_work_s = workers[best].recent_work_s
-        for i, worker in enumerate(workers):
-            if worker.recent_work_s >= least_work_s:
-                continue
+        most_copy_s = uses * NEAR_TIE * prompts_s[best]
+
+        def is_tie(i: int) -> bool:
             copy_s = 0.0
             if self.estimates[i].hit < self.estimates[best].hit:
                 copy_s = max(ROUNDING_S, prompts_s[i] - prompts_s[best])
-            if copy_s <= uses * NEAR_TIE * prompts_s[best] and costs_s[i] - copy_s <= limit_s:
-                chosen, least_work_s = i, worker.recent_work_s
+            return copy_s <= most_copy_s and costs_s[i] - copy_s <= limit_s
+
+        near = (i for i, cost_s in enumerate(costs_s) if cost_s <= limit_s + most_copy_s)
+        chosen = min(filter(is_tie, near), key=lambda i: workers[i].recent_work_s)
         return Choice(workers[chosen], self.estimates[chosen], chosen in self.splits)
 
 
@@ -55,6 +56,9 @@ def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float)
     estimates = forecast.estimates(workers)
     prompts_s = [estimate.prefill_s for estimate in estimates]
     costs_s = [w.queued_s(now_s) + own_s for w, own_s in zip(workers, prompts_s, strict=True)]
+    for i, worker in enumerate(workers):
+        if worker.sequences:  # left from an earlier role; the blocks of prompts go with the queue
+            costs_s[i] += _wait_for_room_s(worker, estimates[i].outlook)
     return Options(workers, estimates, now_s, costs_s, prompts_s)
 
 
@@ -65,7 +69,7 @@ def decode_options(
     prefill: Choice | None,
     split_up_to: int,
 ) -> Options:
-    """Each with `prefill` or without. A hit of at most `split_up_to` tokens is split at any cost."""
+    """Each with `prefill` or without. A hit up to `split_up_to` is split at any cost."""
 
     @cache
     def remote_s(decode_hit: int) -> float:
@@ -76,7 +80,8 @@ def decode_options(
 
     options = Options(workers, forecast.estimates(workers), now_s)
     for i, (worker, estimate) in enumerate(zip(workers, options.estimates, strict=True)):
-        hit, _, prefill_s, stall_s, (step_s, answer_s, per_stream_s, blocks) = estimate
+        hit, _, prefill_s, stall_s, outlook = estimate
+        step_s, answer_s, per_stream_s, _ = outlook
         streams = worker.sequences
         prompt_s = prefill_s + stall_s * (streams - worker.awaited)
         split_s = remote_s(hit) + step_s
@@ -85,19 +90,19 @@ def decode_options(
             prompt_s = split_s
             options.splits.add(i)
         cost_s = worker.queued_s(now_s) + prompt_s + answer_s + per_stream_s * streams
-        if blocks > worker.free_blocks or streams >= worker.profile.sequences:
-            lifetime_s = answer_s + per_stream_s * streams / 2
-            cost_s += lifetime_s * _share_to_wait_for(worker, blocks)
         options.prompts_s.append(prompt_s)
-        options.costs_s.append(cost_s)
+        options.costs_s.append(cost_s + _wait_for_room_s(worker, outlook))
     return options
 
 
-def _share_to_wait_for(worker: WorkerView, blocks: int) -> float:
-    """The part of the worker's streams that must end before it has room for one more."""
-    used_blocks = max(1, min(worker.blocks, worker.blocks - worker.free_blocks))
-    return max(
-        1 / (worker.sequences + 1),  # blocks come free a whole stream at a time
-        (blocks - worker.free_blocks) / used_blocks,
-        (worker.sequences + 1) / worker.profile.sequences - 1,
+def _wait_for_room_s(worker: WorkerView, outlook: Outlook) -> float:
+    """Until enough of the worker's streams have ended."""
+    streams, missing_blocks = worker.sequences, outlook.blocks - worker.free_blocks
+    if missing_blocks <= 0 and streams < worker.profile.sequences:
+        return 0.0
+    share = max(
+        1 / (streams + 1),  # blocks come free a whole stream at a time
+        missing_blocks / max(1, min(worker.blocks, worker.blocks - worker.free_blocks)),
+        (streams + 1) / worker.profile.sequences - 1,
     )
+    return share * (outlook.answer_s + outlook.per_stream_s * streams / 2)

@@ -1,7 +1,7 @@
 """Places each request where it is predicted to cost the least time, its own and that of others."""
 
 from dataclasses import dataclass
-from functools import cache
+from math import inf
 
 from cluster.config import Disaggregate
 from cluster.routing.forecast import Forecast, Job
@@ -55,10 +55,12 @@ class Router:
         worker.on_load(report.load)
         if report.pace:
             worker.pace = report.pace
-        if report.events:
+        if report.load.draining:  # it lends nothing, and would hide those that do
+            self.index.clear(worker.slot)
+        elif report.events:
             self.index.apply(worker.slot, report.events)
-            if report.events.is_snapshot:
-                worker.set_connected(True)
+        if report.events and report.events.is_snapshot:
+            worker.set_connected(True)
 
     def on_disconnected(self, worker: WorkerView) -> None:
         worker.set_connected(False)
@@ -87,17 +89,9 @@ class Router:
         route.decode.add_streams(-route.sequences, 0)
 
     def able(self, role: Role, footprint: Footprint) -> list[WorkerView]:
-        most_blocks = cache(lambda size: footprint.peak_blocks(None, size, 0))
-        return [
-            w
-            for w in self.workers.values()
-            if w.role == role
-            and w.ready
-            and (
-                most_blocks(w.profile.geometry[0]) <= w.fewest_blocks
-                or w.info.capacity.fits(footprint)
-            )
-        ]
+        tokens = footprint.tokens if footprint.width == 1 else inf  # the quick and usual case
+        workers = (w for w in self.workers.values() if w.role == role and w.ready)
+        return [w for w in workers if tokens <= w.sure_tokens or w.info.capacity.fits(footprint)]
 
     def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
         decoders = self.able("decode", job.footprint)
@@ -110,7 +104,7 @@ class Router:
         if may_split and self._disaggregate != "never":
             prefill = self._choose_prefiller(forecast, past)
         if prefill:
-            split_up_to = self._must_split_up_to(job, prefill.worker)
+            split_up_to = self._must_split_up_to(job, prefill)
         decode = decode_options(forecast, decoders, self.now_s, prefill, split_up_to).choose(
             past.uses
         )
@@ -137,19 +131,24 @@ class Router:
         workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
         return prefill_options(forecast, workers, self.now_s).choose(past.uses) if workers else None
 
-    def _must_split_up_to(self, job: Job, prefill: WorkerView) -> int:
+    def _must_split_up_to(self, job: Job, prefill: Choice) -> int:
         """The longest hit on a decode worker with which the job is split at any cost."""
         if self._disaggregate == "always":
             return job.prompt_tokens
-        # A link is measured only by use, so an idle one that has no figure is tried.
-        is_untried = not (prefill.pace.link or prefill.queued_s(self.now_s))
-        return job.prompt_tokens - 2 - prefill.profile.geometry[0] if is_untried else -1
+        worker = prefill.worker
+        if worker.pace.link or worker.queued_s(self.now_s):
+            return -1
+        # A link is measured only by use, so an idle one is tried if that costs no more computing.
+        return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry[0])
 
     def _book(self, decode: Choice, prefill: Choice | None, sequences: int, past: Past) -> Route:
         (prefiller, estimate, _), outlook = prefill or decode, decode.estimate.outlook
         blocks, remote = outlook.blocks if sequences else 0, prefiller if prefill else None
         route = Route(decode.worker, remote, estimate.loan, sequences, blocks, past.seen_tokens)
-        prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
+        # A decode worker asks for a prefill only once it has room; the reports will show it then.
+        is_held_back = remote and blocks > decode.worker.free_blocks
+        prefiller.add_prefill(route, 0.0 if is_held_back else estimate.prefill_s, self.now_s)
+        prefiller.recent_work_s += estimate.prefill_s
         decode.worker.add_streams(sequences, blocks)
         decode.worker.awaited += sequences if prefill else 0
         decode.worker.recent_work_s += outlook.per_stream_s * sequences

@@ -16,7 +16,7 @@ class WorkerView:
         self.address = info.address
         self.slot = slot
         self.blocks = min(n for pool, n in info.capacity.blocks.items() if pool.model == TARGET)
-        self.fewest_blocks = min(info.capacity.blocks.values())
+        self.sure_tokens = min(info.capacity.blocks.values()) * info.capacity.block_size
         self.connected = False
         self.reported = Load()
         self.pace = Pace()
@@ -53,7 +53,6 @@ class WorkerView:
             self._head_started_s = now_s
         self._prefills[key] = seconds
         self._prefills_s += seconds
-        self.recent_work_s += seconds
         self._refresh()
 
     def end_prefill(self, key: object, now_s: float) -> None:

@@ -10,6 +10,7 @@ from tests.support.views import FULL, WINDOW
 from workers.cache.capacity import Capacity
 from workers.links import Disconnected
 from workers.protocol import CacheEvents, Load, Subscribe
+from workers.request import Output, Request, Sample
 
 LARGE = Capacity(16, {FULL: 4096, WINDOW: 4096}, {"target": 4096}, 256, host_blocks=4096)
 SLOW_LINK = 0.001, 1 / 1e6
@@ -180,6 +181,45 @@ def test_auto_tries_a_link_that_has_not_been_measured():
     assert [cluster.place(prompt_of(n)).prefill for n in (17, 18)] == [None, "p0"]
     cluster.measure()
     assert cluster.place(prompt_of(18)).prefill is None
+
+
+def test_no_link_is_tried_at_the_cost_of_computing_more():
+    cluster, prompt = split_cluster(1, 1, "auto"), prompt_of(32_040)
+    cluster.store("d0", prompt[:32_000])
+    assert cluster.place(prompt).prefill is None
+
+
+def test_a_prefill_worker_is_not_busy_with_what_a_full_decode_worker_holds_back():
+    cluster = split_cluster(1, 1, "auto")
+    cluster.measure()
+    cluster.report("d0", load=Load(sequences=3, used_blocks=4096))
+    assert {cluster.place(prompt_of(8000, s), finish=False).prefill for s in range(12)} == {"p0"}
+
+
+def test_a_prefill_worker_that_is_full_of_earlier_streams_is_passed_over():
+    cluster = split_cluster(prefill=2)
+    cluster.report("p0", load=Load(sequences=3, used_blocks=4090))
+    assert {cluster.place(prompt_of(1000, seed)).prefill for seed in range(4)} == {"p1"}
+
+
+def test_a_draining_worker_hides_no_lender():
+    cluster, prompt = split_cluster(prefill=2), prompt_of(8001)
+    cluster.store("d1", prompt)
+    cluster.store("p0", prompt[:7900])
+    cluster.report("d1", load=Load(draining=True))
+    cluster.report("p0", load=Load(queued_tokens=50_000))
+    assert cluster.place(prompt) == ("p1", "d0", "p0")
+
+
+def test_a_resumed_stream_goes_where_its_output_is_cached():
+    cluster, prompt, output = split_cluster(0, 2), prompt_of(10), prompt_of(8000)
+    cluster.dispatcher.submit(Request("slow", prompt, 9000), cluster.events.append)
+    ((name, message),) = cluster.sent()
+    cluster.report(name, [Output(message.request.id, 0, list(map(Sample, output)), None, 0)])
+    cluster.store(name, prompt + output)
+    cluster.dispatcher.pause("slow")
+    cluster.dispatcher.resume("slow")
+    assert [to for to, _ in cluster.sent()] == [name, name]
 
 
 def test_auto_does_not_split_what_the_decode_worker_has_cached():

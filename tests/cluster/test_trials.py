@@ -96,6 +96,18 @@ def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condem
     assert court.core._owners.keys() == {"killer"}
 
 
+def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
+    court = Court()
+    assert court.core.scheduler.schedule()
+    court.dispatcher.abort("bystander")
+    court.to_worker()
+    court.core.on_tick(court.now_s)
+    assert "killer" not in court.core._generations
+    court.core.scheduler.apply([[Sample(1)]])
+    court.step()
+    assert court.killer_began
+
+
 def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
     court = Court()
     court.wait(SILENCE_S)

@@ -22,6 +22,22 @@ def prefilled(api):
     return [worker["prefilled_tokens"] for worker in api.workers("prefill")]
 
 
+def assert_shared(api, before):
+    shares = [after - earlier for after, earlier in zip(prefilled(api), before, strict=True)]
+    print(f"The prefill workers computed {shares} tokens.")
+    assert min(shares) >= 0.25 * sum(shares)
+
+
+def test_a_burst_on_one_system_prompt_spreads(api):
+    system, before = prompt_of(64, "burst"), prefilled(api)
+    with ThreadPoolExecutor(60) as pool:
+        prompts = [system + prompt_of(100, seed) for seed in range(60)]
+        answers = list(pool.map(lambda prompt: api.complete(prompt, max_tokens=2), prompts))
+    api.assert_same(answers[-1])
+    assert sum(cached_tokens(answer) == 64 for answer in answers) >= 55
+    assert_shared(api, before)
+
+
 @pytest.mark.parametrize("clients", [1, 2])
 def test_interleaved_conversations_hit_what_they_could_and_share_the_workers(api, clients):
     system, before = prompt_of(64, clients), prefilled(api)
@@ -39,9 +55,8 @@ def test_interleaved_conversations_hit_what_they_could_and_share_the_workers(api
             ]
     for answer in answers[::3]:
         api.assert_same(answer)
-    shares = [after - earlier for after, earlier in zip(prefilled(api), before, strict=True)]
-    print(f"Hit {hit / possible:.1%} of what was possible. The workers prefilled {shares} tokens.")
+    print(f"The conversations hit {hit / possible:.1%} of what they could.")
     assert hit >= 0.95 * possible
-    assert min(shares) >= 0.25 * sum(shares)
+    assert_shared(api, before)
     assert any(pool["cached"] for worker in api.workers() for pool in worker["host_pools"])
     api.wait_until_clean()

@@ -5,15 +5,18 @@ import logging
 import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from tests.sim.world import simulate
 
 
-def simulate_all(seeds, processes=None):
+def simulate_all(seeds, processes=None, with_killer=False):
     fresh = multiprocessing.get_context("spawn")  # the caller may have threads
     with ProcessPoolExecutor(processes, fresh, logging.disable, [logging.WARNING]) as pool:
         try:
-            return sum(pool.map(simulate, seeds, chunksize=10), Counter())
+            return sum(
+                pool.map(partial(simulate, with_killer=with_killer), seeds, chunksize=10), Counter()
+            )
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -23,9 +26,10 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--processes", type=int)
+    parser.add_argument("--with-killer", action="store_true", help="a fatal request in every run")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.seeds)
-    seen = simulate_all(seeds, args.processes)
+    seen = simulate_all(seeds, args.processes, args.with_killer)
     for kind, times in sorted(seen.items()):
         print(f"{times:>10,}  {kind}")
     print(f"{len(seeds):,} seeds passed")

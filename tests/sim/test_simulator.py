@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -25,9 +26,9 @@ def test_every_seed_ends_correct_and_clean():
     assert [kind for kind in EXERCISED if not seen[kind]] == []
 
 
-@pytest.mark.parametrize("seed", [1479, 3215, 11828, 17618])
-def test_no_bystander_is_blamed_for_late_news_or_a_finished_killers_last_step(seed):
-    assert simulate(seed)["poisoned"] > 0
+def test_no_bystander_is_blamed_when_every_run_has_a_killer_and_late_news():
+    seen = sum((simulate(seed, with_killer=True) for seed in range(SEEDS // 10)), Counter())
+    assert seen["poison stopped"] and seen["late message"]
 
 
 def test_a_seed_replays_exactly_in_another_process():

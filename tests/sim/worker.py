@@ -65,6 +65,7 @@ class Worker(Node):
             core._owners,
             core._probation._suspects,
             core._inbound.landings,
+            core._warmer._first_missing,
         ]
         tables += [core._receiver._wanted, core._receiver._quarantined, core._sender._transfers]
         return any(

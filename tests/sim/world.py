@@ -27,7 +27,8 @@ RATES = {
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, with_killer):
+        self._with_killer = with_killer
         self.rng = rng = random.Random(seed)
         self.clock = Clock()
         self.seen = Counter()
@@ -38,7 +39,9 @@ class World:
         self._prompts = []
         # Each run has only some kinds of fault, so that no kind always hides another.
         self._rates = {
-            kind: rate * rng.random() for kind, rate in RATES.items() if rng.random() < 0.4
+            kind: rate * rng.random()
+            for kind, rate in RATES.items()
+            if rng.random() < 0.4 or (with_killer and "message" in kind)
         }
         self.disaggregate = rng.choice(["always", "always", "auto", "never"])
         is_adaptive = self.disaggregate != "never" and rng.random() < 0.3
@@ -136,7 +139,7 @@ class World:
         prompt = prompt[:60] or [0]
         self._prompts.append(prompt)
         seed = rng.randrange(3)
-        if number == 0 and rng.random() < 0.1:
+        if number == 0 and (rng.random() < 0.1 or self._with_killer):
             prompt, seed = rng.choice([([*prompt, POISON, 0], seed), (prompt, SLOW_POISON)])
         request = Request(
             id=f"r{number}",
@@ -238,10 +241,11 @@ def _is_current(index, slot, worker):
     return True
 
 
-def simulate(seed):
+def simulate(seed, with_killer=False):
     """What happened, by kind."""
     try:
-        return World(seed).run()
+        return World(seed, with_killer).run()
     except Exception as error:
-        error.add_note(f"Replay it: python -m tests.sim --first {seed} --seeds 1")
+        flags = f"--first {seed} --seeds 1" + " --with-killer" * with_killer
+        error.add_note(f"Replay it: python -m tests.sim {flags}")
         raise

@@ -114,7 +114,7 @@ def test_prompts_at_block_boundaries_in_every_cache_state(make_rig, model):
         assert (rig.d.status.kv_bytes_received > received) == (length > 1)
 
         on_d_only = prompt_of(length, seed=1)
-        rig.same(on_d_only, split=False)
+        rig.same(on_d_only, 1, split=False)  # a longer answer could evict what its window left
         received = rig.d.status.kv_bytes_received
         rig.same(on_d_only)
         partial_blocks = 2 * ((length - 1) % 16 > 0)

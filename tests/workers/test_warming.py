@@ -1,9 +1,12 @@
 """KV fetched from a peer or restored from host memory, with real engines and real NIXL."""
 
+from unittest import mock
+
 import pytest
 
 from tests.support.comparisons import compare_restored_and_fetched
 from tests.support.models import prompt_of
+from workers.cache.table import BlockTable
 from workers.engine import EngineFailed
 from workers.errors import StartupError
 
@@ -134,3 +137,45 @@ def test_both_workers_hear_that_a_conversation_goes_on_though_its_blocks_have_go
                 heard[engine] = group.lead.tables["target"].seen_tokens
     rig.assert_same(run)
     assert run.cached_tokens == 0 and list(heard.values()) == [96, 96]
+
+
+@pytest.mark.parametrize("source", ["peer", "host"])
+def test_a_burst_on_one_prefix_copies_it_once(make_rig, monkeypatch, source):
+    rig, system = make_rig("llama", kv_cache_tokens=1024, host_cache_gib=0.01), prompt_of(96)
+    rig.finish(rig.submit_on(rig.p if source == "peer" else rig.d, system, 1))
+    for seed in range(5):
+        rig.finish(rig.submit_on(rig.d, prompt_of(250, seed), 1))
+        rig.until(lambda: rig.blocks_in_use() == 0)
+    reserve = mock.create_autospec(BlockTable.reserve, side_effect=BlockTable.reserve)
+    monkeypatch.setattr(BlockTable, "reserve", reserve)
+    lender = rig.p if source == "peer" else None
+    rig.paused = {rig.d}
+    runs = [rig.submit_on(rig.d, system + prompt_of(9, seed), lender=lender) for seed in range(6)]
+    rig.until(lambda: rig.d._events.qsize() >= 6)
+    rig.paused = set()
+    rig.assert_same(*runs)
+    assert reserve.call_count == 1 and {run.cached_tokens for run in runs} == {96}
+
+
+def test_a_split_request_does_not_wait_behind_local_prefills_for_the_host_tier(make_rig):
+    rig = make_rig("llama", kv_cache_tokens=4096, host_cache_gib=0.01)
+    local = [rig.submit_on(rig.d, prompt_of(400, seed), 1) for seed in range(6)]
+    split = rig.submit_on(rig.d, prompt_of(40), prefill=rig.p)
+    rig.paused = {rig.d}
+    rig.until(lambda: rig.d._events.qsize() >= 7)
+    rig.d.tick()
+    assert len(rig.d.core._inbound.landings) == 1
+    rig.paused = set()
+    rig.assert_same(split, *local)
+
+
+def test_a_prefix_that_is_in_use_is_lent_from_a_full_pool(make_rig):
+    rig, prompt = make_rig("llama", prefill={"kv_cache_tokens": 512}), prompt_of(300)
+    stream = rig.submit_on(rig.p, prompt, 200)
+    rig.until(lambda: stream.samples)
+    rig.paused = {rig.p}
+    run = rig.submit_on(rig.d, prompt, lender=rig.p)
+    rig.until(lambda: not rig.p._events.empty())
+    rig.paused = set()
+    rig.assert_same(run, stream)
+    assert run.cached_tokens == 288

@@ -55,6 +55,8 @@ class Inbound:
 class PeerSource:
     """The `KVSource` of a group that the router has given a prefill worker."""
 
+    only_warms = False
+
     def __init__(self, inbound: Inbound, sender: Address, loan: Loan | None) -> None:
         self.sender = sender
         self.refusals = 0

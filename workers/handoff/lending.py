@@ -21,7 +21,7 @@ class Lender:
         table = self._scheduler.new_tables()[TARGET]
         limit = len(borrow.hashes) * table.block_size
         stored = self._host.hit(borrow.hashes, limit)
-        if stored > table.find_hit(borrow.hashes, limit) and self._has_room(stored):
+        if stored > table.find_hit(borrow.hashes, limit) and self._has_room(borrow, stored):
             self._host.restore(table, borrow.hashes, stored, partial(self._send, borrow))
         else:
             self._send(borrow)
@@ -32,7 +32,7 @@ class Lender:
             return
         table = self._scheduler.new_tables()[TARGET]
         tokens = table.find_hit(borrow.hashes, len(borrow.hashes) * table.block_size)
-        if not tokens or not self._has_room(tokens):
+        if not tokens or not self._has_room(borrow, tokens):
             sender.stop(transfer, "the lender has no room" if tokens else "it has been evicted")
             return
         table.take_hit(borrow.hashes, tokens)
@@ -41,9 +41,10 @@ class Lender:
         sender.finish(transfer)
         table.release()
 
-    def _has_room(self, tokens: int) -> bool:
+    def _has_room(self, borrow: Borrow, tokens: int) -> bool:
         """Pinned blocks cannot be evicted, and no sequence here should be preempted for a loan."""
-        capacity = self._scheduler.capacity
-        pools = (pool for pool in capacity.blocks if pool.model == TARGET)
-        demand = {pool: capacity.peak_blocks(Footprint(tokens), pool) for pool in pools}
-        return self._scheduler.has_room(Counter(demand))
+        scheduler = self._scheduler
+        pools = (pool for pool in scheduler.pools if pool.model == TARGET)
+        demand = Counter({p: scheduler.capacity.peak_blocks(Footprint(tokens), p) for p in pools})
+        demand.subtract(scheduler.shared_blocks(TARGET, borrow.hashes, tokens))
+        return scheduler.has_room(demand)

@@ -4,19 +4,18 @@ from kvtransfer.messages import Address, Ask, Borrow, Cancel, Grant, ToSender
 from kvtransfer.sender import Sender
 from kvtransfer.transport import WriteEnded
 from workers.cache.geometry import Footprint, blocks_for
-from workers.handoff.inbound import Inbound
 from workers.handoff.lending import Lender
-from workers.handoff.warming import source_for
+from workers.handoff.warming import Warmer
 from workers.scheduling.group import Group, Sequence
 
 
 class Outbound:
-    def __init__(self, inbound: Inbound, sender: Sender, lender: Lender) -> None:
+    def __init__(self, warmer: Warmer, sender: Sender, lender: Lender) -> None:
         self.sender = sender
         self.prefills: dict[str, RemotePrefill] = {}
         self.draining = False
-        self._inbound = inbound
-        self._scheduler = inbound.scheduler
+        self._warmer = warmer
+        self._scheduler = warmer.inbound.scheduler
         self._lender = lender
 
     def on_message(self, receiver: Address, message: ToSender) -> None:
@@ -58,7 +57,7 @@ class Outbound:
         self.sender.open(ask.transfer, receiver)
         if self.draining:
             self.stop(ask.transfer, "the sender is draining")
-        elif mismatch := self._inbound.layout.mismatch(ask.layout):
+        elif mismatch := self._warmer.inbound.layout.mismatch(ask.layout):
             self.stop(ask.transfer, f"the workers do not match: {mismatch}")
         elif isinstance(ask, Borrow):
             self._lender.lend(ask)
@@ -69,7 +68,7 @@ class Outbound:
         prefill = RemotePrefill(self._scheduler.next_arrival(), ask, self)
         if self._scheduler.capacity.fits(prefill.footprint()):
             self.prefills[ask.transfer] = prefill
-            prefill.source = source_for(prefill, self._inbound, ask.loan)
+            prefill.source = self._warmer.source_for(prefill, ask.loan)
             self._scheduler.add(prefill)
         else:
             self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")

@@ -12,56 +12,68 @@ from workers.cache.capacity import TARGET
 from workers.cache.host_tier import HostTier
 from workers.handoff.inbound import Inbound
 from workers.scheduling.group import Group, KVSource
-from workers.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-# Only the first in the queue are warmed, or they would evict each other's blocks before their turn.
-LOOKAHEAD = 2
 
+class Warmer:
+    """It is itself the source of every group that may have KV in host memory."""
 
-def source_for(group: Group, inbound: Inbound, loan: Loan | None) -> KVSource | None:
-    """For a group that prefills here."""
-    return LoanSource(inbound, loan, group) if loan else inbound.scheduler.own_source
+    only_warms = True
 
-
-class HostSource:
-    """One for all groups."""
-
-    def __init__(self, scheduler: Scheduler, host: HostTier) -> None:
-        self._scheduler = scheduler
+    def __init__(self, inbound: Inbound, host: HostTier) -> None:
+        self.inbound = inbound
+        self._scheduler = inbound.scheduler
         self._host = host
+        self._first_missing: dict[Group, bytes] = {}  # of each group that is being warmed
+
+    def source_for(self, group: Group, loan: Loan | None) -> KVSource | None:
+        """For a group that prefills here."""
+        return LoanSource(self, loan, group) if loan else self._scheduler.own_source
+
+    def claim(self, group: Group, hit: int) -> bool:
+        """False while the same blocks are coming for another, so that a burst copies them once."""
+        block_hash = group.lead.hashes[hit // self._scheduler.capacity.block_size]
+        if block_hash in self._first_missing.values():
+            return False
+        self._first_missing[group] = block_hash
+        return True
 
     def reach(self, group: Group) -> int:
         hashes = group.lead.current_hashes(self._scheduler.capacity.block_size)
         return self._host.hit(hashes, len(group.lead.tokens) - 1)
 
     def fetch(self, group: Group) -> bool:
-        scheduler = self._scheduler
-        if group not in scheduler.waiting[:LOOKAHEAD]:
+        tokens, hit = self.reach(group), self._scheduler.hits(group)[TARGET]
+        if tokens <= hit:
+            group.source, group.head_start = None, hit
             return False
-        group.source, tokens = None, self.reach(group)
-        if tokens <= scheduler.hits(group)[TARGET]:
+        if not self.claim(group, hit):
             return False
-        table = scheduler.new_tables()[TARGET]
-        self._host.restore(table, group.lead.hashes, tokens, partial(self._requeue, group))
+        table = self._scheduler.new_tables()[TARGET]
+        self._host.restore(table, group.lead.hashes, tokens, partial(self._on_restored, group))
         return True
 
     def abandon(self, group: Group) -> None:
-        pass
+        self._first_missing.pop(group, None)
 
-    def _requeue(self, group: Group) -> None:
+    def _on_restored(self, group: Group) -> None:
+        self.abandon(group)
         if not group.finished:
+            group.source = None
             self._scheduler.add(group)
 
 
 class LoanSource:
     """The `KVSource` of one group, and the `Destination` of its one transfer."""
 
-    def __init__(self, inbound: Inbound, loan: Loan, group: Group) -> None:
+    only_warms = True
+
+    def __init__(self, warmer: Warmer, loan: Loan, group: Group) -> None:
+        self._warmer = warmer
+        self._inbound = inbound = warmer.inbound
         self.transfer = next(inbound.transfer_ids)
         self.expected: dict[PoolId, int] = {}
-        self._inbound = inbound
         self._scheduler = inbound.scheduler
         self._lender, self._tokens = loan.lender, loan.tokens
         self._group = group
@@ -72,14 +84,12 @@ class LoanSource:
 
     def fetch(self, group: Group) -> bool:
         inbound, scheduler = self._inbound, self._scheduler
-        if group not in scheduler.waiting[:LOOKAHEAD]:
-            return False
-        if self._tokens <= scheduler.hits(group)[TARGET]:
-            group.source = None
-            return False
-        self.expected = scheduler.demand(group)
-        if not inbound.can_expect(self.expected):
-            group.source = None  # it must not be overtaken for ever for the sake of a saving
+        hit, self.expected = scheduler.hits(group)[TARGET], scheduler.demand(group)
+        # Without room it does not wait, or it could be overtaken for ever for the sake of a saving.
+        if self._tokens <= hit or not inbound.can_expect(self.expected):
+            group.source = self._warmer
+            return self._warmer.fetch(group)
+        if not self._warmer.claim(group, hit):
             return False
         inbound.landings[group] = self
         hashes = group.lead.hashes[: self._tokens // scheduler.capacity.block_size]
@@ -87,6 +97,7 @@ class LoanSource:
         return True
 
     def abandon(self, group: Group) -> None:
+        self._warmer.abandon(group)
         self._inbound.abandon(group)
 
     def offered(self, cached_tokens: int) -> None:
@@ -114,4 +125,5 @@ class LoanSource:
         self._table.release()
 
     def _requeue(self) -> None:
+        self._warmer.abandon(self._group)
         self._inbound.requeue(self._group, self._scheduler.own_source)

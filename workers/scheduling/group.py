@@ -50,6 +50,8 @@ class Sequence:
 class KVSource(Protocol):
     """Gets a group's first KV from somewhere other than this worker's forward pass."""
 
+    only_warms: bool  # it fills the cache, and the group still has to wait for its turn
+
     def reach(self, group: "Group") -> int:
         """How many of the group's tokens it expects to supply."""
 

@@ -14,6 +14,8 @@ from workers.scheduling.plan import Plan
 from workers.scheduling.step import Chunk, Step, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
+# None is warmed behind this many that are ready, or its blocks could be evicted before its turn.
+LOOKAHEAD = 2
 _arrival = attrgetter("arrival")
 
 
@@ -103,11 +105,17 @@ class Scheduler:
         demand = {pool: self.capacity.peak_blocks(footprint, pool) for pool in self.pools}
         hashes = group.lead.current_hashes(self.capacity.block_size)
         for model, hit in self.hits(group).items():
-            # A window soon moves off the blocks that it shares, so only full attention saves any.
-            if pool := self.pools.get(PoolId(model, None)):
-                shared = hashes[: hit // self.capacity.block_size]
-                demand[pool.id] -= sum(pool.in_use(pool.by_hash[h]) for h in shared)
+            for pool, blocks in self.shared_blocks(model, hashes, hit).items():
+                demand[pool] -= blocks
         return demand
+
+    def shared_blocks(self, model: str, hashes: list[bytes], tokens: int) -> dict[PoolId, int]:
+        """The blocks of a prefix that are in use already, and so would take no more room."""
+        # A window soon moves off the blocks that it shares, so only full attention saves any.
+        if (pool := self.pools.get(PoolId(model, None))) is None:
+            return {}
+        blocks = map(pool.by_hash.get, hashes[: tokens // self.capacity.block_size])
+        return {pool.id: sum(block is not None and pool.in_use(block) for block in blocks)}
 
     def has_room(self, demand: dict[PoolId, int]) -> bool:
         """Whether these blocks can go and leave the running sequences room to catch up and step."""
@@ -148,16 +156,18 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         """Nothing overtakes a group that lacks room, or a large request could wait for ever."""
-        sources_busy = False
+        peers_busy, next_in_line = False, 0
         for group in list(self.waiting):
-            if group.source and not sources_busy:
+            source = group.source
+            if source and not (next_in_line >= LOOKAHEAD if source.only_warms else peers_busy):
                 if not self.has_room(self.demand(group)):
                     return
-                if group.source.fetch(group):
+                if source.fetch(group):
                     self.waiting.remove(group)
                     continue
-                sources_busy = group.source is not None
+                peers_busy |= not source.only_warms
             if group.source or plan.full or self._prefix_is_on_its_way(group):
+                next_in_line += plan.full and not group.source
                 continue
             if not self.has_room(self.demand(group)):
                 return
