@@ -92,6 +92,8 @@ class Dispatcher:
             stream.suspicion.on_death(address, self._now_s)
             if stream.suspicion.is_guilty:
                 self._fail(stream, Failure("workers keep dying while they run this request", 500))
+            elif stream.suspicion.is_understated:  # its worker would let it run beside a trial
+                self._end_attempt(stream)
         self._restart_idle()
 
     def submit(self, request: Request, listener: Listener) -> None:

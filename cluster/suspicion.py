@@ -35,6 +35,11 @@ class Suspicion:
     def is_guilty(self) -> bool:
         return self.strikes >= MAX_STRIKES or self._deaths >= MAX_DEATHS
 
+    @property
+    def is_understated(self) -> bool:
+        """The attempt under way was sent before the news of a death."""
+        return self.strikes > self._strikes_sent
+
     def on_attempt(self, open_choices: Iterable[int]) -> None:
         # A suspect may be kept waiting, and then a death says nothing about it.
         self._strikes_sent, self._at_stake = self.strikes, 0 if self.strikes else 1

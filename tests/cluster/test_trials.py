@@ -10,7 +10,7 @@ from tests.support.dispatching import Cluster
 from tests.support.views import FULL, WINDOW
 from workers.core import Host, WorkerCore
 from workers.links import SILENCE_S, Disconnected
-from workers.protocol import Generate, TrialBegan
+from workers.protocol import Abort, Generate, TrialBegan
 from workers.request import Request, Sample
 
 INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
@@ -106,6 +106,16 @@ def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
     court.core.scheduler.apply([[Sample(1)]])
     court.step()
     assert court.killer_began
+
+
+def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_with_its_strike():
+    cluster = Cluster(prefill=0, decode=2)
+    cluster.dispatcher.submit(Request("r", [1, 2], 50), cluster.events.append)
+    cluster.dispatcher.on_message(cluster.infos["d0"].address, Disconnected())
+    cluster.dispatcher.remove_worker(cluster.infos["d0"].address)
+    sent = [message for to, message in cluster.sent() if to == "d1"]
+    assert [m.strikes for m in sent if isinstance(m, Generate)] == [0, 1]
+    assert Abort("r#2") in sent
 
 
 def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
