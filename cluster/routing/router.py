@@ -145,10 +145,8 @@ class Router:
         (prefiller, estimate, _), outlook = prefill or decode, decode.estimate.outlook
         blocks, remote = outlook.blocks if sequences else 0, prefiller if prefill else None
         route = Route(decode.worker, remote, estimate.loan, sequences, blocks, past.seen_tokens)
-        # A decode worker asks for a prefill only once it has room; the reports will show it then.
-        is_held_back = remote and blocks > decode.worker.free_blocks
-        prefiller.add_prefill(route, 0.0 if is_held_back else estimate.prefill_s, self.now_s)
-        prefiller.recent_work_s += estimate.prefill_s
+        # Also if a full decode worker holds it back: hiding that backlog makes an overload worse.
+        prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
         decode.worker.add_streams(sequences, blocks)
         decode.worker.awaited += sequences if prefill else 0
         decode.worker.recent_work_s += outlook.per_stream_s * sequences

@@ -53,6 +53,7 @@ class WorkerView:
             self._head_started_s = now_s
         self._prefills[key] = seconds
         self._prefills_s += seconds
+        self.recent_work_s += seconds
         self._refresh()
 
     def end_prefill(self, key: object, now_s: float) -> None:

@@ -172,6 +172,12 @@ def test_adaptive_roles_beat_every_fixed_ratio_when_prompts_give_way_to_answers(
     assert met(2, adaptive_roles=True) > max(map(met, range(4))) + 0.05
 
 
+def test_the_backlog_that_a_full_decode_worker_holds_back_does_not_grow_without_bound():
+    rows = phases(0, (120, 6, 12_000, 150), (60, 5, 300, 400))
+    scenario = Scenario(prefill=3, decode=1, disaggregate="always", kv_cache_tokens=400_000)
+    assert summarize(replay(rows, scenario))["ttft_mean_s"] < 5
+
+
 @pytest.mark.parametrize(
     ("seed", "disaggregate", "rate", "prompt", "answer"),
     [

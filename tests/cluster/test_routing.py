@@ -189,13 +189,6 @@ def test_no_link_is_tried_at_the_cost_of_computing_more():
     assert cluster.place(prompt).prefill is None
 
 
-def test_a_prefill_worker_is_not_busy_with_what_a_full_decode_worker_holds_back():
-    cluster = split_cluster(1, 1, "auto")
-    cluster.measure()
-    cluster.report("d0", load=Load(sequences=3, used_blocks=4096))
-    assert {cluster.place(prompt_of(8000, s), finish=False).prefill for s in range(12)} == {"p0"}
-
-
 def test_a_prefill_worker_that_is_full_of_earlier_streams_is_passed_over():
     cluster = split_cluster(prefill=2)
     cluster.report("p0", load=Load(sequences=3, used_blocks=4090))
