@@ -1,35 +1,16 @@
 """Which unused block a pool gives up next."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterable
-from enum import StrEnum, auto
-from math import inf
 from typing import Protocol
 
 from msgspec import Struct
 
-# Time is told by new blocks, and a turnover is as many as fill the pool.
-TICKS = 8  # in a turnover
-AGES = 4 * TICKS  # an older block is worth nothing
-FADE = 1 - 1 / (32 * TICKS)  # of the evidence, each tick
-DOUBT = 8  # an assumption weighs as much as this many reused sequences
+from workers.cache.reuse import AGES, TICKS, Kind, Reuse, Use
+
 GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
 WATCHED = TICKS  # an evicted block is still evidence at the ages for which LRU would have kept it
 SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
-
-
-class Use(StrEnum):
-    """What a sequence last did with a block."""
-
-    EXTENDED = auto()
-    LANDED = auto()  # fetched it for a request that has yet to start
-    LENT = auto()
-    SLID = auto()  # moved its window past it
-    SHARED = auto()  # began with it, as several others have
-
-
-# For `EXTENDED`, from 0 to 3: the old text was about nil, half, once or twice the new, or more.
-Kind = Use | int
 
 
 class Eviction(Protocol):
@@ -114,7 +95,7 @@ class Learned:
         self._children: dict[bytes, int] = {}
         self._spared: dict[bytes, int] = {}
         self._overdue: OrderedDict[int, None] = OrderedDict()
-        self._reuse = _Reuse()
+        self._reuse = Reuse()
         self._size = self._published = self._tick = 0
         self._tick_blocks = max(16, blocks // TICKS)  # a tiny pool must not refit for each block
 
@@ -217,67 +198,3 @@ class Learned:
         self._reuse.fit()
         self._tick += 1
         self._victims = None
-
-
-class _Reuse:
-    """The chance that a block is reused in a tick, by its kind and age.
-
-    Evicted blocks are evidence for a while, or a kind that is wrongly evicted would stay so. But
-    they understate reuse, since their text may well come back to another worker.
-    """
-
-    def __init__(self) -> None:
-        self._hits: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * AGES)
-        self._trials: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * AGES)
-        self._factors: dict[Kind, float] = defaultdict(lambda: 1.0)
-        self._yields: dict[Kind, list[float]] = {}
-
-    def observe(self, kind: Kind, age: int, weight: float, reused: bool) -> None:
-        if age < AGES:
-            self._hits[kind][age] += weight * reused
-            self._trials[kind][age] += weight
-
-    def worth(self, kind: Kind, age: int) -> float:
-        if kind is Use.LANDED:
-            return inf if age < TICKS else 0.0
-        if age >= AGES:
-            return 0.0
-        # Halving it each turnover keeps noise from overturning the order of recency.
-        return self._yields[kind][age] * 0.5 ** (age / TICKS) if kind in self._yields else inf
-
-    def fit(self) -> None:
-        """One curve over age, times a factor for each kind, bent where a kind's evidence says."""
-        hits, trials, factors = self._hits, self._trials, self._factors
-        pooled = [kind for kind in hits if kind not in (Use.LANDED, Use.SHARED)]  # they dwarf all
-        seen = [sum(hits[k][age] for k in pooled) for age in range(AGES)]
-        tried = [sum(trials[k][age] * factors[k] for k in pooled) for age in range(AGES)]
-        chance, curve = (sum(seen) + 1) / (sum(tried) + 1), []
-        for age in range(AGES):
-            curve.append(chance := _estimate(seen[age], tried[age], chance))
-        for kind in hits:
-            hits[kind] = [n * FADE for n in hits[kind]]
-            trials[kind] = [n * FADE for n in trials[kind]]
-            # Until shown otherwise, text that has mostly come back before will do so again.
-            assumed = 1 + kind if isinstance(kind, int) else 1
-            expected = sum(n * chance for n, chance in zip(trials[kind], curve, strict=True))
-            factor = factors[kind] = (sum(hits[kind]) + DOUBT * assumed) / (expected + DOUBT)
-            chances = map(_estimate, hits[kind], trials[kind], (factor * c for c in curve))
-            self._yields[kind] = _best_yields([min(1.0, chance) for chance in chances])
-
-
-def _estimate(hits: float, trials: float, assumed: float) -> float:
-    return (hits + DOUBT) / (trials + DOUBT / assumed)
-
-
-def _best_yields(chances: list[float]) -> list[float]:
-    """From each age, the hits per tick of keeping a block for as long as makes that greatest."""
-    spans: list[tuple[float, float, float]] = []  # later ages, the earliest on top
-    yields = []
-    for chance in reversed(chances):
-        hits, ticks, left = chance, 1.0, 1 - chance
-        while spans and spans[-1][0] * ticks >= hits * spans[-1][1]:
-            more_hits, more_ticks, then_left = spans.pop()
-            hits, ticks, left = hits + left * more_hits, ticks + left * more_ticks, left * then_left
-        spans.append((hits, ticks, left))
-        yields.append(hits / ticks)
-    return yields[::-1]

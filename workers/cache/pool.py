@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
-from workers.cache.eviction import Eviction, Learned, Use
+from workers.cache.eviction import Eviction, Learned
+from workers.cache.reuse import Use
 
 
 class PoolStatus(Struct, frozen=True):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvtransfer.layout import Placement, PoolId
-from workers.cache.eviction import Use
 from workers.cache.geometry import blocks_for, first_visible_block, handoff_blocks, longest_hit
 from workers.cache.pool import BlockPool
+from workers.cache.reuse import Use
 
 
 class Pages(NamedTuple):
