@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.routing.index import CacheIndex
@@ -13,6 +14,7 @@ from workers.cache.hashing import block_hashes
 from workers.pace import attention_pairs, predict_s
 from workers.request import Request, generation_footprint
 
+SHORTLIST = 16
 LENDER_TURNS = 2  # a lender reads the question, and then the grant, only between its steps
 
 
@@ -66,6 +68,21 @@ class Forecast:
         self.longest_hit = max(self._hits, default=0)
         self.lender = self._choose_lender(workers)
         self._outlooks: dict[Profile, Outlook] = {}
+
+    def shortlist(self, workers: list[WorkerView]) -> list[WorkerView]:
+        """The least loaded, and any other that a longer hit or its own speed may make up for."""
+        if len(workers) <= SHORTLIST:
+            return workers
+        stream_s, hits = self._outlook(workers[0].profile).per_stream_s, self._hits
+        ranked = sorted(workers, key=attrgetter("recent_work_s"))  # it settles ties
+        ranked.sort(key=lambda w: w.backlog_s + stream_s * w.sequences)
+        best, profile = ranked[:SHORTLIST], ranked[0].profile
+        hit = max(hits[2 * w.slot] for w in best if w.profile is profile)
+        return best + [
+            w
+            for w in ranked[SHORTLIST:]
+            if hits[2 * w.slot] > hit or hits[2 * w.slot + 1] > hit or w.profile is not profile
+        ]
 
     def estimates(self, workers: list[WorkerView]) -> list[Estimate]:
         estimate, hits = cache(self._estimate), self._hits

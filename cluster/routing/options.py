@@ -53,6 +53,7 @@ class Options:
 
 
 def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float) -> Options:
+    workers = forecast.shortlist(workers)
     estimates = forecast.estimates(workers)
     prompts_s = [estimate.prefill_s for estimate in estimates]
     costs_s = [w.queued_s(now_s) + own_s for w, own_s in zip(workers, prompts_s, strict=True)]
@@ -78,6 +79,7 @@ def decode_options(
         handoff_s = forecast.handoff_s(prefill.worker.profile, prefill.estimate, decode_hit)
         return prefill.worker.queued_s(now_s) + prefill.estimate.prefill_s + handoff_s
 
+    workers = forecast.shortlist(workers)
     options = Options(workers, forecast.estimates(workers), now_s)
     for i, (worker, estimate) in enumerate(zip(workers, options.estimates, strict=True)):
         hit, _, prefill_s, stall_s, outlook = estimate

@@ -75,6 +75,6 @@ class WorkerView:
         self.sequences = self._foreign_sequences + self._own_sequences
         self.free_blocks = self.blocks - self.reported.used_blocks - self._own_blocks
         # The first prefill is taken to be under way, and the rest to wait until it is seen to end.
-        queued_s = self._foreign_s + self._prefills_s
+        self.backlog_s = queued_s = self._foreign_s + self._prefills_s
         self._least_queued_s = queued_s - next(iter(self._prefills.values()), 0.0)
         self._busy_until_s = self._head_started_s + queued_s

@@ -51,6 +51,17 @@ def test_new_requests_spread_before_any_report(finish):
     }
 
 
+def test_a_large_cluster_spreads_a_burst_and_finds_a_hit_on_a_busier_worker():
+    cluster, prompt = split_cluster(40, 40), prompt_of(8000)
+    places = [cluster.place(prompt_of(100, seed), finish=False) for seed in range(80)]
+    assert set(Counter(name for place in places for name in place[:2]).values()) == {2}
+    cluster.measure(link=SLOW_LINK)
+    for name in "p7", "d9":
+        cluster.store(name, prompt, on_host=name == "p7")
+        cluster.report(name, load=Load(queued_tokens=2000))
+    assert cluster.place(prompt) == ("p7", "d9", None)
+
+
 def test_a_burst_spreads_under_the_load_of_another_ingress():
     cluster = split_cluster()
     for name in "p0", "p1", "p2":

@@ -53,6 +53,13 @@ def test_a_stride_changes_no_hit_on_a_prefix_without_gaps(stride):
     assert longest_hits(hashes, 150, holders, 4, (1 << 41) - 1, stride) == expected
 
 
+@pytest.mark.parametrize("gap", [range(60, 61), range(99, 100), range(70, 75), range(0)])
+def test_a_stride_finds_a_window_that_lacks_either_end_or_a_run_of_blocks(gap):
+    hashes = [bytes([i]) for i in range(100)]
+    holders = {PoolId("m", 40 * 4 + 1): lambda h: h[0] not in gap}
+    assert longest_hits(hashes, 400, holders, 4, 1, stride=16) == {4 * min(gap, default=100): 1}
+
+
 def holds(length, pools, hashes):
     return all(
         hashes[position // 4] in stored

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate, groupby, islice, takewhile
 from operator import and_
 
 from kvtransfer.layout import PoolId
+
+WINDOW_PROBES = 8
 
 # For a block's hash, one bit for each cache that has it. With a single cache, that is a bool.
 Holders = Callable[[bytes], int]
@@ -47,7 +50,7 @@ def longest_hits(
 ) -> dict[int, int]:
     """The same for many caches at once, each a bit. Maps each length to the caches that have it.
 
-    With a `stride`, a gap in full attention that is shorter than that may be overlooked.
+    With a `stride`, a gap that is shorter than that may be overlooked.
     """
     blocks = limit // block_size
     ends = {blocks: caches}
@@ -64,12 +67,16 @@ def longest_hits(
     while ends:
         caches = ends.pop(end := max(ends))
         for window, holders in windowed:
-            for i in range(first_visible_block(end * block_size, window, block_size), end):
-                if (kept := caches & holders(hashes[i])) != caches:
-                    # Every shorter prefix that includes the missing block attends to it too.
-                    ends[i], caches = ends.get(i, 0) | caches ^ kept, kept
-                if not caches:
-                    break
+            first = first_visible_block(end * block_size, window, block_size)
+            if (step := min(stride, (end - first) // WINDOW_PROBES)) > 1:
+                probes = [*hashes[first:end:step], hashes[end - 1]]  # a window erodes from an end
+                if reduce(and_, map(holders, probes), caches) == caches:
+                    continue
+            found = _prefix_ends(map(holders, hashes[first:end]), caches)
+            caches = found.pop(end - first, 0)
+            # Every shorter prefix that includes a missing block attends to it too.
+            for count, group in found.items():
+                ends[first + count] = ends.get(first + count, 0) | group
         if caches:
             hits[end * block_size] = caches
     return hits
