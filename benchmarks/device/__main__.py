@@ -52,7 +52,8 @@ def measure(shape: Shape, config: WorkerConfig) -> Iterator[Row]:
         share = f"{shape.prefill_flops(length) / time_s / matrix_rate:.0%} of the matrix rate"
         yield f"First token of {length:,}", f"{time_s * 1e3:,.1f} ms", share
 
-    with child(serve_prefills, config) as worker:
+    small = config.model_copy(update={"kv_cache_tokens": tokens})
+    with child(serve_prefills, small) as worker:
         address = worker.recv()
         local_s, split_s = (driver.first_token_s(tokens // 4, on) for on in (None, address))
         assert driver.engine.status.kv_bytes_received
