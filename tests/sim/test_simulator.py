@@ -68,7 +68,13 @@ def reuse_a_destination_after_a_timeout(original):
 
 
 def close_no_connection(original):
-    return lambda receiver: receiver.on_agent_replaced(receiver._memory)
+    def replace_agent(receiver):
+        memory = receiver._memory
+        original(receiver)
+        receiver._outbox.replace_agent = False
+        receiver.on_agent_replaced(memory)
+
+    return replace_agent
 
 
 @pytest.mark.parametrize(
