@@ -45,22 +45,14 @@ class Sampler:
         if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
             last = last_tokens[self._ints(rows)]
             self._update(scores, draws, rows, lambda s, d: self._penalise(s, d, last))
-        tokens = self._tokens(scores, draws)
+        if rows := [row for row, draw in enumerate(draws) if draw.params.temperature > 0]:
+            self._update(scores, draws, rows, self._perturb)
+        tokens = scores.argmax(-1)
         if logprobs is None:
             return Drawn(tokens, tokens[:0], tokens[:0])
         likeliest = logprobs.topk(min(max(counts), scores.shape[1])).indices
         ids = torch.cat([tokens[:, None], likeliest], dim=1)
         return Drawn(tokens, ids, logprobs.gather(1, ids))
-
-    def _tokens(self, scores: Tensor, draws: list[Draw]) -> Tensor:
-        rows = [row for row, draw in enumerate(draws) if draw.params.temperature > 0]
-        if len(rows) == len(draws):
-            return self._draw(scores, draws)
-        tokens = scores.argmax(-1)
-        if rows:
-            index = self._ints(rows)
-            tokens[index] = self._draw(scores[index], [draws[row] for row in rows])
-        return tokens
 
     def _update(
         self,
@@ -103,23 +95,18 @@ class Sampler:
         scores -= in_output * self._column([d.params.frequency_penalty for d in draws])
         scores -= in_output.sign_() * self._column([d.params.presence_penalty for d in draws])
 
-    def _draw(self, scores: Tensor, draws: list[Draw]) -> Tensor:
+    def _perturb(self, scores: Tensor, draws: list[Draw]) -> None:
+        """After this, the argmax is a sample."""
         scores /= self._column([d.params.temperature for d in draws])
         if any(d.params.min_p for d in draws):
             floor = (
                 scores.amax(-1, keepdim=True) + self._column([d.params.min_p for d in draws]).log()
             )
             scores.masked_fill_(scores < floor, -torch.inf)
-        return self._choose(scores, draws)
-
-    def _choose(self, scores: Tensor, draws: list[Draw]) -> Tensor:
-        """Of the tokens that top-k and top-p keep, the best once each has its noise."""
         if rows := [row for row, d in enumerate(draws) if d.params.top_k or d.params.top_p < 1]:
             self._update(scores, draws, rows, self._keep_top)
-        return scores.add_(gumbel(self._keys(draws), scores.shape[1])).argmax(-1)
-
-    def _keys(self, draws: list[Draw]) -> Tensor:
-        return self._upload(noise_keys([(d.params.seed, d.choice, d.position) for d in draws]))
+        keys = noise_keys([(d.params.seed, d.choice, d.position) for d in draws])
+        scores += gumbel(self._upload(keys), scores.shape[1])
 
     def _keep_top(self, scores: Tensor, draws: list[Draw]) -> None:
         """Top-k, then top-p. They cut by value, so the order of equal scores does not matter."""
