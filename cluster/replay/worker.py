@@ -163,4 +163,4 @@ class Worker(ABC):
 
 def chunk(start: int, end: int) -> Chunk:
     """All that a pace meter reads of one."""
-    return Chunk(start, end, [], None, {}, [], None)
+    return Chunk(start, end, [], {})

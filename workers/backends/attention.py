@@ -72,7 +72,7 @@ class KVStore:
         """A chunk that touches no block of any sequence, for padding and warming up."""
         count = blocks_for(tokens, self.block_size)
         pages = {pool: Pages(0, array("i", [len(t) - 1] * count)) for pool, t in self.pools.items()}
-        return Chunk(0, tokens, [0] * tokens, None, pages, [], None)
+        return Chunk(0, tokens, [0] * tokens, pages)
 
     def slots(self, chunks: list[Chunk], pool: PoolId) -> NDArray[np.int64]:
         """Two rows: the block of each token, and its offset there."""

@@ -16,9 +16,9 @@ from workers.backends.torch_attention import TorchAttention
 from workers.scheduling.step import Chunk
 
 Linear = Callable[[Tensor], Tensor]
-# A model's forward pass: tokens, positions and attention to hidden states.
+# A model's forward pass: inputs, positions and attention to hidden states.
 Forward = Callable[[Tensor, Tensor, Attend], Tensor]
-# The same from chunks and their tokens. The result may be overwritten by the next call.
+# The same from chunks and their inputs. The result may be overwritten by the next call.
 Executor = Callable[[list[Chunk], Tensor], Tensor]
 
 
@@ -89,17 +89,18 @@ class Backend(ABC):
         return TorchAttention(shape, store, self.upload)
 
     def executor(
-        self, forward: Forward, shape: AttentionShape, store: KVStore, context: int
+        self, forward: Forward, shape: AttentionShape, store: KVStore, context: int, width: int = 0
     ) -> Executor:
+        """Each input is a token's id or, given a `width`, a vector."""
         attention = self.attention(shape, store)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             self.layers_run += 1
             return attention.attend(layer, qkv)
 
-        def execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
+        def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
             attention.plan(chunks)
             positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
-            return forward(tokens, self.upload(positions), attend)
+            return forward(inputs, self.upload(positions), attend)
 
         return execute

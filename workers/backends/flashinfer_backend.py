@@ -48,9 +48,9 @@ class FlashInferBackend(CudaBackend):
         return PrefillAttention(shape, store, self.upload, self._workspace)
 
     def executor(
-        self, forward: Forward, shape: AttentionShape, store: KVStore, context: int
+        self, forward: Forward, shape: AttentionShape, store: KVStore, context: int, width: int = 0
     ) -> Executor:
-        eager = super().executor(forward, shape, store, context)
+        eager = super().executor(forward, shape, store, context, width)
         recorder = GraphRecorder()
         graphs: list[DecodeGraph] = []
         for rows in reversed(BATCH_SIZES):

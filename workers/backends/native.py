@@ -62,9 +62,12 @@ def _build(*command: str) -> ctypes.CDLL:
 class NativeBackend(CpuBackend):
     OTHER_KERNELS = "native attention and norms"
 
-    def __init__(self, dtype: torch.dtype, threads: int, library: ctypes.CDLL) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, shape: AttentionShape, block_size: int
+    ) -> None:
         super().__init__(dtype, threads)
-        self._library = library
+        self._library_for = cache(lambda shape: compile_kernels(shape, block_size, dtype))
+        self._library = self._library_for(shape)  # its norms serve any model
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         pointers = x.data_ptr(), residual.data_ptr(), weight.data_ptr()
@@ -80,15 +83,15 @@ class NativeBackend(CpuBackend):
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape
     ) -> Callable[[Tensor], None]:
-        rows = len(positions)
+        rows, library = len(positions), self._library_for(shape)
 
         def rotate(qkv: Tensor) -> None:
-            self._library.rope(qkv.data_ptr(), table.data_ptr(), positions.data_ptr(), rows)
+            library.rope(qkv.data_ptr(), table.data_ptr(), positions.data_ptr(), rows)
 
         return rotate
 
     def attention(self, shape: AttentionShape, store: KVStore) -> Attention:
-        return NativeAttention(shape, store, self.upload, self._library)
+        return NativeAttention(shape, store, self.upload, self._library_for(shape))
 
 
 class NativeAttention(TorchAttention):

@@ -11,7 +11,7 @@ from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
 from workers.backends.cpu import CpuBackend, has_bfloat16_instructions
 from workers.backends.cuda import CudaBackend
-from workers.backends.native import NATIVE_DTYPES, NativeBackend, compile_kernels
+from workers.backends.native import NATIVE_DTYPES, NativeBackend
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
 
@@ -51,7 +51,7 @@ def _cpu_backend(
     dtype = dtype or (torch.bfloat16 if has_bfloat16_instructions() else torch.float32)
     if dtype in NATIVE_DTYPES:
         try:
-            return NativeBackend(dtype, threads, compile_kernels(shape, block_size, dtype))
+            return NativeBackend(dtype, threads, shape, block_size)
         except OSError as error:
             logger.warning("A C compiler with OpenMP would make this worker faster: %s", error)
     return CpuBackend(dtype, threads)

@@ -59,7 +59,9 @@ class Plan:
                 draws += 1
             copies = table.copies if start == table.computed else []  # else already under way
             tokens = sequence.tokens[start:end]
-            chunk = Chunk(start, end, tokens, carried_from, table.pages(start, end), copies, draw)
+            chunk = Chunk(
+                start, end, tokens, table.pages(start, end), copies, None, draw, carried_from
+            )
             self.chunks.append(chunk)
             step.setdefault(table.model, []).append(chunk)
             table.scheduled = end

@@ -1,10 +1,12 @@
 """A step, as the scheduler hands it to the runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvtransfer.layout import PoolId
+from workers.cache.geometry import blocks_for, first_visible_block
 from workers.cache.table import BlockCopy, Pages
 from workers.request import Sample, SamplingParams
+from workers.scheduling.tree import Tree
 
 
 @dataclass(slots=True)
@@ -26,11 +28,20 @@ class Chunk:
     start: int
     end: int
     tokens: list[int]
-    # When set, the last token is not among `tokens`: it is this draw of the previous step.
-    carried_from: int | None
     pages: dict[PoolId, Pages]
-    copies: list[BlockCopy]
-    draw: Draw | None  # when set, sample the token at position `end`
+    copies: list[BlockCopy] = field(default_factory=list)
+    tree: Tree | None = None  # the shape of its last tokens, unless each follows the one before
+    draw: Draw | None = None  # when set, sample the token at position `end`
+    # When set, the last token is not among `tokens`: it is this draw of the previous step.
+    carried_from: int | None = None
+
+    def part(self, start: int, end: int, block_size: int) -> "Chunk":
+        """For attention alone: some of its rows, and just the pages that they see."""
+        pages, last = {}, blocks_for(end, block_size)
+        for pool, (first, blocks) in self.pages.items():
+            visible = first_visible_block(start, pool.window, block_size)
+            pages[pool] = Pages(visible, blocks[visible - first : last - first])
+        return Chunk(start, end, [], pages)
 
 
 # The chunks for each model. Only the target's have draws.
