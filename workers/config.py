@@ -1,8 +1,10 @@
 """The settings of one worker."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from workers.errors import StartupError
 
 
 class WorkerConfig(BaseModel):
@@ -26,6 +28,17 @@ class WorkerConfig(BaseModel):
     max_batch_tokens: PositiveInt | None = Field(
         None, description="tokens per step, and so the prefill chunk; by default from the device"
     )
+    draft_model: str | None = Field(
+        None,
+        min_length=1,
+        description="ngram, or the hub name or folder of a small model, EAGLE-3 or Medusa",
+    )
+    draft_tokens: int | None = Field(
+        None, ge=1, le=16, description="most drafts per step; by default 4, or 8 for ngram"
+    )
+    draft_kv_cache_tokens: PositiveInt | None = Field(
+        None, description="KV capacity of each worker for the draft model"
+    )
     random_weights: bool = Field(False, description="build the model from its config alone")
     drain_timeout_s: float = Field(
         30,
@@ -33,6 +46,13 @@ class WorkerConfig(BaseModel):
         allow_inf_nan=False,
         description="how long a worker that is told to stop may go on with its work",
     )
+
+    @model_validator(mode="after")
+    def _check_draft(self) -> Self:
+        for name in ("draft_tokens", "draft_kv_cache_tokens"):
+            if getattr(self, name) and not self.draft_model:
+                raise StartupError(f"{name} does nothing without draft_model")
+        return self
 
 
 class Share(BaseModel):

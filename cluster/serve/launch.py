@@ -19,6 +19,7 @@ from cluster.config import Config
 from cluster.serve.embedded import embedded_ray
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
+from workers.models.drafts import DraftSource
 from workers.models.files import local_folder
 from workers.models.loading import ModelSource
 from workers.protocol import WorkerInfo
@@ -33,8 +34,9 @@ def launch(config: Config) -> None:
     listen(config.host, config.port, shared=False).close()
     print(f"Preparing {config.model}", flush=True)
     source = ModelSource(config.worker)
+    draft = DraftSource(config.worker, source) if config.draft_model else None
     tokenizer = Tokenizer(source.folder)
-    config = _for_joined(config) if config.address else _for_embedded(config, source)
+    config = _for_joined(config, draft) if config.address else _for_embedded(config, source, draft)
 
     print(f"Starting {config.prefill} prefill and {config.decode} decode workers", flush=True)
     name = f"baton-{secrets.token_hex(4)}"
@@ -46,7 +48,7 @@ def launch(config: Config) -> None:
         raise StartupError(f"the Serve application {name} is gone")
 
 
-def _for_embedded(config: Config, source: ModelSource) -> Config:
+def _for_embedded(config: Config, source: ModelSource, draft: DraftSource | None) -> Config:
     has_gpu = torch.cuda.is_available()
     if config.device == "cuda" and not has_gpu:
         raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
@@ -55,13 +57,18 @@ def _for_embedded(config: Config, source: ModelSource) -> Config:
         "served_model_name": config.model_name,
         "device": config.device if has_gpu else "cpu",
     }
+    if draft and (folder := draft.fetch_weights()):
+        resolved["draft_model"] = str(folder)
     return config.model_copy(update=resolved)
 
 
-def _for_joined(config: Config) -> Config:
+def _for_joined(config: Config, draft: DraftSource | None) -> Config:
     """Each node fetches a hub model for itself. A folder must be at the same path on all."""
     model = str(local_folder(config.model) or config.model)
-    return config.model_copy(update={"model": model, "served_model_name": config.model_name})
+    resolved = {"model": model, "served_model_name": config.model_name}
+    if draft and draft.kind != "ngram":
+        resolved["draft_model"] = str(local_folder(draft.name) or draft.name)
+    return config.model_copy(update=resolved)
 
 
 @contextlib.contextmanager

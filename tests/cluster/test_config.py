@@ -10,6 +10,7 @@ from workers.errors import StartupError
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 CLEAN = "model: m\nmax_model_len: 99\nrandom_weights: true\n"
 ADAPTIVE = "adaptive_roles: true\nttft_target_s: 1\ntbt_target_s: 0.05\n"
+DRAFT = "draft_model: d\n"
 
 
 def from_file(tmp_path, content, *flags):
@@ -26,6 +27,12 @@ def test_flags_win_and_the_last_of_a_repeated_flag_wins(tmp_path):
     flags = ["other", "--max-model-len", "5", "--max-model-len", "7", "--no-random-weights"]
     config = from_file(tmp_path, CLEAN + "decode: 3", *flags)
     assert config == parse_config({"model": "other", "max_model_len": 7, "decode": 3})
+
+
+def test_the_draft_settings_reach_the_workers(tmp_path):
+    flags = ["--draft-tokens", "16", "--draft-kv-cache-tokens", "64"]
+    worker = from_file(tmp_path, CLEAN + DRAFT, *flags).worker
+    assert (worker.draft_model, worker.draft_tokens, worker.draft_kv_cache_tokens) == ("d", 16, 64)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +67,13 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
         (CLEAN + ADAPTIVE, ["--prefill", "0"], "at least two workers"),
         (CLEAN + ADAPTIVE, ["--disaggregate", "never"], "disaggregate is never"),
         (CLEAN + ADAPTIVE, ["--tbt-target-s", "nan"], "tbt_target_s is 'nan'"),
+        (CLEAN, ["--draft-tokens", "3"], "^draft_tokens does nothing without draft_model$"),
+        (CLEAN, ["--draft-kv-cache-tokens", "64"], "^draft_kv_cache_tokens does nothing without"),
+        (CLEAN, ["--draft-model", ""], "draft_model is ''"),
+        (CLEAN + "draft_model: no", [], "draft_model cannot be false"),
+        (CLEAN + DRAFT, ["--draft-tokens", "0"], "draft_tokens is '0'.* 1$"),
+        (CLEAN + DRAFT, ["--draft-tokens", "17"], "draft_tokens is '17'.* 16$"),
+        (CLEAN + DRAFT, ["--draft-kv-cache-tokens", "0"], "draft_kv_cache_tokens is '0'"),
         (CLEAN, ["--nonsense"], "--nonsense"),
         (CLEAN, ["--config", "missing.yaml"], r"missing\.yaml"),
     ],

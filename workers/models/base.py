@@ -1,17 +1,24 @@
 """What the rest of a worker knows of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workers.backends.attention import Attend, AttentionShape
-from workers.backends.base import Backend
+from workers.backends.base import Backend, Forward
 from workers.models.weights import Weights
+
+# Is shown each layer's index and the residual stream entering it, which the layer then overwrites.
+Watch = Callable[[int, Tensor], None]
 
 
 class Model(ABC):
     """A family. `config` is its `transformers` config."""
+
+    width: int  # of a hidden state
 
     @staticmethod
     @abstractmethod
@@ -27,8 +34,28 @@ class Model(ABC):
         """The settings, besides weights and shapes, that decide the values of K and V."""
 
     @abstractmethod
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
+    ) -> Tensor:
         """The final hidden state of every token. It never waits for the device."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def tapped(self, layers: tuple[int, ...]) -> Forward:
+        """`forward`, with the residual stream entering each of `layers` appended to each row."""
+
+        def forward(tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+            streams = {}
+
+            def keep(layer: int, stream: Tensor) -> None:
+                if layer in layers:
+                    streams[layer] = stream.clone()
+
+            hidden = self.forward(tokens, positions, attend, keep)
+            return torch.cat([hidden, *(streams[layer] for layer in layers)], dim=1)
+
+        return forward if layers else self.forward

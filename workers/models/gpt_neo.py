@@ -9,7 +9,7 @@ from torch.nn import functional
 from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.errors import StartupError
-from workers.models.base import Model
+from workers.models.base import Model, Watch
 from workers.models.weights import Weights
 
 
@@ -52,6 +52,7 @@ class GptNeo(Model):
 
     def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None:
         hidden, positions = config.hidden_size, config.max_position_embeddings
+        self.width = hidden
         self._eps = config.layer_norm_epsilon
         self._embedding = weights.tensor("transformer.wte.weight", config.vocab_size, hidden)
         self._positions = weights.tensor("transformer.wpe.weight", positions, hidden)
@@ -64,9 +65,16 @@ class GptNeo(Model):
     def identity(self) -> dict[str, str]:
         return {"eps": str(self._eps)}
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = self._embedding[tokens] + self._positions[positions]
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding[tokens]
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
+    ) -> Tensor:
+        x = self.embed(tokens) + self._positions[positions]
         for index, layer in enumerate(self._layers):
+            if watch:
+                watch(index, x)
             x += layer.out(attend(index, layer.qkv(layer.attention_norm(x))))
             x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate="tanh"))
         return self._norm(x)

@@ -9,13 +9,13 @@ from torch import Tensor
 from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.errors import StartupError
-from workers.models.base import Model
+from workers.models.base import Model, Watch
 from workers.models.rope import check_rope, rope_table
 from workers.models.weights import Weights
 
 
-class _Layer:
-    def __init__(self, config: Any, weights: Weights, name: str) -> None:
+class LlamaLayer:
+    def __init__(self, config: Any, weights: Weights, name: str, qkv_inputs: int) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
         q, kv = (
             h * config.head_dim for h in (config.num_attention_heads, config.num_key_value_heads)
@@ -24,7 +24,7 @@ class _Layer:
         qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
         gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
         self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight", hidden)
-        self.qkv = weights.linear(qkv, hidden, config.attention_bias)
+        self.qkv = weights.linear(qkv, qkv_inputs, config.attention_bias)
         self.out = weights.linear({f"{attn}.o_proj": hidden}, q, config.attention_bias)
         self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight", hidden)
         self.gate_up = weights.linear(gate_up, hidden, config.mlp_bias)
@@ -54,9 +54,10 @@ class Llama(Model):
         self._rope_parameters = config.rope_parameters
         self._rope = rope_table(config.rope_parameters, config.head_dim, context).to(backend.device)
         vocab, hidden = config.vocab_size, config.hidden_size
+        self.width = hidden
         self._embedding = weights.tensor("model.embed_tokens.weight", vocab, hidden)
         layers = range(config.num_hidden_layers)
-        self._layers = [_Layer(config, weights, f"model.layers.{i}") for i in layers]
+        self._layers = [LlamaLayer(config, weights, f"model.layers.{i}", hidden) for i in layers]
         self._norm = weights.tensor("model.norm.weight", hidden)
         self._head = weights.head(self._embedding, config.tie_word_embeddings)
 
@@ -64,13 +65,20 @@ class Llama(Model):
     def identity(self) -> dict[str, str]:
         return {"rope": json.dumps(self._rope_parameters, sort_keys=True), "eps": str(self._eps)}
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding[tokens]
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
+    ) -> Tensor:
         backend, eps = self._backend, self._eps
         rotate = backend.rope(self._rope, positions, self._shape)
-        x = self._embedding[tokens]
+        x = self.embed(tokens)
         residual = torch.zeros_like(x)
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(backend.add_rms_norm(x, residual, layer.attention_norm, eps))
+            if watch:
+                watch(index, residual)
             rotate(qkv)
             x = layer.out(attend(index, qkv))
             x = layer.gate_up(backend.add_rms_norm(x, residual, layer.mlp_norm, eps))

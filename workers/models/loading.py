@@ -1,6 +1,5 @@
 """From a model's folder to its family, its limits and its weights."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -10,9 +9,10 @@ from workers.backends.base import Backend
 from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.base import Model
-from workers.models.files import locate
+from workers.models.files import locate, read_json
 from workers.models.gpt_neo import GptNeo
 from workers.models.llama import Llama
+from workers.models.stored import open_shards
 from workers.models.weights import Checkpoint, RandomWeights, Weights
 from workers.protocol import ModelLimits
 
@@ -25,7 +25,7 @@ class ModelSource:
     def __init__(self, settings: WorkerConfig) -> None:
         self._settings = settings
         self.folder = locate(settings.model, weights=False)
-        model_type = _read_json(self.folder / "config.json").get("model_type")
+        model_type = read_json(self.folder / "config.json").get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             supported = " and ".join(FAMILIES)
             raise StartupError(f"model_type {model_type!r} is not supported; {supported} are")
@@ -37,6 +37,7 @@ class ModelSource:
             raise StartupError("quantization_config is not supported")
         self._family = FAMILIES[model_type]
         self.shape = self._family.attention_shape(config)
+        self.width: int = config.hidden_size
         self.stored_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
         self.limits = ModelLimits(config.vocab_size, self._context(), self._eos_tokens())
 
@@ -48,7 +49,7 @@ class ModelSource:
         weights: Weights = (
             RandomWeights(self.stored_dtype, backend)
             if self._settings.random_weights
-            else Checkpoint(self.fetch_weights(), backend)
+            else Checkpoint(open_shards(self.fetch_weights()), backend)
         )
         model = self._family(self._config, weights, backend, self.limits.context_tokens)
         return model, model.identity | {"weights": weights.fingerprint}
@@ -61,17 +62,10 @@ class ModelSource:
 
     def _eos_tokens(self) -> frozenset[int]:
         generation = self.folder / "generation_config.json"
-        eos = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+        eos = read_json(generation).get("eos_token_id") if generation.is_file() else None
         if eos is None:
             eos = self._config.eos_token_id
         tokens = eos if isinstance(eos, list) else [eos]
         return frozenset(
             t for t in tokens if isinstance(t, int) and 0 <= t < self._config.vocab_size
         )
-
-
-def _read_json(path: Path) -> dict[str, object]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error

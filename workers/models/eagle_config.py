@@ -1,0 +1,63 @@
+"""The config of an EAGLE-3 head, as EAGLE, SpecForge or `speculators` writes it."""
+
+from typing import Any
+
+from transformers import LlamaConfig
+
+from workers.errors import StartupError
+from workers.models.llama import Llama
+from workers.models.loading import ModelSource
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
+# Options that the forward pass would ignore, and the value that it assumes for each.
+ASSUMED = {
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "use_aux_hidden_state": True,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+    "parallel_drafting": False,
+    "logit_scale": 1,
+    "sliding_window": None,
+    "spec_config": None,
+    "quantization_config": None,
+}
+
+
+class EagleConfig:
+    def __init__(self, written: dict[str, Any], target: ModelSource) -> None:
+        try:
+            nested = dict(written.get("eagle_config") or {})
+            options = written | (written.get("transformer_layer_config") or {}) | nested
+            self.layer: Any = LlamaConfig.from_dict(
+                written.get("transformer_layer_config", written)
+            )
+        except Exception as error:  # `transformers` validates in many ways
+            raise StartupError(f"cannot use its config.json: {error}") from error
+        if options.get("use_sliding_window") is False:
+            options["sliding_window"] = None
+        for name, assumed in ASSUMED.items():
+            if options.get(name) not in (None, assumed):
+                raise StartupError(f"{name} {options[name]!r} is not supported in EAGLE-3")
+        self.shape = Llama.attention_shape(self.layer)
+        self.target_width: int = options.get("target_hidden_size") or self.layer.hidden_size
+        self.draft_vocab_size: int = options.get("draft_vocab_size") or self.layer.vocab_size
+        if self.draft_vocab_size not in range(1, self.layer.vocab_size + 1):
+            raise StartupError(f"draft_vocab_size {self.draft_vocab_size!r} is out of range")
+        is_speculators = "speculators_model_type" in written
+        self.norm_before_residual = bool(options.get("norm_before_residual", is_speculators))
+        # SpecForge nests its ids, which name layers by their output. Elsewhere it is by the input.
+        ids, shift = (nested[TAPS], 1) if nested.get(TAPS) else (written.get(TAPS), 0)
+        self.taps = _taps(ids, shift, len(target.shape.windows))
+
+
+def _taps(ids: object, shift: int, layers: int) -> tuple[int, ...]:
+    if not ids:
+        if not 2 < layers // 2 < layers - 3:
+            raise StartupError(f"it needs {TAPS}, as the target has only {layers} layers")
+        return 2, layers // 2, layers - 3
+    allowed = range(-shift, layers - shift)
+    if not isinstance(ids, list) or ids != [layer for layer in allowed if layer in ids]:
+        raise StartupError(f"{TAPS} is {ids}, and must rise and stay below {allowed.stop}")
+    return tuple(layer + shift for layer in ids)
