@@ -5,6 +5,7 @@ import shlex
 
 from cluster.api.tokenizer import Tokenizer
 from cluster.config import Config
+from workers.cache.capacity import DRAFT
 from workers.protocol import WorkerInfo
 
 
@@ -26,17 +27,19 @@ def banner(config: Config, workers: list[WorkerInfo], tokenizer: Tokenizer) -> s
 def _describe(worker: WorkerInfo) -> str:
     size = worker.capacity.block_size
     pools = "; ".join(
+        f"{'draft ' * (pool.model == DRAFT)}"
         f"{f'window {pool.window}' if pool.window else 'full attention'},"
         f" {blocks:,} blocks ({blocks * size:,} tokens)"
         for pool, blocks in worker.capacity.blocks.items()
     )
+    drafts = worker.capacity.speculation
     return (
         f"\n{worker.address.name} on {worker.node}, pid {worker.pid}\n"
         f"  device     {worker.device}, {worker.dtype}\n"
         f"  kernels    {worker.kernels}\n"
         f"  transport  {worker.transport}\n"
         f"  pools      {pools}"
-    )
+    ) + (f"\n  drafts     {drafts.proposer}, up to {drafts.tokens} a step" if drafts else "")
 
 
 def _example(tokenizer: Tokenizer) -> tuple[str, dict[str, object]]:

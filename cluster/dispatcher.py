@@ -167,11 +167,14 @@ class Dispatcher:
                 stream.outputs[output.choice] += [sample.token for sample in output.samples]
                 self.unstarted.discard(stream.request.id)
                 if output.finish:
-                    self.router.on_answered(len(stream.outputs.pop(output.choice)))
+                    tokens = stream.outputs.pop(output.choice)
+                    if stream.request.DECODES:
+                        self.router.on_answered(len(tokens))
                     if not stream.outputs:
                         self._close(stream)
-                output.request = stream.request.id
-                stream.listener(output)
+                if output.samples:  # an empty one only says that the prompt is done
+                    output.request = stream.request.id
+                    stream.listener(output)
 
     def _lose(self, worker: WorkerView) -> None:
         for stream in list(self._attempts.values()):
@@ -196,7 +199,10 @@ class Dispatcher:
             return False
         may_split = suspicion.strikes < STRIKES_TO_RUN_ALONE  # or it could take two workers a try
         job = Job.of(stream.request, stream.outputs)
-        route = self.router.place(job, stream.attempts > 0, may_split)
+        if stream.request.DECODES:
+            route = self.router.place(job, stream.attempts > 0, may_split)
+        else:
+            route = self.router.place_scoring(job, stream.request.footprint)
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)

@@ -54,6 +54,7 @@ class Ask(Message):
     salt: str
     loan: Loan | None = None
     seen_tokens: int = 0  # that an earlier request had too
+    with_draft: bool = False  # the draft's KV too, if the sender has room for it
 
 
 class Borrow(Message):
@@ -83,6 +84,7 @@ class Cancel(Message):
 class Done(Message):
     transfer: str
     bytes_written: int
+    missing: frozenset[str] = frozenset()  # optional models whose blocks were not all written
 
 
 # "failed": none is under way, but bytes may yet land. "stuck": some are still under way.

@@ -41,8 +41,8 @@ class Destination(Protocol):
     def reserve(self) -> Placement | None:
         """Hold every block that is needed, and name the empty ones. None refuses the offer."""
 
-    def land(self) -> None:
-        """Every block is filled, and now belongs to the destination."""
+    def land(self, missing: frozenset[str]) -> None:
+        """The blocks now belong to the destination, filled but for those of `missing` models."""
 
     def fail(self, reason: str) -> None:
         """The KV will not come. What was reserved stays so until `release`."""
@@ -151,7 +151,7 @@ class Receiver:
     def _on_done(self, done: Done) -> None:
         self.bytes_received += done.bytes_written
         if transfer := self._wanted.pop(done.transfer, None):
-            transfer.destination.land()
+            transfer.destination.land(done.missing)
         elif done.transfer in self._quarantined:
             self._release(done.transfer)
 

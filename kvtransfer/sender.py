@@ -1,5 +1,6 @@
 """The sending side: pin each chunk as it is computed, write what was granted, then unpin."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from kvtransfer.layout import BlockIds, Placement
@@ -21,6 +22,7 @@ class _Transfer:
     deadline_s: float | None = None  # for the next write to end; the next tick sets it
     bytes_written: int = 0
     all_staged: bool = False
+    optional: Collection[str] = ()
     stop_reason: str | None = None
     may_yet_land: bool = False
 
@@ -56,8 +58,10 @@ class Sender:
         self._transfers[transfer_id].staged.append(blocks)
         self._advance(transfer_id)
 
-    def finish(self, transfer_id: str) -> None:
-        self._transfers[transfer_id].all_staged = True
+    def finish(self, transfer_id: str, optional: Collection[str] = ()) -> None:
+        """The transfer is still of use without the blocks of the `optional` models."""
+        transfer = self._transfers[transfer_id]
+        transfer.all_staged, transfer.optional = True, optional
         self._advance(transfer_id)
 
     def stop(self, transfer_id: str, reason: str) -> None:
@@ -145,6 +149,7 @@ def _last_word(transfer_id: str, transfer: _Transfer) -> Done | Stopped | None:
         return Stopped(transfer_id, transfer.stop_reason, writes)
     if not transfer.all_staged:
         return None
-    if any(transfer.unsent.values()):
+    missing = frozenset(pool.model for pool, blocks in transfer.unsent.items() if blocks)
+    if missing.difference(transfer.optional):
         return Stopped(transfer_id, "the receiver wants blocks that the sender does not have")
-    return Done(transfer_id, transfer.bytes_written)
+    return Done(transfer_id, transfer.bytes_written, missing)

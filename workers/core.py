@@ -12,7 +12,10 @@ from kvtransfer.sender import Sender
 from kvtransfer.transport import AgentReplaced, Outbox, TransportEvent, TransportFailed, WriteEnded
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.host_tier import HostTier
+from workers.decoding.answer import Answer
+from workers.decoding.beams import BeamSearch
 from workers.decoding.generation import Generation
+from workers.decoding.scoring import Scoring
 from workers.handoff.inbound import Inbound, PeerSource
 from workers.handoff.lending import Lender
 from workers.handoff.outbound import Outbound
@@ -35,9 +38,10 @@ from workers.protocol import (
     WorkerStatus,
 )
 from workers.reporter import Reporter
-from workers.request import Output
+from workers.request import BeamRequest, Output, ScoreRequest
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.step import StepResult
+from workers.speculation.drafters import drafter_for
 
 
 class Host(NamedTuple):
@@ -63,12 +67,13 @@ class WorkerCore:
         self._warmer = Warmer(self._inbound, tier)
         scheduler.own_source = self._warmer if tier.pools else None
         lender = Lender(scheduler, tier, self._sender)
-        self._outbound = Outbound(self._warmer, self._sender, lender)
+        self._drafter = drafter_for(scheduler)
+        self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter)
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
         self._meter = PaceMeter()
         self._last_step_s = 0.0
         self._role: Role | None = None
-        self._generations: dict[str, Generation] = {}
+        self._answers: dict[str, Answer] = {}
         self._owners: dict[str, Address] = {}
         self._probation = Probation(self._start)
         self._generated_tokens = 0
@@ -135,6 +140,9 @@ class WorkerCore:
         return self._outbound.draining and not busy
 
     def take_outbox(self) -> Outbox:
+        for id, pool in self.scheduler.pools.items():
+            if id.model != TARGET:
+                pool.take_changes()  # no router follows them, and they would pile up
         self._reporter.report(self._load(), self._meter.pace)
         return self._outbox.take()
 
@@ -148,6 +156,8 @@ class WorkerCore:
             kv_bytes_received=self._receiver.bytes_received,
             host_pools=[pool.status() for pool in self.host_tier.pools.values()],
             pace=self._meter.pace,
+            draft_tokens=self._drafter.draft_tokens,
+            accepted_draft_tokens=self._drafter.accepted_tokens,
         )
 
     def _generate(self, ingress: Address, message: Generate) -> None:
@@ -160,25 +170,35 @@ class WorkerCore:
 
     def _start(self, ingress: Address, message: Generate) -> None:
         request, scheduler = message.request, self.scheduler
-        emit = partial(self._emit, ingress)
-        generation = Generation(scheduler.next_arrival(), request, message.outputs, emit)
-        generation.seen_tokens = message.seen_tokens
-        wanted_tokens = len(generation.lead.tokens) - 1
-        if message.prefill_on and min(scheduler.hits(generation).values()) < wanted_tokens:
-            generation.source = PeerSource(self._inbound, message.prefill_on, message.loan)
+        answer = self._answer(ingress, message)
+        answer.seen_tokens = message.seen_tokens
+        wanted_tokens = len(answer.lead.tokens) - 1
+        if message.prefill_on and scheduler.hit(answer) < wanted_tokens:
+            answer.source = PeerSource(self._inbound, message.prefill_on, message.loan)
         else:
-            generation.source = self._warmer.source_for(generation, message.loan)
-        self._generations[request.id] = generation
-        scheduler.add(generation)
+            answer.source = self._warmer.source_for(answer, message.loan)
+        self._answers[request.id] = answer
+        scheduler.add(answer)
         if message.strikes:
             self._outbox.send(ingress, TrialBegan(request.id))
 
+    def _answer(self, ingress: Address, message: Generate) -> Answer:
+        request, arrival = message.request, self.scheduler.next_arrival()
+        emit = partial(self._emit, ingress, request.DECODES)
+        match request:
+            case BeamRequest():
+                return BeamSearch(arrival, request, message.outputs, emit)
+            case ScoreRequest():
+                return Scoring(arrival, request, message.outputs, emit)
+            case _:
+                return Generation(arrival, request, message.outputs, emit, self._drafter)
+
     def _abort(self, abort: Abort) -> None:
         self._probation.on_stopped(abort.request, abort.choice)
-        if generation := self._generations.get(abort.request):
-            for choice in range(generation.request.n) if abort.choice is None else [abort.choice]:
-                generation.stop(choice)
-            self.scheduler.reap(generation)
+        if answer := self._answers.get(abort.request):
+            for choice in range(answer.request.n) if abort.choice is None else [abort.choice]:
+                answer.stop(choice)
+            self.scheduler.reap(answer)
         self._forget_if_finished(abort.request)
 
     def _lose(self, peer: Address) -> None:
@@ -190,17 +210,17 @@ class WorkerCore:
         self._receiver.on_sender_lost(peer)
         self._outbound.on_receiver_lost(peer)
 
-    def _emit(self, ingress: Address, output: Output) -> None:
-        self._generated_tokens += len(output.samples)
+    def _emit(self, ingress: Address, is_text: bool, output: Output) -> None:
+        self._generated_tokens += is_text * len(output.samples)
         self._reporter.add(ingress, output)
         if output.finish:
             self._forget_if_finished(output.request)
 
     def _forget_if_finished(self, request_id: str) -> None:
-        generation = self._generations.get(request_id)
-        if generation and generation.open_choices:
+        answer = self._answers.get(request_id)
+        if answer and answer.open_choices:
             return
-        self._generations.pop(request_id, None)
+        self._answers.pop(request_id, None)
         if request_id not in self._probation:  # a trial must still end if its ingress is lost
             self._owners.pop(request_id, None)
 
@@ -209,7 +229,7 @@ class WorkerCore:
         return Load(
             queued_tokens=sum(end - start for start, end in backlog),
             queued_pairs=sum(attention_pairs(*span) for span in backlog),
-            sequences=sum(generation.open_choices for generation in self._generations.values()),
+            sequences=sum(len(answer.open_choices) for answer in self._answers.values()),
             used_blocks=max(pool.blocks - pool.available for pool in self._target_pools.values()),
             turn_s=self._last_step_s if self.scheduler.running else 0.0,
             draining=self._outbound.draining,

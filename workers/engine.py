@@ -49,7 +49,7 @@ class Engine:
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
         self._host_memory = HostMemory(
             backend,
-            assembly.runner.store.pools,
+            assembly.runner.pools,
             assembly.host_pools,
             report=lambda outcome: self._events.put(partial(self._on_host_copied, outcome)),
         )

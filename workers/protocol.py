@@ -9,7 +9,7 @@ from kvtransfer.messages import Address, Loan, Message, ToReceiver, ToSender
 from workers.cache.capacity import Capacity
 from workers.cache.pool import PoolStatus
 from workers.pace import Pace
-from workers.request import Output, Request
+from workers.request import BeamRequest, Output, Request, ScoreRequest
 
 Role = Literal["prefill", "decode"]
 
@@ -24,7 +24,7 @@ class Subscribe(Message):
 
 
 class Generate(Message):
-    request: Request
+    request: Request | BeamRequest | ScoreRequest
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
     strikes: int = 0  # workers that have died under it since it was last cleared
@@ -130,5 +130,5 @@ class WorkerStatus(Struct, frozen=True):
     kv_bytes_received: int
     host_pools: list[PoolStatus]
     pace: Pace
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
+    draft_tokens: int
+    accepted_draft_tokens: int

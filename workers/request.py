@@ -1,6 +1,6 @@
 """A validated, tokenized request, and what comes back for it."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -26,7 +26,11 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
-class Request(Struct, frozen=True):
+class Request(Struct, frozen=True, tag=True):
+    """For `n` choices, each sampled on its own."""
+
+    DECODES: ClassVar[bool] = True
+
     id: str
     prompt: list[int]
     max_tokens: int
@@ -39,6 +43,30 @@ class Request(Struct, frozen=True):
     @property
     def footprint(self) -> Footprint:
         return generation_footprint(len(self.prompt), self.max_tokens, self.n)
+
+
+class BeamRequest(Request, frozen=True):
+    """For the `n` best choices that a beam search of that width finds."""
+
+    length_penalty: float = 1.0
+
+
+class ScoreRequest(Request, frozen=True):
+    """Its one choice has a sample for each item, whose alternatives are the labels after it."""
+
+    DECODES = False
+
+    items: list[list[int]] = []
+    labels: list[int] = []
+
+    @property
+    def item_tokens(self) -> int:
+        return sum(map(len, self.items))
+
+    @property
+    def footprint(self) -> Footprint:
+        longest = max(map(len, self.items))
+        return Footprint(len(self.prompt) + longest, tentative=longest)
 
 
 def generation_footprint(prompt_tokens: int, output_tokens: int, n: int) -> Footprint:

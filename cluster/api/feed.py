@@ -1,8 +1,11 @@
 """The tokens of one HTTP call, between the dispatcher and a client that may be slow to read."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from cluster.api.errors import ApiError
 from cluster.dispatcher import Failure
@@ -17,7 +20,7 @@ RENEW_PAUSE_EVERY = 64  # outputs read, so that a slow reader is not taken for a
 class Feed:
     """Generation pauses while too much is unread, and resumes when all of it has been taken."""
 
-    def __init__(self, requests: list[Request], gateway: Gateway) -> None:
+    def __init__(self, requests: Sequence[Request], gateway: Gateway) -> None:
         self._requests = requests
         self._gateway = gateway
         self._events: asyncio.Queue[Output | Failure | ClientDisconnect] = asyncio.Queue()
@@ -27,7 +30,20 @@ class Feed:
         )
         self._paused = False
 
-    def open(self) -> None:
+    @contextmanager
+    def opened(self, receive: Receive) -> Iterator[None]:
+        """The requests run until this ends. If the client goes, `get` raises."""
+        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
+        try:
+            self._submit()
+            yield
+        finally:
+            watcher.cancel()
+            with self._gateway.dispatching() as dispatcher:
+                for request in self._requests:
+                    dispatcher.abort(request.id)
+
+    def _submit(self) -> None:
         with self._gateway.dispatching() as dispatcher:
             for request in self._requests:
                 if request.max_tokens:
@@ -50,13 +66,10 @@ class Feed:
         with self._gateway.dispatching() as dispatcher:
             dispatcher.abort(request_id, choice)
 
-    def on_disconnect(self) -> None:
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
         self._events.put_nowait(ClientDisconnect())
-
-    def close(self) -> None:
-        with self._gateway.dispatching() as dispatcher:
-            for request in self._requests:
-                dispatcher.abort(request.id)
 
     def _put(self, event: Output | Failure) -> None:
         self._events.put_nowait(event)

@@ -13,6 +13,15 @@ from cluster.api.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
 class Format(ABC):
     ID_PREFIX: str
     OBJECT: str

@@ -1,6 +1,5 @@
 """Runs the requests of one HTTP call, and writes their answer, streamed or whole."""
 
-import asyncio
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -11,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from cluster.api.choice import Choice, Delta
 from cluster.api.errors import ApiError
 from cluster.api.feed import Feed
-from cluster.api.formats import Format, Json
+from cluster.api.formats import Format, Json, usage
 from cluster.api.schemas import GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.gateway import Gateway
@@ -41,21 +40,11 @@ class GenerationResponse(Response):
         self._cached_tokens: dict[str, int] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
-        try:
-            self._feed.open()
+        with self._feed.opened(receive):
             if self._body.stream:
                 await self._stream(send)
             else:
                 await (await self._whole())(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._feed.close()
-
-    async def _watch_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._feed.on_disconnect()
 
     async def _deltas(self) -> AsyncIterator[Delta]:
         unfinished = len(self._choices)
@@ -88,8 +77,8 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while delta:
-                usage = self._usage() if options.continuous_usage_stats else None
-                event = b"".join(self._event([c], usage) for c in self._format.chunks(delta))
+                so_far = self._usage() if options.continuous_usage_stats else None
+                event = b"".join(self._event([c], so_far) for c in self._format.chunks(delta))
                 await send({"type": "http.response.body", "body": event, "more_body": True})
                 delta = await anext(deltas, None)
             ending = self._event([], self._usage()) if options.include_usage else b""
@@ -99,14 +88,9 @@ class GenerationResponse(Response):
             return
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
-    def _event(self, deltas: list[Delta], usage: Json | None) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(self._format.render(deltas, usage))
+    def _event(self, deltas: list[Delta], used: Json | None) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(self._format.render(deltas, used))
 
     def _usage(self) -> Json:
         completion_tokens = sum(choice.tokens for choice in self._choices.values())
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": self._prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
-        }
+        return usage(self._prompt_tokens, completion_tokens, sum(self._cached_tokens.values()))

@@ -15,6 +15,7 @@ from cluster.api.formats import ChatFormat, CompletionFormat, Format
 from cluster.api.intake import Intake, Schema
 from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
+from cluster.api.scoring import ScoreResponse
 from cluster.api.tokenizer import Tokenizer
 from cluster.gateway import Gateway
 from cluster.routing.view import WorkerView
@@ -29,6 +30,7 @@ def create_app(model: str, tokenizer: Tokenizer, gateway: Gateway) -> Starlette:
         routes=[
             Route("/v1/completions", api.completions, methods=["POST"]),
             Route("/v1/chat/completions", api.chat, methods=["POST"]),
+            Route("/v1/score", api.score, methods=["POST"]),
             Route("/v1/models", api.models),
             Route("/v1/models/{name:path}", api.model),
             Route("/health", api.health),
@@ -52,6 +54,10 @@ class _Api:
     async def chat(self, call: Request) -> Response:
         return await self._generate(call, ChatBody, ChatFormat)
 
+    async def score(self, call: Request) -> Response:
+        body, requests = await self._intake.take_scoring(call)
+        return ScoreResponse(requests, body, self._model, self._gateway)
+
     async def models(self, _: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._model_card()]})
 
@@ -69,7 +75,7 @@ class _Api:
         return JSONResponse({"model": self._model, "workers": workers})
 
     async def _generate(self, call: Request, schema: Schema, kind: type[Format]) -> Response:
-        body, requests = await self._intake.take(call, schema)
+        body, requests = await self._intake.take_generation(call, schema)
         format = kind(body, self._model, self._tokenizer)
         return GenerationResponse(requests, body, format, self._tokenizer, self._gateway)
 

@@ -55,6 +55,8 @@ Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Salt = Annotated[str, AfterValidator(_encodable)]
+TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 
 
@@ -72,7 +74,21 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Object):
+class Body(_Object):
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            field, *_ = (problem := error.errors()[0])["loc"]
+            inside = problem["loc"][1:] if field in ("messages", "stream_options") else ()
+            where = f" (at {'.'.join(map(str, inside))})" if inside else ""
+            raise ApiError(str(field), problem["msg"] + where) from error
+
+
+class GenerationBody(Body):
     # Fields that other servers know and we cannot honour, each with the values that ask nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
         "echo": (False,),
@@ -83,7 +99,6 @@ class GenerationBody(_Object):
         "guided_grammar": (),
         "prompt_logprobs": (),
         "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
         "structured_outputs": ({},),
         "response_format": ({"type": "text"},),
         "tools": ([],),
@@ -91,7 +106,6 @@ class GenerationBody(_Object):
         "tool_choice": ("none", "auto"),
     }
 
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -114,7 +128,9 @@ class GenerationBody(_Object):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
-    cache_salt: Annotated[str, AfterValidator(_encodable)] = ""
+    cache_salt: Salt = ""
+    use_beam_search: bool = False
+    length_penalty: float = Field(1.0, ge=-10, le=10)
 
     @property
     def alternatives(self) -> int | None:
@@ -127,24 +143,16 @@ class GenerationBody(_Object):
         return "max_tokens", self.max_tokens
 
     @classmethod
-    def parse(cls, data: object) -> Self:
-        if not isinstance(data, dict):
-            raise ApiError(None, "the body must be a JSON object")
+    def parse(cls, data: dict[str, Any]) -> Self:
         for name, harmless in (cls.UNSUPPORTED | {"best_of": (data.get("n") or 1,)}).items():
             if data.get(name) not in (None, *harmless):
                 raise ApiError(name, "this is not supported")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            field, *_ = (problem := error.errors()[0])["loc"]
-            inside = problem["loc"][1:] if field in ("messages", "stream_options") else ()
-            where = f" (at {'.'.join(map(str, inside))})" if inside else ""
-            raise ApiError(str(field), problem["msg"] + where) from error
+        return super().parse(data)
 
 
 class CompletionBody(GenerationBody):
     prompt: Annotated[
-        list[Annotated[list[int], Field(fail_fast=True)] | str],
+        list[TextOrTokens],
         Field(max_length=MAX_PROMPTS, fail_fast=True),
         BeforeValidator(_as_prompts),
     ]

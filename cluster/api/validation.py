@@ -4,10 +4,12 @@ import secrets
 from bisect import bisect_left
 from collections.abc import Collection
 
+from msgspec.structs import asdict
+
 from cluster.api.errors import ApiError
 from cluster.api.schemas import CompletionBody, GenerationBody
 from workers.protocol import WorkerInfo
-from workers.request import Request, SamplingParams, generation_footprint
+from workers.request import BeamRequest, Request, SamplingParams, generation_footprint
 
 GREEDY_BELOW = 1e-5
 DEFAULT_COMPLETION_TOKENS = 16
@@ -23,10 +25,10 @@ def build_request(
     max_tokens = _max_tokens(len(prompt), prompt_field, body, decoders)
     if body.min_tokens > max_tokens:
         raise ApiError("min_tokens", f"it is more than the {max_tokens} tokens allowed")
-    _check_tokens(prompt_field, prompt, limits.vocab_size)
-    _check_tokens("logit_bias", body.logit_bias, limits.vocab_size)
-    _check_tokens("stop_token_ids", body.stop_token_ids, limits.vocab_size)
-    return Request(
+    check_tokens(prompt_field, prompt, limits.vocab_size)
+    check_tokens("logit_bias", body.logit_bias, limits.vocab_size)
+    check_tokens("stop_token_ids", body.stop_token_ids, limits.vocab_size)
+    request = Request(
         id=request_id,
         prompt=prompt,
         max_tokens=max_tokens,
@@ -38,6 +40,15 @@ def build_request(
         ),
         salt=body.cache_salt,
     )
+    return _as_beam_search(request, body, limits.vocab_size) if body.use_beam_search else request
+
+
+def _as_beam_search(request: Request, body: GenerationBody, vocab_size: int) -> BeamRequest:
+    if body.stop:
+        raise ApiError("stop", "a beam search cannot stop at text; use stop_token_ids")
+    if body.n > vocab_size:
+        raise ApiError("n", f"a beam search cannot be wider than the {vocab_size} tokens there are")
+    return BeamRequest(**asdict(request), length_penalty=body.length_penalty)
 
 
 def _sampling(body: GenerationBody, vocab_size: int) -> SamplingParams:
@@ -55,7 +66,7 @@ def _sampling(body: GenerationBody, vocab_size: int) -> SamplingParams:
     )
 
 
-def _check_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
+def check_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
     if tokens and not (min(tokens) >= 0 and max(tokens) < vocab_size):
         raise ApiError(field, f"token ids must be from 0 to {vocab_size - 1}")
 

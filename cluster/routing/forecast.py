@@ -12,7 +12,7 @@ from kvtransfer.messages import Loan
 from workers.cache.geometry import Footprint
 from workers.cache.hashing import block_hashes
 from workers.pace import attention_pairs, predict_s
-from workers.request import Request, generation_footprint
+from workers.request import Request, ScoreRequest, generation_footprint
 
 SHORTLIST = 16
 LENDER_TURNS = 2  # a lender reads the question, and then the grant, only between its steps
@@ -25,13 +25,16 @@ class Job(NamedTuple):
     hashes: Callable[[int], list[bytes]]  # for a block size
     max_tokens: int
     n: int = 1
+    item_tokens: int = 0  # to be scored after the prompt
 
     @staticmethod
     def of(request: Request, outputs: dict[int, list[int]]) -> "Job":
         # A resumed stream goes on from its output. Several choices share only the prompt.
-        output = outputs[0] if request.n == 1 else []
+        output = outputs[0] if request.n == 1 and request.DECODES else []
         tokens = request.prompt + output
         hashes = cache(lambda size: block_hashes(tokens, request.salt, size))
+        if isinstance(request, ScoreRequest):
+            return Job(len(tokens), hashes, 1, item_tokens=request.item_tokens)
         return Job(len(tokens), hashes, request.max_tokens - len(output), request.n)
 
     @property
@@ -121,8 +124,8 @@ class Forecast:
 
     def _compute_s(self, profile: Profile, hit: int) -> tuple[float, float]:
         """In all, and without the fixed cost of the steps, which streams pay in any case."""
-        end = self.job.prompt_tokens
-        tokens, pairs = end - hit, attention_pairs(hit, end)
+        end, items = self.job.prompt_tokens, self.job.item_tokens
+        tokens, pairs = end - hit + items, attention_pairs(hit, end) + items * end
         return profile.prefill_s(tokens, pairs), predict_s(profile.pace.prefill, 0, tokens, pairs)
 
     def _loan_s(self, lender: WorkerView, borrower_hit: int) -> float:

@@ -116,6 +116,15 @@ class Router:
         choice = self._choose_prefiller(forecast, past)
         return self._book(choice, None, 0, past) if choice else None
 
+    def place_scoring(self, job: Job, footprint: Footprint) -> Route | None:
+        """It is all prefill, so it goes where it stalls no stream if there is such a worker."""
+        workers = self.able("prefill", footprint) if self._disaggregate != "never" else []
+        if not (workers := workers or self.able("decode", footprint)):
+            return None
+        forecast, past = self._forecast(job)
+        choice = prefill_options(forecast, workers, self.now_s).choose(past.uses)
+        return self._book(choice, None, 0, past)
+
     def _calibrate(self) -> None:
         workers = self.workers.values()
         profiles = self._profiler.profiles([(worker.info, worker.pace) for worker in workers])

@@ -16,7 +16,7 @@ class WorkerView:
         self.address = info.address
         self.slot = slot
         self.blocks = min(n for pool, n in info.capacity.blocks.items() if pool.model == TARGET)
-        self.sure_tokens = min(info.capacity.blocks.values()) * info.capacity.block_size
+        self.sure_tokens = self.blocks * info.capacity.block_size
         self.connected = False
         self.reported = Load()
         self.pace = Pace()

@@ -12,6 +12,7 @@ from workers.core import Host, WorkerCore
 from workers.links import SILENCE_S, Disconnected
 from workers.protocol import Abort, Generate, TrialBegan
 from workers.request import Request, Sample
+from workers.scheduling.step import Drawn
 
 INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
 LAYOUT = Layout("float32", 16, tuple(PoolLayout(pool, (0,), 1, 1) for pool in (FULL, WINDOW)), {})
@@ -48,7 +49,9 @@ class Court(Cluster):
         for _ in range(times):
             self.core.on_tick(self.now_s)
             if step := self.core.scheduler.schedule():
-                self.core.scheduler.apply([[Sample(1)] for c in step["target"] if c.draw])
+                self.core.scheduler.apply(
+                    [Drawn([Sample(1)], []) for c in step["target"] if c.reading]
+                )
             for to, message in self.core.take_outbox().messages:
                 self.killer_began |= message == TrialBegan("killer")
                 if to == INGRESS:
@@ -102,8 +105,8 @@ def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
     court.dispatcher.abort("bystander")
     court.to_worker()
     court.core.on_tick(court.now_s)
-    assert "killer" not in court.core._generations
-    court.core.scheduler.apply([[Sample(1)]])
+    assert "killer" not in court.core._answers
+    court.core.scheduler.apply([Drawn([Sample(1)], [])])
     court.step()
     assert court.killer_began
 

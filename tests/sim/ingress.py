@@ -3,7 +3,7 @@
 from cluster.dispatcher import Dispatcher, Failure
 from cluster.routing.router import Router
 from cluster.suspicion import MAX_STRIKES
-from tests.sim.model import POISON, SLOW_POISON, expected_output
+from tests.sim.model import POISON, SLOW_POISON, expected_samples
 from tests.sim.network import Node
 from workers.cache.capacity import TARGET
 from workers.protocol import SetRole, ToIngress
@@ -52,7 +52,7 @@ class Client:
         self._world = world = ingress.world
         self._deaths_before = world.deaths.copy()
         choices = range(request.n)
-        self.due = {i: expected_output(world.roots[TARGET], request, i) for i in choices}
+        self.due = dict(enumerate(expected_samples(world.roots[TARGET], request)))
         ingress.do("submit", request, self._on_event)
         rng, moment = world.rng, world.rng.random() ** 2 * 4
         if rng.random() < 0.2:
@@ -71,14 +71,14 @@ class Client:
             self.due = {}
             return
         tokens, due = [sample.token for sample in event.samples], self.due[event.choice]
-        assert tokens == due[: len(tokens)], "a token was lost, repeated or changed"
+        assert event.samples == due[: len(tokens)], "a token was lost, repeated or changed"
         del due[: len(tokens)]
         assert 0 <= event.cached_tokens < len(self.request.prompt) + self.request.max_tokens
         finish = "stop" if tokens[-1] in self.request.stop_tokens else "length"
         assert event.finish == (None if due else finish)
         if not due:
             del self.due[event.choice]
-            self._world.seen["finished choice"] += 1
+            self._world.seen[f"finished {type(self.request).__name__}"] += 1
 
     def _check_failure(self, failure):
         assert failure.status == 500, failure

@@ -1,6 +1,10 @@
 """A stand-in model. A position's KV is its whole prefix, and the next token follows from that."""
 
+from functools import reduce
+
+from tests.support.beams import search
 from workers.cache.hashing import block_hashes
+from workers.request import BeamRequest, Sample, ScoreRequest
 
 VOCAB_SIZE = 12
 POISON = 99  # a token that kills whichever worker computes it
@@ -25,22 +29,44 @@ class Prefix:
             self._children[token] = Prefix(self, token)
         return self._children[token]
 
+    def after(self, tokens):
+        return reduce(Prefix.then, tokens, self)
+
     def tokens(self):
         return [prefix.token for prefix in self.line]
 
     def block_hash(self, salt, block_size):
         if salt not in self._hashes:
-            self._hashes[salt] = block_hashes(self.tokens(), salt, block_size)[-1]
+            tokens, following = self.tokens(), b""
+            if isinstance(self.token, tuple):  # EAGLE's, with the next token
+                tokens, following = [token for token, _ in tokens], self.token[1].to_bytes(4)
+            self._hashes[salt] = block_hashes(tokens, salt, block_size)[-1] + following
         return self._hashes[salt]
 
     def next_token(self, seed, choice):
         return hash((self.digest, seed, choice)) % 1009 % VOCAB_SIZE
 
+    def logprob(self, token):
+        return -(hash((self.digest, token, 1)) % 1_000_003) / 1e5
 
-def expected_output(root, request, choice):
-    prefix, output = root, []
-    for token in request.prompt:
-        prefix = prefix.then(token)
+    def labelled(self, labels):
+        return tuple((label, self.logprob(label)) for label in labels)
+
+
+def expected_samples(root, request):
+    """For each choice."""
+    prompt = root.after(request.prompt)
+    if isinstance(request, ScoreRequest):
+        return [[Sample(0, None, prompt.after(i).labelled(request.labels)) for i in request.items]]
+    if isinstance(request, BeamRequest):
+        outputs = search(lambda o: map(prompt.after(o).logprob, range(VOCAB_SIZE)), request)
+    else:
+        outputs = [_sampled(prompt, request, choice) for choice in range(request.n)]
+    return [list(map(Sample, output)) for output in outputs]
+
+
+def _sampled(prefix, request, choice):
+    output = []
     while len(output) < request.max_tokens and not request.stop_tokens.intersection(output[-1:]):
         output.append(prefix.next_token(request.sampling.seed, choice))
         prefix = prefix.then(output[-1])
@@ -58,11 +84,14 @@ class Memory:
         }
         self._roots = roots
 
-    def compute(self, model, chunk, tokens):
-        """Attend, write the chunk's KV, and return that of its last position."""
-        size, start = self.size, chunk.start
-        for pool, source, destination in chunk.copies:
+    def copy(self, copies):
+        for pool, source, destination in copies:
             self.pools[pool][destination] = list(self.pools[pool][source])
+
+    def compute(self, model, chunk, tokens):
+        """Attend, and write and return the KV of each of the chunk's rows."""
+        size, start = self.size, chunk.start
+        assert len(tokens) == chunk.end - start
         prefix = None if start else self._roots[model]
         for pool, (first, blocks) in chunk.pages.items():
             slots = [slot for block in blocks for slot in self.pools[pool][block]]
@@ -71,11 +100,14 @@ class Memory:
             prefix = prefix or visible[-1]
             is_sound = prefix and len(prefix.line) == start and visible == prefix.line[oldest:]
             assert is_sound, "a step attended to stale or misplaced KV"
-        for position, token in enumerate(tokens, start):
-            prefix = prefix.then(token)
+        nodes = chunk.tree.parents if chunk.tree else ()
+        plain = len(tokens) - len(nodes)
+        parents, states = [*range(plain), *(plain + 1 + parent for parent in nodes)], [prefix]
+        for position, (parent, token) in enumerate(zip(parents, tokens, strict=True), start):
+            states.append(states[parent].then(token))
             for pool, (first, blocks) in chunk.pages.items():
-                self.pools[pool][blocks[position // size - first]][position % size] = prefix
-        return prefix
+                self.pools[pool][blocks[position // size - first]][position % size] = states[-1]
+        return states[1:]
 
     def watch(self, pool):
         publish = pool.publish

@@ -9,14 +9,21 @@ from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
 from tests.sim.__main__ import simulate_all
-from tests.sim.world import RATES, simulate
+from tests.sim.world import PROPOSERS, RATES, simulate
+from workers.cache.capacity import DRAFT, TARGET
+from workers.cache.hashing import HASH_BYTES
 from workers.cache.table import BlockTable
+from workers.scheduling.plan import Plan
+from workers.speculation.draft_cache import EagleDrafter
 
 SEEDS = int(os.environ.get("BATON_SIM_SEEDS", 300))
 EXERCISED = [
     *RATES,
     *["crashed", "frozen", "partition", "drained", "ingress crash", "poison stopped"],
-    *["agent replaced", "preemption", "write", "finished choice"],
+    *["agent replaced", "preemption", "target write", "draft write"],
+    *["finished Request", "finished BeamRequest", "finished ScoreRequest", "packed items"],
+    *(f"{proposer} drafts" for proposer in PROPOSERS),
+    "hand-off without the draft",
     *["borrow", "save", "restore", "role order"],
 ]
 
@@ -77,6 +84,38 @@ def close_no_connection(original):
     return replace_agent
 
 
+def give_the_draft_the_targets_chunk_size(original):
+    def add(plan, group, sequence, table, end, tokens):
+        if table.model == DRAFT and plan.work and plan.work[-1].sequence is sequence:
+            target = plan.work[-1].chunks[TARGET]
+            if not target.drafts:
+                end = table.scheduled + target.end - target.start
+                tokens = sequence.tokens[table.scheduled : end] if len(tokens) > 1 else tokens
+        return original(plan, group, sequence, table, end, tokens)
+
+    return add
+
+
+def keep_rejected_drafts(original):
+    return lambda table: table.commit(table.scheduled, [b""] * table.scheduled)
+
+
+def hash_eagles_blocks_like_the_targets(original):
+    def hashes(drafter, sequence):
+        return [block_hash[:HASH_BYTES] for block_hash in original(drafter, sequence)]
+
+    return hashes
+
+
+def write_to_a_shared_partial_block(original):
+    def fork(table):
+        child = original(table)
+        child._tail_is_borrowed = False
+        return child
+
+    return fork
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "symptom"),
     [
@@ -85,6 +124,10 @@ def close_no_connection(original):
         (Sender, "_write", unpin_before_the_write_ends, "cached|stale or misplaced"),
         (Receiver, "on_tick", reuse_a_destination_after_a_timeout, "reached a released block"),
         (Receiver, "replace_agent", close_no_connection, "reached a released block"),
+        (Plan, "add", give_the_draft_the_targets_chunk_size, "over its budget|fit its tokens"),
+        (BlockTable, "roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
+        (EagleDrafter, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
+        (BlockTable, "fork", write_to_a_shared_partial_block, "cached|stale or misplaced|changed"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -2,7 +2,8 @@
 
 from collections import Counter, deque
 
-from kvtransfer.messages import Borrow, Grant, Process
+from kvtransfer.messages import Borrow, Done, Grant, Process
+from tests.sim.device import Device, draft_trees
 from tests.sim.host_memory import HostMemory
 from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
@@ -11,7 +12,7 @@ from tests.support.views import worker_info
 from workers.cache.capacity import TARGET
 from workers.core import Host, WorkerCore
 from workers.protocol import SetRole, ToWorker
-from workers.request import Sample
+from workers.scheduling.step import Draw
 
 
 class Worker(Node):
@@ -28,7 +29,9 @@ class Worker(Node):
         self._inbox = deque()
         self._in_flight = deque()
         self._busy = False
-        self._last_drawn = []
+        self._device = Device(world, self.memory)
+        if world.proposer == "trees":
+            draft_trees(self.core._drafter, world.rng)
         self.owners = Counter()  # how often each block has been handed out
         self._granted = {}
         self._slow_poison_draws = 0
@@ -61,7 +64,7 @@ class Worker(Node):
     def remembers_work(self):
         core = self.core
         tables = [
-            core._generations,
+            core._answers,
             core._owners,
             core._probation._suspects,
             core._inbound.landings,
@@ -117,42 +120,23 @@ class Worker(Node):
         for (pool, block), owner in owners.items():
             is_held = self.owners[pool, block] == owner and self.pools[pool].in_use(block)
             assert is_held, "a block was released under a step in flight"
-        result = []
-        for model, chunks in step.items():
-            for chunk in chunks:
-                carried = (
-                    [] if chunk.carried_from is None else [self._last_drawn[chunk.carried_from]]
-                )
-                if chunk.draw and chunk.draw.params.seed == SLOW_POISON:
-                    self._slow_poison_draws += 1
-                if POISON in chunk.tokens or self._slow_poison_draws > 1:
-                    return self.world.kill(self, "poisoned")
-                prefix = self.memory.compute(model, chunk, chunk.tokens + carried)
-                assert len(prefix.line) == chunk.end
-                if chunk.draw:
-                    result.append(self._sample(prefix, chunk.draw))
-        self._last_drawn = [samples[0].token for samples in result]
-        self.core.on_step(result, seconds)
+        for chunk in step.get(TARGET, []):
+            if isinstance(chunk.reading, Draw) and chunk.reading.params.seed == SLOW_POISON:
+                self._slow_poison_draws += 1
+            if POISON in chunk.tokens or self._slow_poison_draws > 1:
+                return self.world.kill(self, "poisoned")
+        self.core.on_step(self._device.run(step), seconds)
         self._flush()
         return self.alive and self._loop()
-
-    def _sample(self, prefix, draw):
-        assert draw.position == len(prefix.line)
-        if draw.params.has_penalties:
-            assert draw.history[: draw.position - 1] == prefix.tokens()[:-1]
-        samples = []
-        while not samples or self.world.rng.random() < self.world.extra_token_rate:
-            samples.append(Sample(prefix.next_token(draw.params.seed, draw.choice)))
-            prefix = prefix.then(samples[-1].token)
-        return samples
 
     def _check_budgets(self, step):
         capacity = self.info.capacity
         for model, chunks in step.items():
             assert all(chunk.end > chunk.start for chunk in chunks), "a chunk is empty"
-            assert sum(chunk.end - chunk.start for chunk in chunks) <= capacity.batch_tokens[model]
+            tokens = sum(chunk.end - chunk.start for chunk in chunks)
+            assert tokens <= capacity.batch_tokens[model], "a step is over its budget"
             assert len(chunks) <= capacity.sequences
-            assert model == TARGET or not any(chunk.draw for chunk in chunks)
+            assert model == TARGET or not any(chunk.reading for chunk in chunks)
 
     def _flush(self):
         for copy in self.core.host_tier.take_copies():
@@ -164,11 +148,13 @@ class Worker(Node):
             self.world.seen["agent replaced"] += 1
             self.transport.replace_agent()
         for write in outbox.writes:
-            self.world.seen["write"] += 1
+            self.world.seen.update({f"{pool.model} write" for pool in write.sources})
             self.transport.write(write)
         for _, message in outbox.messages:
             if isinstance(message, Borrow):
                 self.world.seen["borrow"] += 1
+            if isinstance(message, Done) and message.missing:
+                self.world.seen["hand-off without the draft"] += 1
             if isinstance(message, Grant):
                 blocks = [(p, b) for p, placed in message.blocks.items() for b in placed.values()]
                 self._granted[message.transfer] = {block: self.owners[block] for block in blocks}

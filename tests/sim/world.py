@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+from msgspec.structs import asdict
+
 from cluster.planner import Targets
 from cluster.suspicion import MAX_DEATHS
 from kvtransfer.layout import Layout, PoolId, PoolLayout
@@ -10,11 +12,12 @@ from tests.sim.clock import Clock
 from tests.sim.ingress import Ingress
 from tests.sim.model import POISON, SALTS, SLOW_POISON, VOCAB_SIZE, Prefix
 from tests.sim.worker import Worker
-from workers.cache.capacity import TARGET, Capacity
-from workers.request import Request, SamplingParams
+from workers.cache.capacity import DRAFT, TARGET, Capacity, Speculation
+from workers.request import BeamRequest, Request, SamplingParams, ScoreRequest
 
 FAULTY_S = 20
 MAX_HEALING_S = 1000
+PROPOSERS = "ngram", "model", "eagle3", "medusa", "trees"
 RATES = {
     "lost message": 0.01,
     "late message": 0.005,
@@ -48,9 +51,14 @@ class World:
         self.targets = (
             Targets(rng.choice([0.05, 2]), rng.choice([0.05, 2])) if is_adaptive else None
         )
-        self.extra_token_rate = rng.choice([0, 0, 0.3])
+        self.proposer = rng.choice([None, None, None, "model", *PROPOSERS])
+        self.draft_accuracy, self.draft_context = (
+            rng.choice([0.2, 0.8, 1]),
+            rng.choice([40, 99, 99]),
+        )
         self._hosts = ["a", "b", "c"][: rng.randint(1, 3)]
-        self.roots = {model: Prefix() for model in [TARGET, "draft"][: rng.choice([1, 1, 2])]}
+        has_draft_kv = self.proposer in ("model", "eagle3")
+        self.roots = {model: Prefix() for model in [TARGET, DRAFT][: 1 + has_draft_kv]}
         windows = [None, None, None, 2, 3, 5, 8, 13, 24]
         pools = dict.fromkeys(
             PoolId(m, w) for m in self.roots for w in rng.sample(windows, rng.randint(1, 3))
@@ -111,10 +119,18 @@ class World:
 
     def _draw_capacity(self):
         rng, size = self.rng, self.layout.block_size
-        blocks = {pool.id: rng.choice([48, 64, 100, 400]) // size for pool in self.layout.pools}
+        tokens = {TARGET: [48, 64, 100, 400], DRAFT: [24, 64, 100, 400, 400]}
+        blocks = {pool.id: rng.choice(tokens[pool.id.model]) // size for pool in self.layout.pools}
         batch_tokens = {model: rng.choice([3, 8, 16, 64]) for model in self.roots}
         host_blocks = rng.choice([0, 0, 24, 400]) // size
-        return Capacity(size, blocks, batch_tokens, rng.choice([3, 8, 256]), host_blocks)
+        speculation = None
+        if kind := {"trees": "medusa"}.get(self.proposer, self.proposer):
+            context = self.draft_context if kind == "model" else 99
+            speculation = Speculation(kind, rng.choice([1, 3, 5]), rng.choice([8, 256]), context)
+        if kind == "eagle3":
+            batch_tokens[DRAFT] = batch_tokens[TARGET]
+        sequences = rng.choice([3, 8, 256])
+        return Capacity(size, blocks, batch_tokens, sequences, host_blocks, speculation)
 
     def _start_worker(self, role, capacity):
         worker = Worker(
@@ -150,9 +166,25 @@ class World:
             stop_tokens=frozenset(rng.choice([[], [0]])),
             salt=rng.choices(SALTS, [5, 1])[0],
         )
+        if number:
+            request = rng.choices([lambda r: r, self._as_beams, self._as_scoring], [8, 1, 1])[0](
+                request
+            )
         if self.ingresses:
             ingress = rng.choice(self.ingresses)
             ingress.later(0, ingress.accept, request)
+
+    def _as_beams(self, request):
+        width, length_penalty = self.rng.choice([1, 2, 4]), self.rng.choice([0, 1, 2])
+        return BeamRequest(**asdict(request) | {"n": width}, length_penalty=length_penalty)
+
+    def _as_scoring(self, request):
+        lengths = self.rng.choices([1, 2, 5, 20], k=self.rng.randint(1, 12))
+        items = [self.rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
+        self._prompts.append(request.prompt + items[0] + items[-1])  # must not hit what they wrote
+        return ScoreRequest(
+            request.id, request.prompt, 1, salt=request.salt, items=items, labels=[3, 1]
+        )
 
     def _victim(self, nodes, fault):
         self.seen.update([fault, "fault"])

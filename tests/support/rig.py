@@ -37,7 +37,7 @@ def make_engine(model, role, depth=None, blocks=None, **settings):
         )
     engine = Engine(assembly, role, "127.0.0.1")
     for id, pool in engine.core.scheduler.pools.items():
-        pool.allocate = _poisoning(pool.allocate, assembly.runner.store.pools[id])
+        pool.allocate = _poisoning(pool.allocate, assembly.runner.pools[id])
     return engine
 
 

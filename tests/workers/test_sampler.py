@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,12 +22,20 @@ VOCAB = 40
 
 def draw_of(history=(0,), prompt_tokens=1, choice=0, banned=(), **params):
     sampling = SamplingParams(**params)
-    return Draw(sampling, choice, len(history), prompt_tokens, list(history), frozenset(banned))
+    ban = frozenset(banned), len(history) + 1
+    return Draw(sampling, choice, len(history), prompt_tokens, list(history), *ban)
 
 
 def sample(logits, draws):
-    last = torch.tensor([draw.history[-1] for draw in draws])
-    return Sampler(torch.from_numpy).sample(logits.clone(), draws, last).samples(draws)
+    """Up to three of each draw's last tokens are known only to the device."""
+    inputs, hidden = [], []
+    for draw in draws:
+        seen = max(draw.prompt_tokens, draw.position - draw.params.seed % 4)
+        unseen = tuple(range(len(inputs), len(inputs) + draw.position - seen))
+        inputs += draw.history[seen:]
+        hidden.append(replace(draw, history=draw.history[:seen], unseen=unseen))
+    sampled = Sampler(torch.from_numpy).sample(logits.clone(), hidden, torch.tensor(inputs))
+    return [sample for (sample,) in sampled.samples(draws)]
 
 
 def noise(draws, vocab=VOCAB):

@@ -25,6 +25,7 @@ Executor = Callable[[list[Chunk], Tensor], Tensor]
 class Backend(ABC):
     steps_in_flight: int
     default_batch_tokens: int
+    cheap_rows: int  # about as many tokens as a step can take before arithmetic is what limits it
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -17,6 +17,7 @@ ACTIVATION_BYTES = 3 << 30
 class CudaBackend(Backend):
     steps_in_flight = 2
     default_batch_tokens = 4096
+    cheap_rows = 256
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

@@ -1,11 +1,20 @@
 """How much a worker can hold and do at once. The ingress refuses by the same rule as the worker."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
 from workers.cache.geometry import Footprint
 
-TARGET = "target"
+TARGET, DRAFT = "target", "draft"
+
+
+class Speculation(Struct, frozen=True):
+    proposer: Literal["ngram", "model", "eagle3", "medusa"]
+    tokens: int  # the most that one sequence drafts ahead
+    rows: int  # tokens in a step, drafts included, beyond which more drafts cost too much
+    context_tokens: int
 
 
 class Capacity(Struct, frozen=True):
@@ -14,10 +23,15 @@ class Capacity(Struct, frozen=True):
     batch_tokens: dict[str, int]  # tokens per step, for each model
     sequences: int  # sequences per step
     host_blocks: int = 0  # in host memory, for each of the target's pools
+    speculation: Speculation | None = None
 
     def peak_blocks(self, footprint: Footprint, pool: PoolId) -> int:
         return footprint.peak_blocks(pool.window, self.block_size, self.batch_tokens[pool.model])
 
     def fits(self, footprint: Footprint) -> bool:
-        """Whether it could run with the worker to itself."""
-        return all(self.peak_blocks(footprint, pool) <= n for pool, n in self.blocks.items())
+        """Whether it could run with the worker to itself. It can always do without drafts."""
+        return all(
+            self.peak_blocks(footprint, pool) <= blocks
+            for pool, blocks in self.blocks.items()
+            if pool.model == TARGET
+        )

@@ -101,13 +101,15 @@ class Footprint:
     tokens: int
     width: int = 1
     shared: int = 0
+    tentative: int = 0  # the most that are written while the windows stay where they are
 
     def peak_blocks(self, window: int | None, block_size: int, chunk_tokens: int) -> int:
         """The most blocks of one pool that they need at a time."""
         common = self.shared // block_size
         own = blocks_for(self.tokens, block_size) - common
         if window is not None:
-            span = blocks_for(window - 1 + max(chunk_tokens, block_size), block_size) + 1
+            ahead = max(chunk_tokens, block_size, self.tentative)
+            span = blocks_for(window - 1 + ahead, block_size) + 1
             if self.width * span < common + self.width * own:
                 common, own = 0, span
         copied_from = 1 if self.width > 1 else 0

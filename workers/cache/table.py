@@ -97,6 +97,14 @@ class BlockTable:
         self._tail_is_borrowed, self._use = False, Use.EXTENDED
         return True
 
+    def reach(self, spared_blocks: int) -> int:
+        """How far it could grow, and leave this many blocks available in each pool."""
+        ends = (
+            row.end - self._tail_is_borrowed + max(0, row.pool.available - spared_blocks)
+            for row in self._rows.values()
+        )
+        return min(ends) * self.block_size
+
     def pages(self, start: int, end: int) -> dict[PoolId, Pages]:
         """The blocks that the tokens from `start` to `end` write or attend to."""
         last = blocks_for(end, self.block_size)
@@ -126,6 +134,14 @@ class BlockTable:
                 for i in range(max(start, row.first), end):
                     parent = hashes[i - 1] if i else None
                     row.pool.publish(row.blocks[i - row.first], hashes[i], parent)
+
+    def roll_back(self) -> None:
+        """Forget what was written past the computed tokens. No step in flight may use it."""
+        self.scheduled = self.computed
+        for row in self._rows.values():
+            kept = blocks_for(self.computed, self.block_size) - row.first
+            row.pool.release(row.blocks[kept:])
+            del row.blocks[kept:]
 
     def slide(self) -> None:
         """Let go of the blocks that have left their window."""

@@ -1,14 +1,16 @@
-"""Plain generation: `n` choices sampled independently from one prompt."""
+"""Plain generation: `n` choices sampled independently from one prompt, with or without drafts."""
 
-from collections.abc import Callable
-
+from workers.cache.capacity import TARGET
 from workers.cache.geometry import Footprint
-from workers.request import FinishReason, Output, Request, Sample
-from workers.scheduling.group import Group, Sequence
-from workers.scheduling.step import Draw
+from workers.decoding.answer import Answer, Emit, new_sequence
+from workers.request import Request, Sample
+from workers.scheduling.drafter import Drafter
+from workers.scheduling.sequence import Sequence
+from workers.scheduling.step import Chunk, Draw, Drawn, Result
+from workers.speculation.verifier import verify
 
 
-class Generation(Group):
+class Generation(Answer):
     """Several choices start as one stem, which computes all but the last prompt token and forks."""
 
     def __init__(
@@ -16,25 +18,26 @@ class Generation(Group):
         arrival: int,
         request: Request,
         outputs: dict[int, list[int]],
-        emit: Callable[[Output], None],
+        emit: Emit,
+        drafter: Drafter,
     ) -> None:
-        self.request = request
-        self._emit = emit
-        self._choices = {
-            choice: self._sequence(choice, tokens) for choice, tokens in outputs.items()
-        }
+        self.drafter = drafter
+        self._choices = {i: new_sequence(request, output, i) for i, output in outputs.items()}
         self._stem: Sequence | None = None
-        super().__init__(arrival, self._new_lead())
-
-    @property
-    def open_choices(self) -> int:
-        return len(self._choices)
+        super().__init__(arrival, request, outputs, emit)
 
     def stop(self, choice: int) -> None:
         if sequence := self._choices.pop(choice, None):
             sequence.finished = True
-        if not self._choices:
-            self.finish()
+        super().stop(choice)
+
+    def new_lead(self) -> Sequence:
+        if len(self._choices) == 1:
+            self._stem = None
+            return next(iter(self._choices.values()))
+        self._stem = stem = new_sequence(self.request)
+        stem.most_computed = stem.prompt_tokens - 1
+        return stem
 
     def footprint(self) -> Footprint:
         prompt_tokens = len(self.request.prompt)
@@ -43,57 +46,37 @@ class Generation(Group):
         width = max(len(self._choices), 2 if self._stem else 1)
         return Footprint(longest, width, shared=prompt_tokens - 1)
 
-    def goal(self, sequence: Sequence) -> int:
-        if sequence is self._stem:
-            return sequence.prompt_tokens - 1
-        return min(sequence.length, sequence.prompt_tokens + self.request.max_tokens - 1)
-
-    def on_start(self) -> None:
-        self.on_progress(self.lead)
-
     def on_progress(self, sequence: Sequence) -> None:
         if sequence is not self._stem:
             return
-        if all(table.computed == self.goal(sequence) for table in sequence.tables.values()):
+        if all(table.computed == sequence.most_computed for table in sequence.tables.values()):
             for choice in self._choices.values():
-                choice.tables = {model: table.fork() for model, table in sequence.tables.items()}
-                choice.hashes = choice.hashes or list(sequence.hashes)
+                choice.share_cache(sequence)
                 self.sequences.append(choice)
             sequence.finished, self._stem = True, None
 
-    def on_preempt(self) -> None:
-        self.sequences = [self._new_lead()]
+    def reading(self, sequence: Sequence) -> Draw:
+        return self.draw(sequence)
 
-    def draw(self, sequence: Sequence) -> Draw:
-        request = self.request
-        history = list(sequence.tokens) if request.sampling.has_penalties else []
-        position, prompt_tokens = sequence.length, sequence.prompt_tokens
-        banned = (
-            request.stop_tokens if position - prompt_tokens < request.min_tokens else frozenset()
-        )
-        return Draw(request.sampling, sequence.choice, position, prompt_tokens, history, banned)
-
-    def accept(self, sequence: Sequence, samples: list[Sample]) -> None:
-        accepted, finish = [], None
-        for sample in samples:
-            accepted.append(sample)
-            sequence.tokens.append(sample.token)
-            if finish := self._finish_reason(sequence):
-                self.stop(sequence.choice)
-                break
-        self._emit(Output(self.request.id, sequence.choice, accepted, finish, self.cached_tokens))
-
-    def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
-        if sequence.tokens[-1] in self.request.stop_tokens:
-            return "stop"
-        if len(sequence.tokens) - sequence.prompt_tokens >= self.request.max_tokens:
-            return "length"
+    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
+        if not isinstance(draw := chunk.reading, Draw):
+            return sequence.commit(chunk.end)
+        assert isinstance(result, Drawn)
+        verdict = verify(draw.drafts, result)
+        self.drafter.on_drawn(sequence, draw.drafts, verdict.accepted)
+        self._append(sequence, verdict.samples)
+        # Drafts past a stop were never appended. The rest of a path is computed in the next step.
+        sequence.commit(min(draw.position + verdict.in_place, len(sequence.tokens) - 1))
+        if draw.drafts:
+            sequence.tables[TARGET].roll_back()
         return None
 
-    def _new_lead(self) -> Sequence:
-        self._stem = self._sequence(0, []) if len(self._choices) > 1 else None
-        return self._stem or next(iter(self._choices.values()))
-
-    def _sequence(self, choice: int, output: list[int]) -> Sequence:
-        prompt = self.request.prompt
-        return Sequence(prompt + output, len(prompt), self.request.salt, choice)
+    def _append(self, sequence: Sequence, samples: list[Sample]) -> None:
+        kept, finish = [], None
+        for sample in samples:
+            kept.append(sample)
+            sequence.tokens.append(sample.token)
+            output_tokens = len(sequence.tokens) - sequence.prompt_tokens
+            if finish := self.finish_reason(sample.token, output_tokens):
+                break
+        self.emit(sequence.choice, kept, finish)

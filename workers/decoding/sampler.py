@@ -8,51 +8,64 @@ import torch
 from torch import Tensor
 
 from workers.backends.attention import Upload
+from workers.decoding.indices import upload_ints
 from workers.decoding.noise import gumbel, noise_keys
 from workers.request import Sample
 from workers.scheduling.step import Draw
 
 
-class Drawn(NamedTuple):
-    """One row for each draw. The last two are empty if no draw asked for logprobs."""
+class Sampled(NamedTuple):
+    """A row of tokens for each draw. The rest is empty if no draw asked for logprobs."""
 
     tokens: Tensor
-    ids: Tensor  # the token drawn, then the likeliest ones
     logprobs: Tensor
+    likeliest_logprobs: Tensor
+    likeliest: Tensor
 
-    def samples(self, draws: list[Draw]) -> list[Sample]:
-        tokens, ids, logprobs = (tensor.tolist() for tensor in self)
-        samples = [Sample(token) for token in tokens]
-        for row, (draw, sample) in enumerate(zip(draws, samples, strict=True)):
+    def samples(self, draws: list[Draw]) -> list[list[Sample]]:
+        tokens, logprobs, likeliest_logprobs, likeliest = (tensor.tolist() for tensor in self)
+        rows = [list(map(Sample, row)) for row in tokens]
+        for row, draw in enumerate(draws):
             if (count := draw.params.logprobs) is not None:
-                sample.logprob = logprobs[row][0]
-                sample.alternatives = tuple(zip(ids[row], logprobs[row], strict=True))[
-                    1 : count + 1
-                ]
-        return samples
+                others = tuple(zip(likeliest[row], likeliest_logprobs[row], strict=True))[:count]
+                for sample, logprob in zip(rows[row], logprobs[row], strict=True):
+                    sample.logprob, sample.alternatives = logprob, others
+        return rows
+
+
+def describe(tokens: Tensor, logprobs: Tensor, draws: list[Draw]) -> Sampled:
+    count = min(max(draw.params.logprobs or 0 for draw in draws), logprobs.shape[1])
+    return Sampled(tokens, logprobs.gather(1, tokens), *logprobs.topk(count))
 
 
 class Sampler:
+    """`inputs` are the step's tokens, which the draws' `unseen` point into."""
+
     def __init__(self, upload: Upload) -> None:
         self._upload = upload
 
-    def sample(self, logits: Tensor, draws: list[Draw], last_tokens: Tensor) -> Drawn:
-        """`last_tokens` precede the draws; the host may not know them yet. `logits` is used up."""
+    def sample(self, logits: Tensor, draws: list[Draw], inputs: Tensor) -> Sampled:
+        """One token for each draw. `logits` is used up."""
         scores = logits.float()
-        counts = [draw.params.logprobs for draw in draws if draw.params.logprobs is not None]
-        logprobs = scores.log_softmax(-1) if counts else None
-        self._add_biases(scores, draws)
-        if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
-            last = last_tokens[self._ints(rows)]
-            self._update(scores, draws, rows, lambda s, d: self._penalise(s, d, last))
+        has_logprobs = any(draw.params.logprobs is not None for draw in draws)
+        logprobs = scores.log_softmax(-1) if has_logprobs else None
+        tokens = self.choose(scores, draws, inputs)[:, None]
+        if logprobs is None:
+            return Sampled(tokens, *[tokens[:0]] * 3)
+        return describe(tokens, logprobs, draws)
+
+    def choose(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> Tensor:
+        self.adjust(scores, draws, inputs)
         if rows := [row for row, draw in enumerate(draws) if draw.params.temperature > 0]:
             self._update(scores, draws, rows, self._perturb)
-        tokens = scores.argmax(-1)
-        if logprobs is None:
-            return Drawn(tokens, tokens[:0], tokens[:0])
-        likeliest = logprobs.topk(min(max(counts), scores.shape[1])).indices
-        ids = torch.cat([tokens[:, None], likeliest], dim=1)
-        return Drawn(tokens, ids, logprobs.gather(1, ids))
+        return scores.argmax(-1)
+
+    def adjust(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> Tensor:
+        """Apply biases, bans and penalties, in place."""
+        self._add_biases(scores, draws)
+        if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
+            self._update(scores, draws, rows, lambda s, d: self._penalise(s, d, inputs))
+        return scores
 
     def _update(
         self,
@@ -74,21 +87,22 @@ class Sampler:
         cells: list[int] = []
         biases: list[float] = []
         for row, draw in enumerate(draws):
-            if draw.params.logit_bias or draw.banned:
-                by_token = draw.params.logit_bias | dict.fromkeys(draw.banned, -np.inf)
+            banned = draw.banned if draw.position < draw.banned_before else ()
+            if draw.params.logit_bias or banned:
+                by_token = draw.params.logit_bias | dict.fromkeys(banned, -np.inf)
                 cells += [row * scores.shape[1] + token for token in by_token]
                 biases += by_token.values()
         if cells:
             scores.view(-1).index_add_(0, self._ints(cells), self._column(biases)[:, 0])
 
-    def _penalise(self, scores: Tensor, draws: list[Draw], last_tokens: Tensor) -> None:
+    def _penalise(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> None:
         """Repetition looks at the prompt and the output; frequency and presence at the output."""
         in_prompt = self._count([d.history[: d.prompt_tokens] for d in draws], scores)
-        in_output = self._count(
-            [d.history[d.prompt_tokens : d.position - 1] for d in draws], scores
-        )
-        last_is_output = self._column([d.position > d.prompt_tokens for d in draws])
-        in_output.scatter_add_(1, last_tokens[:, None], last_is_output)
+        in_output = self._count([d.history[d.prompt_tokens :] for d in draws], scores)
+        if unseen := [(row, index) for row, draw in enumerate(draws) for index in draw.unseen]:
+            rows, indices = self._upload(np.array(unseen, np.int64)).unbind(1)
+            cells = rows * scores.shape[1] + inputs[indices]
+            in_output.view(-1).index_add_(0, cells, scores.new_ones(len(cells)))
         repetition = self._column([d.params.repetition_penalty for d in draws])
         factor = torch.where(in_prompt.add_(in_output) > 0, repetition, 1.0)
         scores.copy_(torch.where(scores > 0, scores / factor, scores * factor))
@@ -131,7 +145,7 @@ class Sampler:
         )
 
     def _ints(self, values: list[int]) -> Tensor:
-        return self._upload(np.array(values, dtype=np.int64))
+        return upload_ints(self._upload, values)
 
     def _column(self, values: list[Any]) -> Tensor:
         return self._upload(np.array(values, dtype=np.float32))[:, None]

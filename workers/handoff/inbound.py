@@ -8,6 +8,7 @@ from typing import Protocol
 from kvtransfer.layout import Layout, Placement, PoolId
 from kvtransfer.messages import Address, Ask, Loan
 from kvtransfer.receiver import Receiver
+from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.table import BlockTable
 from workers.scheduling.group import Group, KVSource
 from workers.scheduling.scheduler import Scheduler
@@ -73,7 +74,8 @@ class PeerSource:
             return False
         landing = inbound.landings[group] = Landing(inbound, self, group, demand)
         tokens, salt = list(group.lead.tokens), group.lead.salt
-        ask = Ask(landing.transfer, inbound.layout, tokens, salt, self._loan, group.seen_tokens)
+        extras = self._loan, group.seen_tokens, landing.with_draft
+        ask = Ask(landing.transfer, inbound.layout, tokens, salt, *extras)
         inbound.receiver.ask(self.sender, ask, landing)
         return True
 
@@ -89,6 +91,7 @@ class Landing:
     ) -> None:
         self.transfer = next(inbound.transfer_ids)
         self.expected = expected
+        self.with_draft = group.drafter.has_room(group)
         self._inbound = inbound
         self._scheduler = inbound.scheduler
         self._source = source
@@ -103,19 +106,26 @@ class Landing:
             self._source.refusals += 1
             self._requeue(ask_again=self._source.refusals < MAX_REFUSALS)
             return None
-        self.expected, self._tables = {}, self._scheduler.new_tables()
-        lead = self._group.lead
-        empty: Placement = {}
-        for table in self._tables.values():
-            empty |= table.reserve(lead.hashes, len(lead.tokens) - 1)
+        group, tables, lead = self._group, self._tables, self._group.lead
+        self.expected, tables[TARGET] = {}, self._scheduler.new_table()
+        empty = tables[TARGET].reserve(lead.hashes, len(lead.tokens) - 1)
+        if self.with_draft and group.drafter.has_room(group):
+            tables[DRAFT] = self._scheduler.new_table(DRAFT)
+            empty |= tables[DRAFT].reserve(group.drafter.hashes(lead), len(lead.tokens) - 1)
         return empty
 
-    def land(self) -> None:
-        del self._inbound.landings[self._group]
-        self._group.source = None
-        for table in self._tables.values():
-            table.commit(table.scheduled, self._group.lead.hashes)
-        self._scheduler.start(self._group, self._tables)
+    def land(self, missing: frozenset[str]) -> None:
+        group, tables = self._group, self._tables
+        del self._inbound.landings[group]
+        group.source = None
+        for model in missing:
+            tables.pop(model).release()
+        tables[TARGET].commit(tables[TARGET].scheduled, group.lead.hashes)
+        if draft := tables.get(DRAFT):
+            draft.commit(draft.scheduled, group.drafter.hashes(group.lead))
+        else:
+            group.drafter.attach(group, tables, may_lower=False)
+        self._scheduler.start(group, tables)
 
     def fail(self, reason: str) -> None:
         logger.warning("Prefilling here in place of %s: %s", self._source.sender, reason)

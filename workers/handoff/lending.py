@@ -1,6 +1,5 @@
 """Sending a peer what is cached here. It computes nothing, so it never queues for a step."""
 
-from collections import Counter
 from functools import partial
 
 from kvtransfer.messages import Borrow
@@ -18,7 +17,7 @@ class Lender:
         self._sender = sender
 
     def lend(self, borrow: Borrow) -> None:
-        table = self._scheduler.new_tables()[TARGET]
+        table = self._scheduler.new_table()
         limit = len(borrow.hashes) * table.block_size
         stored = self._host.hit(borrow.hashes, limit)
         if stored > table.find_hit(borrow.hashes, limit) and self._has_room(borrow, stored):
@@ -30,7 +29,7 @@ class Lender:
         transfer, sender = borrow.transfer, self._sender
         if not sender.is_open(transfer):
             return
-        table = self._scheduler.new_tables()[TARGET]
+        table = self._scheduler.new_table()
         tokens = table.find_hit(borrow.hashes, len(borrow.hashes) * table.block_size)
         if not tokens or not self._has_room(borrow, tokens):
             sender.stop(transfer, "the lender has no room" if tokens else "it has been evicted")
@@ -43,8 +42,5 @@ class Lender:
 
     def _has_room(self, borrow: Borrow, tokens: int) -> bool:
         """Pinned blocks cannot be evicted, and no sequence here should be preempted for a loan."""
-        scheduler = self._scheduler
-        pools = (pool for pool in scheduler.pools if pool.model == TARGET)
-        demand = Counter({p: scheduler.capacity.peak_blocks(Footprint(tokens), p) for p in pools})
-        demand.subtract(scheduler.shared_blocks(TARGET, borrow.hashes, tokens))
-        return scheduler.has_room(demand)
+        demand = self._scheduler.blocks_needed(TARGET, Footprint(tokens), borrow.hashes, tokens)
+        return self._scheduler.has_room(demand)

@@ -3,14 +3,18 @@
 from kvtransfer.messages import Address, Ask, Borrow, Cancel, Grant, ToSender
 from kvtransfer.sender import Sender
 from kvtransfer.transport import WriteEnded
+from workers.cache.capacity import DRAFT
 from workers.cache.geometry import Footprint, blocks_for
 from workers.handoff.lending import Lender
 from workers.handoff.warming import Warmer
-from workers.scheduling.group import Group, Sequence
+from workers.scheduling.drafter import Drafter
+from workers.scheduling.group import Group
+from workers.scheduling.sequence import Sequence
 
 
 class Outbound:
-    def __init__(self, warmer: Warmer, sender: Sender, lender: Lender) -> None:
+    def __init__(self, warmer: Warmer, sender: Sender, lender: Lender, drafter: Drafter) -> None:
+        self.drafter = drafter
         self.sender = sender
         self.prefills: dict[str, RemotePrefill] = {}
         self.draining = False
@@ -78,18 +82,17 @@ class RemotePrefill(Group):
     """Computes all but the last token, and hands each block to the sender once it is final."""
 
     def __init__(self, arrival: int, ask: Ask, outbound: Outbound) -> None:
-        super().__init__(arrival, Sequence(ask.tokens, len(ask.tokens), ask.salt))
+        self._tokens = len(ask.tokens) - 1
+        super().__init__(arrival, Sequence(ask.tokens, len(ask.tokens), ask.salt, self._tokens))
+        if ask.with_draft:
+            self.drafter = outbound.drafter
         self.seen_tokens = ask.seen_tokens
         self._transfer = ask.transfer
-        self._tokens = len(ask.tokens) - 1
         self._outbound = outbound
         self._staged_blocks: dict[str, int] = {}
 
     def footprint(self) -> Footprint:
         return Footprint(self._tokens)
-
-    def goal(self, sequence: Sequence) -> int:
-        return self._tokens
 
     def on_start(self) -> None:
         # The first chunk does not wait for the answer, which hides the round trip.
@@ -106,7 +109,7 @@ class RemotePrefill(Group):
                 sender.stage(self._transfer, table.placement(start, end, self._tokens))
                 self._staged_blocks[model] = end
         if all(table.computed == self._tokens for table in sequence.tables.values()):
-            sender.finish(self._transfer)
+            sender.finish(self._transfer, optional=[DRAFT])
             del self._outbound.prefills[self._transfer]
             self.finish()
 

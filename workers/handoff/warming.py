@@ -8,7 +8,6 @@ from functools import partial
 
 from kvtransfer.layout import Placement, PoolId
 from kvtransfer.messages import Borrow, Loan
-from workers.cache.capacity import TARGET
 from workers.cache.host_tier import HostTier
 from workers.handoff.inbound import Inbound
 from workers.scheduling.group import Group, KVSource
@@ -44,13 +43,13 @@ class Warmer:
         return self._host.hit(hashes, len(group.lead.tokens) - 1)
 
     def fetch(self, group: Group) -> bool:
-        tokens, hit = self.reach(group), self._scheduler.hits(group)[TARGET]
+        tokens, hit = self.reach(group), self._scheduler.hit(group)
         if tokens <= hit:
             group.source, group.head_start = None, hit
             return False
         if not self.claim(group, hit):
             return False
-        table = self._scheduler.new_tables()[TARGET]
+        table = self._scheduler.new_table()
         self._host.restore(table, group.lead.hashes, tokens, partial(self._on_restored, group))
         return True
 
@@ -77,14 +76,14 @@ class LoanSource:
         self._scheduler = inbound.scheduler
         self._lender, self._tokens = loan.lender, loan.tokens
         self._group = group
-        self._table = inbound.scheduler.new_tables()[TARGET]
+        self._table = inbound.scheduler.new_table()
 
     def reach(self, group: Group) -> int:
         return self._tokens
 
     def fetch(self, group: Group) -> bool:
         inbound, scheduler = self._inbound, self._scheduler
-        hit, self.expected = scheduler.hits(group)[TARGET], scheduler.demand(group)
+        hit, self.expected = scheduler.hit(group), scheduler.demand(group)
         # Without room it does not wait, or it could be overtaken for ever for the sake of a saving.
         if self._tokens <= hit or not inbound.can_expect(self.expected):
             group.source = self._warmer
@@ -105,14 +104,14 @@ class LoanSource:
 
     def reserve(self) -> Placement | None:
         scheduler, group = self._scheduler, self._group
-        is_gain = self._tokens > scheduler.hits(group)[TARGET]
+        is_gain = self._tokens > scheduler.hit(group)
         if not (is_gain and scheduler.has_room(scheduler.demand(group))):
             self._requeue()
             return None
         self.expected = {}
         return self._table.reserve(group.lead.hashes, self._tokens)
 
-    def land(self) -> None:
+    def land(self, missing: frozenset[str]) -> None:
         self._table.commit(self._tokens, self._group.lead.hashes)
         self.release()
         self._requeue()

@@ -1,50 +1,14 @@
 """What the scheduler schedules. A way of decoding is a subclass of `Group`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.geometry import Footprint
-from workers.cache.hashing import extend_hashes
-from workers.cache.table import BlockTable
-from workers.request import Sample
-from workers.scheduling.step import Draw
-
-
-class PendingToken(NamedTuple):
-    position: int
-    draw: int  # its index among the draws of its step
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    """Tokens known, and in each model's cache a table of the tokens computed."""
-
-    tokens: list[int]
-    prompt_tokens: int
-    salt: str
-    choice: int = 0
-    hashes: list[bytes] = field(default_factory=list)
-    tables: dict[str, BlockTable] = field(default_factory=dict)
-    latest_draw: PendingToken | None = None
-    chunks_in_flight: int = 0
-    finished: bool = False
-
-    @property
-    def length(self) -> int:
-        """Tokens known, and the one that a step in flight is sampling."""
-        known = len(self.tokens)
-        return known + (self.latest_draw is not None and self.latest_draw.position == known)
-
-    def current_hashes(self, block_size: int) -> list[bytes]:
-        if len(self.tokens) // block_size > len(self.hashes):
-            extend_hashes(self.hashes, self.tokens, self.salt, block_size)
-        return self.hashes
-
-    def release(self) -> None:
-        for table in self.tables.values():
-            table.release()
-        self.tables = {}
+from workers.scheduling.drafter import Drafter
+from workers.scheduling.plan import Plan
+from workers.scheduling.sequence import Sequence
+from workers.scheduling.step import Chunk, Reading, Result
 
 
 class KVSource(Protocol):
@@ -67,6 +31,8 @@ class KVSource(Protocol):
 
 class Group(ABC):
     """Sequences that are admitted and preempted together. While it waits, it has exactly one."""
+
+    drafter = Drafter()
 
     def __init__(self, arrival: int, lead: Sequence) -> None:
         self.arrival = arrival  # earlier groups are admitted first and preempted last
@@ -92,28 +58,59 @@ class Group(ABC):
         for sequence in self.sequences:
             sequence.finished = True
 
+    def backlog(self, model: str = TARGET) -> int:
+        """While it runs: the tokens to compute, if it has more than a stream's next one."""
+        lead = self.lead
+        return max(0, len(lead.tokens) - 1 - lead.tables[model].computed)
+
+    def plan(self, plan: Plan) -> bool:
+        """Add as much as the budgets allow. False if it needs blocks, or the steps in flight."""
+        for sequence in self.sequences:
+            if sequence.finished:
+                continue
+            table, chunk = sequence.tables[TARGET], None
+            start, end = table.scheduled, plan.claim(table, self.goal(sequence))
+            if end > start:
+                chunk = plan.add(self, sequence, table, end, sequence.tokens[start:end])
+                if chunk is None:
+                    return False
+                if end == sequence.length:
+                    chunk.reading = self.reading(sequence)
+            if not self.drafter.plan(plan, self, sequence, chunk):
+                return False
+        return True
+
+    def apply(self, sequence: Sequence, chunks: dict[str, Chunk], result: Result | None) -> None:
+        if TARGET in chunks:
+            self.take(sequence, chunks[TARGET], result)
+        if DRAFT in chunks:
+            self.drafter.apply(sequence, chunks[DRAFT])
+        self.on_progress(sequence)
+        for table in sequence.tables.values():
+            table.slide()
+
+    def goal(self, sequence: Sequence) -> int:
+        """How many tokens to compute. A chunk that reaches `sequence.length` has a reading."""
+        return min(sequence.length, sequence.most_computed)
+
+    def reading(self, sequence: Sequence) -> Reading | None:
+        return None
+
+    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
+        """The target's chunk has run. Use its result, and commit as much of it as is kept."""
+        sequence.commit(chunk.end)
+
+    def on_start(self) -> None:
+        """The lead has its tables, and runs from now on."""
+        self.on_progress(self.lead)
+
+    def on_progress(self, sequence: Sequence) -> None:  # noqa: B027
+        """More has been computed, or a table has gone. The windows have not yet moved on."""
+
     @abstractmethod
     def footprint(self) -> Footprint:
         """The room that it needs to catch up with the tokens now known."""
 
     @abstractmethod
-    def goal(self, sequence: Sequence) -> int:
-        """How many tokens to compute. A chunk that reaches `sequence.length` ends in a draw."""
-
-    @abstractmethod
-    def on_start(self) -> None:
-        """The lead has its tables, and runs from now on."""
-
-    @abstractmethod
-    def on_progress(self, sequence: Sequence) -> None:
-        """More has been computed. The windows have not yet moved on."""
-
-    @abstractmethod
     def on_preempt(self) -> None:
         """Its blocks are gone. Leave one sequence to start again from, or finish."""
-
-    def draw(self, sequence: Sequence) -> Draw:
-        raise NotImplementedError("this group's goal stops short of sampling")
-
-    def accept(self, sequence: Sequence, samples: list[Sample]) -> None:
-        raise NotImplementedError("this group's goal stops short of sampling")

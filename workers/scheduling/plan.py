@@ -1,80 +1,78 @@
 """The work chosen for one step, within its budgets."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Group, PendingToken, Sequence
-from workers.scheduling.step import Chunk, Step
+from workers.scheduling.sequence import Sequence
+from workers.scheduling.step import Chunk
+from workers.scheduling.tree import Tree
+
+if TYPE_CHECKING:
+    from workers.scheduling.group import Group
 
 
 class Work(NamedTuple):
-    group: Group
+    group: "Group"
     sequence: Sequence
-    table: BlockTable
-    end: int
+    chunks: dict[str, Chunk]  # by model
 
 
 class Plan:
-    """Until `launch` it only allocates blocks, so an unfinished plan can be thrown away."""
+    """Making one only allocates blocks, so an unfinished plan can be thrown away."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, sequences: int) -> None:
         self.work: list[Work] = []
-        self.chunks: list[Chunk] = []
+        self.sequences = sequences  # that are running
         self._block_size = capacity.block_size
         self._tokens_left = dict(capacity.batch_tokens)
         self._chunks_left = dict.fromkeys(capacity.batch_tokens, capacity.sequences)
 
     @property
     def full(self) -> bool:
-        return not (self._tokens_left[TARGET] and self._chunks_left[TARGET])
+        return not self.room(TARGET)
 
-    def add(self, group: Group) -> bool:
-        """Plan as much of the group as the budgets allow. False if a pool is short."""
-        for sequence in group.sequences:
-            if sequence.finished:
-                continue
-            goal = group.goal(sequence)
-            for model, table in sequence.tables.items():
-                # A token still being sampled reaches only the model that samples it.
-                end = self._claim(
-                    table, goal if model == TARGET else min(goal, len(sequence.tokens))
-                )
-                if end > table.scheduled:
-                    if not table.grow(end):
-                        return False
-                    self.work.append(Work(group, sequence, table, end))
-        return True
+    def room(self, model: str) -> int:
+        """The most tokens that one more chunk could have."""
+        return self._chunks_left[model] and self._tokens_left[model]
 
-    def launch(self) -> Step:
-        step: Step = {}
-        draws = 0
-        for group, sequence, table, end in self.work:
-            start, pending = table.scheduled, sequence.latest_draw
-            carried_from = pending.draw if pending and end > len(sequence.tokens) else None
-            draw = None
-            if table.model == TARGET and end == sequence.length:
-                draw = group.draw(sequence)
-                sequence.latest_draw = PendingToken(end, draws)
-                draws += 1
-            copies = table.copies if start == table.computed else []  # else already under way
-            tokens = sequence.tokens[start:end]
-            chunk = Chunk(
-                start, end, tokens, table.pages(start, end), copies, None, draw, carried_from
-            )
-            self.chunks.append(chunk)
-            step.setdefault(table.model, []).append(chunk)
-            table.scheduled = end
-            sequence.chunks_in_flight += 1
-        return step
-
-    def _claim(self, table: BlockTable, goal: int) -> int:
+    def claim(self, table: BlockTable, goal: int) -> int:
         """Spend budget on the table's next chunk, and return where that ends."""
         model, start = table.model, table.scheduled
-        if goal <= start or not self._chunks_left[model]:
+        if goal <= start or not self.room(model):
             return start
         self._chunks_left[model] -= 1
         end = min(goal, start + self._tokens_left[model])
         self._tokens_left[model] -= end - start
         boundary = end - end % self._block_size
         return boundary if end < goal and boundary > start else end
+
+    def add(
+        self, group: "Group", sequence: Sequence, table: BlockTable, end: int, tokens: list[int]
+    ) -> Chunk | None:
+        """None if a pool is short."""
+        if not table.grow(end):
+            return None
+        start = table.scheduled
+        copies = table.copies if start == table.computed else []  # else already under way
+        chunk = Chunk(start, end, tokens, table.pages(start, end), copies)
+        if not self.work or self.work[-1].sequence is not sequence:
+            self.work.append(Work(group, sequence, {}))
+        self.work[-1].chunks[table.model] = chunk
+        return chunk
+
+    def spare(self, table: BlockTable, chunk: Chunk) -> int:
+        """The tokens that `extend` could add, and leave every sequence a block to step with."""
+        return min(self._tokens_left[table.model], table.reach(self.sequences) - chunk.end)
+
+    def extend(
+        self, table: BlockTable, chunk: Chunk, rows: int, tokens: list[int], tree: Tree
+    ) -> None:
+        """Add rows that may not be kept, after which the chunk ends in this tree."""
+        self._tokens_left[table.model] -= rows
+        chunk.end += rows
+        has_blocks = table.grow(chunk.end)
+        assert has_blocks
+        chunk.tokens += tokens
+        chunk.pages = table.pages(chunk.start, chunk.end)
+        chunk.tree = None if tree.is_chain else tree

@@ -7,11 +7,13 @@ from operator import attrgetter
 
 from kvtransfer.layout import PoolId
 from workers.cache.capacity import TARGET, Capacity
+from workers.cache.geometry import Footprint
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
 from workers.scheduling.group import Group, KVSource
 from workers.scheduling.plan import Plan
-from workers.scheduling.step import Chunk, Step, StepResult
+from workers.scheduling.sequence import Sequence
+from workers.scheduling.step import Chunk, Draw, Ranking, Step, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
 # None is warmed behind this many that are ready, or its blocks could be evicted before its turn.
@@ -27,13 +29,15 @@ class Scheduler:
         self.running: list[Group] = []
         self.own_source: KVSource | None = None  # needs no peer, so it serves any group
         self._in_flight: deque[Plan] = deque()
+        self._free_slots: list[int] = []
+        self._new_slot = count().__next__
         self.next_arrival = count().__next__
         self.prefilled_tokens = 0
         self.preemptions = 0
 
     def add(self, group: Group) -> None:
         source = group.source
-        group.head_start = source.reach(group) if source else self.hits(group)[TARGET]
+        group.head_start = source.reach(group) if source else self.hit(group)
         insort(self.waiting, group, key=_arrival)
 
     def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
@@ -48,8 +52,8 @@ class Scheduler:
 
     def reap(self, group: Group) -> None:
         """Drop the group's finished sequences, each once no step in flight uses its blocks."""
-        for sequence in [s for s in group.sequences if s.finished and not s.chunks_in_flight]:
-            sequence.release()
+        for sequence in [s for s in group.sequences if s.finished and not s.steps_in_flight]:
+            self._release(sequence)
             group.sequences.remove(sequence)
         if not group.sequences:
             for queue in self.running, self.waiting:
@@ -69,85 +73,109 @@ class Scheduler:
         if not plan.work:
             return None
         self._in_flight.append(plan)
-        return plan.launch()
+        return self._launch(plan)
 
     def apply(self, result: StepResult) -> list[Chunk]:
-        """Take the result of the oldest step in flight, and return its chunks."""
-        plan = self._in_flight.popleft()
-        draws = iter(result)
-        for (group, sequence, table, end), chunk in zip(plan.work, plan.chunks, strict=True):
-            sequence.chunks_in_flight -= 1
-            samples = next(draws) if chunk.draw else None
-            if table.model == TARGET:
-                decoded = samples is not None and end > sequence.prompt_tokens
+        """Take the result of the oldest step in flight, and return the target's chunks."""
+        results, computed = iter(result), []
+        for group, sequence, chunks in self._in_flight.popleft().work:
+            sequence.steps_in_flight -= 1
+            own_result = None
+            if chunk := chunks.get(TARGET):
+                computed.append(chunk)
+                own_result = next(results) if chunk.reading else None
+                end, is_drawn = chunk.end - chunk.drafts, isinstance(chunk.reading, Draw | Ranking)
+                decoded = is_drawn and end > sequence.prompt_tokens
                 self.prefilled_tokens += end - chunk.start - decoded
             if not sequence.finished:
-                # If the step before gave several tokens, this draw is for a position now known.
-                if samples and end == len(sequence.tokens):
-                    group.accept(sequence, samples)
-                table.commit(end, sequence.current_hashes(table.block_size))
-                group.on_progress(sequence)
-                table.slide()
+                group.apply(sequence, chunks, own_result)
             if sequence.finished:
                 self.reap(group)
-        return plan.chunks
+        return computed
 
-    def new_tables(self) -> dict[str, BlockTable]:
-        size, pools = self.capacity.block_size, self.pools.values()
-        return {
-            model: BlockTable(model, [pool for pool in pools if pool.id.model == model], size)
-            for model in self.capacity.batch_tokens
-        }
+    def new_table(self, model: str = TARGET) -> BlockTable:
+        pools = (pool for pool in self.pools.values() if pool.id.model == model)
+        return BlockTable(model, pools, self.capacity.block_size)
 
     def demand(self, group: Group) -> dict[PoolId, int]:
-        """The available blocks that a waiting group would use up."""
-        footprint = group.footprint()
-        demand = {pool: self.capacity.peak_blocks(footprint, pool) for pool in self.pools}
-        hashes = group.lead.current_hashes(self.capacity.block_size)
-        for model, hit in self.hits(group).items():
-            for pool, blocks in self.shared_blocks(model, hashes, hit).items():
-                demand[pool] -= blocks
-        return demand
+        """The available blocks of the target's that a waiting group would use up."""
+        hit = self.hit(group)
+        return self.blocks_needed(TARGET, group.footprint(), group.lead.hashes, hit)
 
-    def shared_blocks(self, model: str, hashes: list[bytes], tokens: int) -> dict[PoolId, int]:
-        """The blocks of a prefix that are in use already, and so would take no more room."""
+    def blocks_needed(
+        self, model: str, footprint: Footprint, hashes: list[bytes], hit: int
+    ) -> dict[PoolId, int]:
+        pools = (pool for pool in self.pools if pool.model == model)
+        needed = {pool: self.capacity.peak_blocks(footprint, pool) for pool in pools}
         # A window soon moves off the blocks that it shares, so only full attention saves any.
-        if (pool := self.pools.get(PoolId(model, None))) is None:
-            return {}
-        blocks = map(pool.by_hash.get, hashes[: tokens // self.capacity.block_size])
-        return {pool.id: sum(block is not None and pool.in_use(block) for block in blocks)}
+        if pool := self.pools.get(PoolId(model, None)):
+            blocks = map(pool.by_hash.get, hashes[: hit // self.capacity.block_size])
+            needed[pool.id] -= sum(block is not None and pool.in_use(block) for block in blocks)
+        return needed
 
     def has_room(self, demand: dict[PoolId, int]) -> bool:
-        """Whether these blocks can go and leave the running sequences room to catch up and step."""
-        spare = {id: pool.available - demand[id] for id, pool in self.pools.items()}
-        for group in filter(_is_prefilling, self.running):
-            for pool in spare:
-                held = sum(s.tables[pool.model].held_blocks(pool) for s in group.sequences)
+        """Whether one model's blocks can go, and leave its sequences room to catch up and step."""
+        model = next(iter(demand)).model
+        spare = {pool: self.pools[pool].available - blocks for pool, blocks in demand.items()}
+        groups = [group for group in self.running if model in group.lead.tables]
+        for group in groups:
+            for pool in spare if group.backlog(model) else ():
+                tables = (s.tables[model] for s in group.sequences if model in s.tables)
+                held = sum(table.held_blocks(pool) for table in tables)
                 spare[pool] -= max(0, self.capacity.peak_blocks(group.footprint(), pool) - held)
-        return min(spare.values()) >= sum(len(group.sequences) for group in self.running)
+        return min(spare.values()) >= sum(len(group.sequences) for group in groups)
 
-    def hits(self, group: Group) -> dict[str, int]:
-        """For each model, the cached tokens that a waiting group would start from."""
+    def hit(self, group: Group) -> int:
+        """The cached tokens that a waiting group would start from."""
         hashes = group.lead.current_hashes(self.capacity.block_size)
-        limit = len(group.lead.tokens) - 1
-        return {model: table.find_hit(hashes, limit) for model, table in self.new_tables().items()}
+        return self.new_table().find_hit(hashes, len(group.lead.tokens) - 1)
 
     def backlog(self) -> list[tuple[int, int]]:
         """The spans of prompts that are still to be computed here."""
         spans = [(group.head_start, len(group.lead.tokens) - 1) for group in self.waiting]
-        leads = (group.lead for group in self.running if _is_prefilling(group))
-        return spans + [(lead.tables[TARGET].computed, len(lead.tokens) - 1) for lead in leads]
+        for group in self.running:
+            if tokens := group.backlog():
+                computed = group.lead.tables[TARGET].computed
+                spans.append((computed, computed + tokens))
+        return spans
 
     def _plan_running(self) -> Plan | None:
-        plan = Plan(self.capacity)
+        plan = Plan(self.capacity, sum(len(group.sequences) for group in self.running))
         # Streams go first, so that a long prompt never leaves them without budget.
-        return plan if all(map(plan.add, sorted(self.running, key=_is_prefilling))) else None
+        groups = sorted(self.running, key=lambda group: group.backlog() > 0)
+        return plan if all(self._plan(group, plan) for group in groups) else None
+
+    def _plan(self, group: Group, plan: Plan) -> bool:
+        planned = group.plan(plan)
+        if group.sequences and group.lead.finished:  # it only waited for a draft table, now gone
+            self.reap(group)
+        return planned
+
+    def _launch(self, plan: Plan) -> Step:
+        step: Step = {}
+        for _, sequence, chunks in plan.work:
+            sequence.steps_in_flight += 1
+            for model, chunk in chunks.items():
+                step.setdefault(model, []).append(chunk)
+                sequence.tables[model].scheduled = chunk.end
+                if isinstance(draw := chunk.reading, Draw):
+                    if sequence.slot is None:
+                        free = self._free_slots
+                        sequence.slot = free.pop() if free else self._new_slot()
+                    draw.slot, sequence.latest_draw = sequence.slot, draw.position
+        return step
+
+    def _release(self, sequence: Sequence) -> None:
+        sequence.release()
+        if sequence.slot is not None:
+            self._free_slots.append(sequence.slot)
+            sequence.slot = None
 
     def _preempt(self, group: Group) -> None:
         self.preemptions += 1
         self.running.remove(group)
         for sequence in group.sequences:
-            sequence.release()
+            self._release(sequence)
         group.on_preempt()
         group.source = self.own_source
         if not group.finished:
@@ -173,21 +201,21 @@ class Scheduler:
                 return
             self.waiting.remove(group)
             self._start_from_cache(group)
-            has_blocks = plan.add(group)
+            has_blocks = self._plan(group, plan)
             assert has_blocks
 
     def _start_from_cache(self, group: Group) -> None:
         hashes = group.lead.current_hashes(self.capacity.block_size)
-        tables = self.new_tables()
-        for table in tables.values():
-            table.take_hit(hashes, len(group.lead.tokens) - 1)  # the last token gives the logits
+        tables = {TARGET: self.new_table()}
+        tables[TARGET].take_hit(hashes, len(group.lead.tokens) - 1)  # the last gives the logits
+        group.drafter.attach(group, tables, may_lower=True)
         group.note_hit(tables[TARGET].computed)
         self.start(group, tables)
 
     def _prefix_is_on_its_way(self, group: Group) -> bool:
         """Whether another prefill is computing the next block that this one lacks."""
         size = self.capacity.block_size
-        block = self.hits(group)[TARGET] // size
+        block = self.hit(group) // size
         if (block + 1) * size >= len(group.lead.tokens):
             return False
         return any(
@@ -195,8 +223,3 @@ class Scheduler:
             and other.lead.tables[TARGET].computed // size <= block
             for other in self.running
         )
-
-
-def _is_prefilling(group: Group) -> bool:
-    lead = group.lead
-    return lead.tables[TARGET].computed < len(lead.tokens) - 1

@@ -1,6 +1,7 @@
-"""A step, as the scheduler hands it to the runner."""
+"""A step, as the scheduler hands it to the runner, and what comes back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from kvtransfer.layout import PoolId
 from workers.cache.geometry import blocks_for, first_visible_block
@@ -8,32 +9,74 @@ from workers.cache.table import BlockCopy, Pages
 from workers.request import Sample, SamplingParams
 from workers.scheduling.tree import Tree
 
+NO_DRAFTS = Tree(())
+
 
 @dataclass(slots=True)
 class Draw:
-    """All that decides a sampled token, besides the logits."""
+    """Sample the token at `position`, and one after each draft. The logits decide all else."""
 
     params: SamplingParams
     choice: int
     position: int
     prompt_tokens: int
     history: list[int]  # the tokens known so far; left empty when no penalty reads them
-    banned: frozenset[int]
+    banned: frozenset[int] = frozenset()
+    banned_before: int = 0  # a position
+    slot: int = 0  # where the device keeps what one step of this sequence leaves to the next
+    drafts: Tree = NO_DRAFTS  # the chunk's last tokens
+    previous_row: int = 0  # which of the samples of the slot's last draw was the last one kept
+    unseen: tuple[int, ...] = ()  # the tokens after `history`, as indices into a device's tensor
+
+    def ahead(self, tokens: int, unseen: tuple[int, ...]) -> "Draw":
+        return replace(self, position=self.position + tokens, unseen=unseen)
 
 
-@dataclass(slots=True)
+class Drawn(NamedTuple):
+    samples: list[Sample]  # after the last known token, and then after each draft
+    drafts: list[int]
+
+
+class Ranking(NamedTuple):
+    """Find the `width` best next tokens, under the biases and penalties of `draw`."""
+
+    draw: Draw
+    width: int
+
+
+class Candidate(NamedTuple):
+    score: float
+    sample: Sample
+
+
+class Labelling(NamedTuple):
+    """After each of these rows of the chunk, give a sample whose alternatives are the labels."""
+
+    rows: list[int]
+    labels: list[int]
+
+
+Reading = Draw | Ranking | Labelling
+Result = Drawn | list[Candidate] | list[Sample]  # of each of those
+
+
+@dataclass(slots=True, eq=False)
 class Chunk:
-    """Consecutive tokens of one sequence, for one model."""
+    """Consecutive places in one sequence's cache, for one model."""
 
     start: int
     end: int
+    # The first of them. The device has the rest: the slot's last draw, or a model's drafts.
     tokens: list[int]
     pages: dict[PoolId, Pages]
     copies: list[BlockCopy] = field(default_factory=list)
     tree: Tree | None = None  # the shape of its last tokens, unless each follows the one before
-    draw: Draw | None = None  # when set, sample the token at position `end`
-    # When set, the last token is not among `tokens`: it is this draw of the previous step.
-    carried_from: int | None = None
+    reading: Reading | None = None  # what to make of its logits; only the target's are read
+    serves: "Chunk | None" = None  # for a draft's chunk, the target's that it works with
+
+    @property
+    def drafts(self) -> int:
+        return len(self.reading.drafts) if isinstance(self.reading, Draw) else 0
 
     def part(self, start: int, end: int, block_size: int) -> "Chunk":
         """For attention alone: some of its rows, and just the pages that they see."""
@@ -44,7 +87,5 @@ class Chunk:
         return Chunk(start, end, [], pages)
 
 
-# The chunks for each model. Only the target's have draws.
-Step = dict[str, list[Chunk]]
-# For each draw, in order, the tokens that it gave: at least one.
-StepResult = list[list[Sample]]
+Step = dict[str, list[Chunk]]  # for each model that has any
+StepResult = list[Result]  # for each chunk that has a reading, in order

@@ -1,0 +1,123 @@
+"""`/v1/score`: the probabilities of a few labels after a query and each of many items."""
+
+import asyncio
+import math
+import secrets
+import time
+
+import msgspec
+from pydantic import Field
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from cluster.api.errors import ApiError
+from cluster.api.feed import Feed
+from cluster.api.formats import usage
+from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Body, Salt, TextOrTokens
+from cluster.api.tokenizer import Tokenizer
+from cluster.api.validation import check_tokens
+from cluster.gateway import Gateway
+from workers.protocol import WorkerInfo
+from workers.request import Sample, ScoreRequest
+
+MAX_ITEMS = 16_384
+MAX_SCORES = 1 << 20
+MAX_TOKENS = 1 << 21  # to compute, for one call
+
+
+class ScoreBody(Body):
+    query: TextOrTokens
+    items: list[TextOrTokens] = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
+    label_token_ids: list[int] = Field(min_length=1, max_length=MAX_TOKEN_IDS, fail_fast=True)
+    apply_softmax: bool = False
+    item_first: bool = False
+    cache_salt: Salt = ""
+
+
+def score_requests(
+    tokenizer: Tokenizer, body: ScoreBody, workers: list[WorkerInfo]
+) -> list[ScoreRequest]:
+    context = min(worker.limits.context_tokens for worker in workers)
+    vocab_size = workers[0].limits.vocab_size
+
+    def tokens_of(part: str | list[int], field: str, is_first: bool) -> list[int]:
+        tokens = tokenizer.encode(part, is_first, field, context) if isinstance(part, str) else part
+        check_tokens(field, tokens, vocab_size)
+        return tokens
+
+    check_tokens("label_token_ids", body.label_token_ids, vocab_size)
+    most = MAX_PROMPTS if body.item_first else MAX_SCORES // len(body.label_token_ids)
+    if len(body.items) > most:
+        cause = "item_first" if body.item_first else "this many labels"
+        raise ApiError("items", f"with {cause}, one call may have {most} items")
+    if not (query := tokens_of(body.query, "query", not body.item_first)):
+        raise ApiError("query", "the query is empty")
+    items, total = [], len(query)
+    for index, given in enumerate(body.items):
+        if not (item := given and tokens_of(given, "items", body.item_first)):
+            raise ApiError("items", f"item {index} is empty")
+        if (length := len(query) + len(item)) > context:
+            raise ApiError(
+                "query" if len(query) >= context else "items",
+                f"the query and item {index} have {length} tokens, and the context is {context}",
+            )
+        items.append(item)
+        total += length if body.item_first else len(item)
+        if total > MAX_TOKENS:
+            raise ApiError("items", f"one call may have {MAX_TOKENS} tokens in all")
+
+    def request(shared: list[int], own: list[list[int]]) -> ScoreRequest:
+        labels, salt = body.label_token_ids, body.cache_salt
+        made = ScoreRequest(secrets.token_hex(12), shared, 1, salt=salt, items=own, labels=labels)
+        if not any(worker.capacity.fits(made.footprint) for worker in workers):
+            raise ApiError(
+                "items", f"{made.footprint.tokens} tokens do not fit a worker's KV cache"
+            )
+        return made
+
+    # Items in front share nothing, so each is a query of its own.
+    return (
+        [request(item, [query]) for item in items] if body.item_first else [request(query, items)]
+    )
+
+
+class ScoreResponse(Response):
+    def __init__(
+        self, requests: list[ScoreRequest], body: ScoreBody, model: str, gateway: Gateway
+    ) -> None:
+        self._feed = Feed(requests, gateway)
+        self._requests, self._body, self._model = requests, body, model
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        samples: dict[str, list[Sample]] = {request.id: [] for request in self._requests}
+        cached_tokens: dict[str, int] = {}
+        unfinished = len(samples)
+        with self._feed.opened(receive):
+            while unfinished:
+                output = await self._feed.get()
+                samples[output.request] += output.samples
+                cached_tokens.setdefault(output.request, output.cached_tokens)
+                unfinished -= bool(output.finish)
+        answer = await asyncio.to_thread(self._render, samples, sum(cached_tokens.values()))
+        await Response(answer, media_type="application/json")(scope, receive, send)
+
+    def _render(self, samples: dict[str, list[Sample]], cached_tokens: int) -> bytes:
+        tokens = sum(len(request.prompt) + request.item_tokens for request in self._requests)
+        return msgspec.json.encode(
+            {
+                "object": "scoring",
+                "created": int(time.time()),
+                "model": self._model,
+                "scores": [self._scores(sample) for own in samples.values() for sample in own],
+                "usage": usage(tokens, 0, cached_tokens),
+            }
+        )
+
+    def _scores(self, sample: Sample) -> list[float]:
+        logprobs = [logprob for _, logprob in sample.alternatives]
+        if not self._body.apply_softmax:
+            return list(map(math.exp, logprobs))
+        best = max(logprobs)
+        weights = [math.exp(logprob - best) for logprob in logprobs]
+        total = sum(weights)
+        return [weight / total for weight in weights]

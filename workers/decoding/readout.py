@@ -1,0 +1,96 @@
+"""From the target's hidden states to each chunk's result, with few logits in memory at a time."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from workers.backends.base import Backend
+from workers.decoding.batch import Batch
+from workers.decoding.sampler import Sampled, Sampler, describe
+from workers.request import Sample
+from workers.scheduling.step import Candidate, Chunk, Drawn, Labelling, Ranking
+
+MAX_LOGITS_AT_ONCE = 1 << 25
+
+
+class Readout:
+    """Each method starts work on the device, and returns a function that waits for its result."""
+
+    def __init__(
+        self, logits: Callable[[Tensor], Tensor], vocab_size: int, backend: Backend
+    ) -> None:
+        self._logits = logits
+        self._download = backend.download
+        self._sampler = Sampler(backend.upload)
+        self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size)
+
+    def draw(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Callable[[], list[Drawn]]]:
+        """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`."""
+        draws, draft_rows = [], list[int]()
+        for drawing in batch.drawings.values():
+            draws.append(drawing.draw)
+            if tree := drawing.draw.drafts:
+                draws += (drawing.after(tree.path_to(node)) for node in range(len(tree)))
+                draft_rows += drawing.rows[1:]
+        parts = [
+            (self._sampler.sample(logits, draws[part], batch.tokens), draws[part])
+            for part, logits in self._slices(batch, hidden, batch.drawn_rows)
+        ]
+        waits = [(self._download(list(sampled)), its_draws) for sampled, its_draws in parts]
+        wait = self._download([batch.tokens[batch.ints(draft_rows)]] if draft_rows else [])
+
+        def result() -> list[Drawn]:
+            samples = (
+                s for wait, its_draws in waits for (s,) in Sampled(*wait()).samples(its_draws)
+            )
+            drafts = (token for tokens in wait() for token in tokens.tolist())
+            counts = (len(drawing.draw.drafts) for drawing in batch.drawings.values())
+            return [Drawn([*islice(samples, n + 1)], [*islice(drafts, n)]) for n in counts]
+
+        return torch.cat([sampled.tokens[:, 0] for sampled, _ in parts]), result
+
+    def rank(
+        self, batch: Batch, hidden: Tensor, chunks: list[Chunk]
+    ) -> Callable[[], Iterator[list[Candidate]]]:
+        parts = []
+        for part, logits in self._slices(batch, hidden, [batch.rows[c][-1] for c in chunks]):
+            rankings = [cast(Ranking, chunk.reading) for chunk in chunks[part]]
+            draws, logprobs = [draw for draw, _ in rankings], logits.float().log_softmax(-1)
+            scores = self._sampler.adjust(logprobs.clone(), draws, batch.tokens)
+            best = scores.topk(min(max(count for _, count in rankings), scores.shape[1]))
+            sampled = describe(best.indices, logprobs, draws)
+            parts.append((self._download([best.values, *sampled]), rankings))
+
+        def result() -> Iterator[list[Candidate]]:
+            for wait, rankings in parts:
+                scores, *sampled = wait()
+                rows = Sampled(*sampled).samples([draw for draw, _ in rankings])
+                for (_, count), own, samples in zip(rankings, scores.tolist(), rows, strict=True):
+                    yield list(map(Candidate, own[:count], samples))
+
+        return result
+
+    def label(
+        self, batch: Batch, hidden: Tensor, chunks: list[Chunk]
+    ) -> Callable[[], list[list[Sample]]]:
+        parts = []
+        for chunk in chunks:
+            rows, labels = cast(Labelling, chunk.reading)
+            slices = self._slices(batch, hidden, [batch.rows[chunk][row] for row in rows])
+            index = batch.ints(labels)
+            logprobs = torch.cat([logits.float().log_softmax(-1)[:, index] for _, logits in slices])
+            parts.append((self._download([logprobs]), labels))
+        return lambda: [
+            [Sample(0, None, tuple(zip(labels, row, strict=True))) for row in wait()[0].tolist()]
+            for wait, labels in parts
+        ]
+
+    def _slices(
+        self, batch: Batch, hidden: Tensor, rows: list[int]
+    ) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, len(rows), self._rows_at_once):
+            part = slice(start, start + self._rows_at_once)
+            yield part, self._logits(hidden[batch.ints(rows[part])])

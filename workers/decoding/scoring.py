@@ -1,0 +1,72 @@
+"""Scoring many items against one query.
+
+Items are packed behind the query as the paths of a tree, read, and rolled back. So the query's
+windows never move, and nothing that an item wrote is ever cached.
+"""
+
+from bisect import bisect_right
+from itertools import accumulate, chain
+from typing import cast
+
+from workers.cache.capacity import TARGET
+from workers.cache.geometry import Footprint
+from workers.decoding.answer import Answer, Emit
+from workers.request import Sample, ScoreRequest
+from workers.scheduling.plan import Plan
+from workers.scheduling.sequence import Sequence
+from workers.scheduling.step import Chunk, Labelling, Result
+from workers.scheduling.tree import Tree
+
+
+class Scoring(Answer):
+    request: ScoreRequest
+
+    def __init__(
+        self, arrival: int, request: ScoreRequest, outputs: dict[int, list[int]], emit: Emit
+    ) -> None:
+        super().__init__(arrival, request, outputs, emit)
+        self._scored = len(outputs[0])
+        self._starts = [0, *accumulate(map(len, request.items))]  # were they all end to end
+        self._footprint = request.footprint
+
+    def footprint(self) -> Footprint:
+        return self._footprint
+
+    def backlog(self, model: str = TARGET) -> int:
+        return super().backlog(model) + self._starts[-1] - self._starts[self._scored]
+
+    def plan(self, plan: Plan) -> bool:
+        """The next item is a plain continuation, in as many chunks as it takes. Others join it."""
+        sequence, query = self.lead, self.request.prompt
+        table, start = sequence.tables[TARGET], sequence.tables[TARGET].scheduled
+        if sequence.finished or (sequence.steps_in_flight and start > len(query)):
+            return True
+        first = self.request.items[self._scored]
+        end = plan.claim(table, len(query) + len(first))
+        if end == start:
+            return True
+        chunk = plan.add(self, sequence, table, end, (query + first)[start:end])
+        if chunk and end == len(query) + len(first):
+            spare = plan.spare(table, chunk) if start <= len(query) else 0
+            self._pack(plan, chunk, max(0, spare))
+        return chunk is not None
+
+    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
+        sequence.commit(min(chunk.end, len(sequence.tokens)))
+        if result is not None:
+            sequence.tables[TARGET].roll_back()
+            self._scored += len(result)
+            is_last = self._scored == len(self.request.items)
+            self.emit(0, cast(list[Sample], result), "length" if is_last else None)
+
+    def _pack(self, plan: Plan, chunk: Chunk, spare: int) -> None:
+        """The chunk ends with the next item. Add those that fit, and read the end of each."""
+        following = self._starts[self._scored + 1]
+        last = bisect_right(self._starts, following + spare) - 1
+        last_row = chunk.end - chunk.start - 1
+        ends = self._starts[self._scored + 1 : last + 1]
+        chunk.reading = Labelling([last_row + end - following for end in ends], self.request.labels)
+        if len(items := self.request.items[self._scored : last]) > 1:
+            tree = Tree.of_paths(map(len, items))
+            tokens = list(chain.from_iterable(items[1:]))
+            plan.extend(self.lead.tables[TARGET], chunk, len(tokens), tokens, tree)

@@ -1,0 +1,1 @@
+"""Speculative decoding. Each proposer has a drafter, which plans, and a side on the device."""
