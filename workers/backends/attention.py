@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtransfer.layout import PoolId, PoolLayout
+from workers.backends.spans import host_ranges, only_decodes
 from workers.cache.geometry import blocks_for
 from workers.cache.table import Pages
 from workers.scheduling.step import Chunk
@@ -76,14 +77,17 @@ class KVStore:
 
     def slots(self, chunks: list[Chunk], pool: PoolId) -> NDArray[np.int64]:
         """Two rows: the block of each token, and its offset there."""
-        blocks, offsets = [], []
+        size, blocks, bounds = self.block_size, array("i"), []
+        if only_decodes(chunks):
+            last_blocks = [chunk.pages[pool].blocks[-1] for chunk in chunks]
+            return np.array([last_blocks, [chunk.start % size for chunk in chunks]], np.int64)
         for chunk in chunks:
-            first, ids = chunk.pages[pool]
-            for position in range(chunk.start, chunk.end):
-                block, offset = divmod(position, self.block_size)
-                blocks.append(ids[block - first])
-                offsets.append(offset)
-        return np.array([blocks, offsets], dtype=np.int64)
+            first, own = chunk.pages[pool]
+            shift = (len(blocks) - first) * size  # as if all the pages were one sequence's
+            bounds.append((chunk.start + shift, chunk.end + shift))
+            blocks += own
+        indices, offsets = np.divmod(host_ranges(bounds), size)
+        return np.array([np.asarray(blocks)[indices], offsets], np.int64)
 
 
 class Attention(ABC):

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.attention import Attend, Attention, AttentionShape, KVStore
+from workers.backends.spans import positions_of
 from workers.backends.torch_attention import TorchAttention
 from workers.scheduling.step import Chunk
 
 Linear = Callable[[Tensor], Tensor]
 # A model's forward pass: inputs, positions and attention to hidden states.
 Forward = Callable[[Tensor, Tensor, Attend], Tensor]
-# The same from chunks and their inputs. The result may be overwritten by the next call.
+# The same from chunks and their inputs. Only this executor's next call may overwrite the result.
 Executor = Callable[[list[Chunk], Tensor], Tensor]
 
 
@@ -100,7 +101,6 @@ class Backend(ABC):
 
         def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
             attention.plan(chunks)
-            positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
-            return forward(inputs, self.upload(positions), attend)
+            return forward(inputs, self.upload(positions_of(chunks)), attend)
 
         return execute

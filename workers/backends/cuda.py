@@ -12,6 +12,7 @@ from workers.backends.base import Backend
 
 USABLE_MEMORY = 0.9
 ACTIVATION_BYTES = 3 << 30
+FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
 class CudaBackend(Backend):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workers.backends.attention import Attention, AttentionShape, KVStore
 from workers.backends.base import Executor, Forward
-from workers.backends.cuda import CudaBackend
+from workers.backends.cuda import FLASHINFER_HEAD_DIMS, CudaBackend
 from workers.backends.flashinfer_attention import DecodeAttention, PrefillAttention
 from workers.backends.graphs import BATCH_SIZES, DecodeGraph, GraphRecorder
 from workers.scheduling.step import Chunk
@@ -17,8 +17,11 @@ WORKSPACE_BYTES = 384 << 20
 
 
 class FlashInferBackend(CudaBackend):
+    """A draft with another size of head gets PyTorch's rope and attention, and no graphs."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
+        # All wrappers share this: it holds nothing from one kernel's run to the next.
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
     @property
@@ -36,6 +39,8 @@ class FlashInferBackend(CudaBackend):
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape
     ) -> Callable[[Tensor], None]:
+        if shape.head_dim not in FLASHINFER_HEAD_DIMS:
+            return super().rope(table, positions, shape)
         widths = [heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
 
         def rotate(qkv: Tensor) -> None:
@@ -45,22 +50,27 @@ class FlashInferBackend(CudaBackend):
         return rotate
 
     def attention(self, shape: AttentionShape, store: KVStore) -> Attention:
+        if shape.head_dim not in FLASHINFER_HEAD_DIMS:
+            return super().attention(shape, store)
         return PrefillAttention(shape, store, self.upload, self._workspace)
 
     def executor(
         self, forward: Forward, shape: AttentionShape, store: KVStore, context: int, width: int = 0
     ) -> Executor:
         eager = super().executor(forward, shape, store, context, width)
-        recorder = GraphRecorder()
+        if shape.head_dim not in FLASHINFER_HEAD_DIMS:
+            return eager
+        # Each model's graphs have their own memory, so its result outlasts another's replay.
+        capture = GraphRecorder().capture
         graphs: list[DecodeGraph] = []
         for rows in reversed(BATCH_SIZES):
             attention = DecodeAttention(shape, store, self.upload, self._workspace, rows, context)
-            graphs.insert(0, DecodeGraph(rows, forward, attention, store, self, recorder.capture))
+            graphs.insert(0, DecodeGraph(rows, forward, attention, store, width, self, capture))
 
-        def execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
+        def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
             graph = next((graph for graph in graphs if graph.rows >= len(chunks)), None)
-            if graph and len(tokens) == len(chunks):
-                return graph.run(chunks, tokens)
-            return eager(chunks, tokens)
+            if graph and len(inputs) == len(chunks):
+                return graph.run(chunks, inputs)
+            return eager(chunks, inputs)
 
         return execute

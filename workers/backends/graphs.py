@@ -20,6 +20,7 @@ class DecodeGraph:
         forward: Forward,
         attention: Attention,
         store: KVStore,
+        width: int,
         backend: Backend,
         capture: Callable[[Callable[[], Tensor]], Callable[[], Tensor]],
     ) -> None:
@@ -27,16 +28,17 @@ class DecodeGraph:
         self._attention = attention
         self._backend = backend
         self._padding = store.scratch_chunk(1)
-        self._tokens, self._positions = torch.zeros(
-            2, rows, dtype=torch.int64, device=backend.device
-        )
+        self._positions = torch.zeros(rows, dtype=torch.int64, device=backend.device)
+        self._inputs = torch.zeros_like(self._positions)
+        if width:
+            self._inputs = torch.zeros(rows, width, dtype=backend.dtype, device=backend.device)
         attention.plan([self._padding] * rows)
-        self._replay = capture(lambda: forward(self._tokens, self._positions, attention.attend))
+        self._replay = capture(lambda: forward(self._inputs, self._positions, attention.attend))
 
-    def run(self, chunks: list[Chunk], tokens: Tensor) -> Tensor:
+    def run(self, chunks: list[Chunk], inputs: Tensor) -> Tensor:
         padded = chunks + [self._padding] * (self.rows - len(chunks))
         self._attention.plan(padded)
-        self._tokens[: len(chunks)] = tokens
+        self._inputs[: len(chunks)] = inputs
         self._positions.copy_(self._backend.upload(np.array([chunk.start for chunk in padded])))
         return self._replay()[: len(chunks)]
 

@@ -2,6 +2,7 @@
 // Compiled at start-up for this processor, with BFLOAT16, HEADS, KV_HEADS, DIM and BLOCK defined.
 // All arithmetic is in float32, and every array is contiguous.
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -122,33 +123,128 @@ static inline void attend_block(running *restrict state, const element *keys, in
   state->peak = peak;
 }
 
-// One query token, which attends to tokens `from` up to `to` of the blocks listed at `pages`.
-typedef struct { int64_t row, pages, from, to; } query;
+// Tokens `start` up to `end` of the blocks listed at `pages`; the first is in `row` of the step.
+// Given `sees`, it is [token, key] for the last `masked` keys. If not, attention is causal.
+typedef struct { int64_t row, pages, start, end, masked; const uint8_t *sees; } chunk;
 
-void decode(const element *qkv, element *out, element *layer, int64_t layers, const query *queries,
-            int64_t count, const int32_t *blocks, double scale) {
+// One head of one layer, and how it is attended to.
+typedef struct { element *layer; int64_t layers, head, window; float scale; } source;
+
+// The keys from `start` on. Blocks lie far apart, so the processor cannot guess the next.
+static inline const element *fetch(source s, const int32_t *blocks, int64_t start, int64_t end) {
+  const int32_t *block = blocks + start / BLOCK;
+  const char *next = (char *)keys_of(s.layer, s.layers, block[start + BLOCK < end], s.head);
+  for (size_t byte = 0; byte < 2 * PAGE * sizeof(element); byte += CACHE_LINE)
+    __builtin_prefetch(next + byte, 0, 2);
+  return keys_of(s.layer, s.layers, block[0], s.head);
+}
+
+static void attend_one(const element *qkv, element *out, source s, chunk c, const int32_t *blocks) {
+  running states[GROUP];
+  for (int g = 0; g < GROUP; g++) {
+    states[g] = (running){.peak = -FLT_MAX};
+    for (int i = 0; i < DIM; i++) states[g].query[i] = load(qkv[g * DIM + i]) * s.scale;
+  }
+  for (int64_t start = 0; start < c.end; start += BLOCK) {
+    const element *keys = fetch(s, blocks, start, c.end);
+    int64_t left = c.end - start;
+    int from = left > s.window ? left - s.window : 0, to = left < BLOCK ? left : BLOCK;
+    for (int g = 0; g < GROUP; g++) attend_block(&states[g], keys, from, to);
+  }
+  for (int g = 0; g < GROUP; g++)
+    for (int i = 0; i < DIM; i++) out[g * DIM + i] = rounded(states[g].sum[i] / states[g].weight);
+}
+
+// Like `running`, with a query in each lane of a vector, so that no sum runs across lanes.
+#define LANES 8
+#define TILE 8  // keys at a time, each with a register for its scores
+typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
+typedef struct { lanes query[DIM], sum[DIM], weight, peak; } bundle;
+
+// `scores` comes as 0 for each key that a lane sees, and as -INFINITY for the others.
+static inline void attend_tile(bundle *restrict state, float keys[TILE][DIM],
+                               float values[TILE][DIM], lanes scores[restrict TILE]) {
+  for (int i = 0; i < DIM; i++)
+    for (int key = 0; key < TILE; key++) scores[key] += state->query[i] * keys[key][i];
+  lanes fade, weights[TILE];
+#pragma omp simd
+  for (int lane = 0; lane < LANES; lane++) {
+    float peak = state->peak[lane];
+#pragma GCC unroll 8
+    for (int key = 0; key < TILE; key++) peak = scores[key][lane] > peak ? scores[key][lane] : peak;
+    fade[lane] = exponential(state->peak[lane] - peak);
+    state->peak[lane] = peak;
+  }
+  state->weight *= fade;
+  for (int key = 0; key < TILE; key++) {
+    lanes below = scores[key] - state->peak;
+#pragma omp simd
+    for (int lane = 0; lane < LANES; lane++)
+      weights[key][lane] = below[lane] == -INFINITY ? 0 : exponential(below[lane]);
+    state->weight += weights[key];
+  }
+  for (int i = 0; i < DIM; i++) {
+    lanes sum = state->sum[i] * fade;
+    for (int key = 0; key < TILE; key++) sum += weights[key] * values[key][i];
+    state->sum[i] = sum;
+  }
+}
+
+static inline int sees(chunk c, int64_t window, int token, int64_t key) {
+  int64_t distance = c.start + token - key, column = key - (c.end - c.masked);
+  if (c.sees) return column < 0 || c.sees[token * c.masked + column];
+  return 0 <= distance && distance < window;
+}
+
+// All the tokens share one reading of each block.
+static void attend_many(const element *qkv, element *out, source s, chunk c, const int32_t *blocks) {
+  int queries = (c.end - c.start) * GROUP, count = (queries + LANES - 1) / LANES;
+  bundle states[count];
+  for (int b = 0; b < count; b++) states[b] = (bundle){.peak = (lanes){0} - FLT_MAX};
+  for (int q = 0; q < queries; q++)
+    for (int i = 0; i < DIM; i++)
+      states[q / LANES].query[i][q % LANES] = load(qkv[q / GROUP * QKV + q % GROUP * DIM + i]) * s.scale;
+  // Every token sees the keys between these.
+  int64_t open_from = c.sees ? 0 : c.end - s.window, open_to = c.sees ? c.end - c.masked : c.start;
+  for (int64_t start = 0; start < c.end; start += BLOCK) {
+    const element *page = fetch(s, blocks, start, c.end);
+    int filled = c.end - start < BLOCK ? c.end - start : BLOCK;
+    for (int offset = 0; offset < filled; offset += TILE) {
+      int size = filled - offset < TILE ? filled - offset : TILE;
+      float keys[TILE][DIM], values[TILE][DIM];
+      for (int key = 0; key < TILE; key++) {
+        // A short tile repeats a key, since what lies past the chunk's end may be NaN.
+        const element *slot = page + (offset + (key < size ? key : 0)) * DIM;
+        for (int i = 0; i < DIM; i++) keys[key][i] = load(slot[i]), values[key][i] = load(slot[PAGE + i]);
+      }
+      int64_t first = start + offset;
+      int open = size == TILE && open_from <= first && first + TILE <= open_to;
+      for (int b = 0; b < count; b++) {
+        lanes scores[TILE] = {0};
+        for (int q = b * LANES; !open && q < (b + 1) * LANES && q < queries; q++)
+          for (int key = 0; key < TILE; key++)
+            if (key >= size || !sees(c, s.window, q / GROUP, first + key)) scores[key][q % LANES] = -INFINITY;
+        attend_tile(&states[b], keys, values, scores);
+      }
+    }
+  }
+  for (int q = 0; q < queries; q++)
+    for (int i = 0; i < DIM; i++)
+      out[(q / GROUP * HEADS + q % GROUP) * DIM + i] =
+          rounded(states[q / LANES].sum[i][q % LANES] / states[q / LANES].weight[q % LANES]);
+}
+
+// A `window` of 0 is none.
+void attend(const element *qkv, element *out, element *layer, int64_t layers, const chunk *chunks,
+            int64_t count, const int32_t *blocks, int64_t window, double scale) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (int64_t index = 0; index < count; index++)
     for (int head = 0; head < KV_HEADS; head++) {
-      query q = queries[index];
-      running states[GROUP];
-      for (int g = 0; g < GROUP; g++) {
-        states[g] = (running){.peak = -INFINITY};
-        const element *vector = qkv + q.row * QKV + (head * GROUP + g) * DIM;
-        for (int i = 0; i < DIM; i++) states[g].query[i] = load(vector[i]) * (float)scale;
-      }
-      for (int64_t start = 0; start < q.to; start += BLOCK) {
-        const int32_t *block = blocks + q.pages + start / BLOCK;
-        const element *keys = keys_of(layer, layers, block[0], head);
-        // Blocks lie far apart, so the processor cannot guess the next.
-        const char *next = (char *)keys_of(layer, layers, block[start + BLOCK < q.to], head);
-        for (size_t byte = 0; byte < 2 * PAGE * sizeof(element); byte += CACHE_LINE)
-          __builtin_prefetch(next + byte, 0, 2);
-        int from = start ? 0 : q.from, to = q.to - start < BLOCK ? q.to - start : BLOCK;
-        for (int g = 0; g < GROUP; g++) attend_block(&states[g], keys, from, to);
-      }
-      for (int g = 0; g < GROUP; g++)
-        for (int i = 0; i < DIM; i++)
-          out[(q.row * HEADS + head * GROUP + g) * DIM + i] = rounded(states[g].sum[i] / states[g].weight);
+      chunk c = chunks[index];
+      source s = {layer, layers, head, window ? window : c.end, scale};
+      const element *from = qkv + c.row * QKV + head * GROUP * DIM;
+      element *to = out + (c.row * HEADS + head * GROUP) * DIM;
+      if (c.end - c.start == 1 && !c.sees) attend_one(from, to, s, c, blocks + c.pages);
+      else attend_many(from, to, s, c, blocks + c.pages);
     }
 }

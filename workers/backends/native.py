@@ -18,9 +18,12 @@ from torch import Tensor
 from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, KVStore, Upload
 from workers.backends.cpu import CpuBackend
-from workers.backends.torch_attention import Span, TorchAttention
+from workers.backends.spans import Span
+from workers.backends.torch_attention import TorchAttention
+from workers.backends.tree_masks import branches, split_tree
 
 NATIVE_DTYPES = torch.float32, torch.bfloat16
+MAX_NATIVE_TOKENS = 16  # in a chunk; at about twice this, PyTorch is as fast
 
 _FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
 _POINTER, _INT = c_void_p, c_int64
@@ -29,7 +32,7 @@ _SIGNATURES = {
     "silu_and_mul": [_POINTER, _POINTER, _INT, _INT],
     "rope": [_POINTER, _POINTER, _POINTER, _INT],
     "store": [_POINTER, _POINTER, _INT, _POINTER, _POINTER, _INT],
-    "decode": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, _POINTER, c_double],
+    "attend": [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, _POINTER, _INT, c_double],
 }
 
 
@@ -95,7 +98,7 @@ class NativeBackend(CpuBackend):
 
 
 class NativeAttention(TorchAttention):
-    """A single token reads its pages where they lie. Longer chunks gain more from PyTorch."""
+    """A short chunk reads its pages where they lie. Longer ones gain more from PyTorch."""
 
     def __init__(
         self, shape: AttentionShape, store: KVStore, upload: Upload, library: ctypes.CDLL
@@ -103,6 +106,7 @@ class NativeAttention(TorchAttention):
         super().__init__(shape, store, upload)
         self._library = library
         self._queries: dict[PoolId, tuple[Tensor, Tensor]] = {}
+        self._spans: dict[PoolId, list[Span]] = {}  # keeps alive the masks that queries point to
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         shape, kv, rows = self._shape, self._store.layers[layer], qkv.shape[0]
@@ -112,25 +116,26 @@ class NativeAttention(TorchAttention):
 
         out = qkv.new_empty(rows, shape.heads * shape.head_dim)
         queries, pages = self._queries[kv.pool]
-        work = queries.data_ptr(), queries.shape[0], pages.data_ptr(), shape.scale
-        self._library.decode(qkv.data_ptr(), out.data_ptr(), *pool, *work)
+        work = queries.data_ptr(), len(self._spans[kv.pool]), pages.data_ptr(), kv.pool.window or 0
+        self._library.attend(qkv.data_ptr(), out.data_ptr(), *pool, *work, shape.scale)
         if self._batches[kv.pool]:
             self._attend_batches(kv, qkv.view(rows, -1, shape.head_dim)[:, : shape.heads], out)
         return out
 
     def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
-        longer, queries, pages = [], [], array("i")
+        size, longer = self._store.block_size, []
+        short = self._spans[pool] = []
         for span in spans:
-            row, chunk = span
-            if chunk.end - chunk.start > 1:
+            if span.tokens > MAX_NATIVE_TOKENS:
                 longer.append(span)
-                continue
+            else:
+                short += split_tree(span, pool, size) if branches(span.chunk) else [span]
+        queries, pages = array("q"), array("i")
+        for row, chunk, sees in short:
             first, blocks = chunk.pages[pool]
-            end = chunk.end - first * self._store.block_size
-            queries.append((row, len(pages), max(0, end - (pool.window or end)), end))
+            mask = (0, 0) if sees is None else (sees.shape[1], sees.ctypes.data)
+            dropped = first * size
+            queries.extend((row, len(pages), chunk.start - dropped, chunk.end - dropped, *mask))
             pages += blocks
-        self._queries[pool] = (
-            self._upload(np.array(queries, np.int64)),
-            self._upload(np.array(pages)),
-        )
+        self._queries[pool] = self._upload(np.array(queries)), self._upload(np.array(pages))
         super()._plan_pool(pool, longer)

@@ -10,14 +10,12 @@ import torch
 from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
 from workers.backends.cpu import CpuBackend, has_bfloat16_instructions
-from workers.backends.cuda import CudaBackend
+from workers.backends.cuda import FLASHINFER_HEAD_DIMS, CudaBackend
 from workers.backends.native import NATIVE_DTYPES, NativeBackend
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
 
 logger = logging.getLogger(__name__)
-
-FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
 def select_backend(

@@ -2,28 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, KVStore, LayerKV, Upload
+from workers.backends.spans import Span, spans_of
+from workers.backends.tree_masks import MAX_MASKED_TOKENS, branches, split_tree
 from workers.scheduling.step import Chunk
 
 # Bounds the gathered copy, so that it stays in the processor's cache until it is read.
 MAX_GATHERED_TOKENS = 8192
 # For each head. Some of PyTorch's kernels keep every score of a call in memory.
 MAX_SCORES = 1 << 22
-
-
-class Span(NamedTuple):
-    row: int  # of the chunk's first token, among those of the step
-    chunk: Chunk
 
 
 @dataclass
@@ -34,6 +29,7 @@ class _Batch:
     rows: slice | Tensor  # their tokens, among those of the step
     pages: Tensor  # in order of [K or V, sequence, head, block], for the pool's first layer
     mask: Tensor | None  # None is plain causal attention
+    open_keys: int = 0  # seen by all, and left out of the mask so that it takes little memory
 
 
 class TorchAttention(Attention):
@@ -42,15 +38,14 @@ class TorchAttention(Attention):
         self._batches: dict[PoolId, list[_Batch]] = {}
 
     def plan(self, chunks: list[Chunk]) -> None:
-        rows = accumulate((chunk.end - chunk.start for chunk in chunks), initial=0)
-        spans = list(map(Span, rows, chunks))
+        spans = spans_of(chunks)
         for pool in self._store.pools:
             self._slots[pool] = self._upload(self._store.slots(chunks, pool)).unbind()
             self._clear_new_tails(chunks, pool)
             self._plan_pool(pool, spans)
 
     def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
-        pieces = [piece for span in spans for piece in _pieces(span)]
+        pieces = [piece for span in spans for piece in self._pieces(span, pool)]
         self._batches[pool] = [self._batch(pool, like) for like in self._like_spans(pieces, pool)]
 
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
@@ -67,20 +62,17 @@ class TorchAttention(Attention):
         pages = self._store.pools[kv.pool].view(-1, self._store.block_size * shape.head_dim)
         gathered = pages[2 * kv.depth :].index_select(0, batch.pages)
         k, v = gathered.view(2, batch.sequences, shape.kv_heads, -1, shape.head_dim).unbind()
+        mask = batch.mask
+        if mask is not None and batch.open_keys:
+            mask = pad(mask, (batch.open_keys, 0))
         if tokens == batch.sequences:
             # The query heads that share a KV head pose as its tokens, so that it is read once.
             q = q.view(tokens, shape.kv_heads, -1, shape.head_dim)
-            out = scaled_dot_product_attention(q, k, v, batch.mask, scale=shape.scale)
+            out = scaled_dot_product_attention(q, k, v, mask, scale=shape.scale)
         else:
             q = q.view(batch.sequences, -1, shape.heads, shape.head_dim).transpose(1, 2)
             out = scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                batch.mask,
-                is_causal=batch.mask is None,
-                scale=shape.scale,
-                enable_gqa=True,
+                q, k, v, mask, is_causal=mask is None, scale=shape.scale, enable_gqa=True
             ).transpose(1, 2)
         return out.reshape(tokens, -1)
 
@@ -90,12 +82,25 @@ class TorchAttention(Attention):
             if 0 < chunk.end % self._store.block_size <= chunk.end - chunk.start:
                 self._store.pools[pool][chunk.pages[pool].blocks[-1]].zero_()
 
+    def _pieces(self, span: Span, pool: PoolId) -> Iterator[Span]:
+        """Fewer queries at a time. The mask hides the later tokens in their pages."""
+        chunk, size = span.chunk, self._store.block_size
+        step = max(1, MAX_SCORES // chunk.end)
+        if branches(chunk):
+            for part in split_tree(span, pool, size, min(step, MAX_MASKED_TOKENS)):
+                yield from self._pieces(part, pool) if part.sees is None else [part]
+        elif span.tokens <= step:
+            yield span
+        else:
+            for start in range(chunk.start, chunk.end, step):
+                yield span.part(start, min(start + step, chunk.end), size)
+
     def _like_spans(self, spans: list[Span], pool: PoolId) -> list[list[Span]]:
         """Group chunks of one length, so that padding at most doubles the pages of any."""
         by_length = defaultdict(list)
         for span in spans:
             pages = len(span.chunk.pages[pool].blocks)
-            by_length[span.chunk.end - span.chunk.start].append((pages, span))
+            by_length[span.tokens, span.sees is None].append((pages, span))
         groups: list[list[Span]] = []
         for members in by_length.values():
             widest = room = 0
@@ -109,7 +114,7 @@ class TorchAttention(Attention):
 
     def _batch(self, pool: PoolId, spans: list[Span]) -> _Batch:
         first_rows, chunks = [span.row for span in spans], [span.chunk for span in spans]
-        tokens = chunks[0].end - chunks[0].start
+        tokens = spans[0].tokens
         widest = max(len(chunk.pages[pool].blocks) for chunk in chunks)
         blocks = np.empty((len(chunks), widest), dtype=np.int64)
         for row, chunk in zip(blocks, chunks, strict=True):
@@ -121,9 +126,11 @@ class TorchAttention(Attention):
         rows: slice | Tensor = slice(first_rows[0], first_rows[-1] + tokens)
         if first_rows[-1] - first_rows[0] > tokens * (len(chunks) - 1):
             rows = self._upload(np.add.outer(first_rows, np.arange(tokens)).ravel())
-        return _Batch(len(chunks), rows, pages, self._mask(pool, chunks, widest))
+        if spans[0].sees is None:
+            return _Batch(len(chunks), rows, pages, self._causal_mask(pool, chunks, widest))
+        return _Batch(len(chunks), rows, pages, *self._tree_mask(pool, spans, widest))
 
-    def _mask(self, pool: PoolId, chunks: list[Chunk], pages: int) -> Tensor | None:
+    def _causal_mask(self, pool: PoolId, chunks: list[Chunk], pages: int) -> Tensor | None:
         size, tokens = self._store.block_size, chunks[0].end - chunks[0].start
         if 1 < tokens <= (pool.window or tokens) and all(chunk.start == 0 for chunk in chunks):
             return None
@@ -133,13 +140,17 @@ class TorchAttention(Attention):
         hidden = keys > queries
         if pool.window is not None:
             hidden |= keys <= queries - pool.window
+        return self._as_bias(pool, hidden)
+
+    def _tree_mask(self, pool: PoolId, spans: list[Span], pages: int) -> tuple[Tensor, int]:
+        masks = [(chunk.end, sees) for _, chunk, sees in spans if sees is not None]
+        open_keys = min(end - sees.shape[1] for end, sees in masks)
+        keys = pages * self._store.block_size - open_keys
+        hidden = np.zeros((len(spans), 1, spans[0].tokens, keys), np.bool_)
+        for own, (end, sees) in zip(hidden, masks, strict=True):
+            end -= open_keys
+            own[..., end - sees.shape[1] : end], own[..., end:] = ~sees, True
+        return self._as_bias(pool, self._upload(hidden)), open_keys
+
+    def _as_bias(self, pool: PoolId, hidden: Tensor) -> Tensor:
         return self._store.pools[pool].new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-
-
-def _pieces(span: Span) -> Iterator[Span]:
-    """Fewer queries at a time. The mask hides the later tokens in their pages."""
-    row, chunk = span
-    step = max(1, MAX_SCORES // chunk.end)
-    for start in range(chunk.start, chunk.end, step):
-        piece = replace(chunk, start=start, end=min(start + step, chunk.end))
-        yield Span(row + start - chunk.start, piece)
