@@ -33,7 +33,8 @@ STEPS = {
     "items": [(prefix, 0, Tree.of_paths([3, 1, 5, 2])) for prefix in (1, 5, 16, 23, 60)],
     "items on a cached query": [(n, n - n % 2, Tree.of_paths([4, 30, 1, 9])) for n in (3, 32, 75)],
     "items past the context": [(CONTEXT - 5, 300, Tree.of_paths([5, 2, 4] * 2))],
-    "many items": [(41, 3, Tree.of_paths([5, 1, 12, 27] * 16)), ORDINARY[1]],
+    # Enough for FlashInfer to skip even its largest tile of keys.
+    "many items": [(41, 3, Tree.of_paths([5, 1, 12, 27] * 24)), ORDINARY[1]],
     "drafts": [(n, n - 1, DRAFTS) for n in (1, 7, 15, 26, 90)] + [(48, 48, DRAFTS)],
     "a deep tree": [(20, 20, random_tree(150))],
     "chains": [
