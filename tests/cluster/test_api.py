@@ -225,7 +225,6 @@ BAD_COMPLETIONS = [
     {"guided_regex": "a+"},
     {"stop_token_ids": [1] * 1025},
     {"logit_bias": dict.fromkeys(range(1025), "a")},
-    {"use_beam_search": True},
 ]
 BAD_CHATS = [
     {"messages": []},

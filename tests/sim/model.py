@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from tests.support.beams import search
+from tests.support.beam_search import search
 from workers.cache.hashing import block_hashes
 from workers.request import BeamRequest, Sample, ScoreRequest
 

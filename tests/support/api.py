@@ -17,7 +17,7 @@ from cluster.gateway import Gateway
 from tests.support.reference import assert_same
 from tests.support.rig import make_engine
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/score"
 
 
 def wait_until(condition, give_up_s=120):

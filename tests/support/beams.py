@@ -1,21 +1,44 @@
-"""Beam search with no cache and no shortcut: every token of every beam is a candidate."""
+"""Judging the result of a beam search on a real model."""
+
+import torch
+
+from tests.support.beam_search import search
+from tests.support.reference import assert_same, reference_logprobs, reference_model
 
 
-def search(logprobs_after, request):
-    """The outputs, best first. `logprobs_after` takes an output so far."""
-    width, beams, done = request.n, [(0.0, [])], []
-    for depth in range(1, request.max_tokens + 1):
-        ranked = [
-            (score + logprob, [*output, token])
-            for score, output in beams
-            for token, logprob in enumerate(logprobs_after(output))
-        ]
-        ranked.sort(key=lambda candidate: -candidate[0])
-        divisor = depth**request.length_penalty
-        ends = [o[-1] in request.stop_tokens or depth == request.max_tokens for _, o in ranked]
-        done += [(s / divisor, o) for (s, o), end in zip(ranked, ends[:width], strict=False) if end]
-        done = sorted(done, key=lambda hypothesis: -hypothesis[0])[:width]
-        beams = [beam for beam, end in zip(ranked, ends, strict=True) if not end][:width]
-        if not beams or (len(done) == width and beams[0][0] / divisor <= done[-1][0]):
-            break
-    return [output for _, output in done]
+def transformers_beams(model, prompt, width, max_tokens, stops=(), **options):
+    inputs, stops = torch.tensor([prompt]), sorted(stops)
+    outputs = reference_model(model).generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        do_sample=False,
+        num_beams=width,
+        num_return_sequences=width,
+        max_new_tokens=max_tokens,
+        eos_token_id=stops or None,
+        pad_token_id=1,
+        **options,
+    )
+    ends = (
+        (tokens, next((i + 1 for i, token in enumerate(tokens) if token in stops), None))
+        for tokens in outputs[:, len(prompt) :].tolist()
+    )
+    return [tokens[:end] for tokens, end in ends]
+
+
+def assert_best_beams(model, request, choices):
+    prompt, params = request.prompt, request.sampling
+    beams = [[sample.token for sample in samples] for samples in choices]
+    for tokens, samples in zip(beams, choices, strict=True):
+        assert_same(model, prompt, tokens, [sample.logprob for sample in samples], greedy=False)
+    options = {
+        "min_new_tokens": request.min_tokens,
+        "repetition_penalty": params.repetition_penalty,
+        "sequence_bias": [[[token], bias] for token, bias in params.logit_bias.items()] or None,
+    } | ({"length_penalty": request.length_penalty} if request.n > 1 else {})
+    limits = request.n, request.max_tokens, request.stop_tokens
+    assert beams == transformers_beams(model, prompt, *limits, **options)
+    if not (request.min_tokens or params.has_penalties or params.logit_bias):
+        assert beams == search(
+            lambda o: reference_logprobs(model, prompt, [*o, 0])[-1].tolist(), request
+        )

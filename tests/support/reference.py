@@ -21,6 +21,11 @@ def reference_logprobs(model, prompt, tokens, dtype=torch.float32):
     return logits.float().log_softmax(-1)
 
 
+def reference_scores(model, query, items, labels):
+    """The labels' logprobs after the query and each item, one at a time."""
+    return torch.cat([reference_logprobs(model, query + item, [0])[:, labels] for item in items])
+
+
 def assert_same(model, prompt, tokens, logprobs, greedy=True):
     """Logprobs too, since a corrupt cache often picks the same token."""
     expected = reference_logprobs(model, prompt, tokens)

@@ -16,6 +16,7 @@ from kvtransfer.messages import Loan
 from tests.support.models import prompt_of
 from tests.support.reference import assert_same
 from workers.assembly import assemble
+from workers.cache.capacity import TARGET
 from workers.config import Share, WorkerConfig
 from workers.engine import Engine
 from workers.mailbox import Mailbox
@@ -99,9 +100,9 @@ class Rig:
     def _settings(self, role, common, own):
         return {"model": self.model, "role": role} | common | dict(own)
 
-    def submit(self, prompt, max_tokens=6, split=True, sampling=None, **options):
+    def submit(self, prompt, max_tokens=6, split=True, sampling=None, kind=Request, **options):
         params = SamplingParams(**{"logprobs": 0} | (sampling or {}))
-        run = Run(Request(f"r{next(self._ids)}", prompt, max_tokens, params, **options))
+        run = Run(kind(f"r{next(self._ids)}", prompt, max_tokens, params, **options))
         self.dispatcher.router._disaggregate = "always" if split else "never"
         self.dispatcher.submit(run.request, run)
         return run
@@ -166,7 +167,8 @@ class Rig:
         """Nothing is held or pinned, and a request that needs nearly a whole pool succeeds."""
         self.until(lambda: self.blocks_in_use() == 0)
         capacity = self.d.info.capacity
-        room = min(min(capacity.blocks.values()) * capacity.block_size, 400)
+        blocks = min(n for pool, n in capacity.blocks.items() if pool.model == TARGET)
+        room = min(blocks * capacity.block_size, 400)
         self.same(prompt_of(room - 2, seed="large"), 2)
         self.until(lambda: self.blocks_in_use() == 0)
 
