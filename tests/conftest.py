@@ -15,6 +15,17 @@ def tiny(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
 
 
+@pytest.fixture(scope="session")
+def draft_of(tiny, tmp_path_factory):
+    """Drafts for neo-24. The model has its weights and another window, so the two often agree."""
+    from tests.support.heads import random_heads
+
+    drafts = {"ngram": "ngram", "self": tiny("neo-24"), "model": tiny("neo-40")}
+    for kind in "eagle3", "medusa":
+        drafts[kind] = random_heads(tiny("neo-24"), kind, tmp_path_factory.mktemp(kind))
+    return drafts
+
+
 @pytest.fixture
 def make_rig(tiny):
     from tests.support.rig import Rig
@@ -22,7 +33,7 @@ def make_rig(tiny):
     rigs = []
 
     def make(model="neo-24", **options):
-        rigs.append(Rig(tiny(model), **options))
+        rigs.append(Rig(model if os.path.isabs(model) else tiny(model), **options))
         return rigs[-1]
 
     yield make

@@ -16,6 +16,7 @@ from workers.decoding.slots import SlotBuffer
 from workers.models.base import Model
 from workers.request import SamplingParams
 from workers.scheduling.step import Chunk, Draw, Labelling, Ranking, Result, Step, StepResult
+from workers.scheduling.tree import ROOT, Tree
 from workers.speculation.proposer import Proposer
 
 
@@ -65,6 +66,10 @@ class Runner:
             self.launch(
                 {TARGET: [replace(self._target.store.scratch_chunk(length), reading=draw)]}
             )()
+        # A tree's mask may need a kernel with no window, which no layer has used so far.
+        self.launch(
+            {TARGET: [replace(self._target.store.scratch_chunk(3), tree=Tree((ROOT, ROOT)))]}
+        )()
         self._proposer.warm_up()
 
     def _run_target(

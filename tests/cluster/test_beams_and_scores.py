@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.decoding import compare_drafts, compare_scoring
 from tests.support.api import CHAT, COMPLETIONS, SCORE, LocalServer, cached_tokens, wait_until
 from tests.support.beams import transformers_beams
 from tests.support.models import BOS, CONTEXT, EOS, VOCAB_SIZE, prompt_of
@@ -137,3 +138,11 @@ def test_a_stop_string_at_each_offset_of_an_accepted_run(api):
         assert (choice["text"], choice["finish_reason"]) == (data[:offset].decode(), "stop")
         assert answer["usage"]["completion_tokens"] == offset + 1
     assert api.total("accepted_draft_tokens") - before >= 20
+
+
+def test_the_benchmark_prints_every_measure(api, capsys):
+    url = f"http://127.0.0.1:{api.port}"
+    compare_drafts(url, url.replace("127.0.0.1", "localhost"), runs=1, tokens=8)
+    compare_scoring(url, runs=1, items=2, vocabulary=range(256))
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert len(rows) == 3 + 5

@@ -4,11 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from benchmarks.server import serving
-from tests.support.api import Api, cached_tokens
-from tests.support.downloads import GPT_NEO, SMOLLM2
+from tests.support.api import CHAT, SCORE, Api, cached_tokens
+from tests.support.beams import transformers_beams
+from tests.support.downloads import GPT_NEO, SMOLLM2, SMOLLM2_360M
+from tests.support.reference import TOLERANCE, assert_same, reference_scores
 from workers.models.files import locate
 
 TEXT = "".join(f"On day {day} the ship made {day * 37 % 91} miles. " for day in range(200))
@@ -54,6 +57,46 @@ class TestSmolLM2:
         check_cold_cached_and_concurrent(api)
 
 
+class TestSmolLM2WithADraft:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def api():
+        draft = "--draft-model", SMOLLM2, "--draft-tokens", "4", "--draft-kv-cache-tokens", "192"
+        yield from serve(SMOLLM2_360M, "--disaggregate", "always", *draft)
+
+    @staticmethod
+    def chat(api, question):
+        """The answer's cached tokens, and the drafts made and accepted for it."""
+        counters = "draft_tokens", "accepted_draft_tokens"
+        before = [api.total(name) for name in counters]
+        fields = {"temperature": 0, "max_tokens": 32, "logprobs": True, "return_token_ids": True}
+        _, answer = api.call(CHAT, {"messages": [{"role": "user", "content": question}]} | fields)
+        (choice,) = answer["choices"]
+        logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        assert_same(api.model, choice["prompt_token_ids"], choice["token_ids"], logprobs)
+        counts = [api.total(name) - old for name, old in zip(counters, before, strict=True)]
+        return cached_tokens(answer), *counts
+
+    def test_gives_its_own_tokens_and_accepts_drafts_also_when_only_the_target_hits(self, api):
+        questions = [
+            "My aunt keeps bees on her roof, and says that they dance. Explain why they do that.",
+            "I have rice, two eggs and an onion at home. Tell me how to make dinner from those.",
+        ]
+        cold = [self.chat(api, question) for question in questions]
+        api.complete(api.text[:189], max_tokens=1)  # it takes every block of both draft pools
+        sent = api.total("kv_bytes_sent")
+        warm = [self.chat(api, question) for question in questions]
+        assert [cached for cached, _, _ in warm] == [48, 48]
+        draft_block_bytes = 16 * 30 * 2 * 3 * 64 * 4  # tokens, layers, K and V, heads, dim, float32
+        target_block_bytes = 16 * 32 * 2 * 5 * 64 * 4
+        assert api.total("kv_bytes_sent") - sent >= 6 * draft_block_bytes + 2 * target_block_bytes
+        for answers in cold, warm:
+            _, drafted, accepted = map(sum, zip(*answers, strict=True))
+            print(f"{accepted} of {drafted} drafts accepted")
+            assert accepted > 0.3 * drafted > 10
+        api.wait_until_clean()
+
+
 class TestGptNeo:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -68,3 +111,15 @@ class TestGptNeo:
         api.assert_same(api.complete(api.text[:1200], max_tokens=8))
         full_bytes = 1200 * 12 * 2 * 768 * 4  # tokens, layers, K and V, width, float32
         assert (api.total("kv_bytes_sent") - before) / full_bytes == pytest.approx(0.613, abs=0.001)
+
+    @pytest.mark.parametrize("length", [40, 254, 300])  # the window is 256
+    def test_beams_and_scores_match_transformers(self, api, length):
+        prompt = api.text[11:][:length]
+        answer = api.complete(prompt, use_beam_search=True, n=3, max_tokens=6)
+        beams = [choice["token_ids"] for choice in answer["choices"]]
+        assert beams == transformers_beams(api.model, prompt, 3, 6)
+        items, labels = [api.text[:size] for size in (1, 20, 5)], api.text[:6]
+        _, answer = api.call(SCORE, {"query": prompt, "items": items, "label_token_ids": labels})
+        expected = reference_scores(api.model, prompt, items, labels)
+        logprobs = torch.tensor(answer["scores"]).log()
+        torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)

@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from tests.support.comparisons import compare, compare_restored_and_fetched, mixed_traffic
+from tests.support.comparisons import (
+    compare,
+    compare_drafts_beams_and_scores,
+    compare_restored_and_fetched,
+    mixed_traffic,
+)
 from tests.support.models import prompt_of
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
@@ -26,6 +31,12 @@ def test_matches_transformers_across_the_split(make_rig, model, dtype):
     assert rig.d.status.kv_bytes_received > 0
 
 
+@pytest.mark.parametrize("proposer", ["ngram", "model", "eagle3", "medusa"])
+def test_drafts_beams_and_scores(make_rig, draft_of, proposer):
+    rig = make_rig(device="cuda", dtype="bfloat16", draft_model=draft_of[proposer])
+    compare_drafts_beams_and_scores(rig)
+
+
 def test_restored_and_fetched_kv_matches_transformers(make_rig):
     compare_restored_and_fetched(make_rig(device="cuda", kv_cache_tokens=512, host_cache_gib=0.01))
 
@@ -43,8 +54,13 @@ def test_a_seed_gives_the_same_stream_as_on_cpu(make_rig):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_launching_a_step_never_waits_for_the_device(tiny, dtype):
-    config = WorkerConfig(model=tiny("llama3"), device="cuda", dtype=dtype, max_batch_tokens=32)
+@pytest.mark.parametrize("proposer", [None, "model", "eagle3", "medusa"])
+def test_launching_a_step_never_waits_for_the_device(tiny, draft_of, proposer, dtype):
+    models = {
+        "model": tiny("neo-24" if proposer else "llama3"),
+        "draft_model": draft_of.get(proposer),
+    }
+    config = WorkerConfig(**models, device="cuda", dtype=dtype, max_batch_tokens=32)
     assembly = assemble(config, Share(memory=0.3))
     core = WorkerCore("gpu", assembly.layout, assembly.capacity, Host(b"", None, None))
     sampling = SamplingParams(1.0, 50, 0.9, 0.01, 1.1, logit_bias={1: 1.0}, logprobs=2)

@@ -4,6 +4,7 @@ import torch
 
 from tests.support.models import prompt_of
 from tests.support.reference import assert_as_accurate_as_transformers
+from workers.request import BeamRequest, ScoreRequest
 
 LENGTHS = [1, 2, 15, 16, 17, 33, 50, 50, 130]
 
@@ -51,3 +52,19 @@ def compare_restored_and_fetched(rig):
     assert (restored.cached_tokens, fetched.cached_tokens) == (96, 96)
     assert (rig.d.status.prefilled_tokens, rig.p.status.prefilled_tokens) == (804, 4)
     rig.assert_clean()
+
+
+def compare_drafts_beams_and_scores(rig):
+    """All at once, so that they share steps."""
+    dtype, detailed = getattr(torch, rig.d.info.dtype), {"logprobs": 20}
+    streams = [rig.submit(prompt_of(9, seed) * 4, 30, sampling=detailed) for seed in range(2)]
+    beams = rig.submit(prompt_of(30), 6, kind=BeamRequest, n=2, sampling=detailed)
+    query, items = prompt_of(40), [prompt_of(length) for length in (1, 5, 20, 3, 3, 3)]
+    scoring = rig.submit(query, 1, False, kind=ScoreRequest, items=items, labels=list(range(20)))
+    rig.finish(*streams, beams, scoring)
+    runs = [(run.request.prompt, own) for run in [*streams, beams] for own in run.samples.values()]
+    scores = [(query + item, [own]) for item, own in zip(items, scoring.samples[0], strict=True)]
+    for results in runs, scores:
+        assert_as_accurate_as_transformers(rig.model, results, dtype)
+    assert rig.d.status.draft_tokens > 0
+    rig.until(lambda: rig.blocks_in_use() == 0)

@@ -3,8 +3,9 @@
 from workers.models.files import locate
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 
 if __name__ == "__main__":
-    for model in SMOLLM2, GPT_NEO:
+    for model in SMOLLM2, SMOLLM2_360M, GPT_NEO:
         locate(model, weights=True)

@@ -4,7 +4,7 @@ import torch
 pytest.importorskip("flashinfer", reason="`make test` installs FlashInfer's Python")
 
 from tests.support import flashinfer_dry_run
-from tests.support.comparisons import compare
+from tests.support.comparisons import compare, compare_drafts_beams_and_scores
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the real kernels")
 
@@ -20,3 +20,9 @@ def test_our_calls_give_the_results_of_transformers(make_rig, monkeypatch, model
     warm_up_replays = flashinfer_dry_run.Recorder.replays
     compare(rig)
     assert flashinfer_dry_run.Recorder.replays > warm_up_replays
+
+
+@pytest.mark.parametrize("proposer", ["model", "eagle3", "medusa"])
+def test_so_do_drafts_beams_and_scores(make_rig, draft_of, monkeypatch, proposer):
+    flashinfer_dry_run.install(monkeypatch)
+    compare_drafts_beams_and_scores(make_rig(dtype="bfloat16", draft_model=draft_of[proposer]))

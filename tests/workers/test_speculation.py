@@ -3,10 +3,12 @@
 from collections import Counter
 
 import pytest
-from tests.support.heads import random_heads, reference_drafts
 
+from tests.support.heads import reference_drafts
 from tests.support.models import CONTEXT, neo, prompt_of, save_model
+from tests.support.predictable import predictable_model
 from tests.support.reference import reference_logprobs
+from tests.support.training import trained_heads
 from workers.cache.capacity import DRAFT, TARGET
 from workers.decoding.generation import Generation
 from workers.scheduling.tree import Tree
@@ -20,15 +22,6 @@ SEEDED = [
     {"temperature": 0.5, "top_p": 0.3, "seed": 3, "repetition_penalty": 1.1},
     {"frequency_penalty": 0.05, "presence_penalty": 0.1},
 ]
-
-
-@pytest.fixture(scope="session")
-def draft_of(tiny, tmp_path_factory):
-    """For neo-24. The model has its weights and another window, so the two often agree."""
-    drafts = {"ngram": "ngram", "self": tiny("neo-24"), "model": tiny("neo-40")}
-    for kind in "eagle3", "medusa":
-        drafts[kind] = random_heads(tiny("neo-24"), kind, tmp_path_factory.mktemp(kind))
-    return drafts
 
 
 @pytest.fixture
@@ -212,6 +205,13 @@ def test_drafting_stops_when_it_is_rejected_and_tries_again_later(make_rig, draf
     assert 0 < sum(drafts[60:]) <= 6
 
 
+def test_a_long_run_of_accepted_drafts_is_soon_forgotten():
+    record = acceptance.Acceptance()
+    for offered, accepted in [(4, 4)] * 200 + [(4, 0)] * 25:
+        record.add(offered, accepted)
+    assert record.worthwhile_depth == 0
+
+
 def test_drafts_shrink_to_nothing_as_the_batch_grows(make_rig, draft_of):
     rig = make_rig(prefill=None, draft_model=draft_of["self"], max_batch_tokens=64)
     for streams, expected in (3, 4), (5, 2), (8, 1), (9, 0):
@@ -246,6 +246,19 @@ def test_heads_draft_what_they_would_with_no_cache(
     assert len(seen) > 15
     for tokens, drafts in seen:
         assert drafts == reference_drafts(rig.model, draft_of[kind], tokens, len(drafts))
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+def test_briefly_trained_heads_get_their_drafts_accepted(make_rig, tmp_path, kind):
+    target = predictable_model("neo", tmp_path / "target")
+    rig = make_rig(target, draft_model=trained_heads(target, kind, tmp_path / "heads"))
+    for cached in False, True:
+        counts = Counts(rig.d)
+        runs = [rig.submit(prompt_of(length), 50) for length in (20, 50, 150)]
+        rig.assert_same(*runs)
+        assert all(bool(run.cached_tokens) == cached for run in runs)
+        assert counts.accepted > 0.3 * counts.drafted > 30
+        print(f"{kind}: {counts.accepted} of {counts.drafted} accepted")
 
 
 def test_eagle_lowers_the_targets_hit_by_a_step_at_most(make_rig, draft_of):

@@ -6,7 +6,8 @@ from math import log
 LEAST_CHANCE = 0.3  # of being accepted, for a draft to be worth its place in a step
 # What is assumed before any evidence, and again once that has faded.
 PRIOR_ACCEPTED, PRIOR_TRIED = 1.6, 2.0
-FADE = 0.98  # for each draw, so a sequence that has stopped drafting tries again now and then
+FADE_PER_DRAFT = 0.95
+FADE_PER_DRAW = 0.99  # so a sequence that has stopped drafting tries again now and then
 
 
 @dataclass(slots=True)
@@ -21,5 +22,7 @@ class Acceptance:
 
     def add(self, offered: int, accepted: int) -> None:
         """Drafts behind the first rejected one were never put to the test."""
-        self.accepted = self.accepted * FADE + accepted
-        self.tried = self.tried * FADE + min(offered, accepted + 1)
+        tried = min(offered, accepted + 1)
+        fade = FADE_PER_DRAW * FADE_PER_DRAFT**tried
+        self.accepted = self.accepted * fade + accepted
+        self.tried = self.tried * fade + tried

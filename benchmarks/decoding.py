@@ -1,0 +1,129 @@
+"""Measures drafts against plain decoding, and one scoring call against a request for each item."""
+
+import argparse
+import json
+import random
+import secrets
+import statistics
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from benchmarks.server import serving
+from benchmarks.serving import MODEL
+from benchmarks.workloads import ORDINARY_TOKENS
+
+CODE = '''\
+def merge_spans(spans):
+    """Join the spans that touch or overlap."""
+    merged = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([start, end])
+    return [tuple(span) for span in merged]
+
+
+def total_length(spans):
+    """Count each covered point once."""
+    return sum(end - start for start, end in merge_spans(spans))
+'''
+# The second is sampled, since a small model's greedy text soon repeats itself.
+TASKS = {
+    "Repeats its input": {
+        "prompt": f"# Original\n{CODE}\n\n# Exact copy\ndef merge",
+        "temperature": 0,
+    },
+    "Does not": {"prompt": "The old lighthouse keeper opened the door and", "temperature": 0.9},
+}
+ITEMS, ITEM_TOKENS, QUERY_TOKENS, CONCURRENCY = 100, 5, 300, 16
+
+
+def call(url: str, body: dict[str, Any] | None = None) -> Any:
+    data = json.dumps(body).encode() if body else None
+    with urllib.request.urlopen(url, data) as response:
+        return json.load(response)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start_s = time.perf_counter()
+    work()
+    return time.perf_counter() - start_s
+
+
+def draft_counts(url: str) -> list[int]:
+    workers = call(f"{url}/status")["workers"]
+    return [sum(w[name] for w in workers) for name in ("draft_tokens", "accepted_draft_tokens")]
+
+
+def compare_drafts(plain: str, drafting: str, runs: int, tokens: int) -> None:
+    print("| Task | Plain, tokens/s | With drafts | Ratio | Drafts | Accepted |\n|" + "---|" * 6)
+    for name, task in TASKS.items():
+        before, times_s = draft_counts(drafting), {plain: list[float](), drafting: []}
+        for seed in range(runs):
+            body = task | {"max_tokens": tokens, "ignore_eos": True, "seed": seed}
+            for url in (plain, drafting)[:: 1 if seed % 2 else -1]:
+                complete = partial(call, f"{url}/v1/completions")
+                complete(body | {"max_tokens": 1})  # so that the prompt is cached
+                times_s[url].append(seconds(partial(complete, body)))
+        drafts, accepted = (b - a for a, b in zip(before, draft_counts(drafting), strict=True))
+        rates = " | ".join(f"{tokens / statistics.median(own):.1f}" for own in times_s.values())
+        ratio = statistics.median(a / b for a, b in zip(*times_s.values(), strict=True))
+        print(f"| {name} | {rates} | {ratio:.2f} | {drafts} | {accepted / max(1, drafts):.0%} |")
+
+
+def compare_scoring(url: str, runs: int, items: int, vocabulary: range = ORDINARY_TOKENS) -> None:
+    def scored(query: list[int], endings: list[list[int]]) -> None:
+        body = {"query": query, "items": endings, "label_token_ids": list(vocabulary[:2])}
+        call(f"{url}/v1/score", body)
+
+    def requested(query: list[int], endings: list[list[int]], cached: bool) -> None:
+        def one(ending: list[int]) -> None:
+            salt = "" if cached else secrets.token_hex(8)
+            body = {"prompt": query + ending, "max_tokens": 1, "logprobs": 2, "cache_salt": salt}
+            call(f"{url}/v1/completions", body)
+
+        with ThreadPoolExecutor(CONCURRENCY) as pool:
+            list(pool.map(one, endings))
+
+    ways: dict[str, Callable[[list[int], list[list[int]]], None]] = {
+        "One call, query not cached": scored,  # it leaves the query cached for the next two
+        "One call, query cached": scored,
+        "A request for each, query cached": partial(requested, cached=True),
+        "A request for each, query not cached": partial(requested, cached=False),
+    }
+    times_s: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(runs):
+        query = random.choices(vocabulary, k=QUERY_TOKENS)
+        for name, way in ways.items():
+            endings = [random.choices(vocabulary, k=ITEM_TOKENS) for _ in range(items)]
+            times_s[name].append(seconds(partial(way, query, endings)))
+    print(f"\n| Scoring {items} items | Seconds |\n|---|---|")
+    for name, own in times_s.items():
+        print(f"| {name} | {statistics.median(own):.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--draft-model", default="ngram")
+    parser.add_argument("--draft-runs", type=int, default=9, help="the tables have medians")
+    parser.add_argument("--scoring-runs", type=int, default=3)
+    args = parser.parse_args()
+
+    server = partial(serving, args.model, "--prefill", "0", stdout=sys.stderr)
+    with server() as plain:
+        if args.draft_runs:
+            with server("--draft-model", args.draft_model) as drafting:
+                compare_drafts(plain.url, drafting.url, args.draft_runs, tokens=120)
+        if args.scoring_runs:
+            compare_scoring(plain.url, args.scoring_runs, ITEMS)
+
+
+if __name__ == "__main__":
+    main()
