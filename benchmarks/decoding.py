@@ -112,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--draft-model", default="ngram")
-    parser.add_argument("--draft-runs", type=int, default=9, help="the tables have medians")
+    parser.add_argument("--draft-runs", type=int, default=15, help="the tables have medians")
     parser.add_argument("--scoring-runs", type=int, default=3)
     args = parser.parse_args()
 
