@@ -1,22 +1,45 @@
 """Every setting. Each is a flag, a key of a config file and an argument of `build`."""
 
 import difflib
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
 
 from workers.config import WorkerConfig
 from workers.errors import StartupError
+from workers.protocol import Role
+
+API_KEY_VARIABLE = "BATON_API_KEY"
 
 Disaggregate = Literal["auto", "always", "never"]
+_Delay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# Ray counts resources to four places, and cannot give a worker part of a second GPU.
+_Cores = Annotated[float, Field(ge=0.0001, allow_inf_nan=False)]
+_Gpus = Annotated[float, Field(ge=0.0001, le=1)]
+_Resource = Annotated[str, Field(min_length=1)]
+
+
+class RoleSettings(NamedTuple):
+    workers: int
+    most_workers: int
+    cpus: float | None
+    gpus: float | None
+    resource: str | None
+
+    @property
+    def autoscales(self) -> bool:
+        return self.most_workers > self.workers
 
 
 class Config(WorkerConfig):
     prefill: NonNegativeInt = Field(1, description="prefill workers; 0 is colocated serving")
     decode: PositiveInt = Field(1, description="decode workers")
+    ingress: PositiveInt = Field(1, description="processes that serve the API")
     disaggregate: Disaggregate = Field("auto", description="when a prefill worker takes the prompt")
     adaptive_roles: bool = Field(
         False, description="move workers between roles to meet two targets"
@@ -29,6 +52,9 @@ class Config(WorkerConfig):
     )
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="port to listen on")
+    api_key: SecretStr | None = Field(
+        None, description=f"what clients must send as a bearer token; by default ${API_KEY_VARIABLE}"
+    )
     address: str | None = Field(None, description="join this Ray cluster, and embed none")
     served_model_name: str | None = Field(None, description="name in the API; by default MODEL")
     max_queued_requests: PositiveInt = Field(
@@ -40,6 +66,36 @@ class Config(WorkerConfig):
         allow_inf_nan=False,
         description="how long a stream waits for a worker, or for its client to read",
     )
+    max_prefill: PositiveInt | None = Field(None, description="autoscale prefill workers up to this")
+    max_decode: PositiveInt | None = Field(None, description="autoscale decode workers up to this")
+    target_queued_tokens: PositiveInt = Field(
+        8192, description="for autoscaling: prompt tokens that wait at each prefill worker"
+    )
+    target_kv_usage: float = Field(
+        0.7, gt=0, lt=1, description="for autoscaling: the share of a decode worker's KV in use"
+    )
+    scale_up_delay_s: _Delay = Field(15, description="how long load lasts before workers are added")
+    scale_down_delay_s: _Delay = Field(300, description="how long workers are spare before they go")
+    prefill_cpus: _Cores | None = Field(None, description="cores for each prefill worker")
+    decode_cpus: _Cores | None = Field(None, description="cores for each decode worker")
+    prefill_gpus: _Gpus | None = Field(None, description="share of a GPU for each prefill worker")
+    decode_gpus: _Gpus | None = Field(None, description="share of a GPU for each decode worker")
+    prefill_resource: _Resource | None = Field(
+        None, description="a custom Ray resource, of which each prefill worker takes 1"
+    )
+    decode_resource: _Resource | None = Field(None, description="the same for each decode worker")
+    ingress_resource: _Resource | None = Field(None, description="the same for each ingress")
+
+    @property
+    def roles(self) -> dict[Role, RoleSettings]:
+        """Those that have workers."""
+        prefill = self.prefill_cpus, self.prefill_gpus, self.prefill_resource
+        decode = self.decode_cpus, self.decode_gpus, self.decode_resource
+        roles: dict[Role, RoleSettings] = {
+            "prefill": RoleSettings(self.prefill, self.max_prefill or self.prefill, *prefill),
+            "decode": RoleSettings(self.decode, self.max_decode or self.decode, *decode),
+        }
+        return {role: settings for role, settings in roles.items() if settings.workers}
 
     @property
     def worker(self) -> WorkerConfig:
@@ -63,13 +119,43 @@ def parse_config(*layers: Mapping[Any, Any]) -> Config:
             raise StartupError(f"{key} cannot be {str(value).lower()}")
     if settings.get("model") is None:
         raise StartupError("no model: name one, as in `baton serve MODEL`, or set `model`")
+    settings["api_key"] = read_api_key(settings.get("api_key"))
     try:
         config = Config(**{key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         raise StartupError(f"{first['loc'][0]} is {first['input']!r}: {first['msg']}") from error
+    _check_roles(config)
     _check_adaptive_roles(config)
     return config
+
+
+def read_api_key(given: object = None) -> SecretStr | None:
+    """The given key, or else the environment's. No message repeats it."""
+    name = API_KEY_VARIABLE if given is None else "api_key"
+    key = os.environ.get(API_KEY_VARIABLE) if given is None else given
+    if key is None:
+        return None
+    if not isinstance(key, str):
+        raise StartupError("api_key must be text: put it in quotes")
+    # A Secret made from a file often ends in a newline. An empty one must not open the API.
+    if not re.fullmatch("[!-~]+", key.strip()):
+        raise StartupError(f"{name} must be visible ASCII characters, at least one, with no space")
+    return SecretStr(key.strip())
+
+
+def _check_roles(config: Config) -> None:
+    if config.max_prefill and not config.prefill:
+        raise StartupError("max_prefill needs a prefill of 1 or more, whose queue shows the load")
+    for role, settings in config.roles.items():
+        if settings.most_workers < settings.workers:
+            raise StartupError(f"max_{role} is below {role}, which is {settings.workers}")
+        if settings.gpus and config.device == "cpu":
+            raise StartupError(f"{role}_gpus does nothing when device is cpu")
+        if settings.autoscales and config.adaptive_roles:
+            raise StartupError(
+                f"adaptive_roles cannot be used with max_{role}: each would undo the other's changes"
+            )
 
 
 def _check_adaptive_roles(config: Config) -> None:
