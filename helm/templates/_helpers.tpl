@@ -1,0 +1,56 @@
+{{- define "baton.name" -}}
+{{- .Values.fullnameOverride | default .Release.Name -}}
+{{- end }}
+
+{{/*
+What pods are labelled with. A version here would replace the cluster at each new chart, and
+KubeRay's head Service needs its own app.kubernetes.io/name.
+*/}}
+{{- define "baton.selector" -}}
+app.kubernetes.io/part-of: baton
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "baton.labels" -}}
+{{ include "baton.selector" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{- define "baton.device" -}}
+{{- if .Values.decode.gpus }}cuda{{ else }}cpu{{ end -}}
+{{- end }}
+
+{{- define "baton.image" -}}
+{{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion (include "baton.device" .)) -}}
+image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* What the spec of every pod has, the test's included. */}}
+{{- define "baton.podBasics" -}}
+securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
+# Those of a Service named ray or baton would pass for settings.
+enableServiceLinks: false
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "baton.fromSecret" -}}
+valueFrom:
+  secretKeyRef: {name: {{ quote .name }}, key: {{ quote .key }}}
+{{- end }}
+
+{{/*
+How long Ray keeps a pod's processes after SIGTERM. Serve stops a replica drain_timeout_s + 5
+before that ends, and the 10 s before then let the Service stop sending to it.
+*/}}
+{{- define "baton.nodeDrainSeconds" -}}
+{{- $drain := 30 }}
+{{- if hasKey .Values.baton "drain_timeout_s" }}{{ $drain = .Values.baton.drain_timeout_s }}{{ end }}
+{{- add (ceil $drain) 5 10 -}}
+{{- end }}
