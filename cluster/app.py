@@ -10,6 +10,8 @@ from ray import serve
 from cluster.config import Config, parse_config
 from cluster.serve.deployments import Ingress, PortUse, Supervisor
 from cluster.serve.resources import Resources, allot
+from cluster.serve.scaling import replica_options
+from workers.protocol import Role
 
 # Serve's own default is 5, and each open stream is a request.
 MAX_OPEN_REQUESTS = 100_000
@@ -29,34 +31,36 @@ def application(config: Config, launched_on: str | None = None) -> serve.Applica
         "graceful_shutdown_timeout_s": config.drain_timeout_s + EXIT_MARGIN_S,
     }
     port_use: PortUse = "shared" if "port" in config.model_fields_set else None
-    placement = {}
+    placement: dict[str, Any] = {"num_cpus": 0}
+    if config.ingress_resource:
+        placement["resources"] = {config.ingress_resource: 1}
     if launched_on:
         # During an update, this would stop all replacement after a single death.
         common["max_constructor_retry_count"] = 1
-        port_use, placement = "own", {"label_selector": {"ray.io/node-id": launched_on}}
-    allotment = allot(config, _nodes())
-    worker = config.worker.model_copy(update={"device": allotment.device})
-    bundle = {"GPU": allotment.gpus} if allotment.gpus else {"CPU": allotment.cpus}
-    workers = [
-        serve.deployment(
-            Supervisor,
-            name=role,
-            num_replicas=replicas,
-            ray_actor_options={"num_cpus": 0},
-            placement_group_bundles=[bundle],
-            graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
-            **common,
-        ).bind(worker, allotment, role, config.adaptive_roles)
-        for role, replicas in {"prefill": config.prefill, "decode": config.decode}.items()
-        if replicas
-    ]
+        port_use = "own" if config.ingress == 1 else "shared"
+        placement["label_selector"] = {"ray.io/node-id": launched_on}
+    workers = [_workers(config, role, common) for role in config.roles]
     return serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options={"num_cpus": 0, **placement},
+        num_replicas=config.ingress,
+        ray_actor_options=placement,
         max_ongoing_requests=MAX_OPEN_REQUESTS,
         **common,
     ).bind(config, port_use, *workers)
+
+
+def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Application:
+    allotment = allot(config, role, _nodes)
+    return serve.deployment(
+        Supervisor,
+        name=role,
+        ray_actor_options={"num_cpus": 0},
+        placement_group_bundles=[allotment.bundle],
+        graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
+        **replica_options(config, role),
+        **options,
+    ).bind(config, role, allotment)
 
 
 def _nodes() -> list[Resources]:

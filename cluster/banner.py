@@ -14,12 +14,13 @@ def banner(config: Config, workers: list[WorkerInfo], tokenizer: Tokenizer) -> s
     url = f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
     route, body = _example(tokenizer)
     request = json.dumps({"model": config.model_name, **body, "max_tokens": 32})
+    key = " -H 'Authorization: Bearer YOUR_KEY'" if config.api_key else ""
     return "\n".join(
         [
             *map(_describe, workers),
             f"\nBaton is ready at {url}. Try:\n",
             f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json'"
-            f" -d {shlex.quote(request)}\n",
+            f"{key} -d {shlex.quote(request)}\n",
         ]
     )
 

@@ -53,7 +53,7 @@ class Config(WorkerConfig):
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="port to listen on")
     api_key: SecretStr | None = Field(
-        None, description=f"what clients must send as a bearer token; by default ${API_KEY_VARIABLE}"
+        None, description=f"the bearer token that clients send; by default ${API_KEY_VARIABLE}"
     )
     address: str | None = Field(None, description="join this Ray cluster, and embed none")
     served_model_name: str | None = Field(None, description="name in the API; by default MODEL")
@@ -66,7 +66,9 @@ class Config(WorkerConfig):
         allow_inf_nan=False,
         description="how long a stream waits for a worker, or for its client to read",
     )
-    max_prefill: PositiveInt | None = Field(None, description="autoscale prefill workers up to this")
+    max_prefill: PositiveInt | None = Field(
+        None, description="autoscale prefill workers up to this"
+    )
     max_decode: PositiveInt | None = Field(None, description="autoscale decode workers up to this")
     target_queued_tokens: PositiveInt = Field(
         8192, description="for autoscaling: prompt tokens that wait at each prefill worker"
@@ -147,6 +149,9 @@ def read_api_key(given: object = None) -> SecretStr | None:
 def _check_roles(config: Config) -> None:
     if config.max_prefill and not config.prefill:
         raise StartupError("max_prefill needs a prefill of 1 or more, whose queue shows the load")
+    for kind in "cpus", "gpus":
+        if len({getattr(settings, kind) is None for settings in config.roles.values()}) > 1:
+            raise StartupError(f"give both prefill_{kind} and decode_{kind}, or neither")
     for role, settings in config.roles.items():
         if settings.most_workers < settings.workers:
             raise StartupError(f"max_{role} is below {role}, which is {settings.workers}")
@@ -154,7 +159,7 @@ def _check_roles(config: Config) -> None:
             raise StartupError(f"{role}_gpus does nothing when device is cpu")
         if settings.autoscales and config.adaptive_roles:
             raise StartupError(
-                f"adaptive_roles cannot be used with max_{role}: each would undo the other's changes"
+                f"adaptive_roles cannot be used with max_{role}: each would undo the other"
             )
 
 

@@ -77,6 +77,10 @@ class Dispatcher:
         self._attempts: dict[str, _Stream] = {}
         self._idle: dict[str, _Stream] = {}
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._streams)
+
     def add_worker(self, info: WorkerInfo) -> None:
         self.router.add(info)
         self.outbox.send(info.address, Subscribe())

@@ -62,6 +62,12 @@ class Gateway:
     def queue_is_empty(self) -> bool:
         return not self._dispatcher.unstarted
 
+    @property
+    def requests(self) -> tuple[int, int]:
+        """Those that wait for their first token, and the rest."""
+        waiting = len(self._dispatcher.unstarted)
+        return waiting, self._dispatcher.open_requests - waiting
+
     async def statuses(self) -> list[tuple[WorkerView, WorkerStatus]]:
         """Asks each worker now. One that does not answer is left out."""
         views = [view for view in self._views.values() if view.connected]

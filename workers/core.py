@@ -147,8 +147,11 @@ class WorkerCore:
         return self._outbox.take()
 
     def status(self) -> WorkerStatus:
+        """Its load is that of the last outbox."""
         return WorkerStatus(
             pools=[pool.status() for pool in self.scheduler.pools.values()],
+            queued_tokens=self._reporter.load.queued_tokens,
+            sequences=self._reporter.load.sequences,
             prefilled_tokens=self.scheduler.prefilled_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self.scheduler.preemptions,

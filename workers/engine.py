@@ -136,8 +136,8 @@ class Engine:
     def _flush(self) -> None:
         for copy in self.core.host_tier.take_copies():
             self._host_memory.start(copy)
-        self.status = self.core.status()  # first, so that it is never older than a response
         outbox = self.core.take_outbox()
+        self.status = self.core.status()  # before sending, so it is never older than a response
         if outbox.fatal:
             raise EngineFailed(outbox.fatal)
         if outbox.replace_agent:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Loan, Message, ToReceiver, ToSender
-from workers.cache.capacity import Capacity
+from workers.cache.capacity import TARGET, Capacity
 from workers.cache.pool import PoolStatus
 from workers.pace import Pace
 from workers.request import BeamRequest, Output, Request, ScoreRequest
@@ -123,6 +123,8 @@ class WorkerInfo(Struct, frozen=True):
 
 class WorkerStatus(Struct, frozen=True):
     pools: list[PoolStatus]
+    queued_tokens: int
+    sequences: int
     prefilled_tokens: int
     generated_tokens: int
     preemptions: int
@@ -132,3 +134,8 @@ class WorkerStatus(Struct, frozen=True):
     pace: Pace
     draft_tokens: int
     accepted_draft_tokens: int
+
+    @property
+    def kv_usage(self) -> float:
+        """Of the fullest of the target's pools, since any one can keep a request out."""
+        return max((p.held + p.pinned) / p.blocks for p in self.pools if p.model == TARGET)

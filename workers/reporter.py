@@ -16,7 +16,7 @@ class Reporter:
         self._tiers = device, host
         self._outbox = outbox
         self._outputs: dict[Address, list[Output]] = {}
-        self._load = Load()
+        self.load = Load()
         self._pace = Pace()
 
     @property
@@ -32,7 +32,7 @@ class Reporter:
             for tier in self._tiers
         )
         snapshot = CacheEvents(device, host, is_snapshot=True)
-        self._outbox.send(ingress, Report([], self._load, snapshot, self._pace))
+        self._outbox.send(ingress, Report([], self.load, snapshot, self._pace))
 
     def unsubscribe(self, ingress: Address) -> None:
         self._outputs.pop(ingress, None)
@@ -48,7 +48,7 @@ class Reporter:
         events = CacheEvents(device, host) if device or host else None
         new_pace = pace if pace != self._pace else None
         for ingress, outputs in self._outputs.items():
-            if outputs or events or new_pace or load != self._load:
+            if outputs or events or new_pace or load != self.load:
                 self._outbox.send(ingress, Report(outputs, load, events, new_pace))
                 self._outputs[ingress] = []
-        self._load, self._pace = load, pace
+        self.load, self._pace = load, pace

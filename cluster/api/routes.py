@@ -4,15 +4,20 @@ import time
 from collections.abc import Mapping
 
 import msgspec
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import SecretStr
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
+from cluster.api.auth import RequireKey
 from cluster.api.errors import ApiError
 from cluster.api.formats import ChatFormat, CompletionFormat, Format
 from cluster.api.intake import Intake, Schema
+from cluster.api.metrics import Metrics
 from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.scoring import ScoreResponse
@@ -24,17 +29,27 @@ from workers.protocol import WorkerStatus
 RETRY_AFTER_S = 1
 
 
-def create_app(model: str, tokenizer: Tokenizer, gateway: Gateway) -> Starlette:
+def create_app(
+    model: str, tokenizer: Tokenizer, gateway: Gateway, key: SecretStr | None = None
+) -> Starlette:
     api = _Api(model, tokenizer, gateway)
+    guarded = [
+        Route("/v1/completions", api.completions, methods=["POST"]),
+        Route("/v1/chat/completions", api.chat, methods=["POST"]),
+        Route("/v1/score", api.score, methods=["POST"]),
+        Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.model),
+        Route("/status", api.status),
+    ]
     return Starlette(
         routes=[
-            Route("/v1/completions", api.completions, methods=["POST"]),
-            Route("/v1/chat/completions", api.chat, methods=["POST"]),
-            Route("/v1/score", api.score, methods=["POST"]),
-            Route("/v1/models", api.models),
-            Route("/v1/models/{name:path}", api.model),
             Route("/health", api.health),
-            Route("/status", api.status),
+            Route("/metrics", api.metrics),
+            *(
+                [Mount("", routes=guarded, middleware=[Middleware(RequireKey, key)])]
+                if key
+                else guarded
+            ),
         ],
         exception_handlers=dict.fromkeys([ApiError, HTTPException, ClientDisconnect], _on_error),
     )
@@ -69,6 +84,10 @@ class _Api:
         if not self._gateway.healthy:
             raise ApiError(None, "waiting for workers", status=503)
         return JSONResponse({"status": "ok"})
+
+    async def metrics(self, _: Request) -> Response:
+        metrics = Metrics(self._model, *self._gateway.requests, await self._gateway.statuses())
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, _: Request) -> Response:
         workers = [_describe(*worker) for worker in await self._gateway.statuses()]
@@ -117,4 +136,6 @@ async def _on_error(_: Request, error: Exception) -> Response:
         error = ApiError(None, "the client has gone", status=499)
     if error.status in (429, 503):
         headers = {"Retry-After": str(RETRY_AFTER_S)}
+    elif error.status == 401:
+        headers = {"WWW-Authenticate": "Bearer"}
     return Response(error.to_json(), error.status, headers, media_type="application/json")

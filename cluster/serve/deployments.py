@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections import deque
+from functools import partial
+from statistics import fmean
 from typing import Any, Literal
 
+import psutil
 import ray
 from ray import serve
 from ray.exceptions import RayError
@@ -14,12 +18,12 @@ from starlette.types import ASGIApp
 from cluster.api.routes import create_app
 from cluster.api.server import HttpServer, listen
 from cluster.api.tokenizer import Tokenizer
-from cluster.config import Config
+from cluster.config import Config, read_api_key
 from cluster.gateway import Gateway
 from cluster.serve.membership import Membership, new_engine_name
 from cluster.serve.resources import Allotment
+from cluster.serve.scaling import DEMAND, demand
 from workers.actor import EngineActor
-from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.links import SILENCE_S
 from workers.models.files import locate
@@ -27,36 +31,46 @@ from workers.protocol import Role, WorkerInfo
 
 DRAIN_POLL_S = 0.1
 FROZEN_AFTER_S = SILENCE_S + 1
+DEMANDS_REMEMBERED = 6  # Serve asks for one in about six health checks, and queues come in bursts
 
-# Only an update of a running application needs a shared port; two servers on one would be a trap.
+# A port is shared only by one application's ingresses; two servers on one would be a trap.
 PortUse = Literal["own", "shared"] | None
 
 
 class Supervisor:
     """Owns one engine actor, which starts in this replica's placement group and dies with it."""
 
-    async def __init__(  # type: ignore[misc]
-        self, config: WorkerConfig, allotment: Allotment, role: Role, adaptive_roles: bool
-    ) -> None:
+    async def __init__(self, config: Config, role: Role, allotment: Allotment) -> None:  # type: ignore[misc]
         # Only here is it known: `serve run` and RayService can add autoscaling after `build`.
-        if adaptive_roles and serve.get_replica_context()._deployment_config.autoscaling_config:
+        autoscales = serve.get_replica_context()._deployment_config.autoscaling_config
+        if config.adaptive_roles and autoscales:
             raise StartupError(
                 f"adaptive_roles cannot be used with autoscaling, which the {role} deployment has:"
                 " each would undo the other's changes"
             )
+        self._demand = partial(demand, config, role)
+        self._demands = deque[float]([0], maxlen=DEMANDS_REMEMBERED)
+        here = ray.get_runtime_context().get_node_id()
+        (node,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+        share = allotment.share(node, psutil.virtual_memory().total)
+        worker = config.worker.model_copy(update={"device": allotment.device})
         options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
         actor: Any = ray.remote(EngineActor).options(name=new_engine_name(config.model), **options)
-        self._engine = actor.remote(config, allotment.share, role)
+        self._engine = actor.remote(worker, share, role)
         self._pid: int = (await self._engine.info.remote()).pid
 
     async def check_health(self) -> None:
         try:
-            await asyncio.wait_for(self._engine.info.remote(), FROZEN_AFTER_S)
+            status = await asyncio.wait_for(self._engine.status.remote(), FROZEN_AFTER_S)
         except TimeoutError:
             # It is on this node. Until it is dead, its peers must assume that it could still write.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
             raise
+        self._demands.append(self._demand(status))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {DEMAND: fmean(self._demands)}
 
     async def __del__(self) -> None:
         with contextlib.suppress(RayError, TimeoutError):
@@ -75,7 +89,8 @@ class Ingress:
         tokenizer = Tokenizer(locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address())
         self._membership = Membership(config.model, self._gateway)
-        self._api = create_app(config.model_name, tokenizer, self._gateway)
+        key = config.api_key or read_api_key()  # this node may have a key that the builder had not
+        self._api = create_app(config.model_name, tokenizer, self._gateway, key)
         if port_use:
             self._server = HttpServer(
                 self._api, listen(config.host, config.port, shared=port_use == "shared")

@@ -17,6 +17,7 @@ from cluster.app import application
 from cluster.banner import banner
 from cluster.config import Config
 from cluster.serve.embedded import embedded_ray
+from cluster.serve.resources import require_room
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
 from workers.models.drafts import DraftSource
@@ -96,7 +97,9 @@ def _deploy(config: Config, name: str) -> list[WorkerInfo]:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     if _serve_is_unused():
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
-    if config.address:
+    if not config.address:
+        require_room(config, {"GPU": 0} | ray.cluster_resources())
+    else:
         free = ray.available_resources()
         print(
             f"Free there: {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs", flush=True

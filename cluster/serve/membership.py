@@ -49,11 +49,13 @@ class Membership:
         """Keeps the worker in the gateway from when it is ready until this is cancelled."""
         try:
             engine = await asyncio.to_thread(ray.get_actor, name)
-            info = await engine.info.remote()
+            info, status = await engine.info.remote(), await engine.status.remote()
         except (RayError, ValueError):
             self._followed.pop(name, None)  # it is out of reach, or failing; look again
             return
         self._gateway.add_worker(info, engine.status.remote)
+        if status.generated_tokens:  # so we joined a running service, which may lack a worker
+            self._gateway.started.set()
         try:
             await asyncio.Event().wait()
         finally:

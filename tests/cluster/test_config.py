@@ -4,7 +4,7 @@ import pytest
 
 from cluster.cli import read_arguments
 from cluster.config import parse_config
-from cluster.serve.resources import allot
+from cluster.serve.resources import Allotment, allot, require_room
 from workers.errors import StartupError
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
@@ -74,6 +74,14 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
         (CLEAN + DRAFT, ["--draft-tokens", "0"], "draft_tokens is '0'.* 1$"),
         (CLEAN + DRAFT, ["--draft-tokens", "17"], "draft_tokens is '17'.* 16$"),
         (CLEAN + DRAFT, ["--draft-kv-cache-tokens", "0"], "draft_kv_cache_tokens is '0'"),
+        (CLEAN + "api_key: 0123", [], "^api_key must be text: put it in quotes$"),
+        (CLEAN, ["--api-key", "two words"], "^api_key must be visible ASCII[^w]*with no space$"),
+        (CLEAN, ["--decode", "3", "--max-decode", "2"], "max_decode is below decode, which is 3"),
+        (CLEAN, ["--prefill", "0", "--max-prefill", "2"], "max_prefill needs a prefill of 1"),
+        (CLEAN, ["--decode-cpus", "2"], "both prefill_cpus and decode_cpus"),
+        (CLEAN, ["--decode-gpus", "2"], "decode_gpus is '2'"),
+        (CLEAN + "device: cpu\nprefill: 0", ["--decode-gpus", "1"], "decode_gpus does nothing"),
+        (CLEAN + ADAPTIVE, ["--max-decode", "2"], "cannot be used with max_decode"),
         (CLEAN, ["--nonsense"], "--nonsense"),
         (CLEAN, ["--config", "missing.yaml"], r"missing\.yaml"),
     ],
@@ -96,5 +104,55 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, content, flags, message
     ],
 )
 def test_workers_share_only_when_they_outnumber_what_there_is(workers, nodes, cpus, gpus, threads):
-    allotment = allot(parse_config({"model": "m", "prefill": workers - 1}), nodes)
-    assert (allotment.cpus, allotment.gpus, allotment.share.threads) == (cpus, gpus, threads)
+    config = parse_config({"model": "m", "prefill": workers - 1})
+    allotment = allot(config, "decode", lambda: nodes)
+    share = allotment.share(nodes[0] | {"memory": 1}, 1)
+    assert (allotment.cpus, allotment.gpus, share.threads) == (cpus, gpus, threads)
+
+
+def test_cores_are_divided_between_the_most_workers_that_there_can_be():
+    config = parse_config({"model": "m", "max_decode": 3})
+    assert allot(config, "prefill", lambda: [{"CPU": 8}]).bundle == {"CPU": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "bundle"),
+    [
+        ({"device": "cpu", "decode_cpus": 3}, {"CPU": 3}),
+        ({"decode_gpus": 0.5, "decode_resource": "fast"}, {"GPU": 0.5, "fast": 1}),
+        ({"decode_gpus": 1, "decode_cpus": 4}, {"GPU": 1, "CPU": 4}),
+    ],
+)
+def test_a_role_that_states_its_needs_does_not_look_at_the_nodes(settings, bundle):
+    config = parse_config({"model": "m", "prefill": 0} | settings)
+    assert allot(config, "decode", pytest.fail).bundle == bundle
+
+
+def test_a_cpu_worker_in_a_container_takes_its_part_of_the_containers_memory():
+    assert Allotment(2, 0, None).share({"CPU": 4, "memory": 8}, host_bytes=64).memory == 1 / 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prefill_cpus": 2, "decode_cpus": 3}, "ask for 5 CPUs, and this machine has 4$"),
+        ({"prefill_gpus": 1, "decode_gpus": 1}, "ask for 2 GPUs, and this machine has 0$"),
+        ({"ingress_resource": "edge"}, "^ingress_resource needs the address"),
+    ],
+)
+def test_what_one_machine_could_never_place_is_refused(settings, message):
+    machine = {"CPU": 4, "GPU": 0}
+    require_room(parse_config({"model": "m", "prefill": 5, "decode": 7}), machine)
+    with pytest.raises(StartupError, match=message):
+        require_room(parse_config({"model": "m"} | settings), machine)
+
+
+def test_the_key_comes_from_the_environment_unless_it_is_given(monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", "from-a-secret\n")
+    assert parse_config({"model": "m"}).api_key.get_secret_value() == "from-a-secret"
+    config = read_arguments(["serve", "m", "--api-key", "hunter2"])
+    assert config.api_key.get_secret_value() == "hunter2"
+    assert "hunter2" not in f"{config} {config!r} {config.worker!r}"
+    monkeypatch.setenv("BATON_API_KEY", "")
+    with pytest.raises(StartupError, match=r"^BATON_API_KEY must be"):
+        parse_config({"model": "m"})

@@ -6,8 +6,11 @@ import http.client
 import json
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import Future
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.api.routes import create_app
 from cluster.api.server import HttpServer, listen
@@ -35,14 +38,17 @@ def read_events(data):
 
 
 class Api:
-    def __init__(self, port, model):
-        self.port = port
+    def __init__(self, port, model, host="127.0.0.1", key=None):
+        self.host, self.port = host, port
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.model = model
 
     def open(self, path, body=None, headers=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=300)
         data = body if isinstance(body, bytes | None) else json.dumps(body)
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(
+            "GET" if body is None else "POST", path, data, self.headers | (headers or {})
+        )
         return connection
 
     def call(self, path, body=None, headers=None):
@@ -71,6 +77,16 @@ class Api:
                 self.model, choice["prompt_token_ids"], choice["token_ids"], logprobs, greedy
             )
         return answer
+
+    def metrics(self):
+        """The values of each series, by its labels other than the model's."""
+        with contextlib.closing(self.open("/metrics")) as connection:
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        series = defaultdict(dict)
+        for sample in (sample for family in families for sample in family.samples):
+            labels = tuple(v for name, v in sorted(sample.labels.items()) if name != "model_name")
+            series[sample.name][labels] = sample.value
+        return series
 
     def workers(self, role=None):
         return [w for w in self.call("/status")[1]["workers"] if role in (None, w["role"])]
@@ -126,7 +142,8 @@ class LocalServer(Api):
         gateway = Gateway(self._config, "127.0.0.1")
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
-        server = HttpServer(create_app("tiny", Tokenizer(Path(self.model)), gateway), listener)
+        app = create_app("tiny", Tokenizer(Path(self.model)), gateway, self._config.api_key)
+        server = HttpServer(app, listener)
         started.set_result((asyncio.get_running_loop(), gateway))
         await asyncio.to_thread(self._stopping.wait)
         await server.stop()
