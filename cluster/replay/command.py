@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
+from cluster.measuring.flags import parse_flags
+from cluster.measuring.trace import Row, read_trace
 from cluster.replay.report import describe_cluster, format_figures, format_ratios, merit, summarize
 from cluster.replay.run import Result, replay
 from cluster.replay.scenario import Scenario
 from cluster.replay.timing import Timing
-from cluster.replay.trace import Row, read_trace
 from workers.errors import StartupError
 
 
@@ -28,9 +27,10 @@ def simulate(
         other = "--workers" if scenario.workers else "--adaptive-roles"
         raise StartupError(f"--search compares fixed ratios of --prefill and --decode, not {other}")
     if plot:
+        from cluster.measuring.chart import check_path
         from cluster.replay import plot as plotting
 
-        plotting.check_path(plot)
+        check_path(plot)
     rows = read_trace(trace)
     results = search_ratios(rows, scenario) if search else [replay(rows, scenario)]
     result = max(results, key=lambda result: merit(summarize(result)))
@@ -58,11 +58,4 @@ def search_ratios(rows: Sequence[Row], scenario: Scenario) -> list[Result]:
 
 def _parse_scenario(settings: dict[str, Any]) -> Scenario:
     timing = {name: settings.pop(name) for name in Timing.model_fields if name in settings}
-    try:
-        return Scenario(**settings, timing=Timing(**timing))
-    except ValidationError as error:
-        first = error.errors()[0]
-        if not first["loc"]:
-            raise StartupError(str(first["ctx"]["error"])) from error
-        flag = "--" + str(first["loc"][0]).replace("_", "-")
-        raise StartupError(f"{flag} is {first['input']!r}: {first['msg']}") from error
+    return parse_flags(Scenario, settings | {"timing": parse_flags(Timing, timing)})

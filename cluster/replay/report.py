@@ -1,9 +1,8 @@
 """The figures of a replay, and their text."""
 
-from collections.abc import Sequence
-from math import ceil
 from statistics import fmean
 
+from cluster.measuring.percentile import percentile
 from cluster.replay.run import Result
 from cluster.replay.scenario import Scenario
 from cluster.replay.worker import Outcome
@@ -29,10 +28,6 @@ _LINES = {
 
 def meets_targets(outcome: Outcome, scenario: Scenario) -> bool:
     return outcome.ttft_s <= scenario.ttft_target_s and outcome.tbt_s <= scenario.tbt_target_s
-
-
-def percentile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[ceil(share * len(values)) - 1]
 
 
 def summarize(result: Result) -> Figures:

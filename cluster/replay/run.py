@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from cluster.measuring.trace import Row
 from cluster.planner import Planner, Targets
 from cluster.replay.policies import make_router
 from cluster.replay.prefill_only import PrefillOnlyWorker
 from cluster.replay.scenario import POOL, Scenario
 from cluster.replay.split import SplitWorker
-from cluster.replay.trace import Row
 from cluster.replay.worker import Outcome, Site, Worker
 from cluster.routing.forecast import Job
 from kvtransfer.messages import Address

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from cluster.measuring.trace import Row
 from cluster.replay.clock import Clock
 from cluster.replay.scenario import POOL, Scenario
-from cluster.replay.trace import Row
 from cluster.routing.router import Route, Router
 from kvtransfer.messages import Address, Loan
 from kvtransfer.transport import Outbox

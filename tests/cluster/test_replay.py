@@ -6,11 +6,11 @@ from random import Random
 
 import pytest
 
+from cluster.measuring.trace import Row, read_trace
 from cluster.replay.report import summarize
 from cluster.replay.run import replay
 from cluster.replay.scenario import Scenario
 from cluster.replay.timing import Timing
-from cluster.replay.trace import Row, read_trace
 from tests.support.traffic import conversations, phases
 
 

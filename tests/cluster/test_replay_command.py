@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cluster import cli
-from cluster.replay.trace import read_trace
+from cluster.measuring.trace import read_trace
 from workers.errors import StartupError
 
 MOONCAKE = """\

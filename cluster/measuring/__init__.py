@@ -1,0 +1,1 @@
+"""What `baton simulate` and `baton bench` share: traces, flags, percentiles and charts."""
