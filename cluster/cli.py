@@ -10,7 +10,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from cluster.config import Config, parse_config, read_config_file
+from cluster.bench.settings import Settings
+from cluster.config import API_KEY_VARIABLE, Config, parse_config, read_config_file
+from cluster.measuring.flags import flag_of
 from cluster.replay.command import simulate
 from cluster.replay.scenario import Scenario
 from cluster.replay.timing import Timing
@@ -28,8 +30,11 @@ def main() -> None:
     stop_on_signals()
     try:
         flags = vars(_parser().parse_args(sys.argv[1:]))
-        if flags.pop("command") == "simulate":
+        command = flags.pop("command")
+        if command == "simulate":
             _simulate(flags)
+        elif command == "bench":
+            _bench(flags)
         else:
             _serve(read_arguments(sys.argv[1:]))
     except StartupError as error:
@@ -50,6 +55,17 @@ def _simulate(flags: dict[str, Any]) -> None:
         simulate(**flags)
     except KeyboardInterrupt:
         raise StartupError("stopped before the replay ended") from None
+
+
+def _bench(flags: dict[str, Any]) -> None:
+    try:
+        from cluster.bench.command import bench  # the other commands need not wait for aiohttp
+
+        status = bench(**flags)
+    except KeyboardInterrupt:
+        raise StartupError("stopped before the report was complete") from None
+    if status:
+        sys.exit(status)
 
 
 def _serve(config: Config) -> None:
@@ -79,17 +95,29 @@ def _parser() -> argparse.ArgumentParser:
     add = replay.add_argument
     add("trace", type=Path, metavar="TRACE", help="Mooncake's JSON lines, or Azure's CSV")
     add("--search", action="store_true", help="try each ratio of --prefill plus --decode workers")
-    add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
-    add("--plot", type=Path, metavar="FILE", help="draw them, in a .png, .svg or .pdf")
+    _add_report_flags(replay)
     for name, field in (Scenario.model_fields | Timing.model_fields).items():
         if name != "timing":
             _add_flag(replay, name, field)
+
+    bench = commands.add_parser("bench", help="measure an OpenAI-compatible server", **options)
+    bench.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
+    bench.add_argument("--api-key", metavar="KEY", help=f"by default ${API_KEY_VARIABLE}")
+    _add_report_flags(bench)
+    for name, field in Settings.model_fields.items():
+        _add_flag(bench, name, field)
     return parser
+
+
+def _add_report_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw them, in a .png, .svg or .pdf")
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:
     """Values stay strings here, so that a flag and a key are checked by the same code."""
-    flag, text = "--" + name.replace("_", "-"), field.description
+    flag, text = flag_of(name), field.description
     if field.annotation is bool:
         parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
     else:

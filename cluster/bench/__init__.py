@@ -1,0 +1,1 @@
+"""`baton bench`: load on any OpenAI-compatible server, and what came of it."""
