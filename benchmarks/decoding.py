@@ -1,6 +1,7 @@
 """Measures drafts against plain decoding, and one scoring call against a request for each item."""
 
 import argparse
+import asyncio
 import json
 import random
 import secrets
@@ -9,13 +10,16 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from benchmarks.server import serving
 from benchmarks.serving import MODEL
-from benchmarks.workloads import ORDINARY_TOKENS
+from benchmarks.workloads import flawless
+from cluster.bench.arrivals import at_concurrency
+from cluster.bench.client import Call, connect
+from cluster.bench.prompts import FIRST_TOKEN
+from cluster.bench.settings import VOCAB_SIZE
 
 CODE = '''\
 def merge_spans(spans):
@@ -34,13 +38,11 @@ def total_length(spans):
     return sum(end - start for start, end in merge_spans(spans))
 '''
 # The second is sampled, since a small model's greedy text soon repeats itself.
-TASKS = {
-    "Repeats its input": {
-        "prompt": f"# Original\n{CODE}\n\n# Exact copy\ndef merge",
-        "temperature": 0,
-    },
-    "Does not": {"prompt": "The old lighthouse keeper opened the door and", "temperature": 0.9},
+TASKS = {  # a prompt and a temperature
+    "Repeats its input": (f"# Original\n{CODE}\n\n# Exact copy\ndef merge", 0),
+    "Does not": ("The old lighthouse keeper opened the door and", 0.9),
 }
+ORDINARY_TOKENS = range(FIRST_TOKEN, VOCAB_SIZE)
 ITEMS, ITEM_TOKENS, QUERY_TOKENS, CONCURRENCY = 100, 5, 300, 16
 
 
@@ -50,10 +52,13 @@ def call(url: str, body: dict[str, Any] | None = None) -> Any:
         return json.load(response)
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start_s = time.perf_counter()
-    work()
-    return time.perf_counter() - start_s
+def seconds_for(url: str, calls: list[Call], concurrency: int = 1) -> float:
+    async def run() -> float:
+        async with connect(url) as client:
+            outcomes = await at_concurrency(client.stream, calls, concurrency)
+        return float(flawless(outcomes)["duration_s"])
+
+    return asyncio.run(run())
 
 
 def draft_counts(url: str) -> list[int]:
@@ -63,14 +68,13 @@ def draft_counts(url: str) -> list[int]:
 
 def compare_drafts(plain: str, drafting: str, runs: int, tokens: int) -> None:
     print("| Task | Plain, tokens/s | With drafts | Ratio | Drafts | Accepted |\n|" + "---|" * 6)
-    for name, task in TASKS.items():
+    for name, (prompt, temperature) in TASKS.items():
         before, times_s = draft_counts(drafting), {plain: list[float](), drafting: []}
         for seed in range(runs):
-            body = task | {"max_tokens": tokens, "ignore_eos": True, "seed": seed}
+            fields = {"temperature": temperature, "seed": seed}
             for url in (plain, drafting)[:: 1 if seed % 2 else -1]:
-                complete = partial(call, f"{url}/v1/completions")
-                complete(body | {"max_tokens": 1})  # so that the prompt is cached
-                times_s[url].append(seconds(partial(complete, body)))
+                seconds_for(url, [Call(prompt, 1, fields)])  # so that the prompt is cached
+                times_s[url].append(seconds_for(url, [Call(prompt, tokens, fields)]))
         drafts, accepted = (b - a for a, b in zip(before, draft_counts(drafting), strict=True))
         rates = " | ".join(f"{tokens / statistics.median(own):.1f}" for own in times_s.values())
         ratio = statistics.median(a / b for a, b in zip(*times_s.values(), strict=True))
@@ -78,20 +82,20 @@ def compare_drafts(plain: str, drafting: str, runs: int, tokens: int) -> None:
 
 
 def compare_scoring(url: str, runs: int, items: int, vocabulary: range = ORDINARY_TOKENS) -> None:
-    def scored(query: list[int], endings: list[list[int]]) -> None:
+    def scored(query: list[int], endings: list[list[int]]) -> float:
         body = {"query": query, "items": endings, "label_token_ids": list(vocabulary[:2])}
+        start_s = time.perf_counter()
         call(f"{url}/v1/score", body)
+        return time.perf_counter() - start_s
 
-    def requested(query: list[int], endings: list[list[int]], cached: bool) -> None:
-        def one(ending: list[int]) -> None:
+    def requested(query: list[int], endings: list[list[int]], cached: bool) -> float:
+        def one(ending: list[int]) -> Call:
             salt = "" if cached else secrets.token_hex(8)
-            body = {"prompt": query + ending, "max_tokens": 1, "logprobs": 2, "cache_salt": salt}
-            call(f"{url}/v1/completions", body)
+            return Call(query + ending, 1, {"logprobs": 2, "cache_salt": salt})
 
-        with ThreadPoolExecutor(CONCURRENCY) as pool:
-            list(pool.map(one, endings))
+        return seconds_for(url, list(map(one, endings)), CONCURRENCY)
 
-    ways: dict[str, Callable[[list[int], list[list[int]]], None]] = {
+    ways: dict[str, Callable[[list[int], list[list[int]]], float]] = {
         "One call, query not cached": scored,  # it leaves the query cached for the next two
         "One call, query cached": scored,
         "A request for each, query cached": partial(requested, cached=True),
@@ -102,7 +106,7 @@ def compare_scoring(url: str, runs: int, items: int, vocabulary: range = ORDINAR
         query = random.choices(vocabulary, k=QUERY_TOKENS)
         for name, way in ways.items():
             endings = [random.choices(vocabulary, k=ITEM_TOKENS) for _ in range(items)]
-            times_s[name].append(seconds(partial(way, query, endings)))
+            times_s[name].append(way(query, endings))
     print(f"\n| Scoring {items} items | Seconds |\n|---|---|")
     for name, own in times_s.items():
         print(f"| {name} | {statistics.median(own):.2f} |")

@@ -2,33 +2,28 @@
 
 import argparse
 import asyncio
-import random
 import statistics
 import sys
 
-import aiohttp
-
 from benchmarks.limit import limits
-from benchmarks.load import Client, Summary, summarise
 from benchmarks.server import serving
 from benchmarks.workloads import WARM_UP, WORKLOADS
+from cluster.bench.client import connect
+from cluster.bench.report import Figures, format_figures
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPOLOGIES = {"colocated": ["--prefill", "0"], "split": ["--disaggregate", "always"]}
 
-Results = dict[str, list[Summary]]
+Results = dict[str, list[Figures]]
 
 
 async def measure(url: str, model: str, workloads: list[str], runs: int) -> Results:
-    rng = random.Random()
     results: Results = {name: [] for name in workloads}
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as session:
-        client = Client(session, url, model)
-        summarise(await client.run(WARM_UP.calls(rng), WARM_UP.concurrency))
+    async with connect(url, model) as client:
+        await WARM_UP.run(client)
         for name in workloads * runs:
-            timings = await client.run(WORKLOADS[name].calls(rng), WORKLOADS[name].concurrency)
-            results[name].append(summarise(timings))
-            print(name, results[name][-1], file=sys.stderr)
+            results[name].append(await WORKLOADS[name].run(client))
+            print(name, format_figures(results[name][-1]), "", sep="\n", file=sys.stderr)
     return results
 
 
@@ -37,10 +32,10 @@ def print_table(results: dict[str, Results], limit: dict[str, float]) -> None:
     print("|---|---|---|---|---|---|")
     for server, by_workload in results.items():
         for name, runs in by_workload.items():
-            rate = statistics.median(run.tokens_per_s for run in runs)
+            rate = statistics.median(run["tokens_per_s"] for run in runs)
             share = f"{rate / limit[name]:.0%} of {limit[name]:.0f}" if name in limit else ""
-            first_ms = 1e3 * statistics.median(run.first_token_p50_s for run in runs)
-            between_ms = 1e3 * statistics.median(run.between_tokens_p50_s for run in runs)
+            first_ms = 1e3 * statistics.median(run["ttft_p50_s"] for run in runs)
+            between_ms = 1e3 * statistics.median(run["gap_p50_s"] for run in runs)
             cells = server, name, f"{rate:.1f}", share, f"{first_ms:.0f}", f"{between_ms:.0f}"
             print("|", " | ".join(cells), "|")
 

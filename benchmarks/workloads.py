@@ -1,11 +1,13 @@
 """The standard workloads: random token ids, greedy, streamed, and past any end of text."""
 
-import random
+import secrets
 from dataclasses import dataclass
 
-from benchmarks.load import Call
-
-ORDINARY_TOKENS = range(100, 30_000)
+from cluster.bench.arrivals import at_concurrency
+from cluster.bench.client import Call, Client, Outcome
+from cluster.bench.prompts import Prompts
+from cluster.bench.report import Figures, summarize
+from cluster.bench.settings import VOCAB_SIZE
 
 
 @dataclass(frozen=True)
@@ -16,11 +18,21 @@ class Workload:
     own_tokens: int
     output_tokens: int
 
-    def calls(self, rng: random.Random, tokens: range = ORDINARY_TOKENS) -> list[Call]:
-        """Fresh prompts each time, or a run would measure the prefix cache."""
-        shared = rng.choices(tokens, k=self.shared_tokens)
-        prompts = (shared + rng.choices(tokens, k=self.own_tokens) for _ in range(self.requests))
-        return [Call(prompt, self.output_tokens) for prompt in prompts]
+    async def run(self, client: Client, vocab_size: int = VOCAB_SIZE) -> Figures:
+        """With fresh prompts each time, or it would measure the prefix cache."""
+        prompts = Prompts(secrets.randbits(64), vocab_size=vocab_size)
+        calls = [
+            Call(prompts.make(number, self.own_tokens, self.shared_tokens), self.output_tokens)
+            for number in range(self.requests)
+        ]
+        return flawless(await at_concurrency(client.stream, calls, self.concurrency))
+
+
+def flawless(outcomes: list[Outcome]) -> Figures:
+    """Raises if a call failed, since the figures of such a run would flatter the server."""
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        raise RuntimeError(f"{len(errors)} of {len(outcomes)} calls failed; the first: {errors[0]}")
+    return summarize(outcomes)
 
 
 WARM_UP = Workload(concurrency=4, requests=4, shared_tokens=0, own_tokens=128, output_tokens=8)

@@ -1,15 +1,13 @@
 """The HTTP API over real engines and NIXL."""
 
 import asyncio
-import random
 from concurrent.futures import ThreadPoolExecutor
 
-import aiohttp
 import openai
 import pytest
 
-from benchmarks.load import Call, Client, summarise
 from benchmarks.workloads import Workload
+from cluster.bench.client import connect
 from tests.support.api import CHAT, COMPLETIONS, LocalServer, wait_until
 from tests.support.models import BOS, CONFIGS, CONTEXT, EOS, VOCAB_SIZE, prompt_of
 
@@ -294,14 +292,13 @@ def test_a_model_without_a_tokenizer_serves_token_ids(make_server, tmp_path):
 
 
 def test_the_load_generator_counts_what_the_server_did(api):
-    async def run(calls):
-        async with aiohttp.ClientSession() as session:
-            return await Client(session, f"http://127.0.0.1:{api.port}", "tiny").run(calls, 3)
+    async def run(vocab_size):
+        async with connect(f"http://127.0.0.1:{api.port}") as client:
+            return await Workload(3, 6, 32, 8, 5).run(client, vocab_size)
 
     before = api.total("generated_tokens")
-    timings = asyncio.run(run(Workload(3, 6, 32, 8, 5).calls(random.Random(0), range(256))))
-    assert [len(timing.chunks_s) for timing in timings] == [5] * 6
-    assert api.total("generated_tokens") - before == 30
-    assert summarise(timings).cached_tokens == 5 * 32
+    figures = asyncio.run(run(vocab_size=256))
+    assert figures["output_tokens"] == api.total("generated_tokens") - before == 30
+    assert figures["cached_tokens"] == 5 * 32
     with pytest.raises(RuntimeError, match="status 400"):
-        summarise(asyncio.run(run([Call([-1], 5)])))
+        asyncio.run(run(vocab_size=10**6))
