@@ -2,7 +2,6 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 baton:
-  # By default a CPU worker sizes its cache by the node's memory, not the pod's.
   kv_cache_tokens: 16384
 
 prefill:

@@ -24,10 +24,11 @@ def run_pod(everything):
     return run
 
 
-def test_it_passes_on_a_real_server(run_pod, tiny):
-    with closing(LocalServer(tiny("neo-24"))) as server:
-        run = run_pod(server.port)
+def test_it_passes_on_a_real_server_given_the_key(run_pod, tiny):
+    with closing(LocalServer(tiny("neo-24"), {"api_key": "secret"})) as server:
+        run, keyless = run_pod(server.port, BATON_API_KEY="secret"), run_pod(server.port)
     assert (run.returncode, run.stdout) == (0, "tiny generated 8 tokens\n"), run.stderr
+    assert keyless.returncode == 1 and "answered 401" in keyless.stderr
 
 
 @pytest.mark.parametrize(
