@@ -21,7 +21,7 @@ from workers.handoff.lending import Lender
 from workers.handoff.outbound import Outbound
 from workers.handoff.warming import Warmer
 from workers.links import Disconnected
-from workers.pace import PaceMeter, attention_pairs
+from workers.pace import PaceMeter
 from workers.probation import Probation
 from workers.protocol import (
     Abort,
@@ -230,8 +230,8 @@ class WorkerCore:
     def _load(self) -> Load:
         backlog = self.scheduler.backlog()
         return Load(
-            queued_tokens=sum(end - start for start, end in backlog),
-            queued_pairs=sum(attention_pairs(*span) for span in backlog),
+            queued_tokens=sum(work.tokens for work in backlog),
+            queued_pairs=sum(work.pairs for work in backlog),
             sequences=sum(len(answer.open_choices) for answer in self._answers.values()),
             used_blocks=max(pool.blocks - pool.available for pool in self._target_pools.values()),
             turn_s=self._last_step_s if self.scheduler.running else 0.0,

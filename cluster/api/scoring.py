@@ -50,7 +50,7 @@ def score_requests(
     if len(body.items) > most:
         cause = "item_first" if body.item_first else "this many labels"
         raise ApiError("items", f"with {cause}, one call may have {most} items")
-    if not (query := tokens_of(body.query, "query", not body.item_first)):
+    if not (query := body.query and tokens_of(body.query, "query", not body.item_first)):
         raise ApiError("query", "the query is empty")
     items, total = [], len(query)
     for index, given in enumerate(body.items):

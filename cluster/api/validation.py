@@ -14,6 +14,8 @@ from workers.request import BeamRequest, Request, SamplingParams, generation_foo
 GREEDY_BELOW = 1e-5
 DEFAULT_COMPLETION_TOKENS = 16
 
+MAX_BEAM_STOPS = 32  # each is one more candidate for every beam in every step
+
 
 def build_request(
     request_id: str, prompt: list[int], body: GenerationBody, decoders: list[WorkerInfo]
@@ -46,6 +48,8 @@ def build_request(
 def _as_beam_search(request: Request, body: GenerationBody, vocab_size: int) -> BeamRequest:
     if body.stop:
         raise ApiError("stop", "a beam search cannot stop at text; use stop_token_ids")
+    if len(body.stop_token_ids) > MAX_BEAM_STOPS:
+        raise ApiError("stop_token_ids", f"a beam search takes at most {MAX_BEAM_STOPS}")
     if body.n > vocab_size:
         raise ApiError("n", f"a beam search cannot be wider than the {vocab_size} tokens there are")
     return BeamRequest(**asdict(request), length_penalty=body.length_penalty)

@@ -80,6 +80,7 @@ def test_text_gets_one_bos_in_front_whichever_comes_first(api):
         {"label_token_ids": [-1]},
         {"label_token_ids": [VOCAB_SIZE]},
         {"query": []},
+        {"query": ""},
         {"query": [-1]},
         {"query": [1] * CONTEXT},
         {"query": 5},
@@ -118,7 +119,10 @@ def test_beams_end_at_eos_unless_it_is_ignored(api):
         assert (best["token_ids"], best["finish_reason"]) == ([EOS] * tokens, finish)
 
 
-@pytest.mark.parametrize("fields", [{"stop": "x"}, {"length_penalty": 1e9}, {"max_tokens": 500}])
+@pytest.mark.parametrize(
+    "fields",
+    [{"stop": "x"}, {"length_penalty": 1e9}, {"max_tokens": 500}, {"stop_token_ids": [*range(33)]}],
+)
 def test_a_search_that_cannot_be_honoured_is_a_400(api, fields):
     status, answer = api.call(
         COMPLETIONS, {"prompt": [1], "use_beam_search": True, "n": 9} | fields

@@ -71,3 +71,25 @@ def test_scoring_goes_on_from_the_next_item_after_a_death(make_rig):
     rig.kill(rig.p)
     check(rig, run)
     assert 0 < rig.d.status.prefilled_tokens <= 40 + 180 * 8
+
+
+@pytest.mark.parametrize("item_tokens", [1, 4, 100])
+@pytest.mark.parametrize("prefill", [None, ()], ids=["colocated", "split"])
+def test_a_request_that_comes_after_long_scorings_does_not_wait_for_them(
+    make_rig, prefill, item_tokens
+):
+    rig = make_rig(prefill=prefill, max_batch_tokens=64)
+    items = [prompt_of(item_tokens)] * (100_000 // item_tokens)
+    scorings = [score(rig, prompt_of(40), items) for _ in range(3)]
+    rig.until(lambda: scorings[0].samples[0])
+    rig.same(prompt_of(100), 2)
+    assert not any(run.done for run in scorings)
+
+
+def test_a_scoring_reports_its_items_as_short_prompts(make_rig):
+    rig = make_rig(prefill=None)
+    run = score(rig, prompt_of(40), [prompt_of(4)] * 10_000)
+    rig.until(lambda: run.samples[0])
+    load = rig.d.core._load()
+    assert 39_000 < load.queued_tokens < 40_000
+    assert load.queued_pairs == load.queued_tokens * 42

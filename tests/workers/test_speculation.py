@@ -271,6 +271,26 @@ def test_eagle_lowers_the_targets_hit_by_a_step_at_most(make_rig, draft_of):
         assert (counts.drafted > 0) == drafts
 
 
+@pytest.mark.parametrize("split", [False, True])
+def test_eagle_comes_back_to_a_long_prefix_that_requests_keep_sharing(make_rig, draft_of, split):
+    rig, prefix = make_rig(draft_model=draft_of["eagle3"]), prompt_of(96)
+    rig.same([*prefix, 1], 2, split=split)
+    evict(rig, DRAFT)
+    outcomes = []
+    for seed in range(5):
+        counts = Counts(rig.d)
+        run = rig.same([*prefix, 7, *prompt_of(4, seed)], 8, split=split)
+        outcomes.append((run.cached_tokens, counts.drafted > 0))
+    assert outcomes == [(96, False), (96, False), (0, True), (96, True), (96, True)]
+
+
+def test_a_request_for_one_token_costs_the_draft_nothing(make_rig, draft_of):
+    rig = make_rig(draft_model=draft_of["self"])
+    steps = record_steps(rig.p), record_steps(rig.d)
+    rig.same(prompt_of(50), 1)
+    assert [spans(own, DRAFT) for own in steps] == [[], []]
+
+
 def test_trees_and_explicit_paths_are_verified(make_rig):
     prompt = prompt_of(20)
     sampling = {"temperature": 1.0, "seed": 9, "frequency_penalty": 0.5}

@@ -21,7 +21,8 @@ class Generation(Answer):
         emit: Emit,
         drafter: Drafter,
     ) -> None:
-        self.drafter = drafter
+        if request.max_tokens > 1:  # the first token is never drafted
+            self.drafter = drafter
         self._choices = {i: new_sequence(request, output, i) for i, output in outputs.items()}
         self._stem: Sequence | None = None
         super().__init__(arrival, request, outputs, emit)

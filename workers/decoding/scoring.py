@@ -5,6 +5,7 @@ windows never move, and nothing that an item wrote is ever cached.
 """
 
 from bisect import bisect_right
+from contextlib import nullcontext
 from itertools import accumulate, chain
 from typing import cast
 
@@ -12,6 +13,7 @@ from workers.cache.capacity import TARGET
 from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit
 from workers.request import Sample, ScoreRequest
+from workers.scheduling.group import Backlog
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Labelling, Result
@@ -33,9 +35,29 @@ class Scoring(Answer):
         return self._footprint
 
     def backlog(self, model: str = TARGET) -> int:
-        return super().backlog(model) + self._starts[-1] - self._starts[self._scored]
+        return super().backlog(model) + self._item_tokens_left()
+
+    def work_from(self, computed: int) -> Backlog:
+        query, tokens = super().work_from(computed), self._item_tokens_left()
+        attended = len(self.request.prompt) + self._starts[-1] // len(self.request.items) // 2
+        return Backlog(query.tokens + tokens, query.pairs + tokens * attended)
 
     def plan(self, plan: Plan) -> bool:
+        with plan.lasting() if self._scored else nullcontext():
+            return self._plan_items(plan)
+
+    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
+        sequence.commit(min(chunk.end, len(sequence.tokens)))
+        if result is not None:
+            sequence.tables[TARGET].roll_back()
+            self._scored += len(result)
+            is_last = self._scored == len(self.request.items)
+            self.emit(0, cast(list[Sample], result), "length" if is_last else None)
+
+    def _item_tokens_left(self) -> int:
+        return self._starts[-1] - self._starts[self._scored]
+
+    def _plan_items(self, plan: Plan) -> bool:
         """The next item is a plain continuation, in as many chunks as it takes. Others join it."""
         sequence, query = self.lead, self.request.prompt
         table, start = sequence.tables[TARGET], sequence.tables[TARGET].scheduled
@@ -50,14 +72,6 @@ class Scoring(Answer):
             spare = plan.spare(table, chunk) if start <= len(query) else 0
             self._pack(plan, chunk, max(0, spare))
         return chunk is not None
-
-    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        sequence.commit(min(chunk.end, len(sequence.tokens)))
-        if result is not None:
-            sequence.tables[TARGET].roll_back()
-            self._scored += len(result)
-            is_last = self._scored == len(self.request.items)
-            self.emit(0, cast(list[Sample], result), "length" if is_last else None)
 
     def _pack(self, plan: Plan, chunk: Chunk, spare: int) -> None:
         """The chunk ends with the next item. Add those that fit, and read the end of each."""

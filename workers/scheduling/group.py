@@ -1,14 +1,20 @@
 """What the scheduler schedules. A way of decoding is a subclass of `Group`."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.geometry import Footprint
+from workers.pace import attention_pairs
 from workers.scheduling.drafter import Drafter
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Reading, Result
+
+
+class Backlog(NamedTuple):
+    tokens: int
+    pairs: int  # of attention
 
 
 class KVSource(Protocol):
@@ -62,6 +68,10 @@ class Group(ABC):
         """While it runs: the tokens to compute, if it has more than a stream's next one."""
         lead = self.lead
         return max(0, len(lead.tokens) - 1 - lead.tables[model].computed)
+
+    def work_from(self, computed: int) -> Backlog:
+        end = max(computed, len(self.lead.tokens) - 1)
+        return Backlog(end - computed, attention_pairs(computed, end))
 
     def plan(self, plan: Plan) -> bool:
         """Add as much as the budgets allow. False if it needs blocks, or the steps in flight."""

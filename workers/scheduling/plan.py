@@ -1,5 +1,7 @@
 """The work chosen for one step, within its budgets."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from workers.cache.capacity import TARGET, Capacity
@@ -21,12 +23,13 @@ class Work(NamedTuple):
 class Plan:
     """Making one only allocates blocks, so an unfinished plan can be thrown away."""
 
-    def __init__(self, capacity: Capacity, sequences: int) -> None:
+    def __init__(self, capacity: Capacity, sequences: int, prompts: int) -> None:
         self.work: list[Work] = []
         self.sequences = sequences  # that are running
         self._block_size = capacity.block_size
         self._tokens_left = dict(capacity.batch_tokens)
         self._chunks_left = dict.fromkeys(capacity.batch_tokens, capacity.sequences)
+        self._lasting_tokens_left = -(-self._tokens_left[TARGET] // (2 if prompts > 1 else 1))
 
     @property
     def full(self) -> bool:
@@ -35,6 +38,15 @@ class Plan:
     def room(self, model: str) -> int:
         """The most tokens that one more chunk could have."""
         return self._chunks_left[model] and self._tokens_left[model]
+
+    @contextmanager
+    def lasting(self) -> Iterator[None]:
+        """For work that no context limit bounds. All such work leaves half a step to prompts."""
+        kept = max(0, self._tokens_left[TARGET] - self._lasting_tokens_left)
+        self._tokens_left[TARGET] = offered = self._tokens_left[TARGET] - kept
+        yield
+        self._lasting_tokens_left -= offered - self._tokens_left[TARGET]
+        self._tokens_left[TARGET] += kept
 
     def claim(self, table: BlockTable, goal: int) -> int:
         """Spend budget on the table's next chunk, and return where that ends."""

@@ -10,7 +10,7 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.geometry import Footprint
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Group, KVSource
+from workers.scheduling.group import Backlog, Group, KVSource
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Ranking, Step, StepResult
@@ -130,20 +130,22 @@ class Scheduler:
         hashes = group.lead.current_hashes(self.capacity.block_size)
         return self.new_table().find_hit(hashes, len(group.lead.tokens) - 1)
 
-    def backlog(self) -> list[tuple[int, int]]:
-        """The spans of prompts that are still to be computed here."""
-        spans = [(group.head_start, len(group.lead.tokens) - 1) for group in self.waiting]
-        for group in self.running:
-            if tokens := group.backlog():
-                computed = group.lead.tables[TARGET].computed
-                spans.append((computed, computed + tokens))
-        return spans
+    def backlog(self) -> list[Backlog]:
+        """What is still to be computed here of each prompt."""
+        started = (group for group in self.running if group.backlog())
+        return [
+            *(group.work_from(group.head_start) for group in self.waiting),
+            *(group.work_from(group.lead.tables[TARGET].computed) for group in started),
+        ]
 
     def _plan_running(self) -> Plan | None:
-        plan = Plan(self.capacity, sum(len(group.sequences) for group in self.running))
+        streams, prompts = list[Group](), list[Group]()
+        for group in self.running:
+            (prompts if group.backlog() else streams).append(group)
+        sequences = sum(len(group.sequences) for group in self.running)
+        plan = Plan(self.capacity, sequences, len(prompts) + len(self.waiting))
         # Streams go first, so that a long prompt never leaves them without budget.
-        groups = sorted(self.running, key=lambda group: group.backlog() > 0)
-        return plan if all(self._plan(group, plan) for group in groups) else None
+        return plan if all(self._plan(group, plan) for group in streams + prompts) else None
 
     def _plan(self, group: Group, plan: Plan) -> bool:
         planned = group.plan(plan)

@@ -6,7 +6,7 @@ from math import log
 LEAST_CHANCE = 0.3  # of being accepted, for a draft to be worth its place in a step
 # What is assumed before any evidence, and again once that has faded.
 PRIOR_ACCEPTED, PRIOR_TRIED = 1.6, 2.0
-FADE_PER_DRAFT = 0.95
+FADE_PER_DRAFT = 0.94
 FADE_PER_DRAW = 0.99  # so a sequence that has stopped drafting tries again now and then
 
 

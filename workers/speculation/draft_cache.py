@@ -1,15 +1,19 @@
 """Drafters whose proposer has KV of its own. A sequence that finds no room there goes without."""
 
-from workers.cache.capacity import DRAFT, TARGET
+from collections import Counter
+
+from workers.cache.capacity import DRAFT, TARGET, Speculation
 from workers.cache.table import BlockTable
 from workers.scheduling.group import Group
 from workers.scheduling.plan import Plan
+from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk
 from workers.speculation.speculator import Proposal, Speculator
 
 # While a stream drafts nothing, its draft model runs only once in this many tokens.
 MAX_IDLE_LAG = 64
+MISSES_REMEMBERED = 4096
 
 
 class _CachingDrafter(Speculator):
@@ -85,6 +89,10 @@ class EagleDrafter(_CachingDrafter):
     So its table keeps exact step with the target's, and a block's hash covers one token more.
     """
 
+    def __init__(self, scheduler: Scheduler, settings: Speculation) -> None:
+        super().__init__(scheduler, settings)
+        self._misses = Counter[bytes]()  # by the first block that only the target had
+
     def hashes(self, sequence: Sequence) -> list[bytes]:
         size, own = self._scheduler.capacity.block_size, sequence.draft_hashes
         targets = super().hashes(sequence)
@@ -101,11 +109,16 @@ class EagleDrafter(_CachingDrafter):
         while (both := target.find_hit(targets, table.find_hit(own, hit))) < hit:
             hit = both
         if hit < target.computed:
-            # Drafts are worth computing one more step, but not the whole of a long prompt.
-            is_cheap = target.computed - hit <= scheduler.capacity.batch_tokens[TARGET]
+            # Drafts are worth one more step to a request. Those that go without save theirs up.
+            if len(self._misses) >= MISSES_REMEMBERED:
+                self._misses.clear()
+            self._misses[missing := own[hit // table.block_size]] += 1
+            affordable = self._misses[missing] * scheduler.capacity.batch_tokens[TARGET]
+            is_cheap = target.computed - hit <= affordable
             demand = scheduler.blocks_needed(TARGET, group.footprint(), targets, hit)
             if not (may_lower and is_cheap and scheduler.has_room(demand)):
                 return
+            del self._misses[missing]
             target.release()
             target.take_hit(targets, hit)
         table.take_hit(own, hit)
