@@ -19,6 +19,7 @@ async def at_concurrency(
     async def user() -> None:
         for call in remaining:
             outcomes.append(await stream(call))
+            await asyncio.sleep(0)  # with no route, a call fails without ever yielding
 
     async with asyncio.TaskGroup() as users:
         for _ in range(concurrency):

@@ -51,7 +51,7 @@ def offsets_s(outcomes):
 
 
 def test_a_call_is_taken_only_when_one_of_the_places_is_free():
-    ended, open_when_taken = [], []
+    ended, open_when_taken, started = [], [], [asyncio.Event() for _ in range(10)]
 
     def calls():
         for number in range(10):
@@ -59,13 +59,24 @@ def test_a_call_is_taken_only_when_one_of_the_places_is_free():
             yield number
 
     async def stream(number):
-        for _ in range(1 + number % 4):
-            await asyncio.sleep(0)
+        started[number].set()
+        await asyncio.wait_for(started[min(number + 2, 9)].wait(), 60)  # so they end one by one
         ended.append(number)
         return -number
 
     assert sorted(asyncio.run(at_concurrency(stream, calls(), 3))) == list(range(-9, 1))
     assert open_when_taken == [0, 1] + [2] * 8
+
+
+def test_calls_that_fail_at_once_leave_time_for_other_tasks():
+    async def stream(number):
+        return number
+
+    async def run():
+        other = asyncio.create_task(asyncio.sleep(0))
+        return await at_concurrency(stream, takewhile(lambda _: not other.done(), range(100)), 1)
+
+    assert len(asyncio.run(run())) < 100
 
 
 def test_scheduled_calls_do_not_wait_for_answers():
