@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from cluster.bench.endpoint import base_url, list_models, only_model, read_start
+from cluster.bench.endpoint import base_url, describe_failure, list_models, only_model, read_start
 from cluster.bench.events import EventReader, MalformedStream
 from cluster.bench.outcome import Call, Outcome, Tally
 from cluster.bench.server_text import error_message
@@ -25,6 +25,12 @@ class Client:
         self._session = session
         self.url = url
         self.model = model
+        self._open: dict[int, Outcome] = {}
+
+    @property
+    def open_chunks(self) -> int:
+        """How many events with tokens the calls that are still open have had."""
+        return sum(len(outcome.chunks_s) for outcome in self._open.values())
 
     async def models(self) -> dict[str, int | None]:
         return await list_models(self._session, self.url)
@@ -35,6 +41,7 @@ class Client:
         body = self._body(call)
         may_stop = not body.get("ignore_eos") or body.get("stop") or body.get("stop_token_ids")
         tally = Tally(outcome, exact_tokens=None if may_stop else body.get("max_tokens"))
+        self._open[id(outcome)] = outcome
         try:
             await self._read(body, tally)
         except TimeoutError:
@@ -44,7 +51,9 @@ class Client:
         except aiohttp.ClientPayloadError:
             tally.fail("ended early", "the connection closed in mid-stream")
         except (aiohttp.ClientError, OSError) as error:
-            tally.fail("connection", str(error))
+            tally.fail("connection", describe_failure(error))
+        finally:
+            del self._open[id(outcome)]
         return tally.close(time.perf_counter())
 
     def _body(self, call: Call) -> dict[str, Any]:

@@ -72,7 +72,7 @@ async def _run(url: str, key: str | None, traffic: Traffic, settings: Settings) 
     try:
         async with connect(url, settings.model, key, settings.timeout_s) as client:
             await preflight.check(client, traffic, settings, has_key=bool(key))
-            progress = Progress(client.stream, traffic.requests)
+            progress = Progress(client, traffic.requests)
             return await _measure(client.model, progress, traffic, settings)
     except asyncio.CancelledError:
         raise StartupError("stopped before anything was measured") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -51,7 +52,7 @@ async def list_models(session: aiohttp.ClientSession, url: str) -> dict[str, int
     except TimeoutError as error:
         raise StartupError(f"{url} does not answer") from error
     except (aiohttp.ClientError, OSError) as error:
-        raise StartupError(f"cannot reach {url}: {printable(str(error))}") from error
+        raise StartupError(f"cannot reach {url}: {describe_failure(error)}") from error
     if response.status in (401, 403):
         raise key_error(sent="Authorization" in session.headers)
     if 300 <= response.status < 400:
@@ -75,6 +76,14 @@ def only_model(models: Collection[str]) -> str:
 def key_error(sent: bool) -> StartupError:
     problem = "refused the API key" if sent else "wants an API key"
     return StartupError(f"the server {problem}: set --api-key or {API_KEY_VARIABLE}")
+
+
+def describe_failure(error: Exception) -> str:
+    """Without aiohttp's wrapping, which speaks of SSL even where there is none."""
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno)
+    return printable(str(cause))
 
 
 async def read_start(response: aiohttp.ClientResponse) -> bytes:

@@ -5,27 +5,26 @@ import sys
 import time
 from dataclasses import replace
 
-from cluster.bench.outcome import Call, Outcome
-from cluster.bench.traffic import Stream
+from cluster.bench.client import Call, Client, Outcome
 
 TERMINAL_PERIOD_S, LOG_PERIOD_S = 0.25, 10
 
 
 class Progress:
-    def __init__(self, stream: Stream, requests: int | None) -> None:
+    def __init__(self, client: Client, requests: int | None) -> None:
         self.outcomes: list[Outcome] = []
         self.open = 0
-        self._stream = stream
+        self._client = client
         self._requests = requests
         self._failed = self._tokens = 0
         self._start_s = time.perf_counter()
 
     async def stream(self, call: Call, due_s: float | None) -> Outcome:
         self.open += 1
-        outcome = await self._stream(call, due_s)
+        outcome = await self._client.stream(call, due_s)
         self.open -= 1
         self._failed += bool(outcome.error)
-        self._tokens += 0 if outcome.error else outcome.output_tokens
+        self._tokens += outcome.output_tokens
         # Only the times and counts are kept: the prompts of a long run would fill memory.
         bare = replace(call, prompt="")
         self.outcomes.append(replace(outcome, call=bare, text="", token_ids=[], logprobs=[]))
@@ -47,5 +46,5 @@ class Progress:
         total = f" of {self._requests:,}" if self._requests else ""
         return (
             f"{elapsed_s:.0f} s: {len(self.outcomes):,}{total} ended, {self._failed:,} failed, "
-            f"{self.open:,} open, {self._tokens / elapsed_s:,.0f} tokens/s"
+            f"{self.open:,} open, {self._tokens + self._client.open_chunks:,} tokens"
         )

@@ -99,5 +99,5 @@ class Settings(BaseModel):
         elif self.rate:
             load = f"{self.rate:g} {unit} a second{limit}"
         else:
-            load = f"{unit}, {self.concurrency} at once"
+            load = f"{self.concurrency} {unit} at once"
         return f"Load: {load}. Prompts: {self.prompts}. Seed: {self.seed}."

@@ -91,6 +91,21 @@ def test_latency_counts_from_when_the_call_was_due():
         assert asyncio.run(run(server.url)).ttft_s > 100
 
 
+def test_tokens_can_be_watched_while_their_call_is_open():
+    async def run(url):
+        async with connect(url) as client:
+            call = asyncio.create_task(client.stream(Call("Hi", 3)))
+            async with asyncio.timeout(60):
+                while client.open_chunks != 2:
+                    await asyncio.sleep(0.001)
+            call.cancel()
+            await asyncio.wait([call])
+            return client.open_chunks
+
+    with Scripted(lambda _: [token("a"), token("b"), HANG]) as server:
+        assert asyncio.run(run(server.url)) == 0
+
+
 def test_events_are_read_however_the_network_cuts_them():
     data, reader = 'data: {"choices": [{"text": "é"}]}\n\n'.encode() * 2, EventReader()
     events = [event for byte in data for event in reader.feed(bytes([byte]))]

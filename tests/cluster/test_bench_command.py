@@ -113,7 +113,7 @@ def test_a_trace_must_be_scaled_to_fit_and_is_then_replayed_and_drawn(api, bench
     assert_refused(bench(api.url, flags), "1,054 tokens with its answer, but at most 512 fit")
     ended = bench(api.url, f"{flags} --prompt-scale 0.0625 --output-scale 0.1 --plot run.png")
     assert ended.status == 0 and "128 in, of which 32 cached, and 6 out" in ended.out
-    assert "2 of 2 ended, 0 failed, 0 open" in ended.err
+    assert "2 of 2 ended, 0 failed, 0 open, 6 tokens" in ended.err
     assert Path("run.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -152,7 +152,7 @@ def test_a_wrong_url_gets_one_line(api, bench):
     assert_refused(bench(f"{api.url}/api", "--model tiny"), "status 404")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        assert_refused(bench(f"http://127.0.0.1:{deaf.getsockname()[1]}"), "cannot reach")
+        assert_refused(bench(f"http://127.0.0.1:{deaf.getsockname()[1]}"), "Connection refused")
 
 
 @pytest.mark.parametrize(
