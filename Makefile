@@ -14,7 +14,7 @@ test: $(READY)
 
 # All that starts no cluster and downloads no model.
 unit: $(READY)
-	$(BIN)/pytest --ignore tests/e2e $(ARGS)
+	$(BIN)/pytest --ignore tests/e2e --ignore tests/load $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,9 +1,6 @@
 # No GPU: a small model on about 7 cores and 16 GiB. It needs the Dockerfile's cpu target.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
-baton:
-  kv_cache_tokens: 16384
-
 prefill:
   gpus: 0
   cpus: 2

@@ -23,11 +23,11 @@ from tests.support.rig import make_engine
 COMPLETIONS, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/score"
 
 
-def wait_until(condition, give_up_s=120):
+def wait_until(condition, give_up_s=120, every_s=0.02):
     deadline = time.monotonic() + give_up_s
     while not (result := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(every_s)
     return result
 
 
@@ -40,6 +40,7 @@ def read_events(data):
 class Api:
     def __init__(self, port, model, host="127.0.0.1", key=None):
         self.host, self.port = host, port
+        self.url = f"http://{host}:{port}"
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.model = model
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from workers.backends.base import Backend, Linear
 
 KV_SHARE_OF_MEMORY = 0.25
-MAX_DEFAULT_KV_BYTES = 4 << 30  # a container may have far less memory than its host reports
+MAX_DEFAULT_KV_BYTES = 4 << 30  # more than a CPU worker can decode from
 # Every bfloat16 weight of ordinary size survives float16 but for this much: half its least step.
 FLOAT16_ROUNDING = 2.0**-25
 

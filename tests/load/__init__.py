@@ -1,0 +1,1 @@
+"""Load and faults on a Ray cluster of several nodes."""

@@ -1,0 +1,71 @@
+"""The chart's application, on nodes of our own."""
+
+import asyncio
+
+from cluster.bench.report import format_figures, summarize
+from tests.load.nodes import Nodes
+from tests.load.traffic import answer_alone
+from tests.support.api import Api, wait_until
+from tests.support.chart import CHART, render
+from tests.support.reference import TOLERANCE, assert_same
+
+KEY = "the-key"
+PORT = 8000
+PATIENCE_S = 300  # all the nodes share one machine's cores
+VALUES = {
+    "baton": {
+        "dtype": "float32",
+        "disaggregate": "always",
+        "max_batch_tokens": 64,
+        "kv_cache_tokens": 16384,
+    },
+    "prefill": {"cpus": 1},
+    "decode": {"cpus": 1},
+    "ingress": {"port": PORT},
+}
+
+
+class Deployment:
+    def __init__(self, network, folder, model):
+        self.network = network
+        self._model = model
+        self._values = [CHART / "examples" / "cpu.yaml", VALUES, {"model": model}]
+        self.nodes = Nodes(network, folder, render(*self._values), KEY)
+
+    def install(self, values, **pods_by_node):
+        """The head's node also has an ingress, which no test harms."""
+        self.nodes.start("head", "head", "ingress")
+        for node, pods in pods_by_node.items():
+            self.nodes.start(node, *pods)
+        self.upgrade(values)
+        self.api = self.healthy_api_on("head")
+
+    def upgrade(self, values):
+        self._values.append(values)
+        self.nodes.deploy(render(*self._values))
+
+    def healthy_api_on(self, node):
+        api = Api(PORT, self._model, self.nodes.hosts[node].ip, KEY)
+        wait_until(lambda: api.is_healthy() or self.nodes.assert_not_failed(), PATIENCE_S, 0.5)
+        return api
+
+    def worker_on(self, node):
+        ip = self.nodes.hosts[node].ip
+        return next((worker for worker in self.api.workers() if worker["node"] == ip), None)
+
+    def answer_alone(self, calls):
+        calm = asyncio.run(answer_alone(self.api.url, KEY, calls))
+        for outcome in calm:
+            assert_same(self._model, outcome.call.prompt, outcome.token_ids, outcome.logprobs)
+        return calm
+
+
+def eventually(condition):
+    """It asks seldom, as asking takes the nodes' cores."""
+    return wait_until(condition, PATIENCE_S, every_s=0.2)
+
+
+def assert_all_right(traffic):
+    print(format_figures(summarize(traffic.outcomes)))
+    assert traffic.outcomes and traffic.failures() == []
+    assert traffic.wrong_answers(TOLERANCE) == []
