@@ -1,5 +1,6 @@
 """The Ray actor around an engine. Ray finds it, watches it and asks its status; no token passes."""
 
+import gc
 import logging
 import os
 import signal
@@ -51,9 +52,12 @@ class EngineActor:
         # The model loads on this thread too: a second thread would bring a second OpenMP team.
         try:
             # Imported here, so that a process which only holds a handle never loads PyTorch.
+            gc.disable()
             from workers.assembly import assemble
             from workers.engine import Engine
 
+            gc.freeze()  # or each full collection would stall a step to walk the libraries
+            gc.enable()
             engine = Engine(assemble(config, share), role, ray.util.get_node_ip_address())
         except Exception as error:
             self._engine.set_exception(error)

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
+import sys
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal
@@ -86,11 +89,13 @@ class Ingress:
 
     async def __init__(self, config: Config, port_use: PortUse, *workers: object) -> None:  # type: ignore[misc]
         # `workers` are bound only to make them part of the application.
-        tokenizer = Tokenizer(locate(config.model, weights=False))
+        with _hidden("torch"):  # `transformers` would import it, for 3 s and 250 MB
+            tokenizer = Tokenizer(locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address())
         self._membership = Membership(config.model, self._gateway)
         key = config.api_key or read_api_key()  # this node may have a key that the builder had not
         self._api = create_app(config.model_name, tokenizer, self._gateway, key)
+        gc.freeze()  # or each full collection would stall every stream to walk the libraries
         if port_use:
             self._server = HttpServer(
                 self._api, listen(config.host, config.port, shared=port_use == "shared")
@@ -110,3 +115,14 @@ class Ingress:
     async def __del__(self) -> None:
         if server := getattr(self, "_server", None):
             await server.stop()
+
+
+@contextlib.contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """As if it were not installed."""
+    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[module] is None:
+            del sys.modules[module]

@@ -9,6 +9,7 @@ import pytest
 
 from tests.load.deployment import KEY, assert_all_right, eventually
 from tests.load.traffic import Traffic, make_calls
+from workers.links import SILENCE_S
 
 REQUESTS = 500
 DELAY_S = 0.02
@@ -49,6 +50,7 @@ class Scenario:
     def partition(self, node):
         self.wait_until_kv_moves(node)
         self.hosts[node].link.is_cut = True
+        time.sleep(SILENCE_S + 1)
         eventually(lambda: not self.deployment.worker_on(node))
         self.let_pass(40)
         self.note(f"{node} has been cut off, and is healed")
@@ -74,10 +76,10 @@ def test_streams_outlive_partitions_a_delay_a_lost_node_and_a_new_one(deployment
     assert deployment.api.call("/status", headers={"Authorization": "Bearer another"})[0] == 401
     survivors = [worker_on(node)["id"] for node in ("prefill", "decode")]
     with scenario.traffic:
+        deployment.nodes.start("new", "decode")
         scenario.partition("decode")
         scenario.partition("prefill")
         hosts["prefill"].link.delay_s = DELAY_S
-        deployment.nodes.start("new", "decode")
         deployment.upgrade({"decode": {"replicas": 3}})
         scenario.wait_until_kv_moves("new")
         scenario.kill_the_node_with_both()

@@ -86,7 +86,8 @@ def close_no_connection(original):
 
 def give_the_draft_the_targets_chunk_size(original):
     def add(plan, group, sequence, table, end, tokens):
-        if table.model == DRAFT and plan.work and plan.work[-1].sequence is sequence:
+        has_own_pace = table.model == DRAFT and not isinstance(group.drafter, EagleDrafter)
+        if has_own_pace and plan.work and plan.work[-1].sequence is sequence:
             target = plan.work[-1].chunks[TARGET]
             if not target.drafts:
                 end = table.scheduled + target.end - target.start
