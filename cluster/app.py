@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray import serve
 
-from cluster.config import Config, parse_config
-from cluster.serve.deployments import Ingress, PortUse, Supervisor
+from cluster.config import API_KEY_VARIABLE, Config, parse_config
+from cluster.serve.deployments import Exposure, Ingress, Supervisor
 from cluster.serve.resources import Resources, allot
 from cluster.serve.scaling import replica_options
 from workers.protocol import Role
@@ -17,6 +17,7 @@ from workers.protocol import Role
 MAX_OPEN_REQUESTS = 100_000
 HEALTH_CHECK_PERIOD_S = 0.5
 EXIT_MARGIN_S = 5
+BALANCER_NOTICE_S = 5
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
@@ -26,19 +27,19 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
 def application(config: Config, launched_on: str | None = None) -> serve.Application:
     """`launched_on` is the node of a `baton serve` that waits for it, and will never update it."""
-    common: dict[str, Any] = {
-        "health_check_period_s": HEALTH_CHECK_PERIOD_S,
-        "graceful_shutdown_timeout_s": config.drain_timeout_s + EXIT_MARGIN_S,
-    }
-    port_use: PortUse = "shared" if "port" in config.model_fields_set else None
+    common: dict[str, Any] = {"health_check_period_s": HEALTH_CHECK_PERIOD_S}
     placement: dict[str, Any] = {"num_cpus": 0}
     if config.ingress_resource:
         placement["resources"] = {config.ingress_resource: 1}
+    # Only its presence goes into Serve's checkpoint, so that a new node can bring a new key.
+    exposure = Exposure(needs_key=API_KEY_VARIABLE in os.environ)
     if launched_on:
         # During an update, this would stop all replacement after a single death.
         common["max_constructor_retry_count"] = 1
-        port_use = "own" if config.ingress == 1 else "shared"
         placement["label_selector"] = {"ray.io/node-id": launched_on}
+        exposure = Exposure("own" if config.ingress == 1 else "shared")
+    elif "port" in config.model_fields_set:
+        exposure = exposure._replace(port_use="shared", notice_s=BALANCER_NOTICE_S)
     workers = [_workers(config, role, common) for role in config.roles]
     return serve.deployment(
         Ingress,
@@ -46,8 +47,9 @@ def application(config: Config, launched_on: str | None = None) -> serve.Applica
         num_replicas=config.ingress,
         ray_actor_options=placement,
         max_ongoing_requests=MAX_OPEN_REQUESTS,
+        graceful_shutdown_timeout_s=exposure.notice_s + config.drain_timeout_s + EXIT_MARGIN_S,
         **common,
-    ).bind(config, port_use, *workers)
+    ).bind(config, exposure, *workers)
 
 
 def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Application:
@@ -58,6 +60,7 @@ def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Ap
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=[allotment.bundle],
         graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
+        graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
         **replica_options(config, role),
         **options,
     ).bind(config, role, allotment)

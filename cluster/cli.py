@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from cluster.bench.settings import Settings
-from cluster.config import API_KEY_VARIABLE, Config, parse_config, read_config_file
+from cluster.config import API_KEY_VARIABLE, Config, parse_config, read_api_key, read_config_file
 from cluster.measuring.flags import flag_of
 from cluster.replay.command import simulate
 from cluster.replay.scenario import Scenario
@@ -47,7 +47,8 @@ def read_arguments(argv: Sequence[str]) -> Config:
     flags = vars(_parser().parse_args(argv))
     del flags["command"]
     path = flags.pop("config", None)
-    return parse_config(read_config_file(path) if path else {}, flags)
+    config = parse_config(read_config_file(path) if path else {}, flags)
+    return config.model_copy(update={"api_key": config.api_key or read_api_key()})
 
 
 def _simulate(flags: dict[str, Any]) -> None:

@@ -121,7 +121,8 @@ def parse_config(*layers: Mapping[Any, Any]) -> Config:
             raise StartupError(f"{key} cannot be {str(value).lower()}")
     if settings.get("model") is None:
         raise StartupError("no model: name one, as in `baton serve MODEL`, or set `model`")
-    settings["api_key"] = read_api_key(settings.get("api_key"))
+    if settings.get("api_key") is not None:
+        settings["api_key"] = read_api_key(settings["api_key"])
     try:
         config = Config(**{key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:

@@ -46,6 +46,7 @@ class Gateway:
         self._asking: dict[Address, asyncio.Future[WorkerStatus]] = {}
         self._ticker = asyncio.create_task(self._tick())
         self.started = asyncio.Event()  # set once every requested worker has been ready
+        self.is_leaving = False
 
     def workers(self, role: str) -> list[WorkerInfo]:
         """Those that take new work."""
@@ -53,7 +54,11 @@ class Gateway:
 
     @property
     def healthy(self) -> bool:
-        return self.started.is_set() and bool(self.workers("decode"))
+        return self.started.is_set() and not self.is_leaving and bool(self.workers("decode"))
+
+    def start_if_all_are_ready(self, requested: Counter[str]) -> None:
+        if Counter(view.info.role for view in self._views.values() if view.ready) >= requested:
+            self.started.set()
 
     def has_room_for(self, requests: int) -> bool:
         return len(self._dispatcher.unstarted) + requests <= self._config.max_queued_requests
@@ -122,10 +127,7 @@ class Gateway:
             dispatcher.on_message(peer, message)
 
     async def _tick(self) -> None:
-        requested = Counter(prefill=self._config.prefill, decode=self._config.decode)
         while True:
             with self.dispatching() as dispatcher:
                 dispatcher.on_tick(time.monotonic())
-            if Counter(view.info.role for view in self._views.values() if view.ready) >= requested:
-                self.started.set()
             await asyncio.sleep(TICK_S)

@@ -82,7 +82,9 @@ class _Api:
 
     async def health(self, _: Request) -> Response:
         if not self._gateway.healthy:
-            raise ApiError(None, "waiting for workers", status=503)
+            raise ApiError(
+                None, "stopping" if self._gateway.is_leaving else "waiting for workers", status=503
+            )
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, _: Request) -> Response:

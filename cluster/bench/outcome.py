@@ -60,6 +60,7 @@ class Tally:
         self._texts: list[str] = []
         self._counted_tokens: int | None = None
         self._finish: str | None = None
+        self._empty_openings = 0
         self._bare_finish_s: float | None = None
 
     def add(self, event: Event, now_s: float) -> None:
@@ -81,6 +82,9 @@ class Tally:
         # Some servers end with an event that has no token. Others' last token may have no text.
         if self._bare_finish_s is not None and (counted or 0) > len(outcome.chunks_s):
             outcome.chunks_s.append(self._bare_finish_s)
+        # Events beyond the count of tokens had none, and an empty opening is the likeliest.
+        if counted and (extra := len(outcome.chunks_s) - counted) > 0:
+            del outcome.chunks_s[: min(extra, self._empty_openings)]
         outcome.text, outcome.ended_s = "".join(self._texts), now_s
         outcome.output_tokens = counted or len(outcome.token_ids or outcome.chunks_s)
         if not self._finish:
@@ -98,6 +102,8 @@ class Tally:
         self._finish = choice.finish_reason or self._finish
         # An empty event in mid-stream is a token too: a piece of a character has no text yet.
         if choice.shows_tokens or not (choice.names_role or choice.finish_reason):
+            is_opening = self._empty_openings == len(self._outcome.chunks_s)
+            self._empty_openings += is_opening and not choice.shows_tokens
             self._outcome.chunks_s.append(now_s)
         elif choice.finish_reason:
             self._bare_finish_s = now_s

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 import ray
@@ -21,7 +21,7 @@ from starlette.types import ASGIApp
 from cluster.api.routes import create_app
 from cluster.api.server import HttpServer, listen
 from cluster.api.tokenizer import Tokenizer
-from cluster.config import Config, read_api_key
+from cluster.config import API_KEY_VARIABLE, Config, read_api_key
 from cluster.gateway import Gateway
 from cluster.serve.membership import Membership, new_engine_name
 from cluster.serve.resources import Allotment
@@ -36,8 +36,14 @@ DRAIN_POLL_S = 0.1
 FROZEN_AFTER_S = SILENCE_S + 1
 DEMANDS_REMEMBERED = 6  # Serve asks for one in about six health checks, and queues come in bursts
 
-# A port is shared only by one application's ingresses; two servers on one would be a trap.
-PortUse = Literal["own", "shared"] | None
+
+class Exposure(NamedTuple):
+    """How an ingress is reached, besides through Serve's proxy."""
+
+    # A port is shared only by one application's ingresses; two servers on one would be a trap.
+    port_use: Literal["own", "shared"] | None = None
+    needs_key: bool = False
+    notice_s: float = 0  # between failing /health and closing the port
 
 
 class Supervisor:
@@ -85,20 +91,23 @@ class Supervisor:
 
 @serve.ingress()
 class Ingress:
-    """Answers through Serve's proxy, and with a `port_use` also on the config's host and port."""
-
-    async def __init__(self, config: Config, port_use: PortUse, *workers: object) -> None:  # type: ignore[misc]
+    async def __init__(self, config: Config, exposure: Exposure, *workers: object) -> None:  # type: ignore[misc]
         # `workers` are bound only to make them part of the application.
+        key = config.api_key or read_api_key()
+        if exposure.needs_key and not key:
+            raise StartupError(
+                f"{API_KEY_VARIABLE} was set where the application was built, but not on this node"
+            )
+        self._notice_s = exposure.notice_s
         with _hidden("torch"):  # `transformers` would import it, for 3 s and 250 MB
             tokenizer = Tokenizer(locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address())
         self._membership = Membership(config.model, self._gateway)
-        key = config.api_key or read_api_key()  # this node may have a key that the builder had not
         self._api = create_app(config.model_name, tokenizer, self._gateway, key)
         gc.freeze()  # or each full collection would stall every stream to walk the libraries
-        if port_use:
+        if exposure.port_use:
             self._server = HttpServer(
-                self._api, listen(config.host, config.port, shared=port_use == "shared")
+                self._api, listen(config.host, config.port, shared=exposure.port_use == "shared")
             )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -114,6 +123,8 @@ class Ingress:
 
     async def __del__(self) -> None:
         if server := getattr(self, "_server", None):
+            self._gateway.is_leaving = True
+            await asyncio.sleep(self._notice_s)
             await server.stop()
 
 

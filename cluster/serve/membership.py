@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import secrets
+from collections import Counter
 from hashlib import sha256
+from typing import get_args
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
 
 from cluster.gateway import Gateway
+from workers.protocol import Role
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,8 @@ class Membership:
         while True:
             try:
                 names = await asyncio.to_thread(ray.util.list_named_actors)
+                if self._gateway.workers("decode") and not self._gateway.started.is_set():
+                    self._gateway.start_if_all_are_ready(await asyncio.to_thread(_requested))
             except RayError as error:
                 logger.warning("Cannot list workers; keeping those already known: %s", error)
             else:
@@ -60,6 +65,17 @@ class Membership:
             await asyncio.Event().wait()
         finally:
             self._gateway.remove_worker(info.address)
+
+
+def _requested() -> Counter[str]:
+    """Serve knows, and not the config: a count can be overridden, or follow the load."""
+    application = serve.status().applications.get(serve.get_replica_context().app_name)
+    requested = Counter[str]()
+    for role in get_args(Role):
+        if application and (deployment := application.deployments.get(role)):
+            states = deployment.replica_states.items()
+            requested[role] = sum(count for state, count in states if state != "STOPPING")
+    return requested
 
 
 def _prefix(model: str) -> str:

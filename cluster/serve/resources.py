@@ -58,12 +58,12 @@ def require_room(config: Config, machine: Resources) -> None:
     bundles = [
         allot(config, role, lambda: [machine]).bundle
         for role, settings in config.roles.items()
-        for _ in range(settings.workers)
+        for _ in range(settings.most_workers)
     ]
     for name in "CPU", "GPU":
         if (asked := round(sum(bundle.get(name, 0) for bundle in bundles), 4)) > machine[name]:
             raise StartupError(
-                f"the workers ask for {asked:g} {name}s, and this machine has {machine[name]:g}"
+                f"the workers would need {asked:g} {name}s, and this machine has {machine[name]:g}"
             )
 
 

@@ -46,8 +46,8 @@ valueFrom:
 {{- end }}
 
 {{/*
-How long Ray keeps a pod's processes after SIGTERM. Serve stops a replica drain_timeout_s + 5
-before that ends, and the 10 s before then let the Service stop sending to it.
+How long Ray keeps a pod's processes after SIGTERM. Serve stops an ingress drain_timeout_s + 10
+before that ends, and the 5 s before then let the Service stop sending to it.
 */}}
 {{- define "baton.nodeDrainSeconds" -}}
 {{- $drain := 30 }}

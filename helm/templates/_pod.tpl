@@ -6,9 +6,8 @@ metadata:
   labels:
     {{- include "baton.selector" .root | nindent 4 }}
     app.kubernetes.io/component: {{ .group }}
-  {{- with $own.podAnnotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- /* In place, the ingresses would change model long before the workers had. */}}
+  annotations: {{- merge (dict "baton/model" $values.model) ($own.podAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- include "baton.podBasics" .root | nindent 2 }}
   terminationGracePeriodSeconds: {{ add (include "baton.nodeDrainSeconds" .root) 15 }}
@@ -56,7 +55,8 @@ ports:
   - {name: api, containerPort: {{ int .root.Values.ingress.port }}}
 readinessProbe:
   httpGet: {path: /health, port: api}
-  periodSeconds: 2
+  # An ingress that is stopping fails this for 5 s before it closes its port.
+  periodSeconds: 1
   timeoutSeconds: 5
 {{- else -}}
 readinessProbe:

@@ -37,6 +37,7 @@ def chat(finish=None, **delta):
         [b": ping\n\n", token("a").replace(b"data: ", b"data:"), token("b"), LAST, usage(3)],
         [part.replace(b"\n", b"\r\n") for part in (token("a"), token("b"), LAST, usage(3))],
         [chat(role="assistant"), *(chat(content=c) for c in "abc"), chat("length"), usage(3)],
+        [chat(content=""), *(chat(content=c) for c in "abc"), chat("length"), usage(3)],
         [chat(role="assistant", reasoning="hm"), chat(content="ab"), chat("length", content="c")],
     ],
 )

@@ -135,8 +135,9 @@ def test_a_cpu_worker_in_a_container_takes_its_part_of_the_containers_memory():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"prefill_cpus": 2, "decode_cpus": 3}, "ask for 5 CPUs, and this machine has 4$"),
-        ({"prefill_gpus": 1, "decode_gpus": 1}, "ask for 2 GPUs, and this machine has 0$"),
+        ({"prefill_cpus": 2, "decode_cpus": 3}, "would need 5 CPUs, and this machine has 4$"),
+        ({"prefill_gpus": 1, "decode_gpus": 1}, "would need 2 GPUs, and this machine has 0$"),
+        ({"prefill_cpus": 1, "decode_cpus": 1, "max_decode": 4}, "would need 5 CPUs"),
         ({"ingress_resource": "edge"}, "^ingress_resource needs the address"),
     ],
 )
@@ -149,10 +150,11 @@ def test_what_one_machine_could_never_place_is_refused(settings, message):
 
 def test_the_key_comes_from_the_environment_unless_it_is_given(monkeypatch):
     monkeypatch.setenv("BATON_API_KEY", "from-a-secret\n")
-    assert parse_config({"model": "m"}).api_key.get_secret_value() == "from-a-secret"
+    assert parse_config({"model": "m"}).api_key is None  # or Serve would store it
+    assert read_arguments(["serve", "m"]).api_key.get_secret_value() == "from-a-secret"
     config = read_arguments(["serve", "m", "--api-key", "hunter2"])
     assert config.api_key.get_secret_value() == "hunter2"
     assert "hunter2" not in f"{config} {config!r} {config.worker!r}"
     monkeypatch.setenv("BATON_API_KEY", "")
     with pytest.raises(StartupError, match=r"^BATON_API_KEY must be"):
-        parse_config({"model": "m"})
+        read_arguments(["serve", "m"])

@@ -25,11 +25,13 @@ def workers(url, key):
 
 def blocks_left_in_use(url, key):
     for _ in range(SETTLE_S):
-        pools = [pool for worker in workers(url, key) for pool in worker["pools"]]
-        if not (blocks := sum(pool["held"] + pool["pinned"] for pool in pools)):
+        answers = workers(url, key)
+        pools = [pool for worker in answers for pool in worker["pools"]]
+        if not (blocks := sum(pool["held"] + pool["pinned"] for pool in pools)) and answers:
             break
         time.sleep(1)
-    return blocks
+    print(f"{len(answers)} workers answer, and have {blocks} blocks in use")
+    return blocks or not answers
 
 
 def run(urls, requests, streams):
@@ -42,9 +44,9 @@ def run(urls, requests, streams):
     with Traffic(urls, key, calm, requests, streams) as traffic:
         pass
     print(format_figures(summarize(traffic.outcomes)))
-    wrong, blocks = len(traffic.wrong_answers(tolerance)), blocks_left_in_use(urls[0], key)
-    print(f"\n{wrong} answers differ from the calm ones, and {blocks} blocks are left in use")
-    return bool(traffic.failures() or wrong or blocks)
+    wrong, parted = len(traffic.wrong_answers(tolerance)), len(traffic.parted_answers())
+    print(f"\n{parted} answers have other tokens than the calm ones, and {wrong} are wrong")
+    return bool(blocks_left_in_use(urls[0], key) or traffic.failures() or wrong)
 
 
 def main():

@@ -1,9 +1,11 @@
 """Nodes are cut off, slowed, lost and added under load, and no surviving stream changes."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -24,8 +26,8 @@ class Scenario:
         deployment.install(
             values, prefill=["prefill"], decode=["decode"], both=["decode", "ingress"]
         )
+        assert len(deployment.api.metrics()["baton_sequences"]) == 3  # as soon as it is healthy
         self.urls = [deployment.healthy_api_on(node).url for node in ("head", "both")]
-        eventually(lambda: len(deployment.api.workers()) == 3)
         self.deployment, self.hosts = deployment, deployment.nodes.hosts
         self.traffic = Traffic(self.urls, KEY, deployment.answer_alone(make_calls()), REQUESTS)
         self._start_s = time.monotonic()
@@ -50,44 +52,53 @@ class Scenario:
     def partition(self, node):
         self.wait_until_kv_moves(node)
         self.hosts[node].link.is_cut = True
-        time.sleep(SILENCE_S + 1)
-        eventually(lambda: not self.deployment.worker_on(node))
-        self.let_pass(40)
+        time.sleep(2 * SILENCE_S)  # long enough for Baton to give up on it, but not for Ray
+        assert not self.deployment.worker_on(node)
         self.note(f"{node} has been cut off, and is healed")
         self.hosts[node].link.is_cut = False
         self.wait_until_kv_moves(node)
 
     def kill_the_node_with_both(self):
-        self.wait_until_kv_moves("both")
+        eventually(lambda: (self.deployment.worker_on("both") or {}).get("sequences", 0) > 1)
         self.traffic.abandon(self.urls[1])
         self.hosts["both"].power_off()
         self.note("a node with a decode worker and an ingress is killed")
         self.let_pass(40)
+        assert self.traffic.abandoned
 
-    def assert_ends_well(self):
+    def delay(self, node):
+        self.hosts[node].link.delay_s, start_s = DELAY_S, time.monotonic()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((self.hosts[node].ip, 1))
+        assert time.monotonic() - start_s >= 2 * DELAY_S
+
+    def assert_ends_well(self, workers):
         assert_all_right(self.traffic)
         assert len(self.traffic.outcomes) >= REQUESTS
-        self.deployment.api.wait_until_clean()
+        self.deployment.api.wait_until_clean(workers)
         self.note("every pool is clean")
 
 
 def test_streams_outlive_partitions_a_delay_a_lost_node_and_a_new_one(deployment):
-    scenario, hosts, worker_on = Scenario(deployment), deployment.nodes.hosts, deployment.worker_on
+    scenario, hosts = Scenario(deployment), deployment.nodes.hosts
+
+    def worker_on(node):
+        return eventually(lambda: deployment.worker_on(node))
+
     assert deployment.api.call("/status", headers={"Authorization": "Bearer another"})[0] == 401
     survivors = [worker_on(node)["id"] for node in ("prefill", "decode")]
     with scenario.traffic:
         deployment.nodes.start("new", "decode")
         scenario.partition("decode")
         scenario.partition("prefill")
-        hosts["prefill"].link.delay_s = DELAY_S
+        scenario.delay("prefill")
         deployment.upgrade({"decode": {"replicas": 3}})
         scenario.wait_until_kv_moves("new")
         scenario.kill_the_node_with_both()
-    scenario.assert_ends_well()
+    scenario.assert_ends_well(workers=3)
     assert [worker_on(node)["id"] for node in ("prefill", "decode")] == survivors
-    carried_bytes = deployment.network.carried_bytes
-    to_new = sum(size for (_, to), size in carried_bytes.items() if to == hosts["new"].ip)
-    assert to_new > worker_on("new")["kv_bytes_received"] > 0
+    carried_bytes = deployment.network.carried_bytes[hosts["prefill"].ip, hosts["new"].ip]
+    assert carried_bytes > worker_on("new")["kv_bytes_received"] > 0
 
     command = [sys.executable, "-m", "tests.load", deployment.api.url, "--requests", "32"]
     subprocess.run(command, env=os.environ | {"BATON_API_KEY": KEY}, check=True, timeout=300)
@@ -100,7 +111,7 @@ def test_what_ray_gives_up_on_is_replaced_and_a_node_that_is_stopped_drains(depl
         scenario.kill_the_node_with_both()
         nodes.start("new", "decode", "ingress")
         scenario.wait_until_kv_moves("new")
-        deployment.healthy_api_on("new").complete([1, 2, 3])
+        api = deployment.healthy_api_on("new")
 
         lost = set(nodes.replicas("prefill"))
         nodes.start("spare", "prefill")
@@ -111,7 +122,15 @@ def test_what_ray_gives_up_on_is_replaced_and_a_node_that_is_stopped_drains(depl
         scenario.let_pass(100)
         assert not lost & set(nodes.replicas("prefill"))
 
-        nodes.stop("decode")
-        scenario.note("decode has been stopped, as a deleted pod is")
-        scenario.let_pass(40)
-    scenario.assert_ends_well()
+        calm = deployment.answer_alone(make_calls())
+        with (
+            Traffic([scenario.urls[0], api.url], KEY, calm) as leaving,
+            ThreadPoolExecutor() as pool,
+        ):
+            stopped = pool.submit(nodes.stop, "new")
+            eventually(lambda: not api.is_healthy())
+            leaving.retire(api.url)
+            stopped.result()
+        scenario.note("new has been stopped, as a deleted pod is")
+    assert_all_right(leaving)
+    scenario.assert_ends_well(workers=2)

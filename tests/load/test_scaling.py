@@ -39,9 +39,9 @@ def test_load_scales_each_role_up_and_its_end_scales_them_down(deployment):
     ):
         eventually(new_workers_have_traffic)
     assert first < {worker["id"] for worker in api.workers()}
-    # Two streams need one decode worker, and so the one that goes has a stream to hand over.
+    # Two streams need only one decode worker, but the router gives one to each.
     with Traffic([api.url], KEY, long_answers, streams=2) as trickle:
         eventually(lambda: replicas() == [1, 1])
     for traffic in prefilling, decoding, trickle:
         assert_all_right(traffic)
-    api.wait_until_clean()
+    api.wait_until_clean(workers=2)

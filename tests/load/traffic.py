@@ -65,9 +65,13 @@ class Traffic:
                 self.abandon(url)
         self._running.result()
 
-    def abandon(self, url):
-        """As a load balancer drops an ingress that has died, and the streams that it had."""
+    def retire(self, url):
+        """As a load balancer sends nothing new to an ingress that is not healthy."""
         self._urls = [other for other in self._urls if other != url]
+
+    def abandon(self, url):
+        """The same for one that has died, and the streams that it had."""
+        self.retire(url)
         for task, through in self._open.copy().items():
             if through == url:
                 task.get_loop().call_soon_threadsafe(task.cancel)
@@ -78,6 +82,10 @@ class Traffic:
     def wrong_answers(self, tolerance):
         whole = (outcome for outcome in self.outcomes if not outcome.error)
         return [o for o in whole if differs(o, self._calm[tuple(o.call.prompt)], tolerance)]
+
+    def parted_answers(self):
+        whole = (outcome for outcome in self.outcomes if not outcome.error)
+        return [o for o in whole if o.token_ids != self._calm[tuple(o.call.prompt)].token_ids]
 
     async def _run(self):
         async with contextlib.AsyncExitStack() as stack:

@@ -96,10 +96,15 @@ class Api:
         return sum(worker[counter] for worker in self.workers(role))
 
     def blocks_in_use(self):
-        return sum(pool["held"] + pool["pinned"] for w in self.workers() for pool in w["pools"])
+        return blocks_in_use(self.workers())
 
-    def wait_until_clean(self):
-        wait_until(lambda: self.blocks_in_use() == 0)
+    def wait_until_clean(self, workers=1):
+        """`/status` leaves out one that does not answer, so say how many there must be."""
+        wait_until(lambda: len(now := self.workers()) >= workers and blocks_in_use(now) == 0)
+
+
+def blocks_in_use(workers):
+    return sum(pool["held"] + pool["pinned"] for worker in workers for pool in worker["pools"])
 
 
 def cached_tokens(answer):
@@ -124,7 +129,7 @@ class LocalServer(Api):
         for thread in self._threads:
             thread.start()
         self.loop, self.gateway = started.result(timeout=60)
-        wait_until(lambda: self.gateway.healthy)
+        wait_until(lambda: self.gateway.healthy and self.gateway.workers("prefill"))
 
     def close(self):
         self._stopping.set()
@@ -143,6 +148,7 @@ class LocalServer(Api):
         gateway = Gateway(self._config, "127.0.0.1")
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
+        gateway.started.set()
         app = create_app("tiny", Tokenizer(Path(self.model)), gateway, self._config.api_key)
         server = HttpServer(app, listener)
         started.set_result((asyncio.get_running_loop(), gateway))
