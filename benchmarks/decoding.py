@@ -14,8 +14,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.server import serving
-from benchmarks.serving import MODEL
-from benchmarks.workloads import flawless
+from benchmarks.workloads import MODEL, flawless
 from cluster.bench.arrivals import at_concurrency
 from cluster.bench.client import Call, connect
 from cluster.bench.prompts import FIRST_TOKEN

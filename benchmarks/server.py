@@ -1,7 +1,8 @@
-"""A `baton serve` of our own, for as long as a `with` block lasts."""
+"""A server of our own, for as long as a `with` block lasts."""
 
 import contextlib
 import http.client
+import json
 import socket
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.request import urlopen
+
+import psutil
 
 BATON = str(Path(sys.executable).with_name("baton"))
 START_TIMEOUT_S = 1200  # a first start on a GPU compiles kernels
@@ -24,6 +28,18 @@ class Server:
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
+
+    def processes(self) -> list[psutil.Process]:
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def memory_bytes(self) -> int:
+        """A page that several processes share counts once."""
+        return sum(process.memory_full_info().pss for process in self.processes())
+
+    def free_blocks(self) -> int:
+        with urlopen(f"{self.url}/status") as response:
+            return sum(pool["free"] for w in json.load(response)["workers"] for pool in w["pools"])
 
     def wait_until_healthy(self) -> None:
         deadline_s = time.monotonic() + START_TIMEOUT_S
@@ -44,13 +60,18 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def serving(*arguments: str, wait: bool = True, **popen: Any) -> Iterator[Server]:
+    with running([BATON, "serve", *arguments], **popen) as server:
+        if wait:
+            server.wait_until_healthy()
+        yield server
+
+
+@contextlib.contextmanager
+def running(command: list[str], **popen: Any) -> Iterator[Server]:
     port = free_port()
-    with subprocess.Popen([BATON, "serve", *arguments, "--port", str(port)], **popen) as process:
+    with subprocess.Popen([*command, "--port", str(port)], **popen) as process:
         try:
-            server = Server(process, port)
-            if wait:
-                server.wait_until_healthy()
-            yield server
+            yield Server(process, port)
         finally:
             process.terminate()
             try:

@@ -7,11 +7,10 @@ import sys
 
 from benchmarks.limit import limits
 from benchmarks.server import serving
-from benchmarks.workloads import WARM_UP, WORKLOADS
+from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS
 from cluster.bench.client import connect
 from cluster.bench.report import Figures, format_figures
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPOLOGIES = {"colocated": ["--prefill", "0"], "split": ["--disaggregate", "always"]}
 
 Results = dict[str, list[Figures]]
@@ -20,9 +19,9 @@ Results = dict[str, list[Figures]]
 async def measure(url: str, model: str, workloads: list[str], runs: int) -> Results:
     results: Results = {name: [] for name in workloads}
     async with connect(url, model) as client:
-        await WARM_UP.run(client)
+        await WARM_UP.run(client.stream)
         for name in workloads * runs:
-            results[name].append(await WORKLOADS[name].run(client))
+            results[name].append(await WORKLOADS[name].run(client.stream))
             print(name, format_figures(results[name][-1]), "", sep="\n", file=sys.stderr)
     return results
 

@@ -1,13 +1,20 @@
 """The standard workloads: random token ids, greedy, streamed, and past any end of text."""
 
+import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from statistics import median
 
 from cluster.bench.arrivals import at_concurrency
-from cluster.bench.client import Call, Client, Outcome
+from cluster.bench.client import Call, Outcome
 from cluster.bench.prompts import Prompts
 from cluster.bench.report import Figures, summarize
 from cluster.bench.settings import VOCAB_SIZE
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Stream = Callable[[Call], Awaitable[Outcome]]
 
 
 @dataclass(frozen=True)
@@ -18,14 +25,14 @@ class Workload:
     own_tokens: int
     output_tokens: int
 
-    async def run(self, client: Client, vocab_size: int = VOCAB_SIZE) -> Figures:
+    async def run(self, stream: Stream, vocab_size: int = VOCAB_SIZE) -> Figures:
         """With fresh prompts each time, or it would measure the prefix cache."""
         prompts = Prompts(secrets.randbits(64), vocab_size=vocab_size)
         calls = [
             Call(prompts.make(number, self.own_tokens, self.shared_tokens), self.output_tokens)
             for number in range(self.requests)
         ]
-        return flawless(await at_concurrency(client.stream, calls, self.concurrency))
+        return flawless(await at_concurrency(stream, calls, self.concurrency))
 
 
 def flawless(outcomes: list[Outcome]) -> Figures:
@@ -33,6 +40,21 @@ def flawless(outcomes: list[Outcome]) -> Figures:
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise RuntimeError(f"{len(errors)} of {len(outcomes)} calls failed; the first: {errors[0]}")
     return summarize(outcomes)
+
+
+def lone_prompts(tokens: int, requests: int = 1) -> Workload:
+    return Workload(1, requests, shared_tokens=0, own_tokens=tokens, output_tokens=1)
+
+
+async def interference(stream: Stream) -> tuple[float, float]:
+    """W4: the streams' p99 time between tokens, and the long prompts' median time."""
+    streams = asyncio.create_task(Workload(4, 4, 0, own_tokens=32, output_tokens=512).run(stream))
+    times_s = []
+    while not streams.done():
+        time_s = (await lone_prompts(2048).run(stream))["ttft_p50_s"]
+        times_s.append(time_s)
+    # The last had the server to itself for a while.
+    return (await streams)["gap_p99_s"], median(times_s[:-1] or times_s)
 
 
 WARM_UP = Workload(concurrency=4, requests=4, shared_tokens=0, own_tokens=128, output_tokens=8)

@@ -44,14 +44,16 @@ class Driver:
 
     @contextmanager
     def decoding(
-        self, sequences: int, tokens: int, sampling: SamplingParams = GREEDY
+        self, sequences: int, tokens: int, sampling: SamplingParams = GREEDY, alike: bool = False
     ) -> Iterator[None]:
         """Within it, each tick is one step of that many sequences."""
         messages = [self._generate(tokens, tokens, sampling) for _ in range(sequences)]
-        prefilled = self.engine.status.prefilled_tokens + sequences * tokens
+        for message in messages if alike else ():
+            message.request.prompt[:] = messages[0].request.prompt
         for message in messages:
             self.engine.deliver(self._ingress.address, message)
-        self._run_until(lambda: self.engine.status.prefilled_tokens >= prefilled)
+        status = self.engine.core.status
+        self._run_until(lambda: status().sequences == sequences and not status().queued_tokens)
         self._run_until(self._generated(3 * sequences))
         yield
         for message in messages:

@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+from benchmarks.host import step_parts_s
+from benchmarks.ingress import seconds_per_token
 from benchmarks.routing import index_bytes_per_block
 
 
@@ -24,3 +28,13 @@ def test_the_routing_benchmark_prints_every_cluster():
 def test_the_index_does_not_grow_as_the_caches_turn_over():
     sizes = list(index_bytes_per_block(turnovers=12, blocks=300))
     assert max(sizes[6:]) <= 1.05 * max(sizes[:6])
+
+
+def test_the_host_benchmark_times_every_part():
+    parts = step_parts_s(context=100, sequences=8, steps=5)
+    assert len(parts) == 4 and min(parts.values()) > 0
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_the_ingress_benchmark_streams(tiny, is_bare):
+    assert seconds_per_token(None if is_bare else tiny("llama"), streams=128, steps=30) > 0

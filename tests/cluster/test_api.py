@@ -294,7 +294,7 @@ def test_a_model_without_a_tokenizer_serves_token_ids(make_server, tmp_path):
 def test_the_load_generator_counts_what_the_server_did(api):
     async def run(vocab_size):
         async with connect(f"http://127.0.0.1:{api.port}") as client:
-            return await Workload(3, 6, 32, 8, 5).run(client, vocab_size)
+            return await Workload(3, 6, 32, 8, 5).run(client.stream, vocab_size)
 
     before = api.total("generated_tokens")
     figures = asyncio.run(run(vocab_size=256))

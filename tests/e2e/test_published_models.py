@@ -83,7 +83,7 @@ class TestSmolLM2WithADraft:
             "I have rice, two eggs and an onion at home. Tell me how to make dinner from those.",
         ]
         cold = [self.chat(api, question) for question in questions]
-        api.complete(api.text[:189], max_tokens=1)  # it takes every block of both draft pools
+        api.complete(api.text[:189], max_tokens=2)  # it takes every block of both draft pools
         sent = api.total("kv_bytes_sent")
         warm = [self.chat(api, question) for question in questions]
         assert [cached for cached, _, _ in warm] == [48, 48]

@@ -56,6 +56,7 @@ def test_other_block_sizes(make_bench, kernels, block_size):
 @pytest.mark.parametrize("model", ["neo-8", "llama3", "llama-odd-heads"])
 def test_the_native_kernel_in_bfloat16(make_bench, model):
     make_bench("native", model, dtype=torch.bfloat16).compare(STEPS["drafts"] + STEPS["chains"])
+    make_bench("native", model, dtype=torch.bfloat16).compare(STEPS["everything"])
 
 
 def test_short_chunks_gather_no_pages(make_bench, monkeypatch):

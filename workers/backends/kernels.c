@@ -1,32 +1,6 @@
 // The work between linear layers, which costs PyTorch more to dispatch than to do.
-// Compiled at start-up for this processor, with BFLOAT16, HEADS, KV_HEADS, DIM and BLOCK defined.
-// All arithmetic is in float32, and every array is contiguous.
 
-#include <float.h>
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#define GROUP (HEADS / KV_HEADS)
-#define QKV ((HEADS + 2 * KV_HEADS) * DIM)
-#define PAGE (BLOCK * DIM)
-#define WORTH_THREADS 16384  // elements
-#define CACHE_LINE 64
-
-typedef union { float real; uint32_t bits; } word;
-
-#if BFLOAT16
-typedef uint16_t element;
-static inline float load(element x) { return (word){.bits = (uint32_t)x << 16}.real; }
-static inline element rounded(float x) {
-  uint32_t bits = (word){.real = x}.bits;
-  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
-}
-#else
-typedef float element;
-static inline float load(element x) { return x; }
-static inline element rounded(float x) { return x; }
-#endif
+#include "kernels.h"
 
 // Within 2e-7 of expf, and unlike it, the compiler can vectorise this.
 static inline float exponential(float x) {
@@ -81,12 +55,6 @@ void rope(element *qkv, const float *table, const int64_t *positions, int64_t ro
   }
 }
 
-// The keys of one head in one block; their values follow them. `layer` is the start of that
-// layer in block 0 of a pool laid out as [block, kv_head, layer, 2, token, dim].
-static inline element *keys_of(element *layer, int64_t layers, int64_t block, int64_t head) {
-  return layer + (block * KV_HEADS + head) * layers * 2 * PAGE;
-}
-
 void store(const element *qkv, element *layer, int64_t layers, const int64_t *blocks,
            const int64_t *offsets, int64_t rows) {
 #pragma omp parallel for if (rows * QKV > WORTH_THREADS)
@@ -122,13 +90,6 @@ static inline void attend_block(running *restrict state, const element *keys, in
   state->weight = state->weight * fade + weight;
   state->peak = peak;
 }
-
-// Tokens `start` up to `end` of the blocks listed at `pages`; the first is in `row` of the step.
-// Given `sees`, it is [token, key] for the last `masked` keys. If not, attention is causal.
-typedef struct { int64_t row, pages, start, end, masked; const uint8_t *sees; } chunk;
-
-// One head of one layer, and how it is attended to.
-typedef struct { element *layer; int64_t layers, head, window; float scale; } source;
 
 // The keys from `start` on. Blocks lie far apart, so the processor cannot guess the next.
 static inline const element *fetch(source s, const int32_t *blocks, int64_t start, int64_t end) {
@@ -244,7 +205,11 @@ void attend(const element *qkv, element *out, element *layer, int64_t layers, co
       source s = {layer, layers, head, window ? window : c.end, scale};
       const element *from = qkv + c.row * QKV + head * GROUP * DIM;
       element *to = out + (c.row * HEADS + head * GROUP) * DIM;
+#if TILED_ATTENTION
+      attend_tiled(from, to, s, c, blocks + c.pages);
+#else
       if (c.end - c.start == 1 && !c.sees) attend_one(from, to, s, c, blocks + c.pages);
       else attend_many(from, to, s, c, blocks + c.pages);
+#endif
     }
 }

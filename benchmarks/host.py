@@ -1,0 +1,86 @@
+"""Times the host's part of a decode step, on a real engine whose model is next to nothing."""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from transformers import LlamaConfig
+
+from benchmarks.device.engine import Driver
+from workers.backends.torch_attention import TorchAttention
+from workers.config import WorkerConfig
+from workers.decoding.sampler import Sampler
+from workers.mailbox import Mailbox
+from workers.models.llama import Llama
+
+SEQUENCES, STEPS = 256, 96
+CONTEXTS = 1000, 32_000
+OWN = "Scheduling, inputs and results"
+# All that is not timed here is counted as OWN.
+PARTS = [
+    ("Attention planning", TorchAttention, "plan"),
+    ("Sending", Mailbox, "send"),
+    ("The device", Llama, "forward"),
+    ("The device", Llama, "logits"),
+    ("The device", Sampler, "sample"),
+]
+
+
+def step_parts_s(context: int, sequences: int = SEQUENCES, steps: int = STEPS) -> dict[str, float]:
+    """The processor time of the engine's thread in a median step. The prompts share their KV."""
+    spent_ns, history = Counter[str](), []
+    with tempfile.TemporaryDirectory() as folder, _timing(spent_ns):
+        shape: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256}
+        shape |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+        LlamaConfig(**shape, max_position_embeddings=2 * context).save_pretrained(folder)
+        room = context + sequences * (steps + 128)
+        settings = {"device": "cpu", "random_weights": True, "kv_cache_tokens": room}
+        driver = Driver(WorkerConfig.model_validate(settings | {"model": folder}))
+        with driver.decoding(sequences, context, alike=True):
+            for _ in range(steps):
+                spent_ns.clear()
+                start_ns = time.thread_time_ns()
+                driver.step_s(1)
+                history.append(
+                    {OWN: time.thread_time_ns() - start_ns - spent_ns.total(), **spent_ns}
+                )
+        driver.close()
+    return {part: statistics.median(step[part] for step in history) / 1e9 for part in history[0]}
+
+
+@contextlib.contextmanager
+def _timing(spent_ns: Counter[str]) -> Iterator[None]:
+    def timed(part: str, method: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            start_ns = time.thread_time_ns()
+            result = method(*arguments)
+            spent_ns[part] += time.thread_time_ns() - start_ns
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for part, owner, name in PARTS:
+            patches.enter_context(mock.patch.object(owner, name, timed(part, getattr(owner, name))))
+        yield
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contexts", type=int, nargs="+", default=CONTEXTS)
+    parser.add_argument("--sequences", type=int, default=SEQUENCES)
+    args = parser.parse_args()
+    print("| Context | Part | Milliseconds |\n|---|---|---|")
+    for context in args.contexts:
+        for part, time_s in step_parts_s(context, args.sequences).items():
+            print(f"| {context:,} | {part} | {time_s * 1e3:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""Measures Baton beside its peers on this CPU, and prints each figure against its target."""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import TypeVar
+
+import torch
+
+from benchmarks import host, ingress
+from benchmarks.device.transfer import write_bytes_per_s
+from benchmarks.limit import limits
+from benchmarks.peers import CORES, KV_GIB, Contender, llama_cpp, vllm
+from benchmarks.server import serving
+from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, Stream, interference, lone_prompts
+from workers.backends.cpu import has_bfloat16_instructions
+
+DTYPE = "bfloat16" if has_bfloat16_instructions() else "float32"
+TOKEN_BYTES = 30 * 3 * 2 * 64 * getattr(torch, DTYPE).itemsize
+BLOCK_BYTES = 16 * TOKEN_BYTES
+KV_TOKENS = (KV_GIB << 30) // TOKEN_BYTES
+COLOCATED, SPLIT = ("--prefill", "0"), ("--disaggregate", "always")
+CHUNKS = 16, 32, 64, 128, 256, 512
+
+T = TypeVar("T")
+
+
+class Table:
+    """Each figure is the median of the samples under its name."""
+
+    def __init__(self) -> None:
+        self._samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def add(self, server: str, measure: str, value: float) -> None:
+        print(f"{server}, {measure}: {value:.4g}", file=sys.stderr, flush=True)
+        self._samples[server, measure].append(value)
+
+    def compare(
+        self, measure: str, ours: str, other: str, least: float = 0, most: float = 0
+    ) -> None:
+        own, theirs = self._samples[ours, measure], self._samples[other, measure]
+        cells = ["not run", "", f"{least or most:.2f}", ""]
+        if theirs:
+            ratio = median(own) / median(theirs)
+            is_met = ratio >= least if least else ratio <= most
+            target = f"{'≥' if least else '≤'} {least or most:.2f}"
+            cells = [f"{median(theirs):,.2f}", f"{ratio:.2f}", target, "yes" if is_met else "no"]
+        row = measure, ours, f"{median(own):,.2f}", other, *cells
+        print("|", " | ".join(row), "|", flush=True)
+
+
+@contextlib.contextmanager
+def baton(*flags: str) -> Iterator[Contender]:
+    started_s = time.perf_counter()
+    settings = "--device", "cpu", "--kv-cache-tokens", str(KV_TOKENS)
+    with serving(MODEL, *settings, *flags, stdout=sys.stderr) as server:
+        yield Contender([server], started_s)
+
+
+def on(contender: Contender, work: Callable[[Stream], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with contender.connected() as stream:
+            return await work(stream)
+
+    return asyncio.run(run())
+
+
+def throughput(table: Table, args: argparse.Namespace) -> None:
+    def start(name: str, contender: Contender) -> None:
+        on(contender, lone_prompts(8).run)
+        table.add(name, "Start to first token, s", time.perf_counter() - contender.started_s)
+
+    def measure(name: str, contender: Contender) -> None:
+        on(contender, WARM_UP.run)
+        for workload, load in WORKLOADS.items():
+            table.add(name, f"{workload}, tokens/s", on(contender, load.run)["tokens_per_s"])
+        if "split" in name:
+            size = sum(server.memory_bytes() for server in contender.servers)
+            # Baton's pools take memory only as they fill, so count the rest of them too.
+            size += contender.servers[0].free_blocks() * BLOCK_BYTES if name == "split" else 0
+            table.add(name, "Memory, GiB", size / 2**30)
+
+    launches = {"llama.cpp": llama_cpp(args.llama_cpp, args.gguf)} if args.llama_cpp else {}
+    if args.vllm:
+        launches |= {
+            "vLLM": vllm(args.vllm, DTYPE, False),
+            "vLLM, split": vllm(args.vllm, DTYPE, True),
+        }
+    with contextlib.ExitStack() as stack:
+        peers = {}
+        for name, launch in launches.items():
+            peers[name] = stack.enter_context(launch)
+            start(name, peers[name])
+            peers[name].suspend()
+        for _ in range(args.runs):
+            for workload, rate in limits().items():
+                table.add("the limit", f"{workload}, tokens/s", rate)
+            # Baton would take a suspended worker for a frozen one, so it starts anew each time.
+            for name, flags in ("colocated", COLOCATED), ("split", SPLIT):
+                with baton(*flags) as contender:
+                    start(name, contender)
+                    measure(name, contender)
+            for name, peer in peers.items():
+                peer.resume()
+                measure(name, peer)
+                peer.suspend()
+    # Without bfloat16 instructions, vLLM is already near the limit under load.
+    lead, split_lead = (1.3, 2) if DTYPE == "bfloat16" else (1.1, 1.1)
+    table.compare("W1, tokens/s", "colocated", "the limit", least=0.7)
+    table.compare("W1, tokens/s", "colocated", "llama.cpp", least=1.15)
+    table.compare("W2, tokens/s", "colocated", "the limit", least=0.75)
+    for workload in "W2", "W3":
+        table.compare(f"{workload}, tokens/s", "colocated", "vLLM", least=lead)
+    for workload in WORKLOADS:
+        table.compare(f"{workload}, tokens/s", "split", "vLLM, split", least=split_lead)
+    table.compare("Start to first token, s", "colocated", "vLLM", most=1 / 5)
+    table.compare("Memory, GiB", "split", "vLLM, split", most=1 / 2)
+
+
+def splitting(table: Table, args: argparse.Namespace) -> None:
+    gap, first = "W4, p99 between tokens, ms", "First token of 1,024, ms"
+
+    def first_tokens(name: str, contender: Contender) -> None:
+        on(contender, WARM_UP.run)
+        for _ in range(args.runs):
+            table.add(name, first, 1e3 * on(contender, lone_prompts(1024, 3).run)["ttft_p50_s"])
+
+    def disturbed(name: str, contender: Contender) -> float:
+        gap_s, long_prompt_s = on(contender, interference)
+        table.add(name, gap, 1e3 * gap_s)
+        table.add(name, "W4, long prompt, s", long_prompt_s)
+        return long_prompt_s
+
+    with baton(*SPLIT) as contender:
+        first_tokens("split", contender)
+        split_s = median(disturbed("split", contender) for _ in range(args.runs))
+    with baton(*COLOCATED, "--decode-cpus", str(max(1, len(CORES) // 2))) as contender:
+        first_tokens("one worker", contender)
+    for chunk in CHUNKS:
+        with baton(*COLOCATED, "--max-batch-tokens", str(chunk)) as contender:
+            on(contender, WARM_UP.run)
+            if disturbed(name := f"chunks of {chunk}", contender) <= split_s:
+                for _ in range(args.runs - 1):
+                    disturbed(name, contender)
+                break
+    table.compare(gap, "split", name, most=1 / 3)
+    table.compare(first, "split", "one worker", most=1.1)
+
+
+def parts(table: Table, args: argparse.Namespace) -> None:
+    transfer, sending = "KV transfer, GB/s", "Ingress, tokens a second of a core"
+    step = f"Host's step of {host.SEQUENCES}, ms"
+    near, far = (f"context {context:,}" for context in host.CONTEXTS)
+    table.add("1 ms", step, 1)
+    for _ in range(args.runs):
+        rates = write_bytes_per_s(torch.device("cpu"), 1024 // 16, BLOCK_BYTES)
+        for name, rate in zip(("Baton", "bare NIXL"), rates, strict=True):
+            table.add(name, transfer, rate / 1e9)
+        for name, context in zip((near, far), host.CONTEXTS, strict=True):
+            table.add(name, step, 1e3 * host.step_parts_s(context)[host.OWN])
+        for name, model in ("Baton", MODEL), ("bare uvicorn", None):
+            table.add(name, sending, 1 / ingress.seconds_per_token(model))
+    table.compare(transfer, "Baton", "bare NIXL", least=0.8)
+    table.compare(step, near, "1 ms", most=1)
+    table.compare(step, far, near, most=1.1)
+    table.compare(sending, "Baton", "bare uvicorn", least=0.3)
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (throughput, splitting, parts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm", type=Path, metavar="VENV", help="where vLLM is installed")
+    parser.add_argument("--llama-cpp", type=Path, metavar="PROGRAM", help="a llama-server")
+    parser.add_argument("--gguf", type=Path, metavar="FILE", help="the model, for llama.cpp")
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--runs", type=int, default=3, help="the table has their medians")
+    args = parser.parse_args()
+    if bool(args.llama_cpp) != bool(args.gguf):
+        parser.error("--llama-cpp and --gguf go together")
+    print("| Measure | Of | Figure | Beside | Figure | Ratio | Target | Met |\n" + "|---" * 8 + "|")
+    for name in args.only:
+        sections[name](Table(), args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+// Compiled at start-up for this processor, with BFLOAT16, HEADS, KV_HEADS, DIM and BLOCK defined.
+// All sums are in float32, and every array is contiguous.
+
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define GROUP (HEADS / KV_HEADS)
+#define QKV ((HEADS + 2 * KV_HEADS) * DIM)
+#define PAGE (BLOCK * DIM)
+#define WORTH_THREADS 16384  // elements
+#define CACHE_LINE 64
+
+typedef union { float real; uint32_t bits; } word;
+
+#if BFLOAT16
+typedef uint16_t element;
+static inline float load(element x) { return (word){.bits = (uint32_t)x << 16}.real; }
+static inline element rounded(float x) {
+  uint32_t bits = (word){.real = x}.bits;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+}
+#else
+typedef float element;
+static inline float load(element x) { return x; }
+static inline element rounded(float x) { return x; }
+#endif
+
+// The keys of one head in one block; their values follow them. `layer` is the start of that
+// layer in block 0 of a pool laid out as [block, kv_head, layer, 2, token, dim].
+static inline element *keys_of(element *layer, int64_t layers, int64_t block, int64_t head) {
+  return layer + (block * KV_HEADS + head) * layers * 2 * PAGE;
+}
+
+// Tokens `start` up to `end` of the blocks listed at `pages`; the first is in `row` of the step.
+// Given `sees`, it is [token, key] for the last `masked` keys. If not, attention is causal.
+typedef struct { int64_t row, pages, start, end, masked; const uint8_t *sees; } chunk;
+
+// One head of one layer, and how it is attended to.
+typedef struct { element *layer; int64_t layers, head, window; float scale; } source;
+
+// Where there is AMX, PyTorch's own products use it.
+#if BFLOAT16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#define TILED_LINEAR 1
+#define TILED_ATTENTION (DIM % 32 == 0)
+#endif
+void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks);
