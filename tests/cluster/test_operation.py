@@ -1,13 +1,14 @@
 """The API key, the metrics, and the load that autoscaling follows."""
 
 import contextlib
+from types import SimpleNamespace
 
 import openai
 import pytest
 from msgspec.structs import replace
 
 from cluster.config import parse_config
-from cluster.serve.scaling import demand
+from cluster.serve.scaling import DEMAND, demand, total_demand
 from tests.support.api import CHAT, COMPLETIONS, SCORE, LocalServer, wait_until
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
@@ -134,3 +135,16 @@ def test_prefill_scales_on_its_queue_and_decode_on_its_fullest_pool(
     ]
     status = replace(guarded.engines[0].status, pools=pools, queued_tokens=queued_tokens)
     assert demand(config, role, status) == workers
+
+
+@pytest.mark.parametrize(
+    ("demands", "running", "wanted"),
+    [([0.2, 0.3], 2, 0.5), ([1.5, 1.25], 2, 2.75), ([0.2], 2, 3), ([4.0], 2, 4), ([], 2, 3)],
+)
+def test_a_role_is_not_shrunk_before_every_worker_has_reported(demands, running, wanted):
+    context = SimpleNamespace(
+        aggregated_metrics={DEMAND: dict(enumerate(demands))} if demands else {},
+        current_num_replicas=running,
+        target_num_replicas=3,
+    )
+    assert total_demand(context) == (wanted, {})

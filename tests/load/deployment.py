@@ -1,6 +1,9 @@
 """The chart's application, on nodes of our own."""
 
 import asyncio
+import os
+
+import pytest
 
 from cluster.bench.report import format_figures, summarize
 from tests.load.nodes import Nodes
@@ -23,6 +26,7 @@ VALUES = {
     "decode": {"cpus": 1},
     "ingress": {"port": PORT},
 }
+is_long = pytest.mark.skipif(not os.environ.get("BATON_LONG_LOAD"), reason="set BATON_LONG_LOAD")
 
 
 class Deployment:

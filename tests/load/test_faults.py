@@ -9,13 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.load.deployment import KEY, assert_all_right, eventually
+from tests.load.deployment import KEY, assert_all_right, eventually, is_long
 from tests.load.traffic import Traffic, make_calls
 from workers.links import SILENCE_S
 
 REQUESTS = 500
 DELAY_S = 0.02
-is_long = pytest.mark.skipif(not os.environ.get("BATON_LONG_LOAD"), reason="set BATON_LONG_LOAD")
 
 
 class Scenario:

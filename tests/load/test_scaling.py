@@ -1,7 +1,7 @@
 """Load adds workers of each role, and its end drains them."""
 
 from cluster.bench.client import Call
-from tests.load.deployment import KEY, assert_all_right, eventually
+from tests.load.deployment import KEY, assert_all_right, eventually, is_long
 from tests.load.traffic import FIELDS, Traffic
 from tests.support.models import prompt_of
 
@@ -17,6 +17,7 @@ VALUES = {
 }
 
 
+@is_long
 def test_load_scales_each_role_up_and_its_end_scales_them_down(deployment):
     deployment.install(VALUES, first=["prefill", "decode"])
     api, nodes = deployment.api, deployment.nodes
