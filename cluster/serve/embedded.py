@@ -13,6 +13,14 @@ from pathlib import Path
 import psutil
 
 _EXIT_TIMEOUT_S = 5
+# Whenever Ray takes a core from a CPU worker, all of that worker's threads wait.
+_QUIETER = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",  # off; only Ray's dashboard reads them
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+}
 
 
 def confine_ray() -> None:
@@ -26,6 +34,7 @@ def confine_ray() -> None:
         RAY_AUTH_MODE="token",  # each Serve replica opens one gRPC port on every interface
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
+    os.environ.update(_QUIETER | dict(os.environ))
     os.environ.setdefault("RAY_worker_niceness", "0")  # at 15, any busy process starves an engine
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     os.environ.setdefault("PYTHONWARNINGS", "ignore:This API is deprecated")  # Serve's, of itself
