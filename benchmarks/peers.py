@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -88,9 +87,5 @@ def vllm(venv: Path, dtype: str, split: bool) -> Iterator[Contender]:
 def llama_cpp(program: Path, gguf: Path) -> Iterator[Contender]:
     command = [str(program), "-m", str(gguf), "-t", str(len(CORES)), "-np", "16", "-c", "32768"]
     started_s = time.perf_counter()
-    with running(command, stdout=sys.stderr, stderr=subprocess.DEVNULL) as server:
-        contender = Contender([server], started_s)
-        try:
-            yield contender
-        finally:
-            contender.resume()
+    with running(command, stdout=sys.stderr) as server:
+        yield Contender([server], started_s)

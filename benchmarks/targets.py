@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import TypeVar
@@ -86,24 +87,21 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
             size += contender.servers[0].free_blocks() * BLOCK_BYTES if name == "split" else 0
             table.add(name, "Memory, GiB", size / 2**30)
 
-    launches = {"llama.cpp": llama_cpp(args.llama_cpp, args.gguf)} if args.llama_cpp else {}
-    if args.vllm:
-        launches |= {
-            "vLLM": vllm(args.vllm, DTYPE, False),
-            "vLLM, split": vllm(args.vllm, DTYPE, True),
-        }
+    quick = {"colocated": partial(baton, *COLOCATED), "split": partial(baton, *SPLIT)}
+    if args.llama_cpp:
+        quick["llama.cpp"] = partial(llama_cpp, args.llama_cpp, args.gguf)
     with contextlib.ExitStack() as stack:
         peers = {}
-        for name, launch in launches.items():
-            peers[name] = stack.enter_context(launch)
+        # These take minutes to start, so they are suspended between their turns.
+        for name in ("vLLM", "vLLM, split") if args.vllm else ():
+            peers[name] = stack.enter_context(vllm(args.vllm, DTYPE, split="split" in name))
             start(name, peers[name])
             peers[name].suspend()
         for _ in range(args.runs):
             for workload, rate in limits().items():
                 table.add("the limit", f"{workload}, tokens/s", rate)
-            # Baton would take a suspended worker for a frozen one, so it starts anew each time.
-            for name, flags in ("colocated", COLOCATED), ("split", SPLIT):
-                with baton(*flags) as contender:
+            for name, launch in quick.items():
+                with launch() as contender:
                     start(name, contender)
                     measure(name, contender)
             for name, peer in peers.items():
