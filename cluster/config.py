@@ -121,8 +121,9 @@ def parse_config(*layers: Mapping[Any, Any]) -> Config:
             raise StartupError(f"{key} cannot be {str(value).lower()}")
     if settings.get("model") is None:
         raise StartupError("no model: name one, as in `baton serve MODEL`, or set `model`")
-    if settings.get("api_key") is not None:
-        settings["api_key"] = read_api_key(settings["api_key"])
+    if "api_key" in settings:  # left blank, it must not open the API
+        key = settings["api_key"]
+        settings["api_key"] = read_api_key("" if key is None else key)
     try:
         config = Config(**{key: value for key, value in settings.items() if value is not None})
     except ValidationError as error:

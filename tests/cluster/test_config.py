@@ -74,6 +74,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
         (CLEAN + DRAFT, ["--draft-tokens", "0"], "draft_tokens is '0'.* 1$"),
         (CLEAN + DRAFT, ["--draft-tokens", "17"], "draft_tokens is '17'.* 16$"),
         (CLEAN + DRAFT, ["--draft-kv-cache-tokens", "0"], "draft_kv_cache_tokens is '0'"),
+        (CLEAN + "api_key:", [], "^api_key must be visible ASCII characters, at least one"),
         (CLEAN + "api_key: 0123", [], "^api_key must be text: put it in quotes$"),
         (CLEAN, ["--api-key", "two words"], "^api_key must be visible ASCII[^w]*with no space$"),
         (CLEAN, ["--decode", "3", "--max-decode", "2"], "max_decode is below decode, which is 3"),
