@@ -27,7 +27,7 @@ from tests.support.reference import TOLERANCE, reference_model
 from tests.support.training import greedy_texts, trained_heads
 from workers.backends.attention import KVStore
 from workers.backends.cpu import CpuBackend
-from workers.backends.native import NativeBackend
+from workers.backends.native.backend import NativeBackend
 from workers.cache.table import Pages
 from workers.config import WorkerConfig
 from workers.errors import StartupError

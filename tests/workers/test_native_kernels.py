@@ -8,8 +8,8 @@ import torch
 
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.cpu import CpuBackend
-from workers.backends.native import NativeBackend
-from workers.backends.tiled_linear import TiledLinear
+from workers.backends.native.backend import NativeBackend
+from workers.backends.native.linear import TiledLinear
 from workers.cache.geometry import blocks_for, first_visible_block
 from workers.cache.table import Pages
 from workers.scheduling.step import Chunk

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,11 @@ Linear = Callable[[Tensor], Tensor]
 Forward = Callable[[Tensor, Tensor, Attend], Tensor]
 # The same from chunks and their inputs. Only this executor's next call may overwrite the result.
 Executor = Callable[[list[Chunk], Tensor], Tensor]
+
+
+class Embedding(NamedTuple):
+    look_up: Callable[[Tensor], Tensor]
+    as_linear: Callable[[], Linear]  # for a tied head, which may share its memory
 
 
 class Backend(ABC):
@@ -65,6 +70,17 @@ class Backend(ABC):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
 
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """The SiLU of the first half of the outputs, times the second half."""
+        linear = self.linear(weight, bias)
+        return lambda x: self.silu_and_mul(linear(x))
+
+    def embedding(self, weight: Tensor) -> Embedding:
+        return Embedding(lambda tokens: weight[tokens], lambda: self.linear(weight, None))
+
+    def zeros(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum normalised. `x` is used up."""
         return functional.rms_norm(residual.add_(x), weight.shape, weight, eps)
@@ -72,6 +88,9 @@ class Backend(ABC):
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1)
 
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape
@@ -95,13 +114,19 @@ class Backend(ABC):
     ) -> Executor:
         """Each input is a token's id or, given a `width`, a vector."""
         attention = self.attention(shape, store)
+        eager = self._eager(forward, attention)
+
+        def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
+            attention.plan(chunks)
+            return eager(chunks, inputs)
+
+        return execute
+
+    def _eager(self, forward: Forward, attention: Attention) -> Executor:
+        """For a step that is already planned."""
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             self.layers_run += 1
             return attention.attend(layer, qkv)
 
-        def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
-            attention.plan(chunks)
-            return forward(inputs, self.upload(positions_of(chunks)), attend)
-
-        return execute
+        return lambda chunks, inputs: forward(inputs, self.upload(positions_of(chunks)), attend)

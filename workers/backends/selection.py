@@ -11,7 +11,7 @@ from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
 from workers.backends.cpu import CpuBackend, has_bfloat16_instructions
 from workers.backends.cuda import FLASHINFER_HEAD_DIMS, CudaBackend
-from workers.backends.native import NATIVE_DTYPES, NativeBackend
+from workers.backends.native.backend import NATIVE_DTYPES, NativeBackend
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
 

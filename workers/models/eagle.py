@@ -70,7 +70,7 @@ class Eagle3:
         skipped = normed if self._config.norm_before_residual else hidden
         residual = skipped.clone(memory_format=torch.contiguous_format)
         x = backend.add_rms_norm(layer.out(attend(0, qkv)), residual, layer.mlp_norm, self._eps)
-        return residual.add_(layer.down(backend.silu_and_mul(layer.gate_up(x))))
+        return residual.add_(layer.down(layer.gated(x)))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the target's vocabulary, and minus infinity outside the draft's."""

@@ -54,19 +54,20 @@ class GptNeo(Model):
         hidden, positions = config.hidden_size, config.max_position_embeddings
         self.width = hidden
         self._eps = config.layer_norm_epsilon
-        self._embedding = weights.tensor("transformer.wte.weight", config.vocab_size, hidden)
+        self._look_up, self._head = weights.embedding_and_head(
+            "transformer.wte", config.vocab_size, hidden, config.tie_word_embeddings
+        )
         self._positions = weights.tensor("transformer.wpe.weight", positions, hidden)
         layers = range(config.num_layers)
         self._layers = [_Layer(config, weights, f"transformer.h.{i}") for i in layers]
         self._norm = _layer_norm(config, weights, "transformer.ln_f")
-        self._head = weights.head(self._embedding, config.tie_word_embeddings)
 
     @property
     def identity(self) -> dict[str, str]:
         return {"eps": str(self._eps)}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding[tokens]
+        return self._look_up(tokens)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None

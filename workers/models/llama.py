@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from workers.backends.attention import Attend, AttentionShape
@@ -22,12 +21,12 @@ class LlamaLayer:
         )
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
         qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        gate_up = f"{mlp}.gate_proj", f"{mlp}.up_proj"
         self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight", hidden)
         self.qkv = weights.linear(qkv, qkv_inputs, config.attention_bias)
         self.out = weights.linear({f"{attn}.o_proj": hidden}, q, config.attention_bias)
         self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight", hidden)
-        self.gate_up = weights.linear(gate_up, hidden, config.mlp_bias)
+        self.gated = weights.gated_linear(*gate_up, inner, hidden, config.mlp_bias)
         self.down = weights.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
 
 
@@ -55,18 +54,19 @@ class Llama(Model):
         self._rope = rope_table(config.rope_parameters, config.head_dim, context).to(backend.device)
         vocab, hidden = config.vocab_size, config.hidden_size
         self.width = hidden
-        self._embedding = weights.tensor("model.embed_tokens.weight", vocab, hidden)
+        self._look_up, self._head = weights.embedding_and_head(
+            "model.embed_tokens", vocab, hidden, config.tie_word_embeddings
+        )
         layers = range(config.num_hidden_layers)
         self._layers = [LlamaLayer(config, weights, f"model.layers.{i}", hidden) for i in layers]
         self._norm = weights.tensor("model.norm.weight", hidden)
-        self._head = weights.head(self._embedding, config.tie_word_embeddings)
 
     @property
     def identity(self) -> dict[str, str]:
         return {"rope": json.dumps(self._rope_parameters, sort_keys=True), "eps": str(self._eps)}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding[tokens]
+        return self._look_up(tokens)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
@@ -74,15 +74,14 @@ class Llama(Model):
         backend, eps = self._backend, self._eps
         rotate = backend.rope(self._rope, positions, self._shape)
         x = self.embed(tokens)
-        residual = torch.zeros_like(x)
+        residual = backend.zeros(len(x), self.width)
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(backend.add_rms_norm(x, residual, layer.attention_norm, eps))
             if watch:
                 watch(index, residual)
             rotate(qkv)
             x = layer.out(attend(index, qkv))
-            x = layer.gate_up(backend.add_rms_norm(x, residual, layer.mlp_norm, eps))
-            x = layer.down(backend.silu_and_mul(x))
+            x = layer.down(layer.gated(backend.add_rms_norm(x, residual, layer.mlp_norm, eps)))
         return backend.add_rms_norm(x, residual, self._norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from hashlib import sha256
 
 import torch
@@ -39,15 +40,19 @@ class Weights(ABC):
 
     def linear(self, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
         """One layer in place of several with the same input, their outputs side by side."""
-        weights = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return self._backend.linear(torch.cat(weights), torch.cat(biases) if bias else None)
+        return self._backend.linear(*self._joined(outputs, inputs, bias))
 
-    def head(self, embedding: Tensor, tied: bool) -> Linear:
+    def gated_linear(self, gate: str, up: str, outputs: int, inputs: int, bias: bool) -> Linear:
+        return self._backend.gated_linear(*self._joined({gate: outputs, up: outputs}, inputs, bias))
+
+    def embedding_and_head(
+        self, name: str, vocab_size: int, width: int, tied: bool
+    ) -> tuple[Callable[[Tensor], Tensor], Linear]:
+        embedding = self._backend.embedding(self.tensor(f"{name}.weight", vocab_size, width))
         # `transformers` prefers a head in the checkpoint to a config that says it is tied.
         if tied and not self.has("lm_head.weight"):
-            return self._backend.linear(embedding, None)
-        return self.linear({"lm_head": embedding.shape[0]}, embedding.shape[1], bias=False)
+            return embedding.look_up, embedding.as_linear()
+        return embedding.look_up, self.linear({"lm_head": vocab_size}, width, bias=False)
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -55,6 +60,13 @@ class Weights(ABC):
 
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def _joined(
+        self, outputs: dict[str, int], inputs: int, bias: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        weights = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        return torch.cat(weights), torch.cat(biases) if bias else None
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._read(name, shape)

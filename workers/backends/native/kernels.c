@@ -12,55 +12,83 @@ static inline float exponential(float x) {
   return series * (word){.bits = (uint32_t)((int32_t)twos + 127) << 23}.real;
 }
 
-void add_rms_norm(element *xs, element *residuals, const element *weight, int64_t rows,
-                  int64_t width, double eps) {
+void run(const call *calls, int64_t count, int64_t rows) {
+  for (int64_t i = 0; i < count; i++) calls[i].kernel(calls[i].arguments, rows);
+}
+
+KERNEL(clear, element *out; int64_t width) { memset(a->out, 0, rows * a->width * sizeof(element)); }
+
+KERNEL(add_rms_norm, element *x, *residual; const element *weight; int64_t width; double eps) {
+  const element *weight = a->weight;
+  int64_t width = a->width;
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (int64_t row = 0; row < rows; row++) {
-    element *x = xs + row * width, *residual = residuals + row * width;
+    element *x = a->x + row * width, *residual = a->residual + row * width;
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t i = 0; i < width; i++) {
       residual[i] = rounded(load(residual[i]) + load(x[i]));
       squares += load(residual[i]) * load(residual[i]);
     }
-    float scale = 1 / sqrtf(squares / width + (float)eps);
+    float scale = 1 / sqrtf(squares / width + (float)a->eps);
 #pragma omp simd
     for (int64_t i = 0; i < width; i++) x[i] = rounded(load(residual[i]) * scale * load(weight[i]));
   }
 }
 
-void silu_and_mul(const element *gate_up, element *out, int64_t rows, int64_t width) {
+KERNEL(silu_and_mul, const element *gate_up; element *out; int64_t width) {
+  element *out = a->out;
+  int64_t width = a->width;
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (int64_t row = 0; row < rows; row++) {
-    const element *gate = gate_up + 2 * row * width, *up = gate + width;
+    const element *gate = a->gate_up + 2 * row * width, *up = gate + width;
 #pragma omp simd
     for (int64_t i = 0; i < width; i++)
       out[row * width + i] = rounded(load(gate[i]) / (1 + exponential(-load(gate[i]))) * load(up[i]));
   }
 }
 
-void rope(element *qkv, const float *table, const int64_t *positions, int64_t rows) {
+// The first of the greatest.
+KERNEL(argmax, const element *logits; int64_t *out; int64_t width) {
+  enum { PIECE = 1024 };
+#pragma omp parallel for if (rows > 1)
+  for (int64_t row = 0; row < rows; row++) {
+    const element *x = a->logits + row * a->width;
+    float best = -INFINITY;
+    int64_t at = 0;
+    for (int64_t first = 0; first < a->width; first += PIECE) {
+      int64_t end = least(first + PIECE, a->width);
+      float peak = -INFINITY;
+#pragma omp simd reduction(max : peak)
+      for (int64_t i = first; i < end; i++) peak = load(x[i]) > peak ? load(x[i]) : peak;
+      if (peak > best) best = peak, at = first;
+    }
+    while (best > -INFINITY && load(x[at]) != best) at++;
+    a->out[row] = at;
+  }
+}
+
+KERNEL(rope, element *qkv; const float *table; const int64_t *positions) {
 #pragma omp parallel for if (rows * QKV > WORTH_THREADS)
   for (int64_t row = 0; row < rows; row++) {
-    const float *cos = table + positions[row] * DIM, *sin = cos + DIM / 2;
+    const float *cos = a->table + a->positions[row] * DIM, *sin = cos + DIM / 2;
     for (int head = 0; head < HEADS + KV_HEADS; head++) {
-      element *first = qkv + row * QKV + head * DIM, *second = first + DIM / 2;
+      element *first = a->qkv + row * QKV + head * DIM, *second = first + DIM / 2;
 #pragma omp simd
       for (int i = 0; i < DIM / 2; i++) {
-        float a = load(first[i]), b = load(second[i]);
-        first[i] = rounded(a * cos[i] - b * sin[i]);
-        second[i] = rounded(b * cos[i] + a * sin[i]);
+        float x = load(first[i]), y = load(second[i]);
+        first[i] = rounded(x * cos[i] - y * sin[i]);
+        second[i] = rounded(y * cos[i] + x * sin[i]);
       }
     }
   }
 }
 
-void store(const element *qkv, element *layer, int64_t layers, const int64_t *blocks,
-           const int64_t *offsets, int64_t rows) {
+static void store(const element *qkv, element *layer, int64_t layers, const plan *step, int64_t rows) {
 #pragma omp parallel for if (rows * QKV > WORTH_THREADS)
   for (int64_t row = 0; row < rows; row++)
     for (int head = 0; head < KV_HEADS; head++) {
-      element *slot = keys_of(layer, layers, blocks[row], head) + offsets[row] * DIM;
+      element *slot = keys_of(layer, layers, step->blocks[row], head) + step->offsets[row] * DIM;
       const element *key = qkv + row * QKV + (HEADS + head) * DIM;
       memcpy(slot, key, DIM * sizeof(element));
       memcpy(slot + PAGE, key + KV_HEADS * DIM, DIM * sizeof(element));
@@ -196,20 +224,21 @@ static void attend_many(const element *qkv, element *out, source s, chunk c, con
 }
 
 // A `window` of 0 is none.
-void attend(const element *qkv, element *out, element *layer, int64_t layers, const chunk *chunks,
-            int64_t count, const int32_t *blocks, int64_t window, double scale) {
+KERNEL(attend, const element *qkv; element *out, *layer; int64_t layers; const plan *step; int64_t window; double scale) {
+  store(a->qkv, a->layer, a->layers, a->step, rows);
 #pragma omp parallel for collapse(2) schedule(dynamic)
-  for (int64_t index = 0; index < count; index++)
+  for (int64_t index = 0; index < a->step->count; index++)
     for (int head = 0; head < KV_HEADS; head++) {
-      chunk c = chunks[index];
-      source s = {layer, layers, head, window ? window : c.end, scale};
-      const element *from = qkv + c.row * QKV + head * GROUP * DIM;
-      element *to = out + (c.row * HEADS + head * GROUP) * DIM;
+      chunk c = a->step->chunks[index];
+      source s = {a->layer, a->layers, head, a->window ? a->window : c.end, a->scale};
+      const int32_t *blocks = a->step->pages + c.pages;
+      const element *from = a->qkv + c.row * QKV + head * GROUP * DIM;
+      element *to = a->out + (c.row * HEADS + head * GROUP) * DIM;
 #if TILED_ATTENTION
-      attend_tiled(from, to, s, c, blocks + c.pages);
+      attend_tiled(from, to, s, c, blocks);
 #else
-      if (c.end - c.start == 1 && !c.sees) attend_one(from, to, s, c, blocks + c.pages);
-      else attend_many(from, to, s, c, blocks + c.pages);
+      if (c.end - c.start == 1 && !c.sees) attend_one(from, to, s, c, blocks);
+      else attend_many(from, to, s, c, blocks);
 #endif
     }
 }

@@ -12,6 +12,15 @@
 #define WORTH_THREADS 16384  // elements
 #define CACHE_LINE 64
 
+// A kernel takes its arguments, eight bytes each, as `a`. Only `rows` differs between replays.
+#define KERNEL(name, ...) \
+  typedef struct { __VA_ARGS__; } name##_arguments; \
+  void name(const name##_arguments *restrict a, int64_t rows)
+typedef struct { void (*kernel)(const void *, int64_t); int64_t arguments[7]; } call;
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+
 typedef union { float real; uint32_t bits; } word;
 
 #if BFLOAT16
@@ -36,6 +45,9 @@ static inline element *keys_of(element *layer, int64_t layers, int64_t block, in
 // Tokens `start` up to `end` of the blocks listed at `pages`; the first is in `row` of the step.
 // Given `sees`, it is [token, key] for the last `masked` keys. If not, attention is causal.
 typedef struct { int64_t row, pages, start, end, masked; const uint8_t *sees; } chunk;
+
+// A step, in one pool: where each row's key and value go, and what attends to what.
+typedef struct { const int64_t *blocks, *offsets; const chunk *chunks; int64_t count; const int32_t *pages; } plan;
 
 // One head of one layer, and how it is attended to.
 typedef struct { element *layer; int64_t layers, head, window; float scale; } source;

@@ -1,0 +1,306 @@
+// Linear layers and attention, for processors that multiply pairs of bfloat16 with AVX-512.
+// Both are products of a few rows with a tile: 32 columns, laid out as [depth / 2, column, 2].
+
+#include "kernels.h"
+
+#if TILED_LINEAR
+#include <assert.h>
+#include <immintrin.h>
+#include <omp.h>
+
+#define COLUMNS 32
+#define ROWS 8        // in a product; the addresses of more would not stay in registers
+#define MOST_ROWS 192 // of a linear layer's input at a time, so that they stay in the cache
+#define SPAN 64       // keys at a time
+#define KEYS_AHEAD 32 // that are being fetched
+#define HEADROOM 8    // as a power of two
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+INLINE __m512i narrowed(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
+
+typedef struct {
+  const element *rows, *tile;
+  float *sums;
+  int64_t depth, row_stride, depth_stride, sum_stride;
+  int adds;           // to the sums, and does not replace them
+  const char *wanted; // memory that is fetched meanwhile, `step` bytes for each pair of the depth
+  int64_t step, apart;
+} product;
+
+INLINE void multiply_rows(const int rows, const int fetches, product p) {
+  __m512 sums[ROWS][2];
+  UNROLLED for (int row = 0; row < rows; row++)
+    for (int half = 0; half < 2; half++)
+      sums[row][half] = _mm512_maskz_loadu_ps(-p.adds, p.sums + row * p.sum_stride + 16 * half);
+  for (int64_t k = 0; k < p.depth; k += 2, p.wanted += p.step) {
+    __m512bh low = (__m512bh)_mm512_loadu_si512(p.tile + k * COLUMNS);
+    __m512bh high = (__m512bh)_mm512_loadu_si512(p.tile + k * COLUMNS + COLUMNS);
+    if (fetches) {
+      _mm_prefetch(p.wanted, _MM_HINT_T1);
+      _mm_prefetch(p.wanted + p.apart, _MM_HINT_T1);
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      int32_t bits;
+      memcpy(&bits, p.rows + row * p.row_stride + k * p.depth_stride, sizeof bits);
+      __m512bh pair = (__m512bh)_mm512_set1_epi32(bits);
+      sums[row][0] = _mm512_dpbf16_ps(sums[row][0], low, pair);
+      sums[row][1] = _mm512_dpbf16_ps(sums[row][1], high, pair);
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; row++)
+    for (int half = 0; half < 2; half++)
+      _mm512_storeu_ps(p.sums + row * p.sum_stride + 16 * half, sums[row][half]);
+}
+
+// The sums stay in registers only if the compiler knows how many there are.
+#define CASE(n) case n: p->wanted ? multiply_rows(n, 1, *p) : multiply_rows(n, 0, *p); break;
+static __attribute__((noinline)) void multiply(int rows, const product *p) {
+  switch (rows) {
+    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
+  }
+}
+
+// Within 8e-5 of exp2, which is far finer than bfloat16.
+INLINE __m512 power_of_two(__m512 x) {
+  __m512 r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
+  return _mm512_scalef_ps(0.9999252f + r * (0.6958335f + r * (0.2260672f + r * 0.0780245f)), x);
+}
+
+typedef struct { const element *x; element *out; const element *tiles; const float *bias; int64_t depth, width, is_gated; } layer;
+
+// A gated tile has 16 gates, and then the 16 columns that they multiply.
+static void apply_tile(const layer *a, int64_t tile, int64_t first_row, int64_t rows) {
+  int64_t depth = a->depth, width = a->width, size = depth * COLUMNS, outputs = COLUMNS >> a->is_gated;
+  int64_t passes = parts(rows, ROWS);
+  float sums[ROWS][COLUMNS] __attribute__((aligned(CACHE_LINE)));
+  // Each pass fetches its share of the next tile, so that memory and arithmetic overlap.
+  product p = {.tile = a->tiles + tile * size, .sums = sums[0], .depth = depth, .row_stride = depth,
+               .depth_stride = 1, .sum_stride = COLUMNS, .step = parts(CACHE_LINE, passes), .apart = size};
+  p.wanted = (const char *)(p.tile + size);
+  __mmask32 kept = -1u >> (COLUMNS - least(outputs, width - tile * outputs));
+  for (int64_t top = first_row; top < first_row + rows; top += ROWS, p.wanted += p.step * depth / 2) {
+    int count = least(ROWS, first_row + rows - top);
+    element *out = a->out + top * width + tile * outputs;
+    for (int row = 0; row < count; row++) __builtin_prefetch(out + row * width, 1);
+    p.rows = a->x + top * depth;
+    multiply(count, &p);
+    for (int row = 0; row < count; row++) {
+      __m512 low = _mm512_load_ps(sums[row]), high = _mm512_load_ps(sums[row] + 16);
+      if (a->bias) {
+        low += _mm512_loadu_ps(a->bias + tile * COLUMNS);
+        high += _mm512_loadu_ps(a->bias + tile * COLUMNS + 16);
+      }
+      if (a->is_gated) low *= high * _mm512_rcp14_ps(1 + power_of_two(low * (float)-M_LOG2E));
+      _mm512_mask_storeu_epi16(out + row * width, kept, narrowed(low, high));
+    }
+  }
+}
+
+// A row's result does not depend on the rows beside it.
+void linear(const layer *a, int64_t rows) {
+  int64_t slabs = parts(rows, MOST_ROWS), slab = parts(parts(rows, slabs), ROWS) * ROWS;
+  int64_t tiles = parts(a->width, COLUMNS >> a->is_gated), tasks = parts(rows, slab) * tiles;
+  int threads = omp_get_max_threads();
+  struct { _Alignas(CACHE_LINE) int64_t next, end; } shares[threads];
+  for (int i = 0; i < threads; i++) shares[i].next = tasks * i / threads, shares[i].end = tasks * (i + 1) / threads;
+  // Each thread works through its own share, and then helps any that was held up.
+#pragma omp parallel
+  for (int i = 0; i < threads; i++) {
+    int owner = (omp_get_thread_num() + i) % threads;
+    for (int64_t task; (task = __atomic_fetch_add(&shares[owner].next, 1, __ATOMIC_RELAXED)) < shares[owner].end;) {
+      int64_t top = task / tiles * slab;
+      apply_tile(a, task % tiles, top, least(slab, rows - top));
+    }
+  }
+}
+
+KERNEL(look_up, const int64_t *tokens; element *out; const element *tiles; int64_t depth, count) {
+#pragma omp parallel for if (rows * a->depth > WORTH_THREADS)
+  for (int64_t row = 0; row < rows; row++) {
+    int64_t token = a->tokens[row];
+    assert(0 <= token && token < a->count);
+    const element *pair = a->tiles + token / COLUMNS * COLUMNS * a->depth + token % COLUMNS * 2;
+    for (int64_t k = 0; k < a->depth; k += 2)
+      memcpy(a->out + row * a->depth + k, pair + k * COLUMNS, 2 * sizeof(element));
+  }
+}
+
+#endif
+#if TILED_ATTENTION
+
+INLINE const element *key_at(source s, const int32_t *blocks, uint64_t key) {
+  return keys_of(s.layer, s.layers, blocks[key / BLOCK], s.head) + key % BLOCK * DIM;
+}
+
+INLINE __m512i counting(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
+
+// For a permutation of words: the first 16 of a vector, each paired with the one `apart` after it.
+INLINE __m512i pairing(int apart) { return _mm512_add_epi32(counting() | _mm512_slli_epi32(counting(), 16), _mm512_set1_epi32(apart << 16)); }
+
+// Two keys' values, as one pair of a tile's depth.
+INLINE void pair_values(const element *first, const element *second, __m512i paired[2]) {
+  __m512i a = _mm512_loadu_si512(first + PAGE), b = _mm512_loadu_si512(second + PAGE);
+  paired[0] = _mm512_permutex2var_epi16(a, pairing(32), b);
+  paired[1] = _mm512_permutex2var_epi16(a, _mm512_add_epi16(pairing(32), _mm512_set1_epi16(16)), b);
+}
+
+INLINE void write_row(element *to, const __m512 sums[DIM / 16], float weight) {
+  for (int i = 0; i < DIM / 16; i += 2)
+    _mm512_storeu_si512(to + 16 * i, narrowed(sums[i] * (1 / weight), sums[i + 1] * (1 / weight)));
+}
+
+// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+INLINE __m512 folded(__m512 a, __m512 b) {
+  __m512i even = _mm512_slli_epi32(counting(), 1), odd = even | _mm512_set1_epi32(1);
+  return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
+}
+
+// Of one query with 16 keys. Meanwhile it fetches its share of 16 later keys.
+INLINE __m512 scores_of(const element *query, const element *keys, const element *later, int share) {
+  __m512 sums[16];
+  UNROLLED for (int key = 0; key < 16; key++) {
+    sums[key] = _mm512_setzero_ps();
+    UNROLLED for (int d = 0; d < DIM; d += COLUMNS)
+      sums[key] = _mm512_dpbf16_ps(sums[key], (__m512bh)_mm512_loadu_si512(query + d),
+                                   (__m512bh)_mm512_loadu_si512(keys + key * DIM + d));
+    const int lines = parts(DIM / 2, GROUP);
+    UNROLLED for (int line = lines * key / 16; line < lines * (key + 1) / 16; line++)
+      _mm_prefetch(later + (share * lines + line) * COLUMNS, _MM_HINT_T1);
+  }
+  UNROLLED for (int count = 8; count; count /= 2)
+    UNROLLED for (int i = 0; i < count; i++) sums[i] = folded(sums[2 * i], sums[2 * i + 1]);
+  return sums[0];
+}
+
+// One token is bound by memory, so it reads its keys and values once and writes none of them back.
+static void attend_token(const element *qkv, element *out, source s, chunk c, const int32_t *blocks) {
+  __m512 sums[GROUP][DIM / 16] = {0}, totals[GROUP] = {0}, peaks[GROUP];
+  for (int g = 0; g < GROUP; g++) peaks[g] = _mm512_set1_ps(-FLT_MAX);
+  int64_t from = c.end > s.window ? c.end - s.window : 0;
+  for (int64_t first = from / 16 * 16; first < c.end; first += 16) {
+    // Blocks lie far apart, so the processor cannot guess the next.
+    const element *keys = key_at(s, blocks, first);
+    const element *later = key_at(s, blocks, least(first + KEYS_AHEAD, c.start) / 16 * 16);
+    int count = least(16, c.end - first);
+    __mmask16 seen = 0xFFFF >> (16 - count) & 0xFFFF << (from > first ? from - first : 0);
+    int32_t weights[GROUP][8];
+    for (int g = 0; g < GROUP; g++) {
+      __m512 scores = _mm512_mask_mul_ps(_mm512_set1_ps(-INFINITY), seen, scores_of(qkv + g * DIM, keys, later, g),
+                                         _mm512_set1_ps(s.scale * (float)M_LOG2E));
+      // Weights may grow a little past 1, so that few steps need a maximum across lanes.
+      if (_mm512_cmp_ps_mask(scores, peaks[g] + HEADROOM, _CMP_GT_OQ)) {
+        __m512 peak = _mm512_set1_ps(_mm512_reduce_max_ps(scores)), fade = power_of_two(peaks[g] - peak);
+        for (int i = 0; i < DIM / 16; i++) sums[g][i] *= fade;
+        totals[g] *= fade, peaks[g] = peak;
+      }
+      __m512 weight = power_of_two(scores - peaks[g]);
+      totals[g] += weight;
+      _mm256_storeu_si256((__m256i *)weights[g], (__m256i)_mm512_cvtneps_pbh(weight));
+    }
+    UNROLLED for (int d = 0; d < DIM; d += COLUMNS)
+      for (int key = 0; key < count; key += 2) {
+        // What lies past the end may be NaN, so the last key stands in for it.
+        __m512i values[2];
+        pair_values(keys + key * DIM + d, keys + least(key + 1, count - 1) * DIM + d, values);
+        _mm_prefetch(later + PAGE + 16 * d + key * COLUMNS, _MM_HINT_T1);
+        _mm_prefetch(later + PAGE + 16 * d + key * COLUMNS + COLUMNS, _MM_HINT_T1);
+        UNROLLED for (int g = 0; g < GROUP; g++)
+          UNROLLED for (int half = 0; half < 2; half++)
+            sums[g][d / 16 + half] = _mm512_dpbf16_ps(sums[g][d / 16 + half], (__m512bh)values[half],
+                                                      (__m512bh)_mm512_set1_epi32(weights[g][key / 2]));
+      }
+  }
+  for (int g = 0; g < GROUP; g++) write_row(out + g * DIM, sums[g], _mm512_reduce_add_ps(totals[g]));
+}
+
+// The softmax so far of 32 queries, one in each lane, so that nothing is summed across lanes.
+typedef struct {
+  element tile[DIM / 2][COLUMNS][2];
+  __m512 sums[COLUMNS][DIM / 16], totals[2], peaks[2];
+  int top, count; // among the chunk's queries
+} queries;
+
+static void hide_unseen(__m512 scores[][2], const queries *q, source s, chunk c, int64_t first, int keys) {
+  int32_t tokens[COLUMNS];
+  for (int lane = 0; lane < COLUMNS; lane++) tokens[lane] = (q->top + least(lane, q->count - 1)) / GROUP;
+  for (int key = 0; key < keys; key++) {
+    float *own = (float *)scores[key];
+    int64_t column = first + key - (c.end - c.masked);
+    uint32_t distance = c.start - first - key, window = least(s.window, c.end);
+    if (!c.sees)
+      for (int lane = 0; lane < COLUMNS; lane++) own[lane] = distance + tokens[lane] < window ? own[lane] : -INFINITY;
+    else if (column >= 0)
+      for (int lane = 0; lane < COLUMNS; lane++) own[lane] = c.sees[tokens[lane] * c.masked + column] ? own[lane] : -INFINITY;
+  }
+}
+
+// From an even number of scores to weights, as [key / 2, query, 2].
+static void weigh(queries *q, __m512 scores[][2], int keys, float scale, __m512i weights[][2]) {
+  for (int half = 0; half < 2; half++) {
+    __m512 best = _mm512_set1_ps(-INFINITY);
+    for (int key = 0; key < keys; key += 2) best = _mm512_max_ps(best, _mm512_max_ps(scores[key][half], scores[key + 1][half]));
+    __m512 peak = _mm512_max_ps(q->peaks[half], best * scale), fade = power_of_two(q->peaks[half] - peak);
+    __m512 total = q->totals[half] * fade;
+    for (int key = 0; key < keys; key += 2) {
+      __m512 a = power_of_two(scores[key][half] * scale - peak), b = power_of_two(scores[key + 1][half] * scale - peak);
+      total += a + b;
+      weights[key / 2][half] = _mm512_permutexvar_epi16(pairing(16), narrowed(a, b));
+    }
+    for (int lane = 0; lane < 16; lane++)
+      for (int i = 0; i < DIM / 16; i++) q->sums[16 * half + lane][i] *= fade[lane];
+    q->totals[half] = total, q->peaks[half] = peak;
+  }
+}
+
+static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chunk c, const int32_t *blocks, int64_t first) {
+  int64_t end = c.sees ? c.end : c.start + (q->top + q->count - 1) / GROUP + 1;
+  int keys = least(SPAN, end - first);
+  if (keys <= 0) return;
+  __m512 scores[SPAN][2];
+  __m512i weights[SPAN / 2][2];
+  for (int key = 0, count; key < keys; key += count) {
+    count = least(least(ROWS, keys - key), BLOCK - (first + key) % BLOCK);
+    multiply(count, &(product){key_at(s, blocks, first + key), q->tile[0][0], (float *)scores[key],
+                               .depth = DIM, .row_stride = DIM, .depth_stride = 1, .sum_stride = COLUMNS});
+  }
+  if (c.sees || first + keys > c.start + q->top / GROUP + 1 || end - first > s.window)
+    hide_unseen(scores, q, s, c, first, keys);
+  if (keys % 2) scores[keys][0] = scores[keys][1] = _mm512_set1_ps(-INFINITY), keys++;
+  weigh(q, scores, keys, s.scale * (float)M_LOG2E, weights);
+  for (int i = 0; i < DIM / COLUMNS; i++)
+    for (int top = 0; top < q->count; top += ROWS)
+      multiply(least(ROWS, q->count - top),
+               &(product){(element *)weights + 2 * top, (element *)values[i], (float *)&q->sums[top][2 * i],
+                          .depth = keys, .row_stride = 2, .depth_stride = COLUMNS, .sum_stride = DIM, .adds = 1});
+}
+
+// A query is one head of one token. They all share one reading of each key.
+void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks) {
+  if (c.end - c.start == 1 && !c.sees && BLOCK % 16 == 0) return attend_token(qkv, out, s, c, blocks);
+  int rows = (c.end - c.start) * GROUP, count = parts(rows, COLUMNS);
+  queries all[count];
+  for (int i = 0; i < count; i++) {
+    __m512 lowest = _mm512_set1_ps(-FLT_MAX);
+    all[i] = (queries){.peaks = {lowest, lowest}, .top = i * COLUMNS, .count = least(COLUMNS, rows - i * COLUMNS)};
+  }
+  for (int row = 0; row < rows; row++)
+    for (int d = 0; d < DIM; d += 2)
+      memcpy(all[row / COLUMNS].tile[d / 2][row % COLUMNS], qkv + row / GROUP * QKV + row % GROUP * DIM + d, 2 * sizeof(element));
+  for (int64_t first = c.sees || c.start < s.window ? 0 : c.start + 1 - s.window; first < c.end; first += SPAN) {
+    __m512i values[DIM / COLUMNS][SPAN / 2][2];
+    for (int64_t key = first; key < least(first + SPAN, c.end); key += 2) {
+      const element *even = key_at(s, blocks, key), *odd = key_at(s, blocks, least(key + 1, c.end - 1));
+      const element *later = key_at(s, blocks, least(key + SPAN, c.end - 1));
+      for (int d = 0; d < DIM; d += COLUMNS) pair_values(even + d, odd + d, values[d / COLUMNS][(key - first) / 2]);
+      for (int d = 0; d < 2 * DIM; d += COLUMNS) _mm_prefetch(later + d, _MM_HINT_T1), _mm_prefetch(later + PAGE + d, _MM_HINT_T1);
+    }
+    for (int i = 0; i < count; i++) attend_span(&all[i], values, s, c, blocks, first);
+  }
+  for (int row = 0; row < rows; row++) {
+    const queries *q = &all[row / COLUMNS];
+    write_row(out + (row / GROUP * HEADS + row % GROUP) * DIM, q->sums[row % COLUMNS], q->totals[row / 16 % 2][row % 16]);
+  }
+}
+
+#endif

@@ -1,0 +1,65 @@
+"""Compiling the kernels, and calling them."""
+
+import ctypes
+import os
+import shlex
+import struct
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workers.backends.attention import AttentionShape
+
+CALL_BYTES = 64  # of `call` in `kernels.h`
+_FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
+
+Argument = Tensor | int | float
+
+
+class Library:
+    """Takes a second or two. Raises `OSError` where there is no working C compiler."""
+
+    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype) -> None:
+        constants = {
+            "BFLOAT16": int(dtype == torch.bfloat16),
+            "HEADS": shape.heads,
+            "KV_HEADS": shape.kv_heads,
+            "DIM": shape.head_dim,
+            "BLOCK": block_size,
+        }
+        definitions = [f"-D{name}={value}" for name, value in constants.items()]
+        self._built = _build(
+            *shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), *definitions
+        )
+
+    def has(self, kernel: str) -> bool:
+        """Some are only for some processors."""
+        return hasattr(self._built, kernel)
+
+    def call(self, kernel: str, *arguments: Argument) -> bytes:
+        """For `run`. It holds the tensors' addresses, and does not keep them alive."""
+        address = ctypes.cast(getattr(self._built, kernel), ctypes.c_void_p).value
+        values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        layout = "".join(["d" if isinstance(value, float) else "q" for value in values])
+        return struct.pack("P" + layout, address, *values).ljust(CALL_BYTES, b"\0")
+
+    def run(self, calls: bytes, rows: int) -> None:
+        self._built.run(calls, len(calls) // CALL_BYTES, rows)
+
+
+@cache
+def _build(*command: str) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        sources, built = Path(__file__).parent.glob("*.c"), Path(folder, "kernels.so")
+        run = subprocess.run(
+            [*command, *sources, "-o", built, "-lm"], capture_output=True, text=True
+        )
+        if run.returncode:
+            raise OSError(f"{command[0]} failed: {run.stderr}")
+        library = ctypes.CDLL(str(built))
+    library.run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
+    return library
