@@ -156,21 +156,37 @@ INLINE __m512 folded(__m512 a, __m512 b) {
   return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
 }
 
-// Of one query with 16 keys. Meanwhile it fetches its share of 16 later keys.
-INLINE __m512 scores_of(const element *query, const element *keys, const element *later, int share) {
-  __m512 sums[16];
+// Of each query with 16 keys. Meanwhile it fetches 16 later keys.
+INLINE void score(const element *queries, const element *keys, const element *later, __m512 scores[GROUP]) {
+  __m512 pending[4][GROUP]; // for 1, 2, 4 and 8 keys
   UNROLLED for (int key = 0; key < 16; key++) {
-    sums[key] = _mm512_setzero_ps();
-    UNROLLED for (int d = 0; d < DIM; d += COLUMNS)
-      sums[key] = _mm512_dpbf16_ps(sums[key], (__m512bh)_mm512_loadu_si512(query + d),
-                                   (__m512bh)_mm512_loadu_si512(keys + key * DIM + d));
-    const int lines = parts(DIM / 2, GROUP);
-    UNROLLED for (int line = lines * key / 16; line < lines * (key + 1) / 16; line++)
-      _mm_prefetch(later + (share * lines + line) * COLUMNS, _MM_HINT_T1);
+    UNROLLED for (int d = 0; d < DIM; d += COLUMNS) _mm_prefetch(later + key * DIM + d, _MM_HINT_T1);
+    UNROLLED for (int g = 0; g < GROUP; g++) {
+      __m512 sum = _mm512_setzero_ps();
+      UNROLLED for (int d = 0; d < DIM; d += COLUMNS)
+        sum = _mm512_dpbf16_ps(sum, (__m512bh)_mm512_loadu_si512(queries + g * DIM + d),
+                               (__m512bh)_mm512_loadu_si512(keys + key * DIM + d));
+      int level = 0;
+      UNROLLED for (; key >> level & 1; level++) sum = folded(pending[level][g], sum);
+      *(key == 15 ? &scores[g] : &pending[level][g]) = sum;
+    }
   }
-  UNROLLED for (int count = 8; count; count /= 2)
-    UNROLLED for (int i = 0; i < count; i++) sums[i] = folded(sums[2 * i], sums[2 * i + 1]);
-  return sums[0];
+}
+
+// Of 16 keys or fewer. What lies past them may be NaN, so the last stands in for it.
+INLINE void add_values(__m512 sums[GROUP][DIM / 16], const int32_t weights[GROUP][8], const element *keys,
+                       const element *later, int count) {
+  for (int key = 0; key < count; key += 2)
+    UNROLLED for (int d = 0; d < DIM; d += COLUMNS) {
+      __m512i values[2];
+      pair_values(keys + key * DIM + d, keys + least(key + 1, count - 1) * DIM + d, values);
+      UNROLLED for (int half = 0; half < 2; half++) {
+        _mm_prefetch(later + PAGE + key * DIM + 2 * d + half * COLUMNS, _MM_HINT_T1);
+        UNROLLED for (int g = 0; g < GROUP; g++)
+          sums[g][d / 16 + half] = _mm512_dpbf16_ps(sums[g][d / 16 + half], (__m512bh)values[half],
+                                                    (__m512bh)_mm512_set1_epi32(weights[g][key / 2]));
+      }
+    }
 }
 
 // One token is bound by memory, so it reads its keys and values once and writes none of them back.
@@ -183,33 +199,28 @@ static void attend_token(const element *qkv, element *out, source s, chunk c, co
     const element *keys = key_at(s, blocks, first);
     const element *later = key_at(s, blocks, least(first + KEYS_AHEAD, c.start) / 16 * 16);
     int count = least(16, c.end - first);
-    __mmask16 seen = 0xFFFF >> (16 - count) & 0xFFFF << (from > first ? from - first : 0);
-    int32_t weights[GROUP][8];
-    for (int g = 0; g < GROUP; g++) {
-      __m512 scores = _mm512_mask_mul_ps(_mm512_set1_ps(-INFINITY), seen, scores_of(qkv + g * DIM, keys, later, g),
-                                         _mm512_set1_ps(s.scale * (float)M_LOG2E));
-      // Weights may grow a little past 1, so that few steps need a maximum across lanes.
-      if (_mm512_cmp_ps_mask(scores, peaks[g] + HEADROOM, _CMP_GT_OQ)) {
-        __m512 peak = _mm512_set1_ps(_mm512_reduce_max_ps(scores)), fade = power_of_two(peaks[g] - peak);
-        for (int i = 0; i < DIM / 16; i++) sums[g][i] *= fade;
+    __mmask16 seen = 0xFFFF >> (16 - count) & 0xFFFF << (from > first ? from - first : 0), too_high = 0;
+    __m512 scores[GROUP];
+    score(qkv, keys, later, scores);
+    UNROLLED for (int g = 0; g < GROUP; g++) {
+      scores[g] = _mm512_mask_mov_ps(_mm512_set1_ps(-INFINITY), seen, scores[g] * (s.scale * (float)M_LOG2E));
+      too_high |= _mm512_cmp_ps_mask(scores[g], peaks[g] + HEADROOM, _CMP_GT_OQ);
+    }
+    // Weights may grow a little past 1, so that few blocks need a maximum across lanes.
+    if (too_high)
+      UNROLLED for (int g = 0; g < GROUP; g++) {
+        __m512 peak = _mm512_set1_ps(_mm512_reduce_max_ps(_mm512_max_ps(scores[g], peaks[g])));
+        __m512 fade = power_of_two(peaks[g] - peak);
+        UNROLLED for (int i = 0; i < DIM / 16; i++) sums[g][i] *= fade;
         totals[g] *= fade, peaks[g] = peak;
       }
-      __m512 weight = power_of_two(scores - peaks[g]);
+    int32_t weights[GROUP][8];
+    UNROLLED for (int g = 0; g < GROUP; g++) {
+      __m512 weight = power_of_two(scores[g] - peaks[g]);
       totals[g] += weight;
       _mm256_storeu_si256((__m256i *)weights[g], (__m256i)_mm512_cvtneps_pbh(weight));
     }
-    UNROLLED for (int d = 0; d < DIM; d += COLUMNS)
-      for (int key = 0; key < count; key += 2) {
-        // What lies past the end may be NaN, so the last key stands in for it.
-        __m512i values[2];
-        pair_values(keys + key * DIM + d, keys + least(key + 1, count - 1) * DIM + d, values);
-        _mm_prefetch(later + PAGE + 16 * d + key * COLUMNS, _MM_HINT_T1);
-        _mm_prefetch(later + PAGE + 16 * d + key * COLUMNS + COLUMNS, _MM_HINT_T1);
-        UNROLLED for (int g = 0; g < GROUP; g++)
-          UNROLLED for (int half = 0; half < 2; half++)
-            sums[g][d / 16 + half] = _mm512_dpbf16_ps(sums[g][d / 16 + half], (__m512bh)values[half],
-                                                      (__m512bh)_mm512_set1_epi32(weights[g][key / 2]));
-      }
+    add_values(sums, weights, keys, later, count);
   }
   for (int g = 0; g < GROUP; g++) write_row(out + g * DIM, sums[g], _mm512_reduce_add_ps(totals[g]));
 }

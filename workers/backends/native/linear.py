@@ -61,6 +61,6 @@ class TiledLinear:
 
 def _in_tiles(weight: Tensor, parts: int) -> Tensor:
     """Each tile takes as many rows from each part, and the last is filled with zeros."""
-    by_part, share = weight.unflatten(0, (parts, -1)), COLUMNS // parts
+    by_part, share = weight.reshape(parts, -1, weight.shape[1]), COLUMNS // parts
     padded = pad(by_part, (0, 0, 0, -by_part.shape[1] % share))
-    return padded.unflatten(1, (-1, share)).transpose(0, 1).contiguous()
+    return padded.view(parts, -1, share, weight.shape[1]).transpose(0, 1).contiguous()
