@@ -72,7 +72,7 @@ class Engine:
     @property
     def progress(self) -> int:
         """It keeps rising unless the engine hangs, also when idle and during a long step."""
-        return self._ticks + self._backend.layers_run
+        return self._ticks + self._backend.progress
 
     def deliver(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self._events.put(partial(self._on_message, peer, message))

@@ -43,6 +43,11 @@ class Backend(ABC):
     def kernels(self) -> str:
         """A few words for the operator."""
 
+    @property
+    def progress(self) -> int:
+        """It rises during a step, and any thread may read it."""
+        return self.layers_run
+
     @abstractmethod
     def free_bytes(self) -> int: ...
 

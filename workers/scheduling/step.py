@@ -73,6 +73,7 @@ class Chunk:
     tree: Tree | None = None  # the shape of its last tokens, unless each follows the one before
     reading: Reading | None = None  # what to make of its logits; only the target's are read
     serves: "Chunk | None" = None  # for a draft's chunk, the target's that it works with
+    unread: int = 0  # leading rows that are only for the cache, so their states may be anything
 
     @property
     def drafts(self) -> int:

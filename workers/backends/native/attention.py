@@ -55,8 +55,9 @@ class NativeAttention(TorchAttention):
         shape = self._shape
         out = self._launcher.empty(len(qkv), shape.heads * shape.head_dim)
         settings = shape.windows[layer] or 0, float(shape.scale)
-        call = self._library.call("attend", qkv, out, *self._places[layer], *settings)
-        self._launcher.launch(call, len(qkv))
+        call, place = self._library.call, self._places[layer]
+        calls = call("store", qkv, *place) + call("attend", qkv, out, *place, *settings)
+        self._launcher.launch(calls, len(qkv))
         return out
 
     def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:

@@ -6,7 +6,6 @@
 #if TILED_LINEAR
 #include <assert.h>
 #include <immintrin.h>
-#include <omp.h>
 
 #define COLUMNS 32
 #define ROWS 8        // in a product; the addresses of more would not stay in registers
@@ -69,61 +68,56 @@ INLINE __m512 power_of_two(__m512 x) {
 
 typedef struct { const element *x; element *out; const element *tiles; const float *bias; int64_t depth, width, is_gated; } layer;
 
+// The rows that are multiplied with a tile in one task.
+INLINE int64_t slab_of(range rows) {
+  int64_t count = rows.end - rows.first;
+  return parts(parts(count, parts(count, MOST_ROWS)), ROWS) * ROWS;
+}
+
 // A gated tile has 16 gates, and then the 16 columns that they multiply.
-static void apply_tile(const layer *a, int64_t tile, int64_t first_row, int64_t rows) {
-  int64_t depth = a->depth, width = a->width, size = depth * COLUMNS, outputs = COLUMNS >> a->is_gated;
-  int64_t passes = parts(rows, ROWS);
-  float sums[ROWS][COLUMNS] __attribute__((aligned(CACHE_LINE)));
+INLINE int64_t outputs_of(const layer *a) { return a->is_gated ? COLUMNS / 2 : COLUMNS; }
+
+int64_t linear_tasks(const layer *a, range rows) {
+  return rows.end > rows.first ? parts(rows.end - rows.first, slab_of(rows)) * parts(a->width, outputs_of(a)) : 0;
+}
+
+// A row's result does not depend on the rows beside it.
+void linear(const layer *a, range all, int64_t task, claim *hold) {
+  int64_t depth = a->depth, width = a->width, size = depth * COLUMNS, outputs = outputs_of(a);
+  int64_t tiles = parts(width, outputs), tile = task % tiles, slab = slab_of(all);
+  int64_t first = all.first + task / tiles * slab, rows = least(slab, all.end - first);
+  element *out = a->out + first * width + tile * outputs;
+  __m512 sums[ROWS][2];
+  __m512i results[MOST_ROWS];
   // Each pass fetches its share of the next tile, so that memory and arithmetic overlap.
-  product p = {.tile = a->tiles + tile * size, .sums = sums[0], .depth = depth, .row_stride = depth,
-               .depth_stride = 1, .sum_stride = COLUMNS, .step = parts(CACHE_LINE, passes), .apart = size};
+  product p = {.tile = a->tiles + tile * size, .sums = (float *)sums, .depth = depth, .row_stride = depth,
+               .depth_stride = 1, .sum_stride = COLUMNS, .step = parts(CACHE_LINE, parts(rows, ROWS)), .apart = size};
   p.wanted = (const char *)(p.tile + size);
-  __mmask32 kept = -1u >> (COLUMNS - least(outputs, width - tile * outputs));
-  for (int64_t top = first_row; top < first_row + rows; top += ROWS, p.wanted += p.step * depth / 2) {
-    int count = least(ROWS, first_row + rows - top);
-    element *out = a->out + top * width + tile * outputs;
-    for (int row = 0; row < count; row++) __builtin_prefetch(out + row * width, 1);
-    p.rows = a->x + top * depth;
+  for (int64_t top = 0; top < rows && !is_overtaken(hold); top += ROWS, p.wanted += p.step * depth / 2) {
+    int count = least(ROWS, rows - top);
+    for (int row = 0; row < count; row++) __builtin_prefetch(out + (top + row) * width, 1);
+    p.rows = a->x + (first + top) * depth;
     multiply(count, &p);
     for (int row = 0; row < count; row++) {
-      __m512 low = _mm512_load_ps(sums[row]), high = _mm512_load_ps(sums[row] + 16);
+      __m512 low = sums[row][0], high = sums[row][1];
       if (a->bias) {
         low += _mm512_loadu_ps(a->bias + tile * COLUMNS);
         high += _mm512_loadu_ps(a->bias + tile * COLUMNS + 16);
       }
       if (a->is_gated) low *= high * _mm512_rcp14_ps(1 + power_of_two(low * (float)-M_LOG2E));
-      _mm512_mask_storeu_epi16(out + row * width, kept, narrowed(low, high));
+      results[top + row] = narrowed(low, high);
     }
   }
+  __mmask32 kept = -1u >> (COLUMNS - least(outputs, width - tile * outputs));
+  if (may_write(hold))
+    for (int64_t row = 0; row < rows; row++) _mm512_mask_storeu_epi16(out + row * width, kept, results[row]);
 }
 
-// A row's result does not depend on the rows beside it.
-void linear(const layer *a, int64_t rows) {
-  int64_t slabs = parts(rows, MOST_ROWS), slab = parts(parts(rows, slabs), ROWS) * ROWS;
-  int64_t tiles = parts(a->width, COLUMNS >> a->is_gated), tasks = parts(rows, slab) * tiles;
-  int threads = omp_get_max_threads();
-  struct { _Alignas(CACHE_LINE) int64_t next, end; } shares[threads];
-  for (int i = 0; i < threads; i++) shares[i].next = tasks * i / threads, shares[i].end = tasks * (i + 1) / threads;
-  // Each thread works through its own share, and then helps any that was held up.
-#pragma omp parallel
-  for (int i = 0; i < threads; i++) {
-    int owner = (omp_get_thread_num() + i) % threads;
-    for (int64_t task; (task = __atomic_fetch_add(&shares[owner].next, 1, __ATOMIC_RELAXED)) < shares[owner].end;) {
-      int64_t top = task / tiles * slab;
-      apply_tile(a, task % tiles, top, least(slab, rows - top));
-    }
-  }
-}
-
-KERNEL(look_up, const int64_t *tokens; element *out; const element *tiles; int64_t depth, count) {
-#pragma omp parallel for if (rows * a->depth > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    int64_t token = a->tokens[row];
-    assert(0 <= token && token < a->count);
-    const element *pair = a->tiles + token / COLUMNS * COLUMNS * a->depth + token % COLUMNS * 2;
-    for (int64_t k = 0; k < a->depth; k += 2)
-      memcpy(a->out + row * a->depth + k, pair + k * COLUMNS, 2 * sizeof(element));
-  }
+ROW_KERNEL(look_up, 8, const int64_t *tokens; element *out; const element *tiles; int64_t depth, count) {
+  int64_t token = a.tokens[row];
+  assert(0 <= token && token < a.count);
+  const element *pair = a.tiles + token / COLUMNS * COLUMNS * a.depth + token % COLUMNS * 2;
+  for (int64_t k = 0; k < a.depth; k += 2) memcpy(a.out + row * a.depth + k, pair + k * COLUMNS, 2 * sizeof(element));
 }
 
 #endif
@@ -190,11 +184,12 @@ INLINE void add_values(__m512 sums[GROUP][DIM / 16], const int32_t weights[GROUP
 }
 
 // One token is bound by memory, so it reads its keys and values once and writes none of them back.
-static void attend_token(const element *qkv, element *out, source s, chunk c, const int32_t *blocks) {
+static void attend_token(const element *qkv, element *out, source s, chunk c, const int32_t *blocks, claim *hold) {
   __m512 sums[GROUP][DIM / 16] = {0}, totals[GROUP] = {0}, peaks[GROUP];
   for (int g = 0; g < GROUP; g++) peaks[g] = _mm512_set1_ps(-FLT_MAX);
   int64_t from = c.end > s.window ? c.end - s.window : 0;
   for (int64_t first = from / 16 * 16; first < c.end; first += 16) {
+    if (is_overtaken(hold)) return;
     // Blocks lie far apart, so the processor cannot guess the next.
     const element *keys = key_at(s, blocks, first);
     const element *later = key_at(s, blocks, least(first + KEYS_AHEAD, c.start) / 16 * 16);
@@ -222,6 +217,7 @@ static void attend_token(const element *qkv, element *out, source s, chunk c, co
     }
     add_values(sums, weights, keys, later, count);
   }
+  if (!may_write(hold)) return;
   for (int g = 0; g < GROUP; g++) write_row(out + g * DIM, sums[g], _mm512_reduce_add_ps(totals[g]));
 }
 
@@ -287,8 +283,8 @@ static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chu
 }
 
 // A query is one head of one token. They all share one reading of each key.
-void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks) {
-  if (c.end - c.start == 1 && !c.sees && BLOCK % 16 == 0) return attend_token(qkv, out, s, c, blocks);
+void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks, claim *hold) {
+  if (c.end - c.start == 1 && !c.sees && BLOCK % 16 == 0) return attend_token(qkv, out, s, c, blocks, hold);
   int rows = (c.end - c.start) * GROUP, count = parts(rows, COLUMNS);
   queries all[count];
   for (int i = 0; i < count; i++) {
@@ -307,7 +303,9 @@ void attend_tiled(const element *qkv, element *out, source s, chunk c, const int
       for (int d = 0; d < 2 * DIM; d += COLUMNS) _mm_prefetch(later + d, _MM_HINT_T1), _mm_prefetch(later + PAGE + d, _MM_HINT_T1);
     }
     for (int i = 0; i < count; i++) attend_span(&all[i], values, s, c, blocks, first);
+    if (is_overtaken(hold)) return;
   }
+  if (!may_write(hold)) return;
   for (int row = 0; row < rows; row++) {
     const queries *q = &all[row / COLUMNS];
     write_row(out + (row / GROUP * HEADS + row % GROUP) * DIM, q->sums[row % COLUMNS], q->totals[row / 16 % 2][row % 16]);

@@ -32,6 +32,10 @@ class NativeBackend(CpuBackend):
         self._launcher = Launcher(self._library_for(shape), dtype)  # its norms serve any model
         self._tiles = TileMemory()
 
+    @property
+    def progress(self) -> int:
+        return super().progress + self._launcher.library.calls_run.value
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self._tiled(weight, bias) or super().linear(weight, bias)
 
@@ -92,12 +96,7 @@ class NativeBackend(CpuBackend):
                 return eager(chunks, tokens)
             if (rows := len(tokens)) > len(recording.tokens):
                 recording = launcher.record(forward, attention.attend_natively, 2 * rows)
-            recording.tokens[:rows] = tokens
-            recording.positions.numpy()[:rows] = positions_of(chunks)
-            for calls in recording.layers:
-                self.layers_run += 1
-                launcher.library.run(calls, rows)
-            return recording.result[:rows]
+            return recording.replay(launcher.library, chunks, tokens)
 
         return execute
 

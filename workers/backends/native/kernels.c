@@ -12,87 +12,65 @@ static inline float exponential(float x) {
   return series * (word){.bits = (uint32_t)((int32_t)twos + 127) << 23}.real;
 }
 
-void run(const call *calls, int64_t count, int64_t rows) {
-  for (int64_t i = 0; i < count; i++) calls[i].kernel(calls[i].arguments, rows);
-}
+ROW_KERNEL(clear, 64, element *out; int64_t width) { memset(a.out + row * a.width, 0, a.width * sizeof(element)); }
 
-KERNEL(clear, element *out; int64_t width) { memset(a->out, 0, rows * a->width * sizeof(element)); }
-
-KERNEL(add_rms_norm, element *x, *residual; const element *weight; int64_t width; double eps) {
-  const element *weight = a->weight;
-  int64_t width = a->width;
-#pragma omp parallel for if (rows * width > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    element *x = a->x + row * width, *residual = a->residual + row * width;
-    float squares = 0;
+ROW_KERNEL(add_rms_norm, 8, element *x, *residual; const element *weight; int64_t width; double eps) {
+  element *x = a.x + row * a.width, *residual = a.residual + row * a.width;
+  float squares = 0;
 #pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < width; i++) {
-      residual[i] = rounded(load(residual[i]) + load(x[i]));
-      squares += load(residual[i]) * load(residual[i]);
-    }
-    float scale = 1 / sqrtf(squares / width + (float)a->eps);
-#pragma omp simd
-    for (int64_t i = 0; i < width; i++) x[i] = rounded(load(residual[i]) * scale * load(weight[i]));
+  for (int64_t i = 0; i < a.width; i++) {
+    residual[i] = rounded(load(residual[i]) + load(x[i]));
+    squares += load(residual[i]) * load(residual[i]);
   }
+  float scale = 1 / sqrtf(squares / a.width + (float)a.eps);
+#pragma omp simd
+  for (int64_t i = 0; i < a.width; i++) x[i] = rounded(load(residual[i]) * scale * load(a.weight[i]));
 }
 
-KERNEL(silu_and_mul, const element *gate_up; element *out; int64_t width) {
-  element *out = a->out;
-  int64_t width = a->width;
-#pragma omp parallel for if (rows * width > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    const element *gate = a->gate_up + 2 * row * width, *up = gate + width;
+ROW_KERNEL(silu_and_mul, 8, const element *gate_up; element *out; int64_t width) {
+  const element *gate = a.gate_up + 2 * row * a.width, *up = gate + a.width;
 #pragma omp simd
-    for (int64_t i = 0; i < width; i++)
-      out[row * width + i] = rounded(load(gate[i]) / (1 + exponential(-load(gate[i]))) * load(up[i]));
-  }
+  for (int64_t i = 0; i < a.width; i++)
+    a.out[row * a.width + i] = rounded(load(gate[i]) / (1 + exponential(-load(gate[i]))) * load(up[i]));
 }
 
 // The first of the greatest.
-KERNEL(argmax, const element *logits; int64_t *out; int64_t width) {
+ROW_KERNEL(argmax, 1, const element *logits; int64_t *out; int64_t width) {
   enum { PIECE = 1024 };
-#pragma omp parallel for if (rows > 1)
-  for (int64_t row = 0; row < rows; row++) {
-    const element *x = a->logits + row * a->width;
-    float best = -INFINITY;
-    int64_t at = 0;
-    for (int64_t first = 0; first < a->width; first += PIECE) {
-      int64_t end = least(first + PIECE, a->width);
-      float peak = -INFINITY;
+  const element *x = a.logits + row * a.width;
+  float best = -INFINITY;
+  int64_t at = 0;
+  for (int64_t first = 0; first < a.width; first += PIECE) {
+    int64_t end = least(first + PIECE, a.width);
+    float peak = -INFINITY;
 #pragma omp simd reduction(max : peak)
-      for (int64_t i = first; i < end; i++) peak = load(x[i]) > peak ? load(x[i]) : peak;
-      if (peak > best) best = peak, at = first;
-    }
-    while (best > -INFINITY && load(x[at]) != best) at++;
-    a->out[row] = at;
+    for (int64_t i = first; i < end; i++) peak = load(x[i]) > peak ? load(x[i]) : peak;
+    if (peak > best) best = peak, at = first;
   }
+  while (best > -INFINITY && load(x[at]) != best) at++;
+  a.out[row] = at;
 }
 
-KERNEL(rope, element *qkv; const float *table; const int64_t *positions) {
-#pragma omp parallel for if (rows * QKV > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++) {
-    const float *cos = a->table + a->positions[row] * DIM, *sin = cos + DIM / 2;
-    for (int head = 0; head < HEADS + KV_HEADS; head++) {
-      element *first = a->qkv + row * QKV + head * DIM, *second = first + DIM / 2;
+ROW_KERNEL(rope, 8, element *qkv; const float *table; const int64_t *positions) {
+  const float *cos = a.table + a.positions[row] * DIM, *sin = cos + DIM / 2;
+  for (int head = 0; head < HEADS + KV_HEADS; head++) {
+    element *first = a.qkv + row * QKV + head * DIM, *second = first + DIM / 2;
 #pragma omp simd
-      for (int i = 0; i < DIM / 2; i++) {
-        float x = load(first[i]), y = load(second[i]);
-        first[i] = rounded(x * cos[i] - y * sin[i]);
-        second[i] = rounded(y * cos[i] + x * sin[i]);
-      }
+    for (int i = 0; i < DIM / 2; i++) {
+      float x = load(first[i]), y = load(second[i]);
+      first[i] = rounded(x * cos[i] - y * sin[i]);
+      second[i] = rounded(y * cos[i] + x * sin[i]);
     }
   }
 }
 
-static void store(const element *qkv, element *layer, int64_t layers, const plan *step, int64_t rows) {
-#pragma omp parallel for if (rows * QKV > WORTH_THREADS)
-  for (int64_t row = 0; row < rows; row++)
-    for (int head = 0; head < KV_HEADS; head++) {
-      element *slot = keys_of(layer, layers, step->blocks[row], head) + step->offsets[row] * DIM;
-      const element *key = qkv + row * QKV + (HEADS + head) * DIM;
-      memcpy(slot, key, DIM * sizeof(element));
-      memcpy(slot + PAGE, key + KV_HEADS * DIM, DIM * sizeof(element));
-    }
+ROW_KERNEL(store, 8, const element *qkv; element *layer; int64_t layers; const plan *step) {
+  for (int head = 0; head < KV_HEADS; head++) {
+    element *slot = keys_of(a.layer, a.layers, a.step->blocks[row], head) + a.step->offsets[row] * DIM;
+    const element *key = a.qkv + row * QKV + (HEADS + head) * DIM;
+    memcpy(slot, key, DIM * sizeof(element));
+    memcpy(slot + PAGE, key + KV_HEADS * DIM, DIM * sizeof(element));
+  }
 }
 
 // A softmax-weighted sum that takes its keys a block at a time.
@@ -224,21 +202,19 @@ static void attend_many(const element *qkv, element *out, source s, chunk c, con
 }
 
 // A `window` of 0 is none.
-KERNEL(attend, const element *qkv; element *out, *layer; int64_t layers; const plan *step; int64_t window; double scale) {
-  store(a->qkv, a->layer, a->layers, a->step, rows);
-#pragma omp parallel for collapse(2) schedule(dynamic)
-  for (int64_t index = 0; index < a->step->count; index++)
-    for (int head = 0; head < KV_HEADS; head++) {
-      chunk c = a->step->chunks[index];
-      source s = {a->layer, a->layers, head, a->window ? a->window : c.end, a->scale};
-      const int32_t *blocks = a->step->pages + c.pages;
-      const element *from = a->qkv + c.row * QKV + head * GROUP * DIM;
-      element *to = a->out + (c.row * HEADS + head * GROUP) * DIM;
+typedef struct { const element *qkv; element *out, *layer; int64_t layers; const plan *step; int64_t window; double scale; } attention;
+
+int64_t attend_tasks(const attention *a, range rows) { return a->step->count * KV_HEADS; }
+
+void attend(const attention *a, range rows, int64_t task, claim *hold) {
+  chunk c = a->step->chunks[task / KV_HEADS];
+  source s = {a->layer, a->layers, task % KV_HEADS, a->window ? a->window : c.end, a->scale};
+  const int32_t *blocks = a->step->pages + c.pages;
+  const element *from = a->qkv + c.row * QKV + s.head * GROUP * DIM;
+  element *to = a->out + (c.row * HEADS + s.head * GROUP) * DIM;
 #if TILED_ATTENTION
-      attend_tiled(from, to, s, c, blocks);
+  attend_tiled(from, to, s, c, blocks, hold);
 #else
-      if (c.end - c.start == 1 && !c.sees) attend_one(from, to, s, c, blocks);
-      else attend_many(from, to, s, c, blocks);
+  if (may_write(hold)) (c.end - c.start == 1 && !c.sees ? attend_one : attend_many)(from, to, s, c, blocks);
 #endif
-    }
 }

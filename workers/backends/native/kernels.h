@@ -3,20 +3,43 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 
 #define GROUP (HEADS / KV_HEADS)
 #define QKV ((HEADS + 2 * KV_HEADS) * DIM)
 #define PAGE (BLOCK * DIM)
-#define WORTH_THREADS 16384  // elements
 #define CACHE_LINE 64
 
-// A kernel takes its arguments, eight bytes each, as `a`. Only `rows` differs between replays.
-#define KERNEL(name, ...) \
-  typedef struct { __VA_ARGS__; } name##_arguments; \
-  void name(const name##_arguments *restrict a, int64_t rows)
-typedef struct { void (*kernel)(const void *, int64_t); int64_t arguments[7]; } call;
+typedef struct { int64_t first, end; } range;
+
+// A task's state is its round's base plus one of these. It only rises, so none is ever reset.
+enum { FREE, TAKEN, REDONE, WRITING, DONE };
+
+// A thread's hold on a task of `team.c`. Until `may_write` says yes, it changes no shared memory.
+typedef struct { _Atomic uint32_t *state; uint32_t base; int is_writing; } claim;
+__attribute__((visibility("hidden"))) int may_write(claim *c);
+static inline int is_overtaken(const claim *c) { return atomic_load(c->state) >= c->base + WRITING; }
+
+// A kernel is two functions of its arguments, which are eight bytes each.
+typedef struct {
+  int64_t (*tasks)(const void *arguments, range rows);
+  void (*work)(const void *arguments, range rows, int64_t task, claim *c);
+  int64_t arguments[8];
+} call;
+
+// Begins a kernel whose body handles one `row`, with its arguments in `a`.
+#define ROW_KERNEL(name, task_rows, ...)                                                                \
+  typedef struct { __VA_ARGS__; } name##_arguments;                                                     \
+  static inline void name##_row(name##_arguments a, int64_t row);                                       \
+  int64_t name##_tasks(const void *a, range rows) { return parts(rows.end - rows.first, task_rows); }   \
+  void name(const name##_arguments *a, range rows, int64_t task, claim *c) {                            \
+    int64_t first = rows.first + task * task_rows;                                                      \
+    if (may_write(c))                                                                                   \
+      for (int64_t row = first; row < least(first + task_rows, rows.end); row++) name##_row(*a, row);   \
+  }                                                                                                     \
+  static inline void name##_row(name##_arguments a, int64_t row)
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
@@ -57,4 +80,4 @@ typedef struct { element *layer; int64_t layers, head, window; float scale; } so
 #define TILED_LINEAR 1
 #define TILED_ATTENTION (DIM % 32 == 0)
 #endif
-void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks);
+void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks, claim *hold);

@@ -16,6 +16,10 @@ from torch.overrides import TorchFunctionMode
 from workers.backends.attention import Attend
 from workers.backends.base import Forward
 from workers.backends.native.library import Library
+from workers.backends.spans import positions_of
+from workers.scheduling.step import Chunk
+
+WORTH_SKIPPING = 32  # rows; each gap means reading the last weights once more
 
 
 class NotRecordable(Exception):
@@ -27,8 +31,32 @@ class Recording:
     tokens: Tensor
     positions: Tensor
     result: Tensor = field(init=False)
-    layers: list[bytes] = field(default_factory=list)  # the calls of each
+    calls: bytes = b""
+    last_attention: int = 0  # where it ends in `calls`. After it, no row depends on another.
     buffers: list[Tensor] = field(default_factory=list)  # that the calls point to
+
+    def replay(self, library: Library, chunks: list[Chunk], tokens: Tensor) -> Tensor:
+        rows, calls = len(tokens), self.calls
+        self.tokens[:rows] = tokens
+        self.positions.numpy()[:rows] = positions_of(chunks)
+        wanted = _wanted_rows(chunks)
+        if wanted == [range(rows)]:
+            library.run(calls, range(rows))
+        else:
+            library.run(calls[: self.last_attention], range(rows))
+            for part in wanted:
+                library.run(calls[self.last_attention :], part)
+        return self.result[:rows]
+
+
+def _wanted_rows(chunks: list[Chunk]) -> list[range]:
+    parts, first, row = [], 0, 0
+    for chunk in chunks:
+        if chunk.unread >= WORTH_SKIPPING:
+            parts.append(range(first, row))
+            first = row + chunk.unread
+        row += chunk.end - chunk.start
+    return [part for part in (*parts, range(first, row)) if part]
 
 
 class Launcher:
@@ -36,14 +64,13 @@ class Launcher:
         self.library = library
         self._dtype = dtype
         self._recording: Recording | None = None
-        self._calls = b""
         self._spare: dict[int, list[Tensor]] = {}
 
     def launch(self, call: bytes, rows: int) -> None:
         if self._recording:
-            self._calls += call
+            self._recording.calls += call
         else:
-            self.library.run(call, rows)
+            self.library.run(call, range(rows))
 
     def empty(self, rows: int, width: int) -> Tensor:
         """A recording reuses each buffer once the pass has dropped it, so that few are in cache."""
@@ -62,21 +89,19 @@ class Launcher:
         """Nothing is computed."""
         recording = Recording(*torch.zeros(2, rows, dtype=torch.int64))
 
-        def attend_in_new_layer(layer: int, qkv: Tensor) -> Tensor:
-            if layer:
-                recording.layers.append(self._calls)
-                self._calls = b""
-            return attend(layer, qkv)
+        def attend_and_mark(layer: int, qkv: Tensor) -> Tensor:
+            out = attend(layer, qkv)
+            recording.last_attention = len(recording.calls)
+            return out
 
-        self._recording, self._calls, self._spare = recording, b"", defaultdict(list)
+        self._recording, self._spare = recording, defaultdict(list)
         try:
             with _OnlyKernels():
                 recording.result = forward(
-                    recording.tokens, recording.positions, attend_in_new_layer
+                    recording.tokens, recording.positions, attend_and_mark
                 )
         finally:
             self._recording, self._spare = None, {}
-        recording.layers.append(self._calls)
         return recording
 
 

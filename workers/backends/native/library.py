@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.backends.attention import AttentionShape
 
-CALL_BYTES = 64  # of `call` in `kernels.h`
+CALL_BYTES = 80  # of `call` in `kernels.h`
 _FLAGS = "-O3 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
 
 Argument = Tensor | int | float
@@ -31,6 +31,7 @@ class Library:
             "DIM": shape.head_dim,
             "BLOCK": block_size,
         }
+        self.calls_run = ctypes.c_int64()  # it rises during `run`
         definitions = [f"-D{name}={value}" for name, value in constants.items()]
         self._built = _build(
             *shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), *definitions
@@ -42,13 +43,17 @@ class Library:
 
     def call(self, kernel: str, *arguments: Argument) -> bytes:
         """For `run`. It holds the tensors' addresses, and does not keep them alive."""
-        address = ctypes.cast(getattr(self._built, kernel), ctypes.c_void_p).value
         values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
         layout = "".join(["d" if isinstance(value, float) else "q" for value in values])
-        return struct.pack("P" + layout, address, *values).ljust(CALL_BYTES, b"\0")
+        return (_functions(self._built, kernel) + struct.pack(layout, *values)).ljust(CALL_BYTES, b"\0")
 
-    def run(self, calls: bytes, rows: int) -> None:
-        self._built.run(calls, len(calls) // CALL_BYTES, rows)
+    def run(self, calls: bytes, rows: range) -> None:
+        self._built.run(calls, len(calls) // CALL_BYTES, rows.start, rows.stop, self.calls_run)
+
+
+@cache
+def _functions(built: ctypes.CDLL, kernel: str) -> bytes:
+    return bytes(built[f"{kernel}_tasks"]) + bytes(built[kernel])
 
 
 @cache
@@ -61,5 +66,5 @@ def _build(*command: str) -> ctypes.CDLL:
         if run.returncode:
             raise OSError(f"{command[0]} failed: {run.stderr}")
         library = ctypes.CDLL(str(built))
-    library.run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
+    library.run.argtypes = ctypes.c_char_p, *[ctypes.c_int64] * 3, ctypes.POINTER(ctypes.c_int64)
     return library
