@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from math import inf
 
 from cluster.config import Config
 from cluster.dispatcher import Dispatcher
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_S = 3
 TICK_S = 0.1
+# A running service may lack a worker for good. Those that it has are heard from within this time.
+JOIN_WAIT_S = 5.0
 
 StatusQuery = Callable[[], Awaitable[WorkerStatus]]
 
@@ -45,7 +48,9 @@ class Gateway:
         self._status_of: dict[Address, StatusQuery] = {}
         self._asking: dict[Address, asyncio.Future[WorkerStatus]] = {}
         self._ticker = asyncio.create_task(self._tick())
-        self.started = asyncio.Event()  # set once every requested worker has been ready
+        self.started = asyncio.Event()
+        self._requested: Counter[str] | None = None
+        self._joined_s = inf  # when it first found a worker that had already served
         self.is_leaving = False
 
     def workers(self, role: str) -> list[WorkerInfo]:
@@ -56,9 +61,10 @@ class Gateway:
     def healthy(self) -> bool:
         return self.started.is_set() and not self.is_leaving and bool(self.workers("decode"))
 
-    def start_if_all_are_ready(self, requested: Counter[str]) -> None:
-        if Counter(view.info.role for view in self._views.values() if view.ready) >= requested:
-            self.started.set()
+    def expect(self, requested: Counter[str]) -> None:
+        """How many workers of each role there should be."""
+        self._requested = requested
+        self._start_if_due()
 
     def has_room_for(self, requests: int) -> bool:
         return len(self._dispatcher.unstarted) + requests <= self._config.max_queued_requests
@@ -89,7 +95,9 @@ class Gateway:
         for to, message in self._dispatcher.outbox.take().messages:
             self._mailbox.send(to, message)
 
-    def add_worker(self, info: WorkerInfo, status: StatusQuery) -> None:
+    def add_worker(self, info: WorkerInfo, status: StatusQuery, has_served: bool = False) -> None:
+        if has_served:
+            self._joined_s = min(self._joined_s, time.monotonic())
         self._status_of[info.address] = status
         with self.dispatching() as dispatcher:
             dispatcher.add_worker(info)
@@ -108,6 +116,13 @@ class Gateway:
     def close(self) -> None:
         self._ticker.cancel()
         self._mailbox.close()
+
+    def _start_if_due(self) -> None:
+        """A worker is ready only once the snapshot of its cache has come."""
+        ready = Counter(view.info.role for view in self._views.values() if view.ready)
+        has_all = self._requested is not None and ready >= self._requested
+        if has_all or time.monotonic() >= self._joined_s + JOIN_WAIT_S:
+            self.started.set()
 
     def _ask(self, address: Address) -> Awaitable[WorkerStatus]:
         """Callers share a query, or many would crowd out the worker's health check."""
@@ -130,4 +145,6 @@ class Gateway:
         while True:
             with self.dispatching() as dispatcher:
                 dispatcher.on_tick(time.monotonic())
+            if not self.started.is_set():
+                self._start_if_due()
             await asyncio.sleep(TICK_S)

@@ -39,7 +39,7 @@ class Membership:
             try:
                 names = await asyncio.to_thread(ray.util.list_named_actors)
                 if self._gateway.workers("decode") and not self._gateway.started.is_set():
-                    self._gateway.start_if_all_are_ready(await asyncio.to_thread(_requested))
+                    self._gateway.expect(await asyncio.to_thread(_requested))
             except RayError as error:
                 logger.warning("Cannot list workers; keeping those already known: %s", error)
             else:
@@ -58,9 +58,7 @@ class Membership:
         except (RayError, ValueError):
             self._followed.pop(name, None)  # it is out of reach, or failing; look again
             return
-        self._gateway.add_worker(info, engine.status.remote)
-        if status.generated_tokens:  # so we joined a running service, which may lack a worker
-            self._gateway.started.set()
+        self._gateway.add_worker(info, engine.status.remote, status.generated_tokens > 0)
         try:
             await asyncio.Event().wait()
         finally:
