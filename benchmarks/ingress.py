@@ -102,14 +102,15 @@ async def _read(
     for transport, _ in clients:
         transport.write(head + body)
 
-    async def run_until_each_has(events: int) -> tuple[float, int]:
+    async def run_for(count: int) -> tuple[float, int]:
+        events = min(client.events for _, client in clients) + count
         while min(client.events for _, client in clients) < events:
             if worker:
                 worker.step()
             await asyncio.sleep(STEP_S)
         return sum(server.cpu_times()[:2]), sum(client.events for _, client in clients)
 
-    before, after = await run_until_each_has(10), await run_until_each_has(10 + steps)
+    before, after = await run_for(10), await run_for(steps)
     for transport, _ in clients:
         transport.close()
     return (after[0] - before[0]) / (after[1] - before[1])

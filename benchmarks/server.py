@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import secrets
 import socket
 import subprocess
 import sys
@@ -18,6 +19,8 @@ import psutil
 BATON = str(Path(sys.executable).with_name("baton"))
 START_TIMEOUT_S = 1200  # a first start on a GPU compiles kernels
 STOP_TIMEOUT_S = 60
+# Below those that the kernel hands out, of which Ray takes many before a server binds its own.
+PORTS = range(20_000, 32_768)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,11 @@ class Server:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    for _ in range(100):
+        port = secrets.choice(PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 @contextlib.contextmanager
