@@ -1,10 +1,19 @@
 import os
+from unittest import mock
 
 import pytest
 
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["FLASHINFER_USE_CUDA_NORM"] = "1"
 pytest.register_assert_rewrite("tests.support", "tests.sim")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patient_mailboxes():
+    from tests.support.steadiness import PatientLinks
+
+    with mock.patch("workers.mailbox.Links", PatientLinks):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -71,9 +71,13 @@ def test_the_openai_client_gets_in_with_the_key(guarded):
 def test_a_disconnect_stops_the_work_with_a_key_set(guarded, monkeypatch):
     monkeypatch.setattr(guarded, "headers", {"Authorization": f"Bearer {KEY}"})
     before = guarded.total("generated_tokens")
-    Stream(guarded, [1], 500).read(3).close()
+    with guarded.pause:
+        stream = Stream(guarded, [1], 500)
+        guarded.step_until(lambda: guarded.total("generated_tokens") == before + 3)
+        stream.read(3).close()
+        wait_until(guarded.engines[1]._events.qsize)
     guarded.wait_until_clean()
-    assert guarded.total("generated_tokens") - before < 500
+    assert guarded.total("generated_tokens") - before == 3
 
 
 def test_metrics_follow_a_request_from_waiting_to_done(make_server, tiny):
@@ -84,20 +88,13 @@ def test_metrics_follow_a_request_from_waiting_to_done(make_server, tiny):
         metrics = server.metrics()
         return [metrics[f"vllm:num_requests_{state}"][()] for state in ("waiting", "running")]
 
-    def step_until(condition):
-        def step():
-            for engine in server.engines:
-                engine.tick()
-            return condition()
-
-        wait_until(step)
-
     with server.pause:
         stream = Stream(server, prompt_of(100), 50)
         wait_until(lambda: requests() == [1, 0])
-        step_until(lambda: server.metrics()["baton_queued_tokens"][prefill])
+        server.step_until(lambda: server.metrics()["baton_queued_tokens"][prefill])
         assert server.metrics()["baton_queued_tokens"][prefill] <= 99
-        step_until(lambda: requests() == [0, 1])
+        server.step_until(lambda: server.total("generated_tokens"))
+        wait_until(lambda: requests() == [0, 1])
         metrics, pools = server.metrics(), server.workers("decode")[0]["pools"]
         usage = max(pool["held"] / pool["blocks"] for pool in pools)
         assert metrics["vllm:kv_cache_usage_perc"][()] == metrics["baton_kv_usage"][decode] == usage

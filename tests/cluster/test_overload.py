@@ -35,16 +35,18 @@ def test_each_prompt_of_a_call_takes_a_place_in_the_queue(make_server, tiny):
 
 def test_one_of_256_clients_stops_reading(make_server, tiny):
     api = make_server(tiny("neo-24"), kv_cache_tokens=40_000, max_batch_tokens=256)
-    choices, tokens = 64, 400
+    # With small buffers the unread events can never drain into them, so the first pause lasts.
+    api.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    choices, tokens = 64, 120
     slow = http.client.HTTPConnection("127.0.0.1", api.port)
     slow.sock = socket.socket()
     slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     slow.sock.connect(("127.0.0.1", api.port))
     body = {"prompt": [1, 2], "n": choices, "max_tokens": tokens, "logprobs": 20, "stream": True}
-    slow.request(
-        "POST", COMPLETIONS, json.dumps(body | {"ignore_eos": True, "return_token_ids": True})
-    )
-    wait_until(lambda: api.total("generated_tokens") and not api.blocks_in_use())
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    with api.pause:  # or the engines could run far ahead of a stalled ingress
+        slow.request("POST", COMPLETIONS, json.dumps(body))
+        api.step_until(lambda: api.total("generated_tokens") and not api.blocks_in_use())
     unread = api.total("generated_tokens")
     assert unread < choices * tokens / 2
 

@@ -41,6 +41,7 @@ def test_the_planner_promotes_a_prefill_worker_when_the_last_decode_worker_is_lo
         with server.pause:
             lost = server.engines.pop()
             lost.close()
+        server.size = 1
         server.loop.call_soon_threadsafe(server.gateway.remove_worker, lost.info.address)
         wait_until(lambda: [worker["role"] for worker in server.workers()] == ["decode"])
         assert server.workers()[0]["id"].startswith("prefill") and server.is_healthy()

@@ -8,17 +8,20 @@ import pytest
 
 from benchmarks.server import serving
 from tests.support.api import COMPLETIONS, Api, cached_tokens, wait_until
+from tests.support.clusters import Steadier, assert_stops_and_leaves_nothing, descendants
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
 
 FLAGS = "--device", "cpu", "--dtype", "float32", "--max-batch-tokens", "8"
-PROMPT, TOKENS = prompt_of(100), 1000
+PROMPT, TOKENS = prompt_of(100), 400
+ROOMY = "--kv-cache-tokens", "16384"  # nothing is evicted, however far each stream gets
 
 
-def cluster(tiny, *flags):
-    with serving(tiny("neo-long"), *FLAGS, "--kv-cache-tokens", "8192", *flags) as server:
-        api = Api(server.port, tiny("neo-long"))
-        api.server, api.size = server, len(api.workers())
+def cluster(tiny, tmp_path_factory, *flags, size):
+    steadier = Steadier(tmp_path_factory.mktemp("steadier"))
+    with serving(tiny("neo-long"), *FLAGS, *ROOMY, *flags, env=steadier.env) as server:
+        api = Api(server.port, tiny("neo-long"), size=size)
+        api.server, api.braking = server, steadier.braking
         api.calm = Stream(api, PROMPT, TOKENS).read()
         yield api
 
@@ -43,16 +46,19 @@ def assert_replaced_and_clean(api, victim):
 class TestWithASpareDecodeWorker:
     @pytest.fixture(scope="class")
     @staticmethod
-    def api(tiny):
-        yield from cluster(tiny, "--decode", "2", "--disaggregate", "always")
+    def api(tiny, tmp_path_factory):
+        flags = "--decode", "2", "--disaggregate", "always"
+        yield from cluster(tiny, tmp_path_factory, *flags, size=3)
 
     @pytest.mark.parametrize(
         "number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda n: n.name
     )
     def test_a_stream_moves_off_its_decode_worker(self, api, number):
         before = {worker["id"]: worker["generated_tokens"] for worker in api.workers("decode")}
-        stream = Stream(api, PROMPT, TOKENS).read(5)
-        victim = strike(api, "decode", number)
+        with api.braking():
+            stream = Stream(api, PROMPT, TOKENS).read(5)
+            victim = strike(api, "decode", number)
+            wait_until(lambda: not psutil.pid_exists(victim["pid"]))
         stream.read().assert_identical(api.calm)
         (spare,) = [w for w in api.workers() if w["id"] in before and w["id"] != victim["id"]]
         assert 0 < spare["generated_tokens"] - before[spare["id"]] <= TOKENS - 5
@@ -60,14 +66,15 @@ class TestWithASpareDecodeWorker:
 
     @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda n: n.name)
     def test_a_stream_outlives_its_prefill_worker_mid_transfer(self, api, number):
-        prompt = prompt_of(3000)
+        prompt = prompt_of(1600)
         calm = Stream(api, prompt, 20, cache_salt=f"calm {number}").read()
         sent, prefilled = api.total("kv_bytes_sent"), api.total("prefilled_tokens", "decode")
-        stream = Stream(api, prompt, 20, cache_salt=str(number))
-        wait_until(lambda: api.total("kv_bytes_sent") > sent)
-        victim = strike(api, "prefill", number)
+        with api.braking():
+            stream = Stream(api, prompt, 20, cache_salt=str(number))
+            wait_until(lambda: api.total("kv_bytes_sent") > sent)
+            victim = strike(api, "prefill", number)
         stream.read().assert_identical(calm)
-        assert api.total("prefilled_tokens", "decode") - prefilled == 3000
+        assert api.total("prefilled_tokens", "decode") - prefilled == len(prompt)
         assert_replaced_and_clean(api, victim)
         received = api.total("kv_bytes_received")
         for seed in range(2):
@@ -78,16 +85,15 @@ class TestWithASpareDecodeWorker:
         prompts = [prompt_of(200, seed) for seed in range(2)]
         for prompt in prompts:
             api.complete(prompt)
-        stream = Stream(api, PROMPT, 3900).read(5)
-        processes = psutil.Process(api.server.process.pid).children(recursive=True)
-        (ingress,) = [
-            p for p in processes if any(c.laddr.port == api.port for c in p.net_connections())
-        ]
-        ingress.kill()
-        stream.close()
-        ingress.wait(60)
-        wait_until(api.is_healthy)
-        api.wait_until_clean()
+        pids = {c.pid for c in psutil.net_connections() if c.laddr.port == api.port}
+        (ingress,) = [process for process in descendants(api.server) if process.pid in pids]
+        with api.braking():  # it would outlast the wait, so the workers must drop it
+            stream = Stream(api, PROMPT, 3900).read(5)
+            ingress.kill()
+            stream.close()
+            ingress.wait(60)
+            wait_until(api.is_healthy)
+            api.wait_until_clean()
         before = api.total("kv_bytes_received")
         assert [cached_tokens(api.complete(prompt)) for prompt in prompts[::-1]] == [192, 192]
         partial_block_bytes = 2 * 4 * 2 * 16 * 64 * 4  # of both pools
@@ -97,22 +103,29 @@ class TestWithASpareDecodeWorker:
 class TestWithOneWorker:
     @pytest.fixture(scope="class")
     @staticmethod
-    def api(tiny):
-        yield from cluster(tiny, "--prefill", "0", "--drain-timeout-s", "300")
+    def api(tiny, tmp_path_factory):
+        flags = "--prefill", "0", "--drain-timeout-s", "300"
+        yield from cluster(tiny, tmp_path_factory, *flags, size=1)
 
     def test_health_follows_a_frozen_engine_and_its_stream_waits_for_the_next(self, api):
-        stream = Stream(api, PROMPT, TOKENS).read(5)
-        victim = strike(api, "decode", signal.SIGSTOP)
+        with api.braking():
+            stream = Stream(api, PROMPT, TOKENS).read(5)
+            victim = strike(api, "decode", signal.SIGSTOP)
         wait_until(lambda: not api.is_healthy())
         assert api.call(COMPLETIONS, {"prompt": [1]})[0] == 503
         stream.read().assert_identical(api.calm)
         assert_replaced_and_clean(api, victim)
 
     def test_a_draining_worker_takes_nothing_new_and_finishes_its_stream(self, api):
-        stream = Stream(api, PROMPT, 2000).read(5)
-        victim = strike(api, "decode", signal.SIGTERM)
-        wait_until(lambda: [worker["state"] for worker in api.workers()] == ["draining"])
-        assert api.call(COMPLETIONS, {"prompt": [1]})[0] == 503
-        assert stream.read().tokens[:TOKENS] == api.calm.tokens
+        with api.braking():
+            stream = Stream(api, PROMPT, TOKENS).read(5)
+            victim = strike(api, "decode", signal.SIGTERM)
+            wait_until(lambda: [worker["state"] for worker in api.workers()] == ["draining"])
+            assert api.call(COMPLETIONS, {"prompt": [1]})[0] == 503
+        stream.read().assert_identical(api.calm)
         assert_replaced_and_clean(api, victim)
         assert api.total("generated_tokens") == 0
+
+    def test_sigterm_then_ends_it_all(self, api):
+        api.complete(prompt_of(50))
+        assert_stops_and_leaves_nothing(api.server, api.server.process.terminate)

@@ -16,20 +16,10 @@ import pytest
 
 from benchmarks.server import BATON, free_port, serving
 from tests.support.api import Api, cached_tokens, wait_until
+from tests.support.clusters import assert_stops_and_leaves_nothing, descendants, python_path_with
 from tests.support.models import prompt_of
 
 FLAGS = "--device", "cpu", "--dtype", "float32", "--max-batch-tokens", "32"
-
-
-def descendants(server):
-    return psutil.Process(server.process.pid).children(recursive=True)
-
-
-def assert_stops_and_leaves_nothing(server, stop):
-    processes = descendants(server)
-    stop()
-    server.process.wait(60)
-    assert [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
 
 
 class TestTwoWorkersOfEachRole:
@@ -50,7 +40,7 @@ class TestTwoWorkersOfEachRole:
             if not name.startswith(("RAY_", "UCX_"))
         }
         env |= {"HOME": str(folder / "home"), "CONTACT_LOG": str(folder / "contacts")}
-        env["PYTHONPATH"] = str(Path(__file__).with_name("watch"))
+        env["PYTHONPATH"] = python_path_with("watch")
         flags = *FLAGS, "--prefill", "2", "--decode", "2", "--disaggregate", "always"
         with (folder / "output").open("w") as output:
             options = {"cwd": folder, "env": env, "stdout": output, "start_new_session": True}
@@ -59,7 +49,7 @@ class TestTwoWorkersOfEachRole:
 
     @pytest.fixture
     def api(self, server, tiny):
-        return Api(server.port, tiny("neo-24"))
+        return Api(server.port, tiny("neo-24"), size=4)
 
     def test_start_up_says_what_runs_and_its_curl_line_works(self, api, folder):
         output = wait_until(lambda: "curl" in (text := (folder / "output").read_text()) and text)
@@ -105,13 +95,10 @@ class TestTwoWorkersOfEachRole:
         assert (stream.status, server.process.returncode) == (200, 0)
 
 
-@pytest.mark.parametrize("moment", ["gcs_server", "ray::ServeRepl", "ready"])
-def test_sigterm_ends_it_at_any_moment(tiny, moment):
-    with serving(tiny("llama"), *FLAGS, "--prefill", "0", wait=moment == "ready") as server:
-        if moment == "ready":
-            Api(server.port, tiny("llama")).complete(prompt_of(50))
-        else:
-            wait_until(lambda: any(name.startswith(moment) for name in process_names(server)))
+@pytest.mark.parametrize("moment", ["gcs_server", "ray::ServeRepl"])
+def test_sigterm_ends_it_at_any_moment_of_its_start(tiny, moment):
+    with serving(tiny("llama"), *FLAGS, "--prefill", "0", wait=False) as server:
+        wait_until(lambda: any(name.startswith(moment) for name in process_names(server)))
         assert_stops_and_leaves_nothing(server, server.process.terminate)
 
 

@@ -6,16 +6,18 @@ import pytest
 
 from benchmarks.server import serving
 from tests.support.api import Api, cached_tokens
+from tests.support.clusters import Steadier
 from tests.support.models import prompt_of
 
 FLAGS = "--device", "cpu", "--dtype", "float32", "--prefill", "2", "--disaggregate", "always"
 
 
 @pytest.fixture(scope="module")
-def api(tiny):
+def api(tiny, tmp_path_factory):
+    env = Steadier(tmp_path_factory.mktemp("steadier")).env
     tiers = "--kv-cache-tokens", "4096", "--host-cache-gib", "0.25"
-    with serving(tiny("neo-long"), *FLAGS, *tiers) as server:
-        yield Api(server.port, tiny("neo-long"))
+    with serving(tiny("neo-long"), *FLAGS, *tiers, env=env) as server:
+        yield Api(server.port, tiny("neo-long"), size=3)
 
 
 def prefilled(api):

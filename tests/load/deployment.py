@@ -55,7 +55,7 @@ class Deployment:
 
     def worker_on(self, node):
         ip = self.nodes.hosts[node].ip
-        return next((worker for worker in self.api.workers() if worker["node"] == ip), None)
+        return next((w for w in self.api.answering_workers() if w["node"] == ip), None)
 
     def answer_alone(self, calls):
         calm = asyncio.run(answer_alone(self.api.url, KEY, calls))

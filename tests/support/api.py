@@ -6,7 +6,7 @@ import http.client
 import json
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from cluster.config import parse_config
 from cluster.gateway import Gateway
 from tests.support.reference import assert_same
 from tests.support.rig import make_engine
+from tests.support.steadiness import ignore_pace
 
 COMPLETIONS, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/score"
 
@@ -38,8 +39,10 @@ def read_events(data):
 
 
 class Api:
-    def __init__(self, port, model, host="127.0.0.1", key=None):
-        self.host, self.port = host, port
+    """`size` is the fewest workers that the server has when all is well."""
+
+    def __init__(self, port, model, host="127.0.0.1", key=None, size=2):
+        self.host, self.port, self.size = host, port, size
         self.url = f"http://{host}:{port}"
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.model = model
@@ -81,6 +84,11 @@ class Api:
 
     def metrics(self):
         """The values of each series, by its labels other than the model's."""
+        return wait_until(
+            lambda: len((now := self._scrape())["baton_sequences"]) >= self.size and now
+        )
+
+    def _scrape(self):
         with contextlib.closing(self.open("/metrics")) as connection:
             families = text_string_to_metric_families(connection.getresponse().read().decode())
         series = defaultdict(dict)
@@ -89,8 +97,13 @@ class Api:
             series[sample.name][labels] = sample.value
         return series
 
+    def answering_workers(self):
+        """`/status` leaves out one that is slow to answer."""
+        return self.call("/status")[1]["workers"]
+
     def workers(self, role=None):
-        return [w for w in self.call("/status")[1]["workers"] if role in (None, w["role"])]
+        workers = wait_until(lambda: len(now := self.answering_workers()) >= self.size and now)
+        return [worker for worker in workers if role in (None, worker["role"])]
 
     def total(self, counter, role=None):
         return sum(worker[counter] for worker in self.workers(role))
@@ -99,7 +112,7 @@ class Api:
         return blocks_in_use(self.workers())
 
     def wait_until_clean(self, workers=1):
-        """`/status` leaves out one that does not answer, so say how many there must be."""
+        """Say how many there must be, if that is more than `size`."""
         wait_until(lambda: len(now := self.workers()) >= workers and blocks_in_use(now) == 0)
 
 
@@ -116,7 +129,7 @@ class LocalServer(Api):
 
     def __init__(self, model, config=None, **settings):
         self._config = parse_config({"model": model, "disaggregate": "always"}, config or {})
-        listener = listen("127.0.0.1", 0, shared=False)
+        self.listener = listener = listen("127.0.0.1", 0, shared=False)
         super().__init__(listener.getsockname()[1], model)
         self.engines = [make_engine(model, role, **settings) for role in ("prefill", "decode")]
         self.pause = threading.Lock()
@@ -129,7 +142,17 @@ class LocalServer(Api):
         for thread in self._threads:
             thread.start()
         self.loop, self.gateway = started.result(timeout=60)
-        wait_until(lambda: self.gateway.healthy and self.gateway.workers("prefill"))
+        wait_until(lambda: self.gateway.healthy)
+
+    def step_until(self, condition):
+        """While `pause` is held: a step of each engine for each look at the condition."""
+
+        def step():
+            for engine in self.engines:
+                engine.tick()
+            return condition()
+
+        wait_until(step, every_s=0.001)
 
     def close(self):
         self._stopping.set()
@@ -146,9 +169,10 @@ class LocalServer(Api):
 
     async def _serve(self, listener, started):
         gateway = Gateway(self._config, "127.0.0.1")
+        ignore_pace(gateway._dispatcher.router)
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
-        gateway.started.set()
+        gateway.expect(Counter(prefill=1, decode=1))
         app = create_app("tiny", Tokenizer(Path(self.model)), gateway, self._config.api_key)
         server = HttpServer(app, listener)
         started.set_result((asyncio.get_running_loop(), gateway))

@@ -3,6 +3,7 @@
 import queue
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -15,6 +16,7 @@ from cluster.routing.router import Router
 from kvtransfer.messages import Loan
 from tests.support.models import prompt_of
 from tests.support.reference import assert_same
+from tests.support.steadiness import Transit, ignore_pace
 from workers.assembly import assemble
 from workers.cache.capacity import TARGET
 from workers.config import Share, WorkerConfig
@@ -81,7 +83,7 @@ class Run:
 class Rig:
     """`prefill` and `decode` are each one worker's own settings; `prefill=None` is colocated."""
 
-    def __init__(self, model, prefill=(), decode=(), **settings):
+    def __init__(self, model, prefill=(), decode=(), heeds_pace=False, **settings):
         self.model = model
         self.p = (
             None if prefill is None else make_engine(**self._settings("prefill", settings, prefill))
@@ -93,7 +95,11 @@ class Rig:
         self._ids = count()
         self._inbox = queue.SimpleQueue()
         self._mailbox = Mailbox("test", "127.0.0.1", ToIngress, lambda *mail: self._inbox.put(mail))
+        if not heeds_pace:
+            ignore_pace(self.dispatcher.router)
+        self._transit = Transit(self._mailbox)
         for engine in self.engines:
+            self._transit.follow(engine)
             self.dispatcher.add_worker(engine.info)
         self.until(lambda: all(view.ready for view in self.dispatcher.router.workers.values()))
 
@@ -123,6 +129,7 @@ class Rig:
             return self.submit(prompt, *arguments, **options)
 
     def tick(self):
+        self._transit.wait_for_stragglers()
         while not self._inbox.empty():
             self.dispatcher.on_message(*self._inbox.get())
         self.dispatcher.on_tick(time.monotonic())
@@ -175,6 +182,7 @@ class Rig:
     def add(self, role, **settings):
         engine = make_engine(self.model, role, **settings)
         self.engines.append(engine)
+        self._transit.follow(engine)
         self.dispatcher.add_worker(engine.info)
         self.until(lambda: self.dispatcher.router.workers[engine.info.address].ready)
         return engine
@@ -191,9 +199,8 @@ class Rig:
         return held
 
     def close(self):
-        self._mailbox.close()
-        for engine in self.engines:
-            engine.close()
+        with ThreadPoolExecutor() as pool:  # each waits for its threads to wake
+            list(pool.map(lambda part: part.close(), [self._mailbox, *self.engines]))
 
 
 class HeldWrites:

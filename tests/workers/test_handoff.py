@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from kvtransfer.messages import Message
 from kvtransfer.pins import Pins
-from tests.support import rig as rig_module
 from tests.support.models import prompt_of
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 64 * 4  # heads, layers of a pool, K and V, tokens, dim, float32
@@ -25,10 +24,12 @@ def recycle_the_pool_under_held_writes(rig):
     run = rig.submit(prompt_of(100))
     rig.until(lambda: rig.p.status.prefilled_tokens == 99 and held.writes)
     rig.until(lambda: sum(len(ids) for w in held.writes for ids in w.sources.values()) >= 9)
-    assert [pool.pinned > 0 for pool in rig.p.status.pools] == [True, True]
+    pinned = [pool.pinned for pool in rig.p.status.pools]
+    assert [blocks > 0 for blocks in pinned] == [True, True]
     held.holding = False
     for seed in range(6):
         rig.same(prompt_of(90, seed), 1)
+        assert [pool.pinned for pool in rig.p.status.pools] == pinned
     assert not run.samples
     held.release()
     rig.assert_same(run)
@@ -49,7 +50,6 @@ def test_that_scenario_fails_when_only_the_first_window_is_handled(make_rig, mon
 
     rig = make_rig(prefill={"kv_cache_tokens": 16 * 16})
     monkeypatch.setattr(Pins, method, first_window_only)
-    monkeypatch.setattr(rig_module, "GIVE_UP_S", 5)
     with pytest.raises(AssertionError):
         recycle_the_pool_under_held_writes(rig)
     assert (

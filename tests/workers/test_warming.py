@@ -117,7 +117,7 @@ def test_a_host_tier_that_cannot_be_is_refused(make_rig, gib, cause):
 
 
 def test_workers_measure_their_pace_and_the_router_hears_of_it(make_rig):
-    rig = make_rig()
+    rig = make_rig(heeds_pace=True)
     rig.same(prompt_of(100))
     p, d = (rig.dispatcher.router.workers[engine.info.address] for engine in rig.engines)
     rig.until(lambda: p.pace.prefill and p.pace.link and d.pace.decode)

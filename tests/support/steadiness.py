@@ -1,0 +1,102 @@
+"""Keeps the machine's speed and its stalls out of the tests that run engines in this process."""
+
+import contextlib
+import time
+from collections import defaultdict, deque
+
+from msgspec.structs import replace
+
+from kvtransfer.transport import WriteEnded
+from workers.links import HEARTBEAT_S, Disconnected, Links, M
+
+MOST_TICKS_IN_TRANSIT = 3
+LOST_AFTER_S = 60
+
+
+def ignore_pace(router):
+    """Or measured times would decide whether a prefix is fetched, and so what counts as cached."""
+    on_report = router.on_report
+
+    def on_report_without_times(worker, report):
+        on_report(worker, replace(report, pace=None, load=replace(report.load, turn_s=0.0)))
+
+    router.on_report = on_report_without_times
+
+
+class PatientLinks(Links[M]):
+    """Peers in one process stall together, so time that was slept through is no silence."""
+
+    _ticked_s = float("inf")
+
+    def tick(self, now_s):
+        if now_s - self._ticked_s > 2 * HEARTBEAT_S:
+            for link in self.peers.values():
+                link.heard_s = now_s
+        self._ticked_s = now_s
+        return super().tick(now_s)
+
+
+class Transit:
+    """The messages, writes and copies that other threads carry. Steps must not outrun them."""
+
+    def __init__(self, mailbox):
+        self._ticks = 0
+        self._mailboxes = {}
+        # By who takes the outcome, and from where: the tick on which each thing set out.
+        self._departures = defaultdict(deque)
+        self._follow_mail(mailbox)
+
+    def follow(self, engine):
+        writes, copies = ((engine.info.address, source) for source in ("transport", "host"))
+        self._follow_mail(engine._mailbox)
+        _on_call(engine.transport, "write", before=lambda _: self._depart(writes))
+        _on_call(
+            engine.transport,
+            "_report",
+            after=lambda event: isinstance(event, WriteEnded) and self._arrive(writes),
+        )
+        _on_call(engine._host_memory, "start", before=lambda _: self._depart(copies))
+        _on_call(engine._host_memory, "_report", after=lambda _: self._arrive(copies))
+
+    def wait_for_stragglers(self):
+        """Call it once for each tick."""
+        self._ticks += 1
+        due, deadline_s = self._ticks - MOST_TICKS_IN_TRANSIT, time.monotonic() + LOST_AFTER_S
+        for way, departures in list(self._departures.items()):
+            while min(departures.copy(), default=self._ticks) <= due and self._is_open(way):
+                assert time.monotonic() < deadline_s, f"nothing has reached {way[0]} from {way[1]}"
+                time.sleep(0.0002)
+
+    def _follow_mail(self, mailbox):
+        def on_delivered(peer, message):
+            if isinstance(message, Disconnected):  # the rest are lost
+                self._departures[mailbox.address, peer].clear()
+                self._departures[peer, mailbox.address].clear()
+            else:
+                self._arrive((mailbox.address, peer))
+
+        self._mailboxes[mailbox.address] = mailbox
+        _on_call(mailbox, "send", before=lambda to, _: self._depart((to, mailbox.address)))
+        _on_call(mailbox._links, "_deliver", after=on_delivered)
+
+    def _depart(self, way):
+        self._departures[way].append(self._ticks)
+
+    def _arrive(self, way):
+        with contextlib.suppress(IndexError):  # it had been taken for lost
+            self._departures[way].popleft()
+
+    def _is_open(self, way):
+        ends = [self._mailboxes[end] for end in way if end in self._mailboxes]
+        return way[0] in self._mailboxes and all(end._thread.is_alive() for end in ends)
+
+
+def _on_call(owner, name, before=lambda *_: None, after=lambda *_: None):
+    method = getattr(owner, name)
+
+    def watched(*arguments):
+        before(*arguments)
+        method(*arguments)
+        after(*arguments)
+
+    setattr(owner, name, watched)
