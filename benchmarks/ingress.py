@@ -156,10 +156,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="for its tokenizer")
     parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--streams", type=int, default=STREAMS)
     args = parser.parse_args()
     print("| Server | Microseconds a token |\n|---|---|")
     for name, model in ("Baton", args.model), ("Bare uvicorn", None):
-        print(f"| {name} | {seconds_per_token(model, steps=args.steps) * 1e6:.1f} |")
+        print(f"| {name} | {seconds_per_token(model, args.streams, args.steps) * 1e6:.1f} |")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """One choice of a response, as its tokens arrive."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 from cluster.api.schemas import GenerationBody
-from cluster.api.text import Detokenizer, StopScanner
+from cluster.api.text import StopScanner
 from cluster.api.tokenizer import Tokenizer
 from workers.request import FinishReason, Sample
 
@@ -35,10 +34,10 @@ class Choice:
         self.finish: FinishReason | None = None
         self._index = index
         self._prompt = prompt
-        self._body = body
-        decode = partial(tokenizer.continuation, skip_special_tokens=body.skip_special_tokens)
-        self._detokenizer = Detokenizer(decode)
-        self._stops = StopScanner(body.stop, body.include_stop_str_in_output)
+        self._min_tokens = body.min_tokens
+        self._shows_stop = body.include_stop_str_in_output
+        self._detokenizer = tokenizer.detokenizer(body.skip_special_tokens)
+        self._stops = StopScanner(body.stop, self._shows_stop)
         self._characters = 0
 
     def push(self, samples: list[Sample], finish: FinishReason | None) -> Delta:
@@ -49,7 +48,7 @@ class Choice:
             delta.samples.append(sample)
             delta.text_offsets.append(self._characters)
             is_stop_token = finish == "stop" and number == len(samples)
-            if not is_stop_token or self._body.include_stop_str_in_output:
+            if not is_stop_token or self._shows_stop:
                 delta.text += self._scan(self._detokenizer.push(sample.token))
             if self._stops.stopped:
                 break
@@ -60,4 +59,4 @@ class Choice:
 
     def _scan(self, text: str) -> str:
         self._characters += len(text)
-        return text if self.tokens < self._body.min_tokens else self._stops.push(text)
+        return text if self.tokens < self._min_tokens else self._stops.push(text)

@@ -1,6 +1,7 @@
 """The tokens of one HTTP call, between the dispatcher and a client that may be slow to read."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -23,7 +24,10 @@ class Feed:
     def __init__(self, requests: Sequence[Request], gateway: Gateway) -> None:
         self._requests = requests
         self._gateway = gateway
-        self._events: asyncio.Queue[Output | Failure | ClientDisconnect] = asyncio.Queue()
+        # An `asyncio.Queue` would double the cost of each hand-over.
+        self._events = deque[Output | Failure | ClientDisconnect]()
+        self._loop = asyncio.get_running_loop()
+        self._arrived = self._loop.create_future()
         # A step can bring one output for each choice at once, which is no fault of the client's.
         self._limit = UNREAD_OUTPUTS + UNREAD_OUTPUTS_PER_CHOICE * sum(
             request.n for request in requests
@@ -50,17 +54,18 @@ class Feed:
                     dispatcher.submit(request, self._put)
                 else:
                     for choice in range(request.n):
-                        self._events.put_nowait(Output(request.id, choice, [], "length", 0))
+                        self._events.append(Output(request.id, choice, [], "length", 0))
 
     async def get(self) -> Output:
-        if self._paused and self._events.qsize() % RENEW_PAUSE_EVERY == 0:
-            self._set_paused(not self._events.empty())
-        event = await self._events.get()
-        if isinstance(event, ClientDisconnect):
-            raise event
-        if isinstance(event, Failure):
-            raise ApiError(None, event.reason, event.status)
-        return event
+        if self._paused and len(self._events) % RENEW_PAUSE_EVERY == 0:
+            self._set_paused(bool(self._events))
+        if not self._events:
+            self._arrived = self._loop.create_future()
+            await self._arrived
+        event = self._events.popleft()
+        if isinstance(event, Output):
+            return event
+        raise ApiError(None, event.reason, event.status) if isinstance(event, Failure) else event
 
     def stop_choice(self, request_id: str, choice: int) -> None:
         with self._gateway.dispatching() as dispatcher:
@@ -69,11 +74,13 @@ class Feed:
     async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._events.put_nowait(ClientDisconnect())
+        self._put(ClientDisconnect())
 
-    def _put(self, event: Output | Failure) -> None:
-        self._events.put_nowait(event)
-        if not self._paused and self._events.qsize() > self._limit:
+    def _put(self, event: Output | Failure | ClientDisconnect) -> None:
+        self._events.append(event)
+        if not self._arrived.done():
+            self._arrived.set_result(None)
+        if not self._paused and len(self._events) > self._limit:
             self._set_paused(True)
 
     def _set_paused(self, paused: bool) -> None:

@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from cluster.api.choice import Delta
 from cluster.api.schemas import GenerationBody
 from cluster.api.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
 
 
 def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
@@ -29,26 +33,30 @@ class Format(ABC):
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
-        self._body = body
+        self._is_streamed = body.stream
+        self._has_logprobs, self._has_ids = body.alternatives is not None, body.return_token_ids
         self._token_text, self._token_bytes = tokenizer.token_text, tokenizer.token_bytes
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+        self._open_head = _encode(self._head).removesuffix(b"}")
 
     def render(self, deltas: list[Delta], usage: Json | None) -> Json:
         return {**self._head, "choices": [self._choice(delta) for delta in deltas], "usage": usage}
 
-    def chunks(self, delta: Delta) -> list[Delta]:
-        """The events that stream this delta."""
-        return [delta]
+    def events(self, delta: Delta | None, usage: Json | None) -> bytes:
+        """What streams this delta. The head is the same for each, so it is encoded only once."""
+        choice = _encode(self._choice(delta)) if delta else b""
+        used = _encode(usage) if usage else b"null"
+        return b'data: %b,"choices":[%b],"usage":%b}\n\n' % (self._open_head, choice, used)
 
     def _choice(self, delta: Delta) -> Json:
         choice = {
             "index": delta.index,
             **self._content(delta),
-            "logprobs": None if self._body.alternatives is None else self._logprobs(delta),
+            "logprobs": self._logprobs(delta) if self._has_logprobs else None,
             "finish_reason": delta.finish,
         }
-        if self._body.return_token_ids:
+        if self._has_ids:
             choice["token_ids"] = [sample.token for sample in delta.samples]
             choice["prompt_token_ids"] = delta.prompt
         return choice
@@ -88,15 +96,16 @@ class ChatFormat(Format):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def chunks(self, delta: Delta) -> list[Delta]:
-        if delta.prompt is None:
-            return [delta]
+    def events(self, delta: Delta | None, usage: Json | None) -> bytes:
+        if delta is None or delta.prompt is None:
+            return super().events(delta, usage)
         # The role comes alone, or OpenAI's client counts the first token's logprob twice.
-        return [Delta(delta.index, delta.prompt), replace(delta, prompt=None)]
+        role, rest = Delta(delta.index, delta.prompt), replace(delta, prompt=None)
+        return super().events(role, usage) + super().events(rest, usage)
 
     def _content(self, delta: Delta) -> Json:
         role = {} if delta.prompt is None else {"role": "assistant"}
-        return {"delta" if self._body.stream else "message": {**role, "content": delta.text}}
+        return {"delta" if self._is_streamed else "message": {**role, "content": delta.text}}
 
     def _logprobs(self, delta: Delta) -> Json:
         content = [

@@ -1,7 +1,5 @@
 """Runs the requests of one HTTP call, and writes their answer, streamed or whole."""
 
-from collections.abc import AsyncIterator
-
 import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -36,6 +34,7 @@ class GenerationResponse(Response):
             for number, request in enumerate(requests)
             for choice in range(body.n)
         }
+        self._unfinished = len(self._choices)
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
         self._cached_tokens: dict[str, int] = {}
 
@@ -46,50 +45,46 @@ class GenerationResponse(Response):
             else:
                 await (await self._whole())(scope, receive, send)
 
-    async def _deltas(self) -> AsyncIterator[Delta]:
-        unfinished = len(self._choices)
-        while unfinished:
-            event = await self._feed.get()
-            choice = self._choices[event.request, event.choice]
-            if choice.finish:
-                continue
-            self._cached_tokens.setdefault(event.request, event.cached_tokens)
-            delta = choice.push(event.samples, event.finish)
-            if delta.finish:
-                unfinished -= 1
-                if not event.finish:
-                    self._feed.stop_choice(event.request, event.choice)
-            yield delta
+    async def _next_delta(self) -> Delta:
+        while True:
+            output = await self._feed.get()
+            choice = self._choices[output.request, output.choice]
+            if not choice.finish:
+                break
+        self._cached_tokens.setdefault(output.request, output.cached_tokens)
+        delta = choice.push(output.samples, output.finish)
+        if delta.finish:
+            self._unfinished -= 1
+            if not output.finish:
+                self._feed.stop_choice(output.request, output.choice)
+        return delta
 
     async def _whole(self) -> Response:
         joined: dict[int, Delta] = {}
-        async for delta in self._deltas():
+        while self._unfinished:
+            delta = await self._next_delta()
             if joined.setdefault(delta.index, delta) is not delta:
                 joined[delta.index].extend(delta)
         answer = self._format.render([joined[index] for index in sorted(joined)], self._usage())
         return Response(msgspec.json.encode(answer), media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
-        options = self._body.stream_options
-        deltas = self._deltas()
+        options, events = self._body.stream_options, self._format.events
+        always_counts = options.continuous_usage_stats
         # The status waits for the first token, so that a failure before then is an HTTP error.
-        delta: Delta | None = await anext(deltas)
+        delta: Delta | None = await self._next_delta()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while delta:
-                so_far = self._usage() if options.continuous_usage_stats else None
-                event = b"".join(self._event([c], so_far) for c in self._format.chunks(delta))
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-                delta = await anext(deltas, None)
-            ending = self._event([], self._usage()) if options.include_usage else b""
+                body = events(delta, self._usage() if always_counts else None)
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                delta = await self._next_delta() if self._unfinished else None
+            ending = events(None, self._usage()) if options.include_usage else b""
         except ApiError as error:
             ending = b"data: %b\n\n" % error.to_json()
         except ClientDisconnect:
             return
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
-
-    def _event(self, deltas: list[Delta], used: Json | None) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(self._format.render(deltas, used))
 
     def _usage(self) -> Json:
         completion_tokens = sum(choice.tokens for choice in self._choices.values())

@@ -6,18 +6,24 @@ REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    def __init__(self, continuation: Callable[[list[int]], str]) -> None:
+    def __init__(self, continuation: Callable[[list[int]], str], whole: dict[int, str]) -> None:
+        """`whole` remembers, for all streams, the text of tokens that are whole characters."""
         self._continuation = continuation
+        self._whole = whole
         self._pending: list[int] = []  # the tokens since the text last ended on a whole character
         self._shown = 0
 
     def push(self, token: int) -> str:
+        if not self._pending and (known := self._whole.get(token)) is not None:
+            return known
         self._pending.append(token)
         text = self._continuation(self._pending)
         settled = text.rstrip(REPLACEMENT)  # it may be the start of a longer character
         new = settled[self._shown :]
         self._shown += len(new)
         if settled == text:
+            if len(self._pending) == 1:
+                self._whole[token] = text
             self._pending, self._shown = [], 0
         return new
 

@@ -1,13 +1,16 @@
 """Text to tokens and back, by the model's own tokenizer and chat template."""
 
+import contextlib
 import inspect
 import re
-from functools import cache
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
 from cluster.api.errors import ApiError
 from cluster.api.schemas import ChatBody
-from cluster.api.text import REPLACEMENT
+from cluster.api.text import REPLACEMENT, Detokenizer
 from workers.errors import StartupError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -21,6 +24,7 @@ class Tokenizer:
         self.present = any((folder / name).is_file() for name in TOKENIZER_FILES)
         self.has_chat_template = False
         self.token_text = cache(self._token_text)
+        self._whole_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
         if not self.present:
             return
         # Slow to import, and the supervisors import this module too.
@@ -75,6 +79,10 @@ class Tokenizer:
             raise ApiError("messages", f"the chat template refused them: {error}") from error
         return str(text)
 
+    def detokenizer(self, skip_special_tokens: bool) -> Detokenizer:
+        continuation = partial(self.continuation, skip_special_tokens=skip_special_tokens)
+        return Detokenizer(continuation, self._whole_texts[skip_special_tokens])
+
     def continuation(self, tokens: list[int], skip_special_tokens: bool) -> str:
         """Their text in the middle of a longer one. At the start, some tokenizers drop a space."""
         if not self.present:
@@ -99,3 +107,19 @@ class Tokenizer:
         # Only the batch form lets go of the GIL, which the open streams need meanwhile.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+
+@contextlib.contextmanager
+def without_torch() -> Iterator[None]:
+    """`transformers` takes 3 s and 200 MB more if, when first imported, it finds PyTorch."""
+    if "transformers" in sys.modules:
+        yield
+        return
+    torch = sys.modules.get("torch")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+        if torch:
+            sys.modules["torch"] = torch

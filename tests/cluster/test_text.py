@@ -50,6 +50,7 @@ def stream(tokenizer, tokens, at_once=1, finish="length", **fields):
         (b"x.y.", {"stop": ".", "min_tokens": 3}, (["x", ".", "y", ""], "stop", 4)),
         ([69, EOS], {"stop": "END", "finish": "stop"}, (["", "E"], "stop", 2)),
         (b"ab", {"finish": "stop"}, (["a", ""], "stop", 2)),
+        ([EOS, 97], {}, (["", "a"], "length", 2)),
         ([EOS, 97], {"skip_special_tokens": False}, (["</s>", "a"], "length", 2)),
     ],
 )
