@@ -1,5 +1,6 @@
 """The Ray actor around an engine. Ray finds it, watches it and asks its status; no token passes."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -59,6 +60,7 @@ class EngineActor:
             gc.freeze()  # or each full collection would stall a step to walk the libraries
             gc.enable()
             engine = Engine(assemble(config, share), role, ray.util.get_node_ip_address())
+            _return_freed_memory()
         except Exception as error:
             self._engine.set_exception(error)
             return
@@ -70,6 +72,12 @@ class EngineActor:
             _exit("The engine failed", with_traceback=True)
         time.sleep(LAST_MESSAGES_S)
         os._exit(0)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what was freed while the weights were loaded."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _start_thread(work: Callable[[], object]) -> None:

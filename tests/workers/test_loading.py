@@ -3,12 +3,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 
-from tests.support.models import CONFIGS, prompt_of
+from tests.support.models import CONFIGS, LLAMA3_ROPE, prompt_of
 from tests.support.rig import Rig
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
+from workers.models.loading import FAMILIES
 
 
 @pytest.fixture
@@ -31,6 +33,12 @@ def start(folder, **settings):
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 100}, "gate_proj"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"head_dim": 63}, "head_dim"),
+        ({"rope_parameters": LLAMA3_ROPE | {"factor": None}}, "factor"),
+        ({"rope_parameters": {"full_attention": LLAMA3_ROPE}}, "rope_parameters"),
+        ({"per_layer_config": {"0": {"hidden_act": "relu"}}}, "per_layer_config"),
+        ({"model_type": "gpt_neo"}, "attention_types"),
     ],
 )
 def test_a_config_that_we_would_serve_wrongly_is_refused_by_name(folder, change, named):
@@ -38,6 +46,34 @@ def test_a_config_that_we_would_serve_wrongly_is_refused_by_name(folder, change,
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(StartupError, match=named):
         start(folder)
+
+
+OLD_ROPE = {"type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("llama", {}),
+        ("llama", {"num_attention_heads": 8, "head_dim": None, "eos_token_id": [1, 2]}),
+        ("llama", {"rope_theta": 100_000, "rope_scaling": None, "partial_rotary_factor": 0.5}),
+        ("llama", {"rope_theta": 5.0, "rope_parameters": LLAMA3_ROPE}),
+        ("llama", {"rope_theta": 5.0, "rope_scaling": OLD_ROPE, "rope_parameters": LLAMA3_ROPE}),
+        ("llama", {"rope_scaling": LLAMA3_ROPE, "original_max_position_embeddings": 32}),
+        ("gpt_neo", {}),
+        ("gpt_neo", {"num_layers": 3, "attention_types": [[["local"], 2], [["global"], 1]]}),
+        ("gpt_neo", {"num_attention_heads": 4, "attention_layers": ["local"] * 24}),
+    ],
+)
+def test_a_config_is_read_as_transformers_reads_it(tmp_path, family, written):
+    (tmp_path / "config.json").write_text(json.dumps(written | {"model_type": family}))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    if family == "llama":
+        theirs.standardize_rope_params()  # as its model does
+    merged = {"torch_dtype", "attention_types", "original_max_position_embeddings"}
+    merged |= {"rope_scaling", "rope_theta", "partial_rotary_factor"}
+    ours = FAMILIES[family][1].from_dict(written).model_dump(exclude=merged)
+    assert ours == {name: getattr(theirs, name) for name in ours}
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])

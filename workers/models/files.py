@@ -5,9 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError
-
 from workers.errors import StartupError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
@@ -22,10 +19,13 @@ def local_folder(model: str) -> Path | None:
 
 def download(model: str, patterns: list[str]) -> Path:
     """The model's folder. From the hub, the files that match are downloaded, with progress."""
+    if local := local_folder(model):
+        return local
+    from huggingface_hub import snapshot_download  # 10 MB that most processes can do without
+    from huggingface_hub.errors import HFValidationError
+
     try:
-        folder = local_folder(model) or huggingface_hub.snapshot_download(
-            model, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS
-        )
+        folder = snapshot_download(model, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS)
     except HFValidationError as error:
         raise StartupError(f"model {model!r} is neither a folder nor a hub name") from error
     except Exception as error:  # the hub's client passes on those of its HTTP library

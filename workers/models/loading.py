@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig
 
 from workers.backends.base import Backend
 from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.base import Model
+from workers.models.configs import GptNeoConfig, LlamaConfig, ModelConfig
 from workers.models.files import locate, read_json
 from workers.models.gpt_neo import GptNeo
 from workers.models.llama import Llama
@@ -16,7 +16,10 @@ from workers.models.stored import open_shards
 from workers.models.weights import Checkpoint, RandomWeights, Weights
 from workers.protocol import ModelLimits
 
-FAMILIES: dict[str, type[Model]] = {"llama": Llama, "gpt_neo": GptNeo}
+FAMILIES: dict[str, tuple[type[Model], type[ModelConfig]]] = {
+    "llama": (Llama, LlamaConfig),
+    "gpt_neo": (GptNeo, GptNeoConfig),
+}
 
 
 class ModelSource:
@@ -25,20 +28,23 @@ class ModelSource:
     def __init__(self, settings: WorkerConfig) -> None:
         self._settings = settings
         self.folder = locate(settings.model, weights=False)
-        model_type = read_json(self.folder / "config.json").get("model_type")
+        written = read_json(path := self.folder / "config.json")
+        model_type = written.get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             supported = " and ".join(FAMILIES)
             raise StartupError(f"model_type {model_type!r} is not supported; {supported} are")
+        for name in "quantization_config", "per_layer_config":
+            if written.get(name):
+                raise StartupError(f"{name} is not supported")
+        self._family, schema = FAMILIES[model_type]
         try:
-            self._config = config = AutoConfig.from_pretrained(self.folder)
-        except Exception as error:  # each config class validates in its own way
-            raise StartupError(f"cannot use {self.folder / 'config.json'}: {error}") from error
-        if getattr(config, "quantization_config", None):
-            raise StartupError("quantization_config is not supported")
-        self._family = FAMILIES[model_type]
+            self._config = config = schema.from_dict(written)
+        except ValueError as error:
+            raise StartupError(f"cannot use {path}: {error}") from error
         self.shape = self._family.attention_shape(config)
-        self.width: int = config.hidden_size
-        self.stored_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+        self.width = config.hidden_size
+        dtype = vars(torch).get(config.dtype or config.torch_dtype or "")
+        self.stored_dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
         self.limits = ModelLimits(config.vocab_size, self._context(), self._eos_tokens())
 
     def fetch_weights(self) -> Path:
@@ -55,7 +61,7 @@ class ModelSource:
         return model, model.identity | {"weights": weights.fingerprint}
 
     def _context(self) -> int:
-        asked, most = self._settings.max_model_len, int(self._config.max_position_embeddings)
+        asked, most = self._settings.max_model_len, self._config.max_position_embeddings
         if asked and asked > most:
             raise StartupError(f"max_model_len is {asked}, but the model's context is {most}")
         return asked or most
