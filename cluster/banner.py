@@ -3,16 +3,16 @@
 import json
 import shlex
 
-from cluster.api.tokenizer import Tokenizer
-from cluster.config import Config
+from cluster.serve.preflight import Prepared
 from workers.cache.capacity import DRAFT
 from workers.protocol import WorkerInfo
 
 
-def banner(config: Config, workers: list[WorkerInfo], tokenizer: Tokenizer) -> str:
+def banner(prepared: Prepared, workers: list[WorkerInfo]) -> str:
+    config = prepared.config
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
-    route, body = _example(tokenizer)
+    route, body = _example(prepared)
     request = json.dumps({"model": config.model_name, **body, "max_tokens": 32})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if config.api_key else ""
     return "\n".join(
@@ -43,8 +43,9 @@ def _describe(worker: WorkerInfo) -> str:
     ) + (f"\n  drafts     {drafts.proposer}, up to {drafts.tokens} a step" if drafts else "")
 
 
-def _example(tokenizer: Tokenizer) -> tuple[str, dict[str, object]]:
-    if tokenizer.has_chat_template:
+def _example(prepared: Prepared) -> tuple[str, dict[str, object]]:
+    if prepared.has_chat_template:
         message = {"role": "user", "content": "What is the capital of France?"}
         return "/v1/chat/completions", {"messages": [message]}
-    return "/v1/completions", {"prompt": "Once upon a time" if tokenizer.present else [1, 2, 3]}
+    prompt = "Once upon a time" if prepared.has_tokenizer else [1, 2, 3]
+    return "/v1/completions", {"prompt": prompt}

@@ -17,6 +17,7 @@ from cluster.replay.command import simulate
 from cluster.replay.scenario import Scenario
 from cluster.replay.timing import Timing
 from cluster.serve.embedded import confine_ray
+from cluster.serve.preflight import preparing
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
 
@@ -70,12 +71,18 @@ def _bench(flags: dict[str, Any]) -> None:
 
 
 def _serve(config: Config) -> None:
+    from cluster.api.server import listen  # the other commands need not wait for uvicorn
+
+    listen(config.host, config.port, shared=False).close()
+    print(f"Preparing {config.model}", flush=True)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not config.address:
         confine_ray()
-    from cluster.serve.launch import launch  # imports Ray, so it must come after
+    with preparing(config) as wait:
+        from cluster.serve.launch import launch  # imports Ray, so it must come after
 
-    launch(config)
+        prepared = wait()
+    launch(prepared)
 
 
 def _parser() -> argparse.ArgumentParser:

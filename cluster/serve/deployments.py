@@ -5,9 +5,7 @@ import contextlib
 import gc
 import os
 import signal
-import sys
 from collections import deque
-from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -20,7 +18,7 @@ from starlette.types import ASGIApp
 
 from cluster.api.routes import create_app
 from cluster.api.server import HttpServer, listen
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.tokenizer import Tokenizer, without_torch
 from cluster.config import API_KEY_VARIABLE, Config, read_api_key
 from cluster.gateway import Gateway
 from cluster.serve.membership import Membership, new_engine_name
@@ -99,7 +97,7 @@ class Ingress:
                 f"{API_KEY_VARIABLE} was set where the application was built, but not on this node"
             )
         self._notice_s = exposure.notice_s
-        with _hidden("torch"):  # `transformers` would import it, for 3 s and 250 MB
+        with without_torch():
             tokenizer = Tokenizer(locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address())
         self._membership = Membership(config.model, self._gateway)
@@ -126,14 +124,3 @@ class Ingress:
             self._gateway.is_leaving = True
             await asyncio.sleep(self._notice_s)
             await server.stop()
-
-
-@contextlib.contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    """As if it were not installed."""
-    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules[module] is None:
-            del sys.modules[module]

@@ -4,11 +4,10 @@ import contextlib
 import logging
 import os
 import secrets
-import site
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -20,6 +19,15 @@ _QUIETER = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",  # off; only Ray's dashboard reads them
     "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",  # for the autoscaler
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",  # for the dashboard
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # so it looks for new ones only twice a second
 }
 
 
@@ -43,22 +51,20 @@ def confine_ray() -> None:
 @contextlib.contextmanager
 def embedded_ray() -> Iterator[None]:
     import ray
+    from ray._private.node import Node
 
+    # Ray's workers import from its working directory, where `workers` could be anything.
     with tempfile.TemporaryDirectory(prefix="baton-") as private, contextlib.chdir(private):
-        # Ray's workers import from its working directory, where `workers` could be anything.
-        # Its head asks the clouds' metadata services where it runs, unless its home has this file.
-        Path(private, "ray_bootstrap_config.yaml").write_text("{}")
-        home = str(Path.home())
-        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=private)
         try:
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                object_store_memory=128 << 20,
-                logging_level=logging.ERROR,
-                runtime_env={"env_vars": {"HOME": home}},  # for the caches of compiled kernels
-            )
-            os.environ["HOME"] = home
+            # No option leaves these out. One machine needs no autoscaler, and all that the API
+            # server does without a dashboard is to ask the clouds' metadata services where it runs.
+            with patch.object(Node, "start_monitor"), patch.object(Node, "start_api_server"):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=128 << 20,
+                    logging_level=logging.ERROR,
+                )
             yield
         finally:
             _kill_descendants(ray.shutdown)

@@ -1,4 +1,4 @@
-"""`baton serve`: check the model, deploy, say what is running, and stay until told to stop."""
+"""`baton serve`: deploy, say what is running, and stay until told to stop."""
 
 import contextlib
 import logging
@@ -8,21 +8,16 @@ import time
 from collections.abc import Iterator
 
 import ray
-import torch
 from ray import serve
 
-from cluster.api.server import listen
-from cluster.api.tokenizer import Tokenizer
 from cluster.app import application
 from cluster.banner import banner
 from cluster.config import Config
 from cluster.serve.embedded import embedded_ray
+from cluster.serve.preflight import Prepared
 from cluster.serve.resources import require_room
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
-from workers.models.drafts import DraftSource
-from workers.models.files import local_folder
-from workers.models.loading import ModelSource
 from workers.protocol import WorkerInfo
 
 WATCH_INTERVAL_S = 5
@@ -30,46 +25,16 @@ WATCH_INTERVAL_S = 5
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 
 
-def launch(config: Config) -> None:
-    # All that can be refused is refused before Ray starts, which takes a while.
-    listen(config.host, config.port, shared=False).close()
-    print(f"Preparing {config.model}", flush=True)
-    source = ModelSource(config.worker)
-    draft = DraftSource(config.worker, source) if config.draft_model else None
-    tokenizer = Tokenizer(source.folder)
-    config = _for_joined(config, draft) if config.address else _for_embedded(config, source, draft)
-
+def launch(prepared: Prepared) -> None:
+    config = prepared.config
     print(f"Starting {config.prefill} prefill and {config.decode} decode workers", flush=True)
     name = f"baton-{secrets.token_hex(4)}"
     with _joined_ray(config.address, name) if config.address else embedded_ray():
         stop_on_signals()  # again, as Ray has put in its own handler
-        print(banner(config, _deploy(config, name), tokenizer), flush=True)
+        print(banner(prepared, _deploy(config, name)), flush=True)
         while name in serve.status().applications:
             time.sleep(WATCH_INTERVAL_S)
         raise StartupError(f"the Serve application {name} is gone")
-
-
-def _for_embedded(config: Config, source: ModelSource, draft: DraftSource | None) -> Config:
-    has_gpu = torch.cuda.is_available()
-    if config.device == "cuda" and not has_gpu:
-        raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
-    resolved = {
-        "model": str(source.fetch_weights()),
-        "served_model_name": config.model_name,
-        "device": config.device if has_gpu else "cpu",
-    }
-    if draft and (folder := draft.fetch_weights()):
-        resolved["draft_model"] = str(folder)
-    return config.model_copy(update=resolved)
-
-
-def _for_joined(config: Config, draft: DraftSource | None) -> Config:
-    """Each node fetches a hub model for itself. A folder must be at the same path on all."""
-    model = str(local_folder(config.model) or config.model)
-    resolved = {"model": model, "served_model_name": config.model_name}
-    if draft and draft.kind != "ngram":
-        resolved["draft_model"] = str(local_folder(draft.name) or draft.name)
-    return config.model_copy(update=resolved)
 
 
 @contextlib.contextmanager

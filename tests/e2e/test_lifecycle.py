@@ -84,7 +84,8 @@ class TestTwoWorkersOfEachRole:
 
     def test_nothing_outside_is_contacted_and_the_home_is_untouched(self, server, folder):
         log = (folder / "contacts").read_text()
-        assert "dashboard" in log  # the process that would ask the metadata services was watched
+        assert "default_worker.py" in log  # so Ray's own processes were watched
+        assert "dashboard.py" not in log  # the one that would ask the metadata services
         assert [line for line in log.splitlines() if not line.startswith("watching")] == []
         assert list((folder / "home").iterdir()) == []
 

@@ -5,14 +5,13 @@ import shutil
 from array import array
 from fractions import Fraction
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from cluster.config import parse_config
-from cluster.serve import launch
+from cluster.serve.preflight import prepare
 from tests.support.heads import (
     DRAFT_VOCAB_SIZE,
     MEDUSA_HEADS,
@@ -370,31 +369,18 @@ def test_other_mistakes_are_refused(tiny, tmp_path):
         assert_refused(target, draft, "keeps no KV", source_of, draft_kv_cache_tokens=64)
 
 
-class RayWouldStart(Exception):
-    pass
-
-
 @pytest.mark.parametrize("address", [None, "auto"])
 def test_serve_settles_the_draft_before_ray_starts(tiny, tmp_path, monkeypatch, address):
-    def stop(config, name):
-        raise RayWouldStart(config.draft_model)
-
-    for name in "listen", "embedded_ray", "_joined_ray", "stop_on_signals":
-        monkeypatch.setattr(launch, name, MagicMock())
-    monkeypatch.setattr(launch, "_deploy", stop)
     monkeypatch.chdir(tmp_path)
     for name in "heads", "ngram":
         random_heads(tiny("llama"), "eagle3", name)
 
     def serve(target, draft):
-        launch.launch(parse_config({"model": target, "draft_model": draft, "address": address}))
+        return prepare(parse_config({"model": target, "draft_model": draft, "address": address}))
 
     assert_refused(tiny("neo-24"), "heads", "hidden size of 96", serve)
-    assert not (launch.embedded_ray.called or launch._joined_ray.called)
     for draft, resolved in ("heads", str(tmp_path.resolve() / "heads")), ("ngram", "ngram"):
-        with pytest.raises(RayWouldStart) as raised:
-            serve(tiny("llama"), draft)
-        assert raised.value.args == (resolved,)
+        assert serve(tiny("llama"), draft).config.draft_model == resolved
 
 
 @pytest.mark.parametrize("family", ["neo", "llama"])

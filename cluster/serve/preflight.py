@@ -1,0 +1,81 @@
+"""All that `baton serve` can refuse before Ray starts, which takes a while."""
+
+import contextlib
+import gc
+import multiprocessing
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from cluster.config import Config
+from workers.errors import StartupError
+from workers.models.files import local_folder
+
+
+class Prepared(NamedTuple):
+    config: Config  # as the workers need it
+    has_tokenizer: bool
+    has_chat_template: bool
+
+
+@contextlib.contextmanager
+def preparing(config: Config) -> Iterator[Callable[[], Prepared]]:
+    """In a child process, so that the command does not keep PyTorch in memory while it serves."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_send_prepared, args=[config, theirs])
+
+    def wait() -> Prepared:
+        try:
+            result: Prepared | StartupError = ours.recv()
+        except EOFError:
+            raise StartupError("the process that checks the model has died") from None
+        if isinstance(result, StartupError):
+            raise result
+        return result
+
+    child.start()
+    try:
+        theirs.close()
+        yield wait
+    finally:
+        child.kill()
+        child.join()
+
+
+def prepare(config: Config) -> Prepared:
+    import torch
+
+    from cluster.api.tokenizer import Tokenizer, without_torch
+    from workers.models.drafts import DraftSource
+    from workers.models.loading import ModelSource
+
+    source = ModelSource(config.worker)
+    draft = DraftSource(config.worker, source) if config.draft_model else None
+    with without_torch():
+        tokenizer = Tokenizer(source.folder)
+    resolved = {"served_model_name": config.model_name}
+    if config.address:
+        # Each node fetches a hub model for itself. A folder must be at the same path on all.
+        resolved["model"] = str(local_folder(config.model) or config.model)
+        if draft and draft.kind != "ngram":
+            resolved["draft_model"] = str(local_folder(draft.name) or draft.name)
+    else:
+        if not torch.cuda.is_available():
+            if config.device == "cuda":
+                raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
+            resolved["device"] = "cpu"
+        resolved["model"] = str(source.fetch_weights())
+        if draft and (folder := draft.fetch_weights()):
+            resolved["draft_model"] = str(folder)
+    config = config.model_copy(update=resolved)
+    return Prepared(config, tokenizer.present, tokenizer.has_chat_template)
+
+
+def _send_prepared(config: Config, parent: Connection) -> None:
+    gc.disable()  # collections are a third of the time of these imports
+    with contextlib.suppress(KeyboardInterrupt):  # the parent gets it too
+        try:
+            parent.send(prepare(config))
+        except StartupError as error:
+            parent.send(error)
