@@ -89,6 +89,9 @@ class TestTwoWorkersOfEachRole:
         assert [line for line in log.splitlines() if not line.startswith("watching")] == []
         assert list((folder / "home").iterdir()) == []
 
+    def test_the_command_does_not_hold_pytorch(self, server):
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
     def test_only_serves_own_authenticated_port_listens_beyond_loopback(self, server):
         for process in descendants(server):
             listening = (c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
