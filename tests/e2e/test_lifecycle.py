@@ -74,9 +74,13 @@ class TestTwoWorkersOfEachRole:
 
     def test_nothing_outside_is_contacted_and_the_home_is_untouched(self, server, folder):
         log = (folder / "contacts").read_text()
-        assert "dashboard" in log  # the process that would ask the metadata services was watched
+        assert "default_worker.py" in log  # so Ray's own processes were watched
+        assert "dashboard.py" not in log  # the one that would ask the metadata services
         assert [line for line in log.splitlines() if not line.startswith("watching")] == []
         assert list((folder / "home").iterdir()) == []
+
+    def test_the_command_does_not_hold_pytorch(self, server):
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
     def test_only_serves_own_authenticated_port_listens_beyond_loopback(self, server):
         for process in descendants(server):
