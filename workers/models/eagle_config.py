@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from transformers import LlamaConfig
-
 from workers.errors import StartupError
+from workers.models.configs import LlamaConfig
 from workers.models.llama import Llama
 from workers.models.loading import ModelSource
 
@@ -33,7 +32,7 @@ class EagleConfig:
             self.layer: Any = LlamaConfig.from_dict(
                 written.get("transformer_layer_config", written)
             )
-        except Exception as error:  # `transformers` validates in many ways
+        except (TypeError, ValueError) as error:
             raise StartupError(f"cannot use its config.json: {error}") from error
         if options.get("use_sliding_window") is False:
             options["sliding_window"] = None
