@@ -33,7 +33,7 @@ PARTS = [
 
 
 def step_parts_s(context: int, sequences: int = SEQUENCES, steps: int = STEPS) -> dict[str, float]:
-    """The processor time of the engine's thread in a median step. The prompts share their KV."""
+    """The processor time of the engine's thread in the mean step. Prompts share most KV."""
     spent_ns, history = Counter[str](), []
     with tempfile.TemporaryDirectory() as folder, _timing(spent_ns):
         shape: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256}
@@ -51,7 +51,7 @@ def step_parts_s(context: int, sequences: int = SEQUENCES, steps: int = STEPS) -
                     {OWN: time.thread_time_ns() - start_ns - spent_ns.total(), **spent_ns}
                 )
         driver.close()
-    return {part: statistics.median(step[part] for step in history) / 1e9 for part in history[0]}
+    return {part: statistics.mean(step[part] for step in history) / 1e9 for part in history[0]}
 
 
 @contextlib.contextmanager

@@ -46,10 +46,16 @@ class Driver:
     def decoding(
         self, sequences: int, tokens: int, sampling: SamplingParams = GREEDY, alike: bool = False
     ) -> Iterator[None]:
-        """Within it, each tick is one step of that many sequences."""
+        """Within it, each tick is one step of that many sequences.
+
+        Prompts that are `alike` share all but their ends, which lie all over a block.
+        """
         messages = [self._generate(tokens, tokens, sampling) for _ in range(sequences)]
-        for message in messages if alike else ():
-            message.request.prompt[:] = messages[0].request.prompt
+        size = self.engine.info.capacity.block_size
+        for message in messages[1:] if alike else ():
+            prompt = message.request.prompt
+            prompt[:-size] = messages[0].request.prompt[:-size]
+            del prompt[tokens - self._random.randrange(size) :]
         for message in messages:
             self.engine.deliver(self._ingress.address, message)
         status = self.engine.core.status
