@@ -77,6 +77,7 @@ class WorkerCore:
         self._owners: dict[str, Address] = {}
         self._probation = Probation(self._start)
         self._generated_tokens = 0
+        self._open_choices = 0  # of all the answers
 
     def on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         match message:
@@ -139,6 +140,11 @@ class WorkerCore:
         busy = self._owners or self._outbound.prefills or self._sender.has_pins
         return self._outbound.draining and not busy
 
+    @property
+    def may_stay_silent(self) -> bool:
+        """Nothing is due but news of the load and the cache, and a short step will bring that."""
+        return self.scheduler.only_streams and self._outbox == Outbox() and not self.host_tier.pools
+
     def take_outbox(self) -> Outbox:
         for id, pool in self.scheduler.pools.items():
             if id.model != TARGET:
@@ -153,7 +159,7 @@ class WorkerCore:
             queued_tokens=self._reporter.load.queued_tokens,
             sequences=self._reporter.load.sequences,
             prefilled_tokens=self.scheduler.prefilled_tokens,
-            generated_tokens=self._generated_tokens,
+            generated_tokens=self._generated_tokens + self.scheduler.streamed_tokens,
             preemptions=self.scheduler.preemptions,
             kv_bytes_sent=self._sender.bytes_sent,
             kv_bytes_received=self._receiver.bytes_received,
@@ -181,6 +187,7 @@ class WorkerCore:
         else:
             answer.source = self._warmer.source_for(answer, message.loan)
         self._answers[request.id] = answer
+        self._open_choices += len(answer.open_choices)
         scheduler.add(answer)
         if message.strikes:
             self._outbox.send(ingress, TrialBegan(request.id))
@@ -194,12 +201,14 @@ class WorkerCore:
             case ScoreRequest():
                 return Scoring(arrival, request, message.outputs, emit)
             case _:
-                return Generation(arrival, request, message.outputs, emit, self._drafter)
+                streamed = self._reporter.outputs_for(ingress)
+                return Generation(arrival, request, message.outputs, emit, streamed, self._drafter)
 
     def _abort(self, abort: Abort) -> None:
         self._probation.on_stopped(abort.request, abort.choice)
         if answer := self._answers.get(abort.request):
             for choice in range(answer.request.n) if abort.choice is None else [abort.choice]:
+                self._open_choices -= choice in answer.open_choices
                 answer.stop(choice)
             self.scheduler.reap(answer)
         self._forget_if_finished(abort.request)
@@ -217,6 +226,7 @@ class WorkerCore:
         self._generated_tokens += is_text * len(output.samples)
         self._reporter.add(ingress, output)
         if output.finish:
+            self._open_choices -= 1
             self._forget_if_finished(output.request)
 
     def _forget_if_finished(self, request_id: str) -> None:
@@ -232,7 +242,7 @@ class WorkerCore:
         return Load(
             queued_tokens=sum(work.tokens for work in backlog),
             queued_pairs=sum(work.pairs for work in backlog),
-            sequences=sum(len(answer.open_choices) for answer in self._answers.values()),
+            sequences=self._open_choices,
             used_blocks=max(pool.blocks - pool.available for pool in self._target_pools.values()),
             turn_s=self._last_step_s if self.scheduler.running else 0.0,
             draining=self._outbound.draining,

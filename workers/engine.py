@@ -103,7 +103,8 @@ class Engine:
         # After the events: news that waited out a long step comes before the deadlines it meets.
         self.core.on_tick(time.monotonic())
         step = self.core.scheduler.schedule()
-        self._flush()
+        if not self.core.may_stay_silent:
+            self._flush()
         if step:
             if not self._in_flight:
                 self._step_began_s = time.monotonic()

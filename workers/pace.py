@@ -100,7 +100,8 @@ class PaceMeter:
         self._published_s = float("-inf")
 
     def on_step(self, chunks: list[Chunk], seconds: float) -> None:
-        if prompts := [(c.start, c.end) for c in chunks if c.end - c.start - c.drafts > 1]:
+        longer = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
+        if prompts := [(c.start, c.end) for c in longer if c.end - c.start - c.drafts > 1]:
             tokens = len(chunks) + sum(end - start - 1 for start, end in prompts)
             self.prefill.add(seconds, 1, tokens, sum(attention_pairs(*span) for span in prompts))
         elif chunks:

@@ -37,8 +37,12 @@ class Reporter:
     def unsubscribe(self, ingress: Address) -> None:
         self._outputs.pop(ingress, None)
 
+    def outputs_for(self, ingress: Address) -> list[Output]:
+        """What is added to it goes with the next report, until the ingress is unsubscribed."""
+        return self._outputs.setdefault(ingress, [])
+
     def add(self, ingress: Address, output: Output) -> None:
-        self._outputs.setdefault(ingress, []).append(output)
+        self.outputs_for(ingress).append(output)
 
     def report(self, load: Load, pace: Pace) -> None:
         device, host = (
@@ -49,6 +53,6 @@ class Reporter:
         new_pace = pace if pace != self._pace else None
         for ingress, outputs in self._outputs.items():
             if outputs or events or new_pace or load != self.load:
-                self._outbox.send(ingress, Report(outputs, load, events, new_pace))
-                self._outputs[ingress] = []
+                self._outbox.send(ingress, Report(outputs.copy(), load, events, new_pace))
+                outputs.clear()
         self.load, self._pace = load, pace

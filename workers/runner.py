@@ -1,10 +1,10 @@
 """Runs a step on the device: block copies, drafts, the forward pass, and what is read from it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from workers.backends.attention import KVStore
 from workers.backends.base import Backend, Executor
@@ -18,6 +18,9 @@ from workers.request import SamplingParams
 from workers.scheduling.step import Chunk, Draw, Labelling, Ranking, Result, Step, StepResult
 from workers.scheduling.tree import ROOT, Tree
 from workers.speculation.proposer import Proposer
+
+# For each kind of reading in a step, a function that waits for the results of that kind.
+Readings = dict[type, Callable[[], Iterable[Result]]]
 
 
 class Target(NamedTuple):
@@ -34,24 +37,27 @@ class Runner:
         self._proposer = proposer
         self._backend = backend
         self._readout = Readout(target.model.logits, target.vocab_size, backend)
-        self._last_drawn = SlotBuffer(upload_ints(backend.upload, []), backend.upload)
+        self._none_drawn = upload_ints(backend.upload, [])
+        self._last_drawn = SlotBuffer(self._none_drawn, backend.upload)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start the step. The result waits until its KV is written, and returns its readings."""
         chunks, draft_chunks = step.get(TARGET, []), step.get(DRAFT, [])
-        for chunk in (*chunks, *draft_chunks):
+        for chunk in [chunk for chunk in chunks + draft_chunks if chunk.copies]:
             for pool, source, destination in chunk.copies:
                 self.pools[pool][destination] = self.pools[pool][source]
         batch = Batch(chunks, self._last_drawn, self._backend.upload)
         self._proposer.propose(batch, draft_chunks)
-        readings = self._run_target(batch, draft_chunks) if chunks else []
+        readings = self._run_target(batch, draft_chunks) if chunks else {}
         wait = self._backend.download([])
 
         def result() -> StepResult:
             wait()
-            results = {c: r for own, read in readings for c, r in zip(own, read(), strict=True)}
-            return [results[chunk] for chunk in chunks if chunk.reading]
+            if len(readings) == 1:
+                return [*next(iter(readings.values()))()]
+            results = {kind: iter(read()) for kind, read in readings.items()}
+            return [next(results[type(chunk.reading)]) for chunk in chunks if chunk.reading]
 
         return result
 
@@ -72,20 +78,17 @@ class Runner:
         )()
         self._proposer.warm_up()
 
-    def _run_target(
-        self, batch: Batch, draft_chunks: list[Chunk]
-    ) -> list[tuple[list[Chunk], Callable[[], Iterable[Result]]]]:
-        """Some chunks, and a function that waits for their results; and so on for all."""
+    def _run_target(self, batch: Batch, draft_chunks: list[Chunk]) -> Readings:
         states = self._target.execute(batch.chunks, batch.tokens)
         hidden, readout = states[:, : self._target.model.width], self._readout
-        readings: list[tuple[list[Chunk], Callable[[], Iterable[Result]]]] = []
-        drawn = batch.tokens[:0]
-        if batch.drawings:
-            drawn, read = readout.draw(batch, hidden)
-            batch.keep(drawn)
-            readings.append((list(batch.drawings), read))
+        readings: Readings = {}
+        drawn = self._none_drawn
+        if batch.draws:
+            drawn, readings[Draw] = readout.draw(batch, hidden)
+            if self._backend.steps_in_flight > 1:
+                batch.keep(drawn)
         for kind, start in (Ranking, readout.rank), (Labelling, readout.label):
-            if own := [chunk for chunk in batch.chunks if isinstance(chunk.reading, kind)]:
-                readings.append((own, start(batch, hidden, own)))
+            if own := [chunk for chunk in batch.others if isinstance(chunk.reading, kind)]:
+                readings[kind] = start(batch, hidden, own)
         self._proposer.observe(batch, draft_chunks, states, drawn)
         return readings

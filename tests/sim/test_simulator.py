@@ -14,6 +14,7 @@ from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.hashing import HASH_BYTES
 from workers.cache.table import BlockTable
 from workers.scheduling.plan import Plan
+from workers.scheduling.streams import StreamBatch
 from workers.speculation.draft_cache import EagleDrafter
 
 SEEDS = int(os.environ.get("BATON_SIM_SEEDS", 300))
@@ -24,7 +25,7 @@ EXERCISED = [
     *["finished Request", "finished BeamRequest", "finished ScoreRequest", "packed items"],
     *(f"{proposer} drafts" for proposer in PROPOSERS),
     "hand-off without the draft",
-    *["borrow", "save", "restore", "role order"],
+    *["borrow", "save", "restore", "role order", "step of streams"],
 ]
 
 
@@ -117,6 +118,10 @@ def write_to_a_shared_partial_block(original):
     return fork
 
 
+def keep_a_streams_pages_while_its_window_moves(original):
+    return lambda batch, block_size, edges: original(batch, block_size, frozenset({0}))
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "symptom"),
     [
@@ -129,6 +134,7 @@ def write_to_a_shared_partial_block(original):
         (BlockTable, "roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
         (EagleDrafter, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
         (BlockTable, "fork", write_to_a_shared_partial_block, "cached|stale or misplaced|changed"),
+        (StreamBatch, "__init__", keep_a_streams_pages_while_its_window_moves, "released under"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

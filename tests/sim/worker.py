@@ -97,13 +97,15 @@ class Worker(Node):
             handler(*arguments)
         self.core.on_tick(world.clock.now)
         step = self.core.scheduler.schedule()
-        self._flush()
+        if not self.core.may_stay_silent:
+            self._flush()
         if not self.alive:
             return None
         if self.core.drained:
             return world.kill(self, "drained")
         if step:
             self._check_budgets(step)
+            world.seen["step of streams"] += self.core.scheduler.only_streams
             self._in_flight.append((step, {b: self.owners[b] for b in _blocks_of(step)}))
         if not self._in_flight:
             self._busy = False
@@ -142,6 +144,8 @@ class Worker(Node):
         for copy in self.core.host_tier.take_copies():
             self._host_memory.start(copy)
         outbox = self.core.take_outbox()
+        open_choices = sum(len(answer.open_choices) for answer in self.core._answers.values())
+        assert self.core._reporter.load.sequences == open_choices
         if outbox.fatal:
             return self.world.kill(self, "unfenced")
         if outbox.replace_agent:

@@ -1,9 +1,10 @@
 import random
 from collections import Counter
-from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
@@ -12,12 +13,14 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from workers.backends.cpu import CpuBackend
 from workers.decoding.noise import gumbel, noise_keys
 from workers.decoding.sampler import Sampler
 from workers.request import SamplingParams
 from workers.scheduling.step import Draw
 
 VOCAB = 40
+BACKEND = CpuBackend(torch.float32, torch.get_num_threads())
 
 
 def draw_of(history=(0,), prompt_tokens=1, choice=0, banned=(), **params):
@@ -34,7 +37,7 @@ def sample(logits, draws):
         unseen = tuple(range(len(inputs), len(inputs) + draw.position - seen))
         inputs += draw.history[seen:]
         hidden.append(replace(draw, history=draw.history[:seen], unseen=unseen))
-    sampled = Sampler(torch.from_numpy).sample(logits.clone(), hidden, torch.tensor(inputs))
+    sampled = Sampler(BACKEND).sample(logits.clone(), hidden, torch.tensor(inputs))
     return [sample for (sample,) in sampled.samples(draws)]
 
 
@@ -92,6 +95,25 @@ def test_a_mixed_batch_gives_each_row_its_own_rules(seed):
             scores += noise([(draw.params.seed, draw.choice, draw.position)])[0]
         assert result.token == scores.argmax()
         assert sample(row[None], [draw]) == [result]
+
+
+@pytest.mark.parametrize(
+    ("draw", "is_plain"),
+    [
+        (draw_of(), True),
+        (replace(draw_of(banned=[VOCAB - 1]), banned_before=1), True),  # a stop token, now allowed
+        (draw_of(banned=[VOCAB - 1]), False),
+        (draw_of(logit_bias={0: 1}), False),
+        (draw_of(presence_penalty=1), False),
+        (draw_of(temperature=1), False),
+        (draw_of(logprobs=0), False),
+    ],
+)
+def test_only_a_plain_greedy_batch_takes_the_back_ends_argmax(draw, is_plain):
+    logits = torch.arange(VOCAB).bfloat16().repeat(2, 1)
+    with mock.patch.object(BACKEND, "argmax", wraps=BACKEND.argmax) as argmax:
+        assert sample(logits, [draw_of(), draw])[0].token == VOCAB - 1
+    assert [call.args[0].dtype for call in argmax.call_args_list] == [torch.bfloat16] * is_plain
 
 
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])

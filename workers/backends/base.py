@@ -73,6 +73,9 @@ class Backend(ABC):
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
 
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1)
+
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape
     ) -> Callable[[Tensor], None]:

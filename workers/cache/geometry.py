@@ -23,6 +23,11 @@ def first_visible_block(position: int, window: int | None, block_size: int) -> i
     return 0 if window is None else max(0, position - window + 1) // block_size
 
 
+def page_edges(windows: Iterable[int | None], block_size: int) -> frozenset[int]:
+    """The offsets in a block at which a token may see other blocks than the one before it did."""
+    return frozenset({0, *((window - 1) % block_size for window in windows if window)})
+
+
 def handoff_blocks(tokens: int, window: int | None, block_size: int) -> range:
     """The blocks that a worker needs in order to go on from `tokens` computed elsewhere.
 

@@ -56,7 +56,11 @@ class BlockTable:
 
     def take_hit(self, hashes: list[bytes], limit: int) -> None:
         """Start from the longest cached prefix."""
-        self.computed = self.scheduled = self.find_hit(hashes, limit)
+        self.hold_hit(hashes, self.find_hit(hashes, limit))
+
+    def hold_hit(self, hashes: list[bytes], tokens: int) -> None:
+        """Start from what `find_hit` has just found."""
+        self.computed = self.scheduled = tokens
         self._use = Use.LENT  # unless it goes on to grow
         for pool, row in self._rows.items():
             row.first = first_visible_block(self.computed, pool.window, self.block_size)
@@ -85,8 +89,10 @@ class BlockTable:
         """Get writable blocks up to `tokens`, in every pool or in none."""
         end = blocks_for(tokens, self.block_size)
         rows = self._rows.values()
-        if any(end - row.end + self._tail_is_borrowed > row.pool.available for row in rows):
-            return False
+        for row in rows:
+            missing = end - row.end + self._tail_is_borrowed
+            if missing > 0 and missing > row.pool.available:
+                return False
         for row in rows:
             if self._tail_is_borrowed:
                 copy = BlockCopy(row.pool.id, row.blocks[-1], row.pool.allocate())

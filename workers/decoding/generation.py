@@ -3,10 +3,11 @@
 from workers.cache.capacity import TARGET
 from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit, new_sequence
-from workers.request import Request, Sample
+from workers.request import Output, Request, Sample
 from workers.scheduling.drafter import Drafter
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Drawn, Result
+from workers.scheduling.streams import Stream
 from workers.speculation.verifier import verify
 
 
@@ -19,18 +20,27 @@ class Generation(Answer):
         request: Request,
         outputs: dict[int, list[int]],
         emit: Emit,
+        streamed: list[Output],
         drafter: Drafter,
     ) -> None:
+        """Its streams add to `streamed`, which is also where `emit` puts an output."""
+        self._streamed = streamed
         if request.max_tokens > 1:  # the first token is never drafted
             self.drafter = drafter
         self._choices = {i: new_sequence(request, output, i) for i, output in outputs.items()}
         self._stem: Sequence | None = None
+        self._may_stream = not (drafter.is_active or request.sampling.has_penalties)
         super().__init__(arrival, request, outputs, emit)
 
     def stop(self, choice: int) -> None:
         if sequence := self._choices.pop(choice, None):
             sequence.finished = True
+            self.streams = [stream for stream in self.streams if stream.sequence is not sequence]
         super().stop(choice)
+
+    def on_preempt(self) -> None:
+        self.streams = []
+        super().on_preempt()
 
     def new_lead(self) -> Sequence:
         if len(self._choices) == 1:
@@ -70,7 +80,27 @@ class Generation(Answer):
         sequence.commit(min(draw.position + verdict.in_place, len(sequence.tokens) - 1))
         if draw.drafts:
             sequence.tables[TARGET].roll_back()
+        choices = self._choices.values()
+        if self._may_stream and not self.streams and all(s.slot is not None for s in choices):
+            self.streams = [self._stream(choice) for choice in choices]
         return None
+
+    def _stream(self, sequence: Sequence) -> Stream:
+        request, table = self.request, sequence.tables[TARGET]
+        assert sequence.slot is not None
+        return Stream(
+            group=self,
+            sequence=sequence,
+            table=table,
+            slot=sequence.slot,
+            request=request.id,
+            params=request.sampling,
+            stop_tokens=request.stop_tokens,
+            banned_before=sequence.prompt_tokens + request.min_tokens,
+            cached_tokens=self.cached_tokens,
+            outputs=self._streamed,
+            pages=table.pages(table.scheduled, table.scheduled + 1),
+        )
 
     def _append(self, sequence: Sequence, samples: list[Sample]) -> None:
         kept, finish = [], None

@@ -1,7 +1,7 @@
 """From the target's hidden states to each chunk's result, with few logits in memory at a time."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import cast
 
 import torch
@@ -11,7 +11,7 @@ from workers.backends.base import Backend
 from workers.decoding.batch import Batch
 from workers.decoding.sampler import Sampled, Sampler, describe
 from workers.request import Sample
-from workers.scheduling.step import Candidate, Chunk, Drawn, Labelling, Ranking
+from workers.scheduling.step import Candidate, Chunk, Draw, Drawn, Labelling, Ranking
 
 MAX_LOGITS_AT_ONCE = 1 << 25
 
@@ -24,17 +24,12 @@ class Readout:
     ) -> None:
         self._logits = logits
         self._download = backend.download
-        self._sampler = Sampler(backend.upload)
+        self._sampler = Sampler(backend)
         self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size)
 
     def draw(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Callable[[], list[Drawn]]]:
         """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`."""
-        draws, draft_rows = [], list[int]()
-        for drawing in batch.drawings.values():
-            draws.append(drawing.draw)
-            if tree := drawing.draw.drafts:
-                draws += (drawing.after(tree.path_to(node)) for node in range(len(tree)))
-                draft_rows += drawing.rows[1:]
+        draws, draft_rows = _with_drafts(batch) if batch.has_drafts else (batch.draws, [])
         parts = [
             (self._sampler.sample(logits, draws[part], batch.tokens), draws[part])
             for part, logits in self._slices(batch, hidden, batch.drawn_rows)
@@ -43,14 +38,15 @@ class Readout:
         wait = self._download([batch.tokens[batch.ints(draft_rows)]] if draft_rows else [])
 
         def result() -> list[Drawn]:
-            samples = (
-                s for wait, its_draws in waits for (s,) in Sampled(*wait()).samples(its_draws)
-            )
-            drafts = (token for tokens in wait() for token in tokens.tolist())
-            counts = (len(drawing.draw.drafts) for drawing in batch.drawings.values())
+            rows = chain.from_iterable(Sampled(*wait()).samples(own) for wait, own in waits)
+            if not draft_rows:
+                return list(map(Drawn, rows))
+            samples, drafts = chain.from_iterable(rows), iter(wait()[0].tolist())
+            counts = (len(draw.drafts) for draw in batch.draws)
             return [Drawn([*islice(samples, n + 1)], [*islice(drafts, n)]) for n in counts]
 
-        return torch.cat([sampled.tokens[:, 0] for sampled, _ in parts]), result
+        drawn = [sampled.tokens for sampled, _ in parts]
+        return (torch.cat(drawn) if len(drawn) > 1 else drawn[0]).view(-1), result
 
     def rank(
         self, batch: Batch, hidden: Tensor, chunks: list[Chunk]
@@ -93,4 +89,16 @@ class Readout:
     ) -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, len(rows), self._rows_at_once):
             part = slice(start, start + self._rows_at_once)
-            yield part, self._logits(hidden[batch.ints(rows[part])])
+            # The rows rise, so as many as there are is all of them.
+            own = hidden[part] if len(rows) == len(hidden) else hidden[batch.ints(rows[part])]
+            yield part, self._logits(own.contiguous())
+
+
+def _with_drafts(batch: Batch) -> tuple[list[Draw], list[int]]:
+    """A draw for each of the batch's `drawn_rows`, and those of the rows that hold a draft."""
+    draws, draft_rows = [], list[int]()
+    for drawing in batch.drawings.values():
+        tree = drawing.draw.drafts
+        draws += [drawing.draw, *(drawing.after(tree.path_to(node)) for node in range(len(tree)))]
+        draft_rows += drawing.rows[1:]
+    return draws, draft_rows

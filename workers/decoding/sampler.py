@@ -1,13 +1,13 @@
 """Batched sampling. It keeps no state, and never waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.attention import Upload
+from workers.backends.base import Backend
 from workers.decoding.indices import upload_ints
 from workers.decoding.noise import gumbel, noise_keys
 from workers.request import Sample
@@ -23,6 +23,8 @@ class Sampled(NamedTuple):
     likeliest: Tensor
 
     def samples(self, draws: list[Draw]) -> list[list[Sample]]:
+        if self.tokens.shape[1] == 1 and not len(self.logprobs):
+            return [[Sample(token)] for token in self.tokens.view(-1).tolist()]
         tokens, logprobs, likeliest_logprobs, likeliest = (tensor.tolist() for tensor in self)
         rows = [list(map(Sample, row)) for row in tokens]
         for row, draw in enumerate(draws):
@@ -38,18 +40,29 @@ def describe(tokens: Tensor, logprobs: Tensor, draws: list[Draw]) -> Sampled:
     return Sampled(tokens, logprobs.gather(1, tokens), *logprobs.topk(count))
 
 
+def _is_plain_argmax(draw: Draw) -> bool:
+    params = draw.params
+    is_banning = draw.banned and draw.position < draw.banned_before
+    is_adjusted = is_banning or params.logit_bias or params.has_penalties
+    return not (is_adjusted or params.temperature) and params.logprobs is None
+
+
 class Sampler:
     """`inputs` are the step's tokens, which the draws' `unseen` point into."""
 
-    def __init__(self, upload: Upload) -> None:
-        self._upload = upload
+    def __init__(self, backend: Backend) -> None:
+        self._upload, self._argmax = backend.upload, backend.argmax
 
     def sample(self, logits: Tensor, draws: list[Draw], inputs: Tensor) -> Sampled:
         """One token for each draw. `logits` is used up."""
-        scores = logits.float()
-        has_logprobs = any(draw.params.logprobs is not None for draw in draws)
-        logprobs = scores.log_softmax(-1) if has_logprobs else None
-        tokens = self.choose(scores, draws, inputs)[:, None]
+        logprobs = None
+        if all(map(_is_plain_argmax, draws)):
+            tokens = self._argmax(logits)[:, None]
+        else:
+            scores = logits.float()
+            if any(draw.params.logprobs is not None for draw in draws):
+                logprobs = scores.log_softmax(-1)
+            tokens = self.choose(scores, draws, inputs)[:, None]
         if logprobs is None:
             return Sampled(tokens, *[tokens[:0]] * 3)
         return describe(tokens, logprobs, draws)
@@ -134,7 +147,7 @@ class Sampler:
         floor = best.masked_fill_(cut, torch.inf).amin(-1, keepdim=True)
         scores.masked_fill_(scores < floor, -torch.inf)
 
-    def _count(self, token_lists: list[list[int]], like: Tensor) -> Tensor:
+    def _count(self, token_lists: list[Sequence[int]], like: Tensor) -> Tensor:
         width = like.shape[1]
         rows = [np.array(tokens, np.int64) + row * width for row, tokens in enumerate(token_lists)]
         cells = self._upload(np.concatenate(rows))

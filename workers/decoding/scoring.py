@@ -50,9 +50,10 @@ class Scoring(Answer):
         sequence.commit(min(chunk.end, len(sequence.tokens)))
         if result is not None:
             sequence.tables[TARGET].roll_back()
-            self._scored += len(result)
+            samples = cast(list[Sample], result)
+            self._scored += len(samples)
             is_last = self._scored == len(self.request.items)
-            self.emit(0, cast(list[Sample], result), "length" if is_last else None)
+            self.emit(0, samples, "length" if is_last else None)
 
     def _item_tokens_left(self) -> int:
         return self._starts[-1] - self._starts[self._scored]

@@ -45,7 +45,7 @@ class Warmer:
     def fetch(self, group: Group) -> bool:
         tokens, hit = self.reach(group), self._scheduler.hit(group)
         if tokens <= hit:
-            group.source, group.head_start = None, hit
+            group.source, group.expected_work = None, group.work_from(hit)
             return False
         if not self.claim(group, hit):
             return False

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Drafter:
     """Adds drafts to a sequence's chunks, and owns its draft table. This one drafts nothing."""
 
+    is_active = False
     draft_tokens = 0
     accepted_tokens = 0
 

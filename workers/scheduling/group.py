@@ -10,6 +10,7 @@ from workers.scheduling.drafter import Drafter
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Reading, Result
+from workers.scheduling.streams import Stream
 
 
 class Backlog(NamedTuple):
@@ -43,10 +44,12 @@ class Group(ABC):
     def __init__(self, arrival: int, lead: Sequence) -> None:
         self.arrival = arrival  # earlier groups are admitted first and preempted last
         self.sequences = [lead]
+        # If any, one for each unfinished sequence. They then stand in for `plan`, with no backlog.
+        self.streams: list[Stream] = []
         self.source: KVSource | None = None
         self.cached_tokens = len(lead.tokens) - 1
         self.seen_tokens = 0
-        self.head_start = 0  # while it waits: the tokens that it should not have to compute
+        self.expected_work = Backlog(0, 0)  # while it waits: what it should have to compute here
 
     @property
     def lead(self) -> Sequence:

@@ -1,6 +1,6 @@
 """The work chosen for one step, within its budgets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,6 +8,7 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.table import BlockTable
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk
+from workers.scheduling.streams import Stream, StreamBatch
 from workers.scheduling.tree import Tree
 
 if TYPE_CHECKING:
@@ -23,8 +24,11 @@ class Work(NamedTuple):
 class Plan:
     """Making one only allocates blocks, so an unfinished plan can be thrown away."""
 
-    def __init__(self, capacity: Capacity, sequences: int, prompts: int) -> None:
-        self.work: list[Work] = []
+    def __init__(
+        self, capacity: Capacity, sequences: int, prompts: int, edges: frozenset[int]
+    ) -> None:
+        self.streams = StreamBatch(capacity.block_size, edges)
+        self.work: list[Work] = []  # all the rest
         self.sequences = sequences  # that are running
         self._block_size = capacity.block_size
         self._tokens_left = dict(capacity.batch_tokens)
@@ -72,6 +76,15 @@ class Plan:
             self.work.append(Work(group, sequence, {}))
         self.work[-1].chunks[table.model] = chunk
         return chunk
+
+    def add_streams(self, streams: Iterable[Stream]) -> bool:
+        """False if a pool is short."""
+        chunks, before = self.streams.chunks, len(self.streams.chunks)
+        room = min(self._chunks_left[TARGET], self._tokens_left[TARGET])
+        has_blocks = self.streams.add(streams, room)
+        self._chunks_left[TARGET] -= len(chunks) - before
+        self._tokens_left[TARGET] -= len(chunks) - before
+        return has_blocks
 
     def spare(self, table: BlockTable, chunk: Chunk) -> int:
         """The tokens that `extend` could add, and leave every sequence a block to step with."""

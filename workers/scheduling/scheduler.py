@@ -7,13 +7,14 @@ from operator import attrgetter
 
 from kvtransfer.layout import PoolId
 from workers.cache.capacity import TARGET, Capacity
-from workers.cache.geometry import Footprint
+from workers.cache.geometry import Footprint, page_edges
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
 from workers.scheduling.group import Backlog, Group, KVSource
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Ranking, Step, StepResult
+from workers.scheduling.streams import Stream
 
 MAX_STEPS_IN_FLIGHT = 2
 # None is warmed behind this many that are ready, or its blocks could be evicted before its turn.
@@ -29,15 +30,23 @@ class Scheduler:
         self.running: list[Group] = []
         self.own_source: KVSource | None = None  # needs no peer, so it serves any group
         self._in_flight: deque[Plan] = deque()
+        windows = (pool.window for pool in self.pools if pool.model == TARGET)
+        self._edges = page_edges(windows, capacity.block_size)
         self._free_slots: list[int] = []
         self._new_slot = count().__next__
         self.next_arrival = count().__next__
         self.prefilled_tokens = 0
+        self.streamed_tokens = 0  # that went straight to their outputs
         self.preemptions = 0
+
+    @property
+    def only_streams(self) -> bool:
+        """Whether there are steps in flight, and they have nothing else."""
+        return bool(self._in_flight) and not any(plan.work for plan in self._in_flight)
 
     def add(self, group: Group) -> None:
         source = group.source
-        group.head_start = source.reach(group) if source else self.hit(group)
+        group.expected_work = group.work_from(source.reach(group) if source else self.hit(group))
         insort(self.waiting, group, key=_arrival)
 
     def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
@@ -70,15 +79,21 @@ class Scheduler:
                 return None  # it may free blocks, and may still write to those of any victim
             self._preempt(self.running[-1])
         self._admit(plan)
-        if not plan.work:
+        if not (plan.work or plan.streams.chunks):
             return None
         self._in_flight.append(plan)
         return self._launch(plan)
 
     def apply(self, result: StepResult) -> list[Chunk]:
         """Take the result of the oldest step in flight, and return the target's chunks."""
-        results, computed = iter(result), []
-        for group, sequence, chunks in self._in_flight.popleft().work:
+        plan = self._in_flight.popleft()
+        computed = list(plan.streams.chunks)
+        ended = plan.streams.apply(result[: len(computed)])
+        self.streamed_tokens += len(computed) - len(ended)
+        for group in ended:
+            self.reap(group)
+        results = iter(result[len(computed) :])
+        for group, sequence, chunks in plan.work:
             sequence.steps_in_flight -= 1
             own_result = None
             if chunk := chunks.get(TARGET):
@@ -97,9 +112,9 @@ class Scheduler:
         pools = (pool for pool in self.pools.values() if pool.id.model == model)
         return BlockTable(model, pools, self.capacity.block_size)
 
-    def demand(self, group: Group) -> dict[PoolId, int]:
+    def demand(self, group: Group, hit: int | None = None) -> dict[PoolId, int]:
         """The available blocks of the target's that a waiting group would use up."""
-        hit = self.hit(group)
+        hit = self.hit(group) if hit is None else hit
         return self.blocks_needed(TARGET, group.footprint(), group.lead.hashes, hit)
 
     def blocks_needed(
@@ -119,33 +134,41 @@ class Scheduler:
         spare = {pool: self.pools[pool].available - blocks for pool, blocks in demand.items()}
         groups = [group for group in self.running if model in group.lead.tables]
         for group in groups:
-            for pool in spare if group.backlog(model) else ():
+            for pool in spare if not group.streams and group.backlog(model) else ():
                 tables = (s.tables[model] for s in group.sequences if model in s.tables)
                 held = sum(table.held_blocks(pool) for table in tables)
                 spare[pool] -= max(0, self.capacity.peak_blocks(group.footprint(), pool) - held)
         return min(spare.values()) >= sum(len(group.sequences) for group in groups)
 
     def hit(self, group: Group) -> int:
-        """The cached tokens that a waiting group would start from."""
+        """The cached tokens that a waiting group would start from. Its last gives the logits."""
         hashes = group.lead.current_hashes(self.capacity.block_size)
         return self.new_table().find_hit(hashes, len(group.lead.tokens) - 1)
 
     def backlog(self) -> list[Backlog]:
         """What is still to be computed here of each prompt."""
-        started = (group for group in self.running if group.backlog())
+        started = [group for group in self.running if not group.streams and group.backlog()]
         return [
-            *(group.work_from(group.head_start) for group in self.waiting),
+            *(group.expected_work for group in self.waiting),
             *(group.work_from(group.lead.tables[TARGET].computed) for group in started),
         ]
 
     def _plan_running(self) -> Plan | None:
-        streams, prompts = list[Group](), list[Group]()
+        decoding, prompts, sequences = list[Group](), list[Group](), 0
         for group in self.running:
-            (prompts if group.backlog() else streams).append(group)
-        sequences = sum(len(group.sequences) for group in self.running)
-        plan = Plan(self.capacity, sequences, len(prompts) + len(self.waiting))
-        # Streams go first, so that a long prompt never leaves them without budget.
-        return plan if all(self._plan(group, plan) for group in streams + prompts) else None
+            sequences += len(group.sequences)
+            (decoding if group.streams or not group.backlog() else prompts).append(group)
+        plan = Plan(self.capacity, sequences, len(prompts) + len(self.waiting), self._edges)
+        streams: list[Stream] = []  # planned together, but never ahead of an earlier group
+        # Prompts go last, so that a long one never leaves the others without budget.
+        for group in decoding + prompts:
+            if group.streams:
+                streams += group.streams
+                continue
+            if (streams and not plan.add_streams(streams)) or not self._plan(group, plan):
+                return None
+            streams = []
+        return plan if plan.add_streams(streams) else None
 
     def _plan(self, group: Group, plan: Plan) -> bool:
         planned = group.plan(plan)
@@ -154,7 +177,8 @@ class Scheduler:
         return planned
 
     def _launch(self, plan: Plan) -> Step:
-        step: Step = {}
+        plan.streams.launch()
+        step: Step = {TARGET: list(plan.streams.chunks)} if plan.streams.chunks else {}
         for _, sequence, chunks in plan.work:
             sequence.steps_in_flight += 1
             for model, chunk in chunks.items():
@@ -196,28 +220,29 @@ class Scheduler:
                     self.waiting.remove(group)
                     continue
                 peers_busy |= not source.only_warms
-            if group.source or plan.full or self._prefix_is_on_its_way(group):
-                next_in_line += plan.full and not group.source
+            if group.source or plan.full:
+                next_in_line += not group.source
                 continue
-            if not self.has_room(self.demand(group)):
+            if self._prefix_is_on_its_way(group, hit := self.hit(group)):
+                continue
+            if not self.has_room(self.demand(group, hit)):
                 return
             self.waiting.remove(group)
-            self._start_from_cache(group)
+            self._start_from_cache(group, hit)
             has_blocks = self._plan(group, plan)
             assert has_blocks
 
-    def _start_from_cache(self, group: Group) -> None:
-        hashes = group.lead.current_hashes(self.capacity.block_size)
+    def _start_from_cache(self, group: Group, hit: int) -> None:
         tables = {TARGET: self.new_table()}
-        tables[TARGET].take_hit(hashes, len(group.lead.tokens) - 1)  # the last gives the logits
+        tables[TARGET].hold_hit(group.lead.hashes, hit)
         group.drafter.attach(group, tables, may_lower=True)
         group.note_hit(tables[TARGET].computed)
         self.start(group, tables)
 
-    def _prefix_is_on_its_way(self, group: Group) -> bool:
+    def _prefix_is_on_its_way(self, group: Group, hit: int) -> bool:
         """Whether another prefill is computing the next block that this one lacks."""
         size = self.capacity.block_size
-        block = self.hit(group) // size
+        block = hit // size
         if (block + 1) * size >= len(group.lead.tokens):
             return False
         return any(

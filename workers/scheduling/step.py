@@ -1,7 +1,10 @@
 """A step, as the scheduler hands it to the runner, and what comes back."""
 
-from dataclasses import dataclass, field, replace
+from collections import abc
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from kvtransfer.layout import PoolId
 from workers.cache.geometry import blocks_for, first_visible_block
@@ -12,15 +15,15 @@ from workers.scheduling.tree import Tree
 NO_DRAFTS = Tree(())
 
 
-@dataclass(slots=True)
-class Draw:
+# Those that are made for every sequence in every step are structs, which are built in C.
+class Draw(Struct, gc=False):
     """Sample the token at `position`, and one after each draft. The logits decide all else."""
 
     params: SamplingParams
     choice: int
     position: int
     prompt_tokens: int
-    history: list[int]  # the tokens known so far; left empty when no penalty reads them
+    history: abc.Sequence[int]  # the tokens known so far; left empty when no penalty reads them
     banned: frozenset[int] = frozenset()
     banned_before: int = 0  # a position
     slot: int = 0  # where the device keeps what one step of this sequence leaves to the next
@@ -32,9 +35,9 @@ class Draw:
         return replace(self, position=self.position + tokens, unseen=unseen)
 
 
-class Drawn(NamedTuple):
+class Drawn(Struct, gc=False):
     samples: list[Sample]  # after the last known token, and then after each draft
-    drafts: list[int]
+    drafts: abc.Sequence[int] = ()
 
 
 class Ranking(NamedTuple):
@@ -60,16 +63,15 @@ Reading = Draw | Ranking | Labelling
 Result = Drawn | list[Candidate] | list[Sample]  # of each of those
 
 
-@dataclass(slots=True, eq=False)
-class Chunk:
+class Chunk(Struct, eq=False, gc=False):
     """Consecutive places in one sequence's cache, for one model."""
 
     start: int
     end: int
     # The first of them. The device has the rest: the slot's last draw, or a model's drafts.
     tokens: list[int]
-    pages: dict[PoolId, Pages]
-    copies: list[BlockCopy] = field(default_factory=list)
+    pages: dict[PoolId, Pages]  # only to be read: a stream's chunks share them
+    copies: abc.Sequence[BlockCopy] = ()
     tree: Tree | None = None  # the shape of its last tokens, unless each follows the one before
     reading: Reading | None = None  # what to make of its logits; only the target's are read
     serves: "Chunk | None" = None  # for a draft's chunk, the target's that it works with

@@ -19,7 +19,7 @@ class Proposer:
 
     def __init__(self, backend: Backend) -> None:
         self.pools: dict[PoolId, Tensor] = {}
-        self._sampler = Sampler(backend.upload)
+        self._sampler = Sampler(backend)
 
     def propose(self, batch: Batch, own: list[Chunk]) -> None:
         """Before the target runs, write a token for each draft into `batch.tokens`."""
@@ -57,11 +57,12 @@ class LastStates:
     """A state for each row of each slot's last draw. The next step knows which row was kept."""
 
     def __init__(self, like: Tensor, backend: Backend, most_drafts: int) -> None:
-        self._buffer = SlotBuffer(like, backend.upload, most_drafts + 1)
+        self._buffer = SlotBuffer(like, backend.upload)
+        self._depth = most_drafts + 1  # rows for each slot
 
     def keep(self, drawings: list[Drawing], states: Tensor) -> None:
-        places = [(d.draw.slot, row) for d in drawings for row in range(len(d.rows))]
-        self._buffer.write(places, states)
+        rows = [d.draw.slot * self._depth + row for d in drawings for row in range(len(d.rows))]
+        self._buffer.write(rows, states)
 
     def recall(self, drawings: list[Drawing]) -> Tensor:
-        return self._buffer.read([(draw.slot, draw.previous_row) for draw, _ in drawings])
+        return self._buffer.read([d.slot * self._depth + d.previous_row for d, _ in drawings])

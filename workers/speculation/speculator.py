@@ -30,6 +30,8 @@ class _Record:
 class Speculator(Drafter):
     """As it stands, it asks the device for a chain, and so serves heads that keep no KV."""
 
+    is_active = True
+
     def __init__(self, scheduler: Scheduler, settings: Speculation) -> None:
         self._scheduler = scheduler
         self._settings = settings
