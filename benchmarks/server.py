@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import json
 import secrets
 import socket
 import subprocess
@@ -12,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.request import urlopen
 
 import psutil
 
@@ -39,10 +37,6 @@ class Server:
     def memory_bytes(self) -> int:
         """A page that several processes share counts once."""
         return sum(process.memory_full_info().pss for process in self.processes())
-
-    def free_blocks(self) -> int:
-        with urlopen(f"{self.url}/status") as response:
-            return sum(pool["free"] for w in json.load(response)["workers"] for pool in w["pools"])
 
     def wait_until_healthy(self) -> None:
         deadline_s = time.monotonic() + START_TIMEOUT_S

@@ -83,8 +83,6 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
             table.add(name, f"{workload}, tokens/s", on(contender, load.run)["tokens_per_s"])
         if "split" in name:
             size = sum(server.memory_bytes() for server in contender.servers)
-            # Baton's pools take memory only as they fill, so count the rest of them too.
-            size += contender.servers[0].free_blocks() * BLOCK_BYTES if name == "split" else 0
             table.add(name, "Memory, GiB", size / 2**30)
 
     quick = {"colocated": partial(baton, *COLOCATED), "split": partial(baton, *SPLIT)}

@@ -88,6 +88,8 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
             proposer = Proposer(backend)
     target = Target(model, *cached(TARGET, model.tapped(proposer.taps)), source.limits.vocab_size)
     runner = Runner(target, proposer, backend)
+    for pool in runner.pools.values() if config.kv_cache_tokens else ():
+        pool.zero_()  # it was asked for, so take the memory now and spare the steps its page faults
     runner.warm_up(min(WARM_UP_TOKENS, context))
     host_pools = {
         id: backend.host_tensor(capacity.host_blocks, *pool.shape[1:])

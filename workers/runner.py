@@ -79,6 +79,9 @@ class Runner:
         self._proposer.warm_up()
 
     def _run_target(self, batch: Batch, draft_chunks: list[Chunk]) -> Readings:
+        if len(batch.tokens) > len(batch.drawn_rows) and not self._proposer.taps:
+            for chunk in batch.chunks:
+                chunk.unread = chunk.rows_before_reading
         states = self._target.execute(batch.chunks, batch.tokens)
         hidden, readout = states[:, : self._target.model.width], self._readout
         readings: Readings = {}

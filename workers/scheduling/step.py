@@ -81,6 +81,13 @@ class Chunk(Struct, eq=False, gc=False):
     def drafts(self) -> int:
         return len(self.reading.drafts) if isinstance(self.reading, Draw) else 0
 
+    @property
+    def rows_before_reading(self) -> int:
+        rows = self.end - self.start
+        if isinstance(self.reading, Labelling):
+            return min(self.reading.rows, default=rows)
+        return rows - 1 - self.drafts if self.reading else rows
+
     def part(self, start: int, end: int, block_size: int) -> "Chunk":
         """For attention alone: some of its rows, and just the pages that they see."""
         pages, last = {}, blocks_for(end, block_size)

@@ -13,6 +13,7 @@ from workers.backends.native.library import Library
 from workers.backends.spans import Span
 from workers.backends.torch_attention import TorchAttention
 from workers.backends.tree_masks import branches, split_tree
+from workers.scheduling.step import Chunk
 
 MAX_NATIVE_TOKENS = 16  # in a chunk, without tiles; at about twice this, PyTorch is as fast
 TILED_TOKENS = 32  # that one thread attends to at a time
@@ -60,6 +61,10 @@ class NativeAttention(TorchAttention):
         self._launcher.launch(calls, len(qkv))
         return out
 
+    def _clear_new_tails(self, chunks: list[Chunk], pool: PoolId) -> None:
+        if not self._is_tiled:  # only PyTorch reads them
+            super()._clear_new_tails(chunks, pool)
+
     def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
         size, short, longer = self._store.block_size, list[Span](), []
         for span in spans:
@@ -72,9 +77,8 @@ class NativeAttention(TorchAttention):
             first, blocks = chunk.pages[pool]
             mask = (0, 0) if sees is None else (sees.shape[1], sees.ctypes.data)
             start, end = chunk.start - first * size, chunk.end - first * size
-            # The last part has the most keys, so it should not be the last to begin.
             step = TILED_TOKENS if sees is None else end - start
-            for at in reversed(range(start, end, step)):
+            for at in range(start, end, step):
                 chunks.extend((row + at - start, len(pages), at, min(at + step, end), *mask))
             pages += blocks
         self._kept[pool] = short, chunks, pages

@@ -15,7 +15,6 @@ from workers.backends.native.huge_pages import prefer_huge_pages
 from workers.backends.native.launcher import Launcher, NotRecordable
 from workers.backends.native.library import Argument, Library
 from workers.backends.native.linear import TiledLinear, TileMemory
-from workers.backends.spans import positions_of
 from workers.scheduling.step import Chunk
 
 NATIVE_DTYPES = torch.float32, torch.bfloat16

@@ -97,9 +97,7 @@ class Launcher:
         self._recording, self._spare = recording, defaultdict(list)
         try:
             with _OnlyKernels():
-                recording.result = forward(
-                    recording.tokens, recording.positions, attend_and_mark
-                )
+                recording.result = forward(recording.tokens, recording.positions, attend_and_mark)
         finally:
             self._recording, self._spare = None, {}
         return recording

@@ -45,7 +45,9 @@ class Library:
         """For `run`. It holds the tensors' addresses, and does not keep them alive."""
         values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
         layout = "".join(["d" if isinstance(value, float) else "q" for value in values])
-        return (_functions(self._built, kernel) + struct.pack(layout, *values)).ljust(CALL_BYTES, b"\0")
+        return (_functions(self._built, kernel) + struct.pack(layout, *values)).ljust(
+            CALL_BYTES, b"\0"
+        )
 
     def run(self, calls: bytes, rows: range) -> None:
         self._built.run(calls, len(calls) // CALL_BYTES, rows.start, rows.stop, self.calls_run)
