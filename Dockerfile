@@ -78,7 +78,7 @@ KERNELS
 
 FROM ubuntu:24.04 AS cpu
 ARG DEBIAN_FRONTEND
-# Each worker compiles kernels.c as it starts, for its own processor and model.
+# Each worker compiles its kernels as it starts, for its own processor and model.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates python3 gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

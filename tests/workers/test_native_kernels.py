@@ -36,6 +36,31 @@ def test_a_linear_layer_is_the_exact_product_rounded(threads, width, depth):
             torch.testing.assert_close(layer(x).double(), exact, rtol=BFLOAT16_STEP, atol=1e-4)
 
 
+@pytest.mark.parametrize("width", [1, 16, 41])
+def test_a_gated_layer_is_within_rounding_also_where_its_exponential_overflows(width):
+    weight, bias, x = draw(2 * width, 64), draw(2 * width, seed=1), draw(21, 64, seed=2)
+    x[0] *= 100
+    gate, up = (x.double() @ weight.double().T + bias.double()).chunk(2, dim=1)
+    result = NativeBackend(torch.bfloat16, 2, SHAPE, 16).gated_linear(weight, bias)(x)
+    exact = torch.nn.functional.silu(gate) * up
+    torch.testing.assert_close(result.double(), exact, rtol=4 * BFLOAT16_STEP, atol=0.1)
+
+
+def test_a_tied_embedding_gives_its_rows_and_its_products():
+    weight, backend = draw(70, 34), NativeBackend(torch.bfloat16, 2, SHAPE, 16)
+    embedding, tokens = backend.embedding(weight), torch.arange(69, -1, -1)[::3]
+    assert torch.equal(embedding.look_up(tokens), weight[tokens])
+    assert torch.equal(embedding.as_linear()(weight), backend.linear(weight, None)(weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [1, 1024, 2500])
+def test_argmax_is_the_first_of_the_greatest(dtype, width):
+    logits = draw(2100, width).round().to(dtype)  # more rows than one round of tasks takes
+    logits[0], logits[1, :-1], logits[2] = -torch.inf, -torch.inf, torch.nan
+    assert torch.equal(NativeBackend(dtype, 2, SHAPE, 16).argmax(logits), logits.argmax(-1))
+
+
 def test_a_tiled_layer_gives_a_row_the_same_bits_in_any_batch():
     layer = NativeBackend(torch.bfloat16, 2, SHAPE, 16).linear(draw(100, 576), None)
     if not isinstance(layer, TiledLinear):

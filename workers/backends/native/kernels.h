@@ -59,6 +59,16 @@ static inline float load(element x) { return x; }
 static inline element rounded(float x) { return x; }
 #endif
 
+// Within 2e-7 of expf, and unlike it, the compiler can vectorise this.
+static inline float exponential(float x) {
+  x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
+  float twos = rintf(x * 1.44269504f);
+  float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
+  float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (
+      1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))))));
+  return series * (word){.bits = (uint32_t)((int32_t)twos + 127) << 23}.real;
+}
+
 // The keys of one head in one block; their values follow them. `layer` is the start of that
 // layer in block 0 of a pool laid out as [block, kv_head, layer, 2, token, dim].
 static inline element *keys_of(element *layer, int64_t layers, int64_t block, int64_t head) {

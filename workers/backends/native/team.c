@@ -26,7 +26,8 @@ static void work_on(const call *call, range rows, int64_t task, claim c) {
   if (c.is_writing) atomic_store_explicit(c.state, c.base + DONE, memory_order_release);
 }
 
-static void join_round(const call *call, range rows, int64_t first, int count, _Atomic uint32_t *states, uint32_t base) {
+static void join_round(const call *call, range rows, int64_t first, int count,
+                       _Atomic uint32_t *states, uint32_t base) {
   int thread = omp_get_thread_num(), threads = omp_get_num_threads();
   int start = count * thread / threads, own = count * (thread + 1) / threads - start;
   // Its own share goes forwards, as its memory is fetched. Others are helped from their far ends.

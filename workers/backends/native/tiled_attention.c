@@ -1,127 +1,13 @@
-// Linear layers and attention, for processors that multiply pairs of bfloat16 with AVX-512.
-// Both are products of a few rows with a tile: 32 columns, laid out as [depth / 2, column, 2].
+// Attention by products with tiles. Scores are in powers of two.
 
 #include "kernels.h"
 
-#if TILED_LINEAR
-#include <assert.h>
-#include <immintrin.h>
-
-#define COLUMNS 32
-#define ROWS 8        // in a product; the addresses of more would not stay in registers
-#define MOST_ROWS 192 // of a linear layer's input at a time, so that they stay in the cache
-#define SPAN 64       // keys at a time
-#define KEYS_AHEAD 32 // that are being fetched
-#define HEADROOM 8    // as a power of two
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-
-INLINE __m512i narrowed(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
-
-typedef struct {
-  const element *rows, *tile;
-  float *sums;
-  int64_t depth, row_stride, depth_stride, sum_stride;
-  int adds;           // to the sums, and does not replace them
-  const char *wanted; // memory that is fetched meanwhile, `step` bytes for each pair of the depth
-  int64_t step, apart;
-} product;
-
-INLINE void multiply_rows(const int rows, const int fetches, product p) {
-  __m512 sums[ROWS][2];
-  UNROLLED for (int row = 0; row < rows; row++)
-    for (int half = 0; half < 2; half++)
-      sums[row][half] = _mm512_maskz_loadu_ps(-p.adds, p.sums + row * p.sum_stride + 16 * half);
-  for (int64_t k = 0; k < p.depth; k += 2, p.wanted += p.step) {
-    __m512bh low = (__m512bh)_mm512_loadu_si512(p.tile + k * COLUMNS);
-    __m512bh high = (__m512bh)_mm512_loadu_si512(p.tile + k * COLUMNS + COLUMNS);
-    if (fetches) {
-      _mm_prefetch(p.wanted, _MM_HINT_T1);
-      _mm_prefetch(p.wanted + p.apart, _MM_HINT_T1);
-    }
-    UNROLLED for (int row = 0; row < rows; row++) {
-      int32_t bits;
-      memcpy(&bits, p.rows + row * p.row_stride + k * p.depth_stride, sizeof bits);
-      __m512bh pair = (__m512bh)_mm512_set1_epi32(bits);
-      sums[row][0] = _mm512_dpbf16_ps(sums[row][0], low, pair);
-      sums[row][1] = _mm512_dpbf16_ps(sums[row][1], high, pair);
-    }
-  }
-  UNROLLED for (int row = 0; row < rows; row++)
-    for (int half = 0; half < 2; half++)
-      _mm512_storeu_ps(p.sums + row * p.sum_stride + 16 * half, sums[row][half]);
-}
-
-// The sums stay in registers only if the compiler knows how many there are.
-#define CASE(n) case n: p->wanted ? multiply_rows(n, 1, *p) : multiply_rows(n, 0, *p); break;
-static __attribute__((noinline)) void multiply(int rows, const product *p) {
-  switch (rows) {
-    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
-  }
-}
-
-// Within 8e-5 of exp2, which is far finer than bfloat16.
-INLINE __m512 power_of_two(__m512 x) {
-  __m512 r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
-  return _mm512_scalef_ps(0.9999252f + r * (0.6958335f + r * (0.2260672f + r * 0.0780245f)), x);
-}
-
-typedef struct { const element *x; element *out; const element *tiles; const float *bias; int64_t depth, width, is_gated; } layer;
-
-// The rows that are multiplied with a tile in one task.
-INLINE int64_t slab_of(range rows) {
-  int64_t count = rows.end - rows.first;
-  return parts(parts(count, parts(count, MOST_ROWS)), ROWS) * ROWS;
-}
-
-// A gated tile has 16 gates, and then the 16 columns that they multiply.
-INLINE int64_t outputs_of(const layer *a) { return a->is_gated ? COLUMNS / 2 : COLUMNS; }
-
-int64_t linear_tasks(const layer *a, range rows) {
-  return rows.end > rows.first ? parts(rows.end - rows.first, slab_of(rows)) * parts(a->width, outputs_of(a)) : 0;
-}
-
-// A row's result does not depend on the rows beside it.
-void linear(const layer *a, range all, int64_t task, claim *hold) {
-  int64_t depth = a->depth, width = a->width, size = depth * COLUMNS, outputs = outputs_of(a);
-  int64_t tiles = parts(width, outputs), tile = task % tiles, slab = slab_of(all);
-  int64_t first = all.first + task / tiles * slab, rows = least(slab, all.end - first);
-  element *out = a->out + first * width + tile * outputs;
-  __m512 sums[ROWS][2];
-  __m512i results[MOST_ROWS];
-  // Each pass fetches its share of the next tile, so that memory and arithmetic overlap.
-  product p = {.tile = a->tiles + tile * size, .sums = (float *)sums, .depth = depth, .row_stride = depth,
-               .depth_stride = 1, .sum_stride = COLUMNS, .step = parts(CACHE_LINE, parts(rows, ROWS)), .apart = size};
-  p.wanted = (const char *)(p.tile + size);
-  for (int64_t top = 0; top < rows && !is_overtaken(hold); top += ROWS, p.wanted += p.step * depth / 2) {
-    int count = least(ROWS, rows - top);
-    for (int row = 0; row < count; row++) __builtin_prefetch(out + (top + row) * width, 1);
-    p.rows = a->x + (first + top) * depth;
-    multiply(count, &p);
-    for (int row = 0; row < count; row++) {
-      __m512 low = sums[row][0], high = sums[row][1];
-      if (a->bias) {
-        low += _mm512_loadu_ps(a->bias + tile * COLUMNS);
-        high += _mm512_loadu_ps(a->bias + tile * COLUMNS + 16);
-      }
-      if (a->is_gated) low *= high * _mm512_rcp14_ps(1 + power_of_two(low * (float)-M_LOG2E));
-      results[top + row] = narrowed(low, high);
-    }
-  }
-  __mmask32 kept = -1u >> (COLUMNS - least(outputs, width - tile * outputs));
-  if (may_write(hold))
-    for (int64_t row = 0; row < rows; row++) _mm512_mask_storeu_epi16(out + row * width, kept, results[row]);
-}
-
-ROW_KERNEL(look_up, 8, const int64_t *tokens; element *out; const element *tiles; int64_t depth, count) {
-  int64_t token = a.tokens[row];
-  assert(0 <= token && token < a.count);
-  const element *pair = a.tiles + token / COLUMNS * COLUMNS * a.depth + token % COLUMNS * 2;
-  for (int64_t k = 0; k < a.depth; k += 2) memcpy(a.out + row * a.depth + k, pair + k * COLUMNS, 2 * sizeof(element));
-}
-
-#endif
 #if TILED_ATTENTION
+#include "tiles.h"
+
+#define SPAN 64       // keys at a time, for several tokens
+#define KEYS_AHEAD 32 // that are being fetched, for one token
+#define HEADROOM 8    // by which one token's score may exceed its peak
 
 INLINE const element *key_at(source s, const int32_t *blocks, uint64_t key) {
   return keys_of(s.layer, s.layers, blocks[key / BLOCK], s.head) + key % BLOCK * DIM;
@@ -130,7 +16,9 @@ INLINE const element *key_at(source s, const int32_t *blocks, uint64_t key) {
 INLINE __m512i counting(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
 
 // For a permutation of words: the first 16 of a vector, each paired with the one `apart` after it.
-INLINE __m512i pairing(int apart) { return _mm512_add_epi32(counting() | _mm512_slli_epi32(counting(), 16), _mm512_set1_epi32(apart << 16)); }
+INLINE __m512i pairing(int apart) {
+  return _mm512_add_epi32(counting() | _mm512_slli_epi32(counting(), 16), _mm512_set1_epi32(apart << 16));
+}
 
 // Two keys' values, as one pair of a tile's depth.
 INLINE void pair_values(const element *first, const element *second, __m512i paired[2]) {
@@ -238,7 +126,8 @@ static void hide_unseen(__m512 scores[][2], const queries *q, source s, chunk c,
     if (!c.sees)
       for (int lane = 0; lane < COLUMNS; lane++) own[lane] = distance + tokens[lane] < window ? own[lane] : -INFINITY;
     else if (column >= 0)
-      for (int lane = 0; lane < COLUMNS; lane++) own[lane] = c.sees[tokens[lane] * c.masked + column] ? own[lane] : -INFINITY;
+      for (int lane = 0; lane < COLUMNS; lane++)
+        own[lane] = c.sees[tokens[lane] * c.masked + column] ? own[lane] : -INFINITY;
   }
 }
 
@@ -246,7 +135,8 @@ static void hide_unseen(__m512 scores[][2], const queries *q, source s, chunk c,
 static void weigh(queries *q, __m512 scores[][2], int keys, float scale, __m512i weights[][2]) {
   for (int half = 0; half < 2; half++) {
     __m512 best = _mm512_set1_ps(-INFINITY);
-    for (int key = 0; key < keys; key += 2) best = _mm512_max_ps(best, _mm512_max_ps(scores[key][half], scores[key + 1][half]));
+    for (int key = 0; key < keys; key += 2)
+      best = _mm512_max_ps(best, _mm512_max_ps(scores[key][half], scores[key + 1][half]));
     __m512 peak = _mm512_max_ps(q->peaks[half], best * scale), fade = power_of_two(q->peaks[half] - peak);
     __m512 total = q->totals[half] * fade;
     for (int key = 0; key < keys; key += 2) {
@@ -260,7 +150,8 @@ static void weigh(queries *q, __m512 scores[][2], int keys, float scale, __m512i
   }
 }
 
-static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chunk c, const int32_t *blocks, int64_t first) {
+static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chunk c,
+                        const int32_t *blocks, int64_t first) {
   int64_t end = c.sees ? c.end : c.start + (q->top + q->count - 1) / GROUP + 1;
   int keys = least(SPAN, end - first);
   if (keys <= 0) return;
@@ -293,14 +184,16 @@ void attend_tiled(const element *qkv, element *out, source s, chunk c, const int
   }
   for (int row = 0; row < rows; row++)
     for (int d = 0; d < DIM; d += 2)
-      memcpy(all[row / COLUMNS].tile[d / 2][row % COLUMNS], qkv + row / GROUP * QKV + row % GROUP * DIM + d, 2 * sizeof(element));
+      memcpy(all[row / COLUMNS].tile[d / 2][row % COLUMNS],
+             qkv + row / GROUP * QKV + row % GROUP * DIM + d, 2 * sizeof(element));
   for (int64_t first = c.sees || c.start < s.window ? 0 : c.start + 1 - s.window; first < c.end; first += SPAN) {
     __m512i values[DIM / COLUMNS][SPAN / 2][2];
     for (int64_t key = first; key < least(first + SPAN, c.end); key += 2) {
       const element *even = key_at(s, blocks, key), *odd = key_at(s, blocks, least(key + 1, c.end - 1));
       const element *later = key_at(s, blocks, least(key + SPAN, c.end - 1));
       for (int d = 0; d < DIM; d += COLUMNS) pair_values(even + d, odd + d, values[d / COLUMNS][(key - first) / 2]);
-      for (int d = 0; d < 2 * DIM; d += COLUMNS) _mm_prefetch(later + d, _MM_HINT_T1), _mm_prefetch(later + PAGE + d, _MM_HINT_T1);
+      for (int d = 0; d < 2 * DIM; d += COLUMNS)
+        _mm_prefetch(later + d, _MM_HINT_T1), _mm_prefetch(later + PAGE + d, _MM_HINT_T1);
     }
     for (int i = 0; i < count; i++) attend_span(&all[i], values, s, c, blocks, first);
     if (is_overtaken(hold)) return;
@@ -308,7 +201,8 @@ void attend_tiled(const element *qkv, element *out, source s, chunk c, const int
   if (!may_write(hold)) return;
   for (int row = 0; row < rows; row++) {
     const queries *q = &all[row / COLUMNS];
-    write_row(out + (row / GROUP * HEADS + row % GROUP) * DIM, q->sums[row % COLUMNS], q->totals[row / 16 % 2][row % 16]);
+    write_row(out + (row / GROUP * HEADS + row % GROUP) * DIM,
+              q->sums[row % COLUMNS], q->totals[row / 16 % 2][row % 16]);
   }
 }
 

@@ -1,0 +1,87 @@
+"""A recorded forward pass gives the very bits of one that is called kernel by kernel."""
+
+import os
+import random
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.models import prompt_of
+from workers.backends.attention import KVStore
+from workers.backends.base import Backend
+from workers.backends.native.backend import NativeBackend
+from workers.cache.geometry import blocks_for
+from workers.cache.table import Pages
+from workers.config import WorkerConfig
+from workers.models.loading import ModelSource
+from workers.scheduling.step import Chunk
+
+BLOCK, BLOCKS, SEQUENCES = 16, 32, 3
+
+
+def executor_of(folder, threads, build=NativeBackend.executor, taps=()):
+    source = ModelSource(WorkerConfig(model=folder))
+    backend = NativeBackend(torch.bfloat16, threads, source.shape, BLOCK)
+    (layout,) = source.shape.pools("target")
+    like = torch.empty(0, dtype=torch.bfloat16)
+    store = KVStore((layout,), {layout.id: SEQUENCES * BLOCKS}, BLOCK, like)
+    forward = source.load(backend)[0].tapped(taps)
+    return backend, layout.id, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
+
+
+def read_rows(pool, execute, seed):
+    """The states that are read, over steps of mixed chunks."""
+    rng, ends, states = random.Random(seed), [0] * SEQUENCES, []
+    for _ in range(5):
+        chunks, is_read = [], []
+        for sequence, start in enumerate(ends):
+            tokens = rng.choice([1, 1, 7, 40, 100])
+            end = ends[sequence] = start + tokens
+            blocks = array("i", range(sequence * BLOCKS, (sequence + 1) * BLOCKS))
+            pages = {pool: Pages(0, blocks[: blocks_for(end, BLOCK)])}
+            unread = rng.choice([0, tokens - 1, tokens])
+            chunks.append(Chunk(start, end, [], pages, unread=unread))
+            is_read += [row >= unread for row in range(tokens)]
+        states.append(execute(chunks, torch.tensor(prompt_of(len(is_read), seed)))[is_read])
+    return torch.cat(states)
+
+
+@pytest.mark.parametrize("taps", [(), (1,)])
+@pytest.mark.parametrize("model", ["llama", "llama3", "llama-odd-heads"])
+def test_a_replay_gives_the_same_bits_and_shows_progress(tiny, model, taps):
+    _, *eager = executor_of(tiny(model), 2, Backend.executor, taps)
+    backend, *recorded = executor_of(tiny(model), 2, taps=taps)
+    for seed in range(4):
+        before = backend.progress
+        assert torch.equal(read_rows(*recorded, seed), read_rows(*eager, seed))
+        assert backend.progress > before
+
+
+@pytest.fixture
+def tiled(tiny):
+    backend, *executor = executor_of(tiny("llama3"), 1)
+    if "tiles" not in backend.kernels:
+        pytest.skip("it is for AVX-512 with bfloat16 and no AMX")
+    return backend, *executor
+
+
+def test_llama_runs_with_no_python_between_its_layers(tiled):
+    backend, *executor = tiled
+    read_rows(*executor, 0)
+    assert backend.layers_run == 0
+
+
+def test_threads_that_keep_losing_their_core_change_no_bit(tiny, tiled):
+    expected = [read_rows(*tiled[1:], seed) for seed in range(20)]
+
+    def on_one_core():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # its OpenMP team inherits this
+        _, *executor = executor_of(tiny("llama3"), 5)
+        return [read_rows(*executor, seed) for seed in range(20)]
+
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.submit(on_one_core).result()
+    torch.set_num_threads(1)
+    assert all(map(torch.equal, results, expected))

@@ -1,0 +1,55 @@
+// The work between linear layers, which costs PyTorch more to dispatch than to do.
+
+#include "kernels.h"
+
+ROW_KERNEL(clear, 64, element *out; int64_t width) { memset(a.out + row * a.width, 0, a.width * sizeof(element)); }
+
+ROW_KERNEL(add_rms_norm, 8, element *x, *residual; const element *weight; int64_t width; double eps) {
+  element *x = a.x + row * a.width, *residual = a.residual + row * a.width;
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < a.width; i++) {
+    residual[i] = rounded(load(residual[i]) + load(x[i]));
+    squares += load(residual[i]) * load(residual[i]);
+  }
+  float scale = 1 / sqrtf(squares / a.width + (float)a.eps);
+#pragma omp simd
+  for (int64_t i = 0; i < a.width; i++) x[i] = rounded(load(residual[i]) * scale * load(a.weight[i]));
+}
+
+ROW_KERNEL(silu_and_mul, 8, const element *gate_up; element *out; int64_t width) {
+  const element *gate = a.gate_up + 2 * row * a.width, *up = gate + a.width;
+#pragma omp simd
+  for (int64_t i = 0; i < a.width; i++)
+    a.out[row * a.width + i] = rounded(load(gate[i]) / (1 + exponential(-load(gate[i]))) * load(up[i]));
+}
+
+// The first of the greatest.
+ROW_KERNEL(argmax, 1, const element *logits; int64_t *out; int64_t width) {
+  enum { PIECE = 1024 };
+  const element *x = a.logits + row * a.width;
+  float best = -INFINITY;
+  int64_t at = 0;
+  for (int64_t first = 0; first < a.width; first += PIECE) {
+    int64_t end = least(first + PIECE, a.width);
+    float peak = -INFINITY;
+#pragma omp simd reduction(max : peak)
+    for (int64_t i = first; i < end; i++) peak = load(x[i]) > peak ? load(x[i]) : peak;
+    if (peak > best) best = peak, at = first;
+  }
+  while (best > -INFINITY && load(x[at]) != best) at++;
+  a.out[row] = at;
+}
+
+ROW_KERNEL(rope, 8, element *qkv; const float *table; const int64_t *positions) {
+  const float *cos = a.table + a.positions[row] * DIM, *sin = cos + DIM / 2;
+  for (int head = 0; head < HEADS + KV_HEADS; head++) {
+    element *first = a.qkv + row * QKV + head * DIM, *second = first + DIM / 2;
+#pragma omp simd
+    for (int i = 0; i < DIM / 2; i++) {
+      float x = load(first[i]), y = load(second[i]);
+      first[i] = rounded(x * cos[i] - y * sin[i]);
+      second[i] = rounded(y * cos[i] + x * sin[i]);
+    }
+  }
+}
