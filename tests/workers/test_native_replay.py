@@ -18,7 +18,7 @@ from workers.config import WorkerConfig
 from workers.models.loading import ModelSource
 from workers.scheduling.step import Chunk
 
-BLOCK, BLOCKS, SEQUENCES = 16, 32, 3
+BLOCK, BLOCKS, SEQUENCES = 16, 32, 8
 
 
 def executor_of(folder, threads, build=NativeBackend.executor, taps=()):
@@ -31,6 +31,11 @@ def executor_of(folder, threads, build=NativeBackend.executor, taps=()):
     return backend, layout.id, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
 
 
+def chunk_of(pool, sequence, start, end, unread=0):
+    blocks = array("i", range(sequence * BLOCKS, sequence * BLOCKS + blocks_for(end, BLOCK)))
+    return Chunk(start, end, [], {pool: Pages(0, blocks)}, unread=unread)
+
+
 def read_rows(pool, execute, seed):
     """The states that are read, over steps of mixed chunks."""
     rng, ends, states = random.Random(seed), [0] * SEQUENCES, []
@@ -38,11 +43,9 @@ def read_rows(pool, execute, seed):
         chunks, is_read = [], []
         for sequence, start in enumerate(ends):
             tokens = rng.choice([1, 1, 7, 40, 100])
-            end = ends[sequence] = start + tokens
-            blocks = array("i", range(sequence * BLOCKS, (sequence + 1) * BLOCKS))
-            pages = {pool: Pages(0, blocks[: blocks_for(end, BLOCK)])}
+            ends[sequence] += tokens
             unread = rng.choice([0, tokens - 1, tokens])
-            chunks.append(Chunk(start, end, [], pages, unread=unread))
+            chunks.append(chunk_of(pool, sequence, start, start + tokens, unread))
             is_read += [row >= unread for row in range(tokens)]
         states.append(execute(chunks, torch.tensor(prompt_of(len(is_read), seed)))[is_read])
     return torch.cat(states)
@@ -74,14 +77,17 @@ def test_llama_runs_with_no_python_between_its_layers(tiled):
 
 
 def test_threads_that_keep_losing_their_core_change_no_bit(tiny, tiled):
-    expected = [read_rows(*tiled[1:], seed) for seed in range(20)]
+    def long_steps(pool, execute):
+        """Each outlasts a time slice, so that threads are stopped in the middle of tasks."""
+        chunks = [chunk_of(pool, sequence, 0, BLOCK * BLOCKS) for sequence in range(SEQUENCES)]
+        steps = (prompt_of(SEQUENCES * BLOCK * BLOCKS, seed) for seed in range(15))
+        return [execute(chunks, torch.tensor(tokens)).clone() for tokens in steps]
 
     def on_one_core():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # its OpenMP team inherits this
-        _, *executor = executor_of(tiny("llama3"), 5)
-        return [read_rows(*executor, seed) for seed in range(20)]
+        return long_steps(*executor_of(tiny("llama3"), 5)[1:])
 
     with ThreadPoolExecutor(1) as thread:
         results = thread.submit(on_one_core).result()
     torch.set_num_threads(1)
-    assert all(map(torch.equal, results, expected))
+    assert all(map(torch.equal, results, long_steps(*tiled[1:])))
