@@ -13,9 +13,9 @@ from unittest import mock
 from transformers import LlamaConfig
 
 from benchmarks.device.engine import Driver
+from workers.backends.native.backend import NativeBackend
 from workers.backends.torch_attention import TorchAttention
 from workers.config import WorkerConfig
-from workers.decoding.sampler import Sampler
 from workers.mailbox import Mailbox
 from workers.models.llama import Llama
 
@@ -28,7 +28,7 @@ PARTS = [
     ("Sending", Mailbox, "send"),
     ("The device", Llama, "forward"),
     ("The device", Llama, "logits"),
-    ("The device", Sampler, "sample"),
+    ("The device", NativeBackend, "argmax"),
 ]
 
 
@@ -41,6 +41,7 @@ def step_parts_s(context: int, sequences: int = SEQUENCES, steps: int = STEPS) -
         LlamaConfig(**shape, max_position_embeddings=2 * context).save_pretrained(folder)
         room = context + sequences * (steps + 128)
         settings = {"device": "cpu", "random_weights": True, "kv_cache_tokens": room}
+        settings["dtype"] = "float32"  # which is never replayed, so `forward` can be timed
         driver = Driver(WorkerConfig.model_validate(settings | {"model": folder}))
         with driver.decoding(sequences, context, alike=True):
             for _ in range(steps):

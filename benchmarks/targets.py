@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import math
 import sys
 import time
 from collections import defaultdict
@@ -42,6 +43,9 @@ class Table:
         print(f"{server}, {measure}: {value:.4g}", file=sys.stderr, flush=True)
         self._samples[server, measure].append(value)
 
+    def figure(self, server: str, measure: str) -> float:
+        return median(self._samples[server, measure] or [math.nan])
+
     def compare(
         self, measure: str, ours: str, other: str, least: float = 0, most: float = 0
     ) -> None:
@@ -54,6 +58,13 @@ class Table:
             cells = [f"{median(theirs):,.2f}", f"{ratio:.2f}", target, "yes" if is_met else "no"]
         row = measure, ours, f"{median(own):,.2f}", other, *cells
         print("|", " | ".join(row), "|", flush=True)
+
+    def show(self, measure: str, ours: str, other: str) -> None:
+        """For a figure that has no target."""
+        own, theirs = self.figure(ours, measure), self.figure(other, measure)
+        print(
+            f"| {measure} | {ours} | {own:,.2f} | {other} | {theirs:,.2f} | {own / theirs:.2f} | | |"
+        )
 
 
 @contextlib.contextmanager
@@ -90,6 +101,9 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
         quick["llama.cpp"] = partial(llama_cpp, args.llama_cpp, args.gguf)
     with contextlib.ExitStack() as stack:
         peers = {}
+        if args.vllm and args.first_start:
+            with vllm(args.vllm, DTYPE, split=False) as contender:
+                on(contender, WARM_UP.run)
         # These take minutes to start, so they are suspended between their turns.
         for name in ("vLLM", "vLLM, split") if args.vllm else ():
             peers[name] = stack.enter_context(vllm(args.vllm, DTYPE, split="split" in name))
@@ -122,30 +136,35 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
 def splitting(table: Table, args: argparse.Namespace) -> None:
     gap, first = "W4, p99 between tokens, ms", "First token of 1,024, ms"
 
-    def first_tokens(name: str, contender: Contender) -> None:
+    long_prompt = "W4, long prompt's first token, s"
+
+    def first_token(name: str, contender: Contender) -> None:
         on(contender, WARM_UP.run)
-        for _ in range(args.runs):
-            table.add(name, first, 1e3 * on(contender, lone_prompts(1024, 3).run)["ttft_p50_s"])
+        table.add(name, first, 1e3 * on(contender, lone_prompts(1024, 5).run)["ttft_p50_s"])
 
     def disturbed(name: str, contender: Contender) -> float:
         gap_s, long_prompt_s = on(contender, interference)
         table.add(name, gap, 1e3 * gap_s)
-        table.add(name, "W4, long prompt, s", long_prompt_s)
+        table.add(name, long_prompt, long_prompt_s)
         return long_prompt_s
 
-    with baton(*SPLIT) as contender:
-        first_tokens("split", contender)
-        split_s = median(disturbed("split", contender) for _ in range(args.runs))
-    with baton(*COLOCATED, "--decode-cpus", str(max(1, len(CORES) // 2))) as contender:
-        first_tokens("one worker", contender)
-    for chunk in CHUNKS:
-        with baton(*COLOCATED, "--max-batch-tokens", str(chunk)) as contender:
-            on(contender, WARM_UP.run)
-            if disturbed(name := f"chunks of {chunk}", contender) <= split_s:
-                for _ in range(args.runs - 1):
-                    disturbed(name, contender)
-                break
-    table.compare(gap, "split", name, most=1 / 3)
+    for _ in range(args.runs):
+        with baton(*SPLIT) as contender:
+            first_token("split", contender)
+            split_s = disturbed("split", contender)
+        with baton(*COLOCATED, "--decode-cpus", str(max(1, len(CORES) // 2))) as contender:
+            first_token("one worker", contender)
+        for chunk in CHUNKS:
+            with baton(*COLOCATED, "--max-batch-tokens", str(chunk)) as contender:
+                on(contender, WARM_UP.run)
+                if disturbed(f"chunks of {chunk}", contender) <= split_s:
+                    break
+    for name in (f"chunks of {chunk}" for chunk in CHUNKS):
+        table.show(long_prompt, "split", name)
+        if table.figure(name, long_prompt) <= table.figure("split", long_prompt):
+            table.compare(gap, "split", name, most=1 / 3)
+            break
+        table.show(gap, "split", name)
     table.compare(first, "split", "one worker", most=1.1)
 
 
@@ -159,12 +178,16 @@ def parts(table: Table, args: argparse.Namespace) -> None:
         for name, rate in zip(("Baton", "bare NIXL"), rates, strict=True):
             table.add(name, transfer, rate / 1e9)
         for name, context in zip((near, far), host.CONTEXTS, strict=True):
-            table.add(name, step, 1e3 * host.step_parts_s(context)[host.OWN])
+            for part, time_s in host.step_parts_s(context).items():
+                table.add(name, step if part == host.OWN else f"{part}, ms", 1e3 * time_s)
         for name, model in ("Baton", MODEL), ("bare uvicorn", None):
             table.add(name, sending, 1 / ingress.seconds_per_token(model))
     table.compare(transfer, "Baton", "bare NIXL", least=0.8)
-    table.compare(step, near, "1 ms", most=1)
+    for name in near, far:
+        table.compare(step, name, "1 ms", most=1)
     table.compare(step, far, near, most=1.1)
+    for part in "Attention planning", "Sending":
+        table.show(f"{part}, ms", far, near)
     table.compare(sending, "Baton", "bare uvicorn", least=0.3)
 
 
@@ -174,6 +197,11 @@ def main() -> None:
     parser.add_argument("--vllm", type=Path, metavar="VENV", help="where vLLM is installed")
     parser.add_argument("--llama-cpp", type=Path, metavar="PROGRAM", help="a llama-server")
     parser.add_argument("--gguf", type=Path, metavar="FILE", help="the model, for llama.cpp")
+    parser.add_argument(
+        "--first-start",
+        action="store_true",
+        help="if vLLM has never run here, so that its second start is the one timed",
+    )
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--runs", type=int, default=3, help="the table has their medians")
     args = parser.parse_args()

@@ -62,6 +62,7 @@ def embedded_ray() -> Iterator[None]:
                 ray.init(
                     address="local",
                     include_dashboard=False,
+                    resources={"TPU": 0},  # or it would ask one of them about any that it finds
                     object_store_memory=128 << 20,
                     logging_level=logging.ERROR,
                 )

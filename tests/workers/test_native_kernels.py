@@ -99,3 +99,14 @@ def test_attention_on_both_sides_of_every_tile_and_window(heads, kv_heads, dim, 
                 results.append([attention.attend(n, qkv.to(dtype)).float() for n in range(3)])
             torch.testing.assert_close(*results, rtol=BFLOAT16_STEP, atol=4 * BFLOAT16_STEP)
             start = end
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_the_first_keys_of_a_long_context_weigh_as_much_as_the_last(tokens):
+    backend, (layout,), end = NativeBackend(torch.bfloat16, 2, SHAPE, 16), SHAPE.pools("m"), 32_768
+    store = KVStore((layout,), {layout.id: end // 16}, 16, torch.empty(0, dtype=torch.bfloat16))
+    pool = store.pools[layout.id].zero_()
+    pool[: end // 32, :, :, 1], pool[end // 32 :, :, :, 1] = 1, -1
+    attention, pages = backend.attention(SHAPE, store), Pages(0, array("i", range(end // 16)))
+    attention.plan([Chunk(end - tokens, end, [], {layout.id: pages})])
+    assert attention.attend(0, torch.zeros(tokens, 640, dtype=torch.bfloat16)).abs().max() < 1e-4

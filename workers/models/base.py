@@ -16,7 +16,7 @@ Watch = Callable[[int, Tensor], None]
 
 
 class Model(ABC):
-    """A family. `config` is its `transformers` config."""
+    """A family. `config` is its `ModelConfig`."""
 
     width: int  # of a hidden state
 

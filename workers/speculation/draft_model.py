@@ -26,6 +26,8 @@ class DraftModel(Proposer):
             return
         size = self._store.block_size
         known = [chunk.part(chunk.start, chunk.start + len(chunk.tokens), size) for chunk in own]
+        for chunk in known:
+            chunk.unread = chunk.end - chunk.start - 1
         hidden = self._execute(known, batch.ints([*chain.from_iterable(c.tokens for c in own)]))
         if not (chains := drafting(batch, own)):
             return

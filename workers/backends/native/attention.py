@@ -16,7 +16,7 @@ from workers.backends.tree_masks import branches, split_tree
 from workers.scheduling.step import Chunk
 
 MAX_NATIVE_TOKENS = 16  # in a chunk, without tiles; at about twice this, PyTorch is as fast
-TILED_TOKENS = 32  # that one thread attends to at a time
+TILED_TOKENS = 32  # that one thread attends to at a time, on its stack
 _CHUNK_FIELDS, _PLAN_FIELDS = 6, 5  # as in `kernels.h`
 
 
@@ -71,7 +71,8 @@ class NativeAttention(TorchAttention):
             if not self._is_tiled and span.tokens > MAX_NATIVE_TOKENS:
                 longer.append(span)
             else:
-                short += split_tree(span, pool, size) if branches(span.chunk) else [span]
+                is_tree = branches(span.chunk)
+                short += split_tree(span, pool, size, TILED_TOKENS) if is_tree else [span]
         chunks, pages = array("q"), array("i")
         for row, chunk, sees in short:
             first, blocks = chunk.pages[pool]

@@ -53,8 +53,8 @@ static __attribute__((noinline)) void multiply(int rows, const product *p) {
   }
 }
 
-// Within 8e-5 of exp2, which is far finer than bfloat16.
+// Within 9e-5 of exp2, which is far finer than bfloat16. It is exact at 0, or early keys would fade.
 INLINE __m512 power_of_two(__m512 x) {
   __m512 r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
-  return _mm512_scalef_ps(0.9999252f + r * (0.6958335f + r * (0.2260672f + r * 0.0780245f)), x);
+  return _mm512_scalef_ps(1 + r * (0.6951168f + r * (0.2276450f + r * 0.0770670f)), x);
 }
