@@ -62,9 +62,8 @@ class Table:
     def show(self, measure: str, ours: str, other: str) -> None:
         """For a figure that has no target."""
         own, theirs = self.figure(ours, measure), self.figure(other, measure)
-        print(
-            f"| {measure} | {ours} | {own:,.2f} | {other} | {theirs:,.2f} | {own / theirs:.2f} | | |"
-        )
+        row = measure, ours, f"{own:,.2f}", other, f"{theirs:,.2f}", f"{own / theirs:.2f}", "", ""
+        print("|", " | ".join(row), "|", flush=True)
 
 
 @contextlib.contextmanager
