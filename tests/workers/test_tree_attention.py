@@ -3,8 +3,9 @@ import torch
 
 from tests.support.models import prompt_of
 from tests.support.tree_attention import DRAFTS, STEPS, Bench, compare_alternating
-from workers.backends import native, torch_attention
+from workers.backends import torch_attention
 from workers.backends.cpu import CpuBackend
+from workers.backends.native.backend import NativeBackend
 from workers.config import WorkerConfig
 from workers.models.loading import ModelSource
 from workers.scheduling.tree import Tree
@@ -28,7 +29,7 @@ def make_bench(request, tiny):
             backend = CpuBackend(dtype, 1)
         elif kernels == "native":
             shape = ModelSource(WorkerConfig(model=tiny(model))).shape
-            backend = native.NativeBackend(dtype, 1, shape, block_size)
+            backend = NativeBackend(dtype, 1, shape, block_size)
         else:
             module = request.getfixturevalue("dry_run").flashinfer_backend
             backend = module.FlashInferBackend(torch.device("cpu"), torch.float16)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from ctypes import c_int64
 from functools import cache
 
 import torch
@@ -30,10 +31,11 @@ class NativeBackend(CpuBackend):
         self._library_for = cache(lambda shape: Library(shape, block_size, dtype))
         self._launcher = Launcher(self._library_for(shape), dtype)  # its norms serve any model
         self._tiles = TileMemory()
+        self._calls_replayed = c_int64()
 
     @property
     def progress(self) -> int:
-        return super().progress + self._launcher.library.calls_run.value
+        return super().progress + self._calls_replayed.value
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self._tiled(weight, bias) or super().linear(weight, bias)
@@ -95,7 +97,7 @@ class NativeBackend(CpuBackend):
                 return eager(chunks, tokens)
             if (rows := len(tokens)) > len(recording.tokens):
                 recording = launcher.record(forward, attention.attend_natively, 2 * rows)
-            return recording.replay(launcher.library, chunks, tokens)
+            return recording.replay(launcher.library, chunks, tokens, self._calls_replayed)
 
         return execute
 

@@ -31,7 +31,6 @@ class Library:
             "DIM": shape.head_dim,
             "BLOCK": block_size,
         }
-        self.calls_run = ctypes.c_int64()  # it rises during `run`
         definitions = [f"-D{name}={value}" for name, value in constants.items()]
         self._built = _build(
             *shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), *definitions
@@ -49,8 +48,8 @@ class Library:
             CALL_BYTES, b"\0"
         )
 
-    def run(self, calls: bytes, rows: range) -> None:
-        self._built.run(calls, len(calls) // CALL_BYTES, rows.start, rows.stop, self.calls_run)
+    def run(self, calls: bytes, rows: range, progress: ctypes.c_int64 | None = None) -> None:
+        self._built.run(calls, len(calls) // CALL_BYTES, rows.start, rows.stop, progress)
 
 
 @cache

@@ -1,5 +1,6 @@
 """A forward pass as calls that C can repeat: the CPU's form of a CUDA graph."""
 
+from ctypes import c_int64
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -22,15 +23,17 @@ class Recording:
     last_attention: int = 0  # where it ends in `calls`. After it, no row depends on another.
     buffers: list[Tensor] = field(default_factory=list)  # that the calls point to
 
-    def replay(self, library: Library, chunks: list[Chunk], tokens: Tensor) -> Tensor:
+    def replay(
+        self, library: Library, chunks: list[Chunk], tokens: Tensor, progress: c_int64
+    ) -> Tensor:
         rows, calls = len(tokens), self.calls
         self.tokens[:rows] = tokens
         self.positions.numpy()[:rows] = positions_of(chunks)
         wanted = _wanted_rows(chunks)
         if wanted == [range(rows)]:
-            library.run(calls, range(rows))
+            library.run(calls, range(rows), progress)
         else:
-            library.run(calls[: self.last_attention], range(rows))
+            library.run(calls[: self.last_attention], range(rows), progress)
             for part in wanted:
                 library.run(calls[self.last_attention :], part)
         return self.result[:rows]

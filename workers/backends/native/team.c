@@ -47,7 +47,7 @@ static void join_round(const call *call, range rows, int64_t first, int count,
   }
 }
 
-// `progress` rises meanwhile.
+// Any `progress` rises with each call.
 void run(const call *calls, int64_t count, int64_t first_row, int64_t end_row, volatile int64_t *progress) {
   range rows = {first_row, end_row};
   _Alignas(CACHE_LINE) _Atomic uint32_t states[ROUND_TASKS] = {0};
@@ -58,7 +58,7 @@ void run(const call *calls, int64_t count, int64_t first_row, int64_t end_row, v
       int64_t tasks = call->tasks(call->arguments, rows);
       for (int64_t first = 0; first < tasks; first += ROUND_TASKS, base += DONE)
         join_round(call, rows, first, least(ROUND_TASKS, tasks - first), states, base);
-      if (!omp_get_thread_num()) ++*progress;
+      if (progress && !omp_get_thread_num()) ++*progress;
     }
   }
 }
