@@ -18,7 +18,7 @@ from kvtransfer.transport import TransportEvent, Write, WriteEnded, WriteId
 from workers.assembly import cuda_major, region_of
 
 POOL = PoolId("target", None)
-RUNS = 9
+RUNS = 45
 
 
 def write_bytes_per_s(device: torch.device, blocks: int, block_bytes: int) -> tuple[float, float]:
@@ -38,7 +38,7 @@ def write_bytes_per_s(device: torch.device, blocks: int, block_bytes: int) -> tu
         ours()
         receiver.send(destinations)
         assert receiver.recv() == _checksums(pool[sources]), "the bytes did not arrive"
-        times_s = _median_s(ours), _median_s(_bare(transport, write))
+        times_s = _medians_s(ours, _bare(transport, write))
         transport.close()
     return blocks * block_bytes / times_s[0], blocks * block_bytes / times_s[1]
 
@@ -59,13 +59,15 @@ def _bare(transport: NixlTransport, write: Write) -> Callable[[], None]:
     return run
 
 
-def _median_s(work: Callable[[], None]) -> float:
-    times_s = []
+def _medians_s(*works: Callable[[], None]) -> list[float]:
+    """They take turns, since a shared machine's memory changes speed from moment to moment."""
+    times_s: list[list[float]] = [[] for _ in works]
     for _ in range(RUNS):
-        start_s = time.perf_counter()
-        work()
-        times_s.append(time.perf_counter() - start_s)
-    return statistics.median(times_s)
+        for work, own in zip(works, times_s, strict=True):
+            start_s = time.perf_counter()
+            work()
+            own.append(time.perf_counter() - start_s)
+    return list(map(statistics.median, times_s))
 
 
 def _receive(parent: Connection, device: torch.device, shape: torch.Size) -> None:
