@@ -19,8 +19,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from benchmarks.device.child import child
 from benchmarks.workloads import MODEL
 from cluster.api.routes import create_app
+from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
-from cluster.api.tokenizer import Tokenizer
 from cluster.config import parse_config
 from cluster.gateway import Gateway
 from kvtransfer.layout import PoolId
@@ -128,12 +128,13 @@ def _serve(parent: Connection, model: str | None, worker: WorkerInfo) -> None:
 
 
 async def _baton(model: str, worker: WorkerInfo) -> ASGIApp:
-    tokenizer = Tokenizer(locate(model, weights=False))
-    gateway = Gateway(parse_config({"model": model}), "127.0.0.1")
+    config = parse_config({"model": model})
+    served = ServedModel(config, locate(model, weights=False))
+    gateway = Gateway(config, "127.0.0.1")
     gateway.add_worker(worker, asyncio.Future)
     while not gateway.workers("decode"):
         await asyncio.sleep(0.01)
-    return create_app(model, tokenizer, gateway)
+    return create_app(served, gateway)
 
 
 def _bare() -> ASGIApp:

@@ -13,7 +13,7 @@ def banner(prepared: Prepared, workers: list[WorkerInfo]) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
     route, body = _example(prepared)
-    request = json.dumps({"model": config.model_name, **body, "max_tokens": 32})
+    request = json.dumps({"model": config.model_names[0], **body, "max_tokens": 32})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if config.api_key else ""
     return "\n".join(
         [

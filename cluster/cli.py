@@ -48,7 +48,11 @@ def read_arguments(argv: Sequence[str]) -> Config:
     flags = vars(_parser().parse_args(argv))
     del flags["command"]
     path = flags.pop("config", None)
-    config = parse_config(read_config_file(path) if path else {}, flags)
+    written = read_config_file(path) if path else {}
+    names = flags.get("served_model_name", [])
+    if len(names) > 1 and "model" not in flags and "model" not in written:
+        flags["model"] = names.pop()  # as in `--served-model-name NAME MODEL`
+    config = parse_config(written, flags)
     return config.model_copy(update={"api_key": config.api_key or read_api_key()})
 
 
@@ -96,6 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     for name, field in Config.model_fields.items():
         if name == "model":
             serve.add_argument(name, nargs="?", metavar="MODEL", help=field.description)
+        elif name == "served_model_name":
+            serve.add_argument(flag_of(name), nargs="+", metavar="NAME", help=field.description)
         else:
             _add_flag(serve, name, field)
 

@@ -21,7 +21,8 @@ _Delay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # Ray counts resources to four places, and cannot give a worker part of a second GPU.
 _Cores = Annotated[float, Field(ge=0.0001, allow_inf_nan=False)]
 _Gpus = Annotated[float, Field(ge=0.0001, le=1)]
-_Resource = Annotated[str, Field(min_length=1)]
+_Name = Annotated[str, Field(min_length=1)]
+_Names = Annotated[list[_Name], Field(min_length=1)]
 
 
 class RoleSettings(NamedTuple):
@@ -56,7 +57,12 @@ class Config(WorkerConfig):
         None, description=f"the bearer token that clients send; by default ${API_KEY_VARIABLE}"
     )
     address: str | None = Field(None, description="join this Ray cluster, and embed none")
-    served_model_name: str | None = Field(None, description="name in the API; by default MODEL")
+    served_model_name: str | _Names | None = Field(
+        None, description="names in the API, of which answers give the first; by default MODEL"
+    )
+    chat_template: _Name | None = Field(
+        None, description="a Jinja template, or its file, in place of the model's own"
+    )
     max_queued_requests: PositiveInt = Field(
         1024, description="requests that may wait for their first token; more get a 429"
     )
@@ -82,11 +88,11 @@ class Config(WorkerConfig):
     decode_cpus: _Cores | None = Field(None, description="cores for each decode worker")
     prefill_gpus: _Gpus | None = Field(None, description="share of a GPU for each prefill worker")
     decode_gpus: _Gpus | None = Field(None, description="share of a GPU for each decode worker")
-    prefill_resource: _Resource | None = Field(
+    prefill_resource: _Name | None = Field(
         None, description="a custom Ray resource, of which each prefill worker takes 1"
     )
-    decode_resource: _Resource | None = Field(None, description="the same for each decode worker")
-    ingress_resource: _Resource | None = Field(None, description="the same for each ingress")
+    decode_resource: _Name | None = Field(None, description="the same for each decode worker")
+    ingress_resource: _Name | None = Field(None, description="the same for each ingress")
 
     @property
     def roles(self) -> dict[Role, RoleSettings]:
@@ -104,8 +110,9 @@ class Config(WorkerConfig):
         return WorkerConfig(**self.model_dump(include=set(WorkerConfig.model_fields)))
 
     @property
-    def model_name(self) -> str:
-        return self.served_model_name or self.model
+    def model_names(self) -> list[str]:
+        given = self.served_model_name or self.model
+        return [given] if isinstance(given, str) else given
 
 
 def parse_config(*layers: Mapping[Any, Any]) -> Config:
@@ -131,7 +138,25 @@ def parse_config(*layers: Mapping[Any, Any]) -> Config:
         raise StartupError(f"{first['loc'][0]} is {first['input']!r}: {first['msg']}") from error
     _check_roles(config)
     _check_adaptive_roles(config)
-    return config
+    template = config.chat_template
+    return (
+        config.model_copy(update={"chat_template": _read_template(template)})
+        if template
+        else config
+    )
+
+
+def _read_template(given: str) -> str:
+    """Read here, so that no other node needs the file."""
+    if re.search("{[{%]", given):
+        return given
+    try:
+        text = Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"chat_template is neither a template nor its file: {error}") from error
+    if not re.search("{[{%]", text):
+        raise StartupError(f"chat_template: {given} holds no Jinja template")
+    return text
 
 
 def read_api_key(given: object = None) -> SecretStr | None:

@@ -55,6 +55,7 @@ class Ask(Message):
     loan: Loan | None = None
     seen_tokens: int = 0  # that an earlier request had too
     with_draft: bool = False  # the draft's KV too, if the sender has room for it
+    priority: int = 0
 
 
 class Borrow(Message):

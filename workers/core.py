@@ -14,6 +14,7 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.host_tier import HostTier
 from workers.decoding.answer import Answer
 from workers.decoding.beams import BeamSearch
+from workers.decoding.echo import Echo
 from workers.decoding.generation import Generation
 from workers.decoding.scoring import Scoring
 from workers.handoff.inbound import Inbound, PeerSource
@@ -38,7 +39,7 @@ from workers.protocol import (
     WorkerStatus,
 )
 from workers.reporter import Reporter
-from workers.request import BeamRequest, Output, ScoreRequest
+from workers.request import BeamRequest, EchoRequest, Output, ScoreRequest
 from workers.scheduling.scheduler import Scheduler
 from workers.scheduling.step import StepResult
 from workers.speculation.drafters import drafter_for
@@ -193,11 +194,13 @@ class WorkerCore:
             self._outbox.send(ingress, TrialBegan(request.id))
 
     def _answer(self, ingress: Address, message: Generate) -> Answer:
-        request, arrival = message.request, self.scheduler.next_arrival()
+        request, arrival = message.request, self.scheduler.next_arrival(message.request.priority)
         emit = partial(self._emit, ingress, request.DECODES)
         match request:
             case BeamRequest():
                 return BeamSearch(arrival, request, message.outputs, emit)
+            case EchoRequest():
+                return Echo(arrival, request, message.outputs, emit)
             case ScoreRequest():
                 return Scoring(arrival, request, message.outputs, emit)
             case _:

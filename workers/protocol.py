@@ -9,7 +9,7 @@ from kvtransfer.messages import Address, Loan, Message, ToReceiver, ToSender
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.pool import PoolStatus
 from workers.pace import Pace
-from workers.request import BeamRequest, Output, Request, ScoreRequest
+from workers.request import BeamRequest, EchoRequest, Output, Request, ScoreRequest
 
 Role = Literal["prefill", "decode"]
 
@@ -24,7 +24,7 @@ class Subscribe(Message):
 
 
 class Generate(Message):
-    request: Request | BeamRequest | ScoreRequest
+    request: Request | BeamRequest | ScoreRequest | EchoRequest
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
     strikes: int = 0  # workers that have died under it since it was last cleared

@@ -39,6 +39,7 @@ class Request(Struct, frozen=True, tag=True):
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     salt: str = ""
+    priority: int = 0  # the lower, the sooner
 
     @property
     def footprint(self) -> Footprint:
@@ -69,6 +70,12 @@ class ScoreRequest(Request, frozen=True):
         return Footprint(len(self.prompt) + longest, tentative=longest)
 
 
+class EchoRequest(Request, frozen=True):
+    """Its one choice has a sample for each token of the prompt but the first."""
+
+    DECODES = False
+
+
 def generation_footprint(prompt_tokens: int, output_tokens: int, n: int) -> Footprint:
     # The last token sampled is never fed back, so it needs no room.
     return Footprint(prompt_tokens + output_tokens - 1, n, shared=prompt_tokens - 1)
@@ -80,6 +87,7 @@ class Sample(Struct, array_like=True, omit_defaults=True, gc=False):
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # only of a prompt's token; the likeliest is 1
 
 
 class Output(Struct, array_like=True, gc=False):

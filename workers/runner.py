@@ -15,7 +15,16 @@ from workers.decoding.readout import Readout
 from workers.decoding.slots import SlotBuffer
 from workers.models.base import Model
 from workers.request import SamplingParams
-from workers.scheduling.step import Chunk, Draw, Labelling, Ranking, Result, Step, StepResult
+from workers.scheduling.step import (
+    Chunk,
+    Draw,
+    Echoing,
+    Labelling,
+    Ranking,
+    Result,
+    Step,
+    StepResult,
+)
 from workers.scheduling.tree import ROOT, Tree
 from workers.speculation.proposer import Proposer
 
@@ -90,7 +99,11 @@ class Runner:
             drawn, readings[Draw] = readout.draw(batch, hidden)
             if self._backend.steps_in_flight > 1:
                 batch.keep(drawn)
-        for kind, start in (Ranking, readout.rank), (Labelling, readout.label):
+        for kind, start in (
+            (Ranking, readout.rank),
+            (Labelling, readout.label),
+            (Echoing, readout.echo),
+        ):
             if own := [chunk for chunk in batch.others if isinstance(chunk.reading, kind)]:
                 readings[kind] = start(batch, hidden, own)
         self._proposer.observe(batch, draft_chunks, states, drawn)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from cluster.api.echo import Echo
 from cluster.api.schemas import GenerationBody
 from cluster.api.text import StopScanner
 from cluster.api.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ class Delta:
     samples: list[Sample] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
+    echo: Echo | None = None  # only in the first
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -39,10 +41,16 @@ class Choice:
         self._detokenizer = tokenizer.detokenizer(body.skip_special_tokens)
         self._stops = StopScanner(body.stop, self._shows_stop)
         self._characters = 0
+        self._echo: Echo | None = None
+
+    def begin_with(self, echo: Echo) -> None:
+        self._echo, self._characters = echo, len(echo.text)
 
     def push(self, samples: list[Sample], finish: FinishReason | None) -> Delta:
         """Tokens past a stop string are dropped: the worker knows nothing of text."""
-        delta = Delta(self._index, None if self.tokens else self._prompt)
+        delta = Delta(self._index, None)
+        if not self.tokens:
+            delta.prompt, delta.echo = self._prompt, self._echo
         for number, sample in enumerate(samples, start=1):
             self.tokens += 1
             delta.samples.append(sample)

@@ -67,6 +67,18 @@ class Feed:
             return event
         raise ApiError(None, event.reason, event.status) if isinstance(event, Failure) else event
 
+    async def gather(self, receive: Receive) -> dict[str, Output]:
+        """Run requests of one choice to their ends, and join the outputs of each."""
+        joined: dict[str, Output] = {}
+        unfinished = len(self._requests)
+        with self.opened(receive):
+            while unfinished:
+                output = await self.get()
+                if joined.setdefault(output.request, output) is not output:
+                    joined[output.request].samples += output.samples
+                unfinished -= bool(output.finish)
+        return {request.id: joined[request.id] for request in self._requests}
+
     def stop_choice(self, request_id: str, choice: int) -> None:
         with self._gateway.dispatching() as dispatcher:
             dispatcher.abort(request_id, choice)

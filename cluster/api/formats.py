@@ -11,6 +11,7 @@ import msgspec
 from cluster.api.choice import Delta
 from cluster.api.schemas import GenerationBody
 from cluster.api.tokenizer import Tokenizer
+from workers.request import Sample
 
 Json = dict[str, Any]
 
@@ -73,28 +74,41 @@ class CompletionFormat(Format):
     OBJECT = CHUNK_OBJECT = "text_completion"
 
     def _content(self, delta: Delta) -> Json:
-        return {"text": delta.text}
+        if not (echo := delta.echo):
+            return {"text": delta.text}
+        return {"text": echo.text + delta.text, "prompt_logprobs": echo.prompt_logprobs}
 
     def _logprobs(self, delta: Delta) -> Json:
-        top_logprobs = []
-        for sample in delta.samples:
-            by_text: Json = {}
-            # Pieces of characters all read U+FFFD; the likeliest of them keeps that key.
-            for token, logprob in (*sample.alternatives, (sample.token, sample.logprob)):
-                by_text.setdefault(self._token_text(token), logprob)
-            top_logprobs.append(by_text)
+        samples, offsets = delta.samples, delta.text_offsets
+        if echo := delta.echo:
+            samples, offsets = echo.samples + samples, echo.text_offsets + offsets
         return {
-            "tokens": [self._token_text(sample.token) for sample in delta.samples],
-            "token_logprobs": [sample.logprob for sample in delta.samples],
-            "top_logprobs": top_logprobs,
-            "text_offset": delta.text_offsets,
+            "tokens": [self._token_text(sample.token) for sample in samples],
+            "token_logprobs": [sample.logprob for sample in samples],
+            "top_logprobs": list(map(self._by_text, samples)),
+            "text_offset": offsets,
         }
+
+    def _by_text(self, sample: Sample) -> Json | None:
+        if sample.logprob is None:
+            return None
+        by_text: Json = {}
+        # Pieces of characters all read U+FFFD; the likeliest of them keeps that key.
+        for token, logprob in (*sample.alternatives, (sample.token, sample.logprob)):
+            by_text.setdefault(self._token_text(token), logprob)
+        return by_text
 
 
 class ChatFormat(Format):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+
+    def render(self, deltas: list[Delta], usage: Json | None) -> Json:
+        echo = deltas[0].echo
+        return super().render(deltas, usage) | (
+            {"prompt_logprobs": echo.prompt_logprobs} if echo else {}
+        )
 
     def events(self, delta: Delta | None, usage: Json | None) -> bytes:
         if delta is None or delta.prompt is None:

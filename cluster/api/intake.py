@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,8 +12,8 @@ from starlette.requests import Request as HttpRequest
 from cluster.api.errors import ApiError
 from cluster.api.schemas import Body, ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
-from cluster.api.tokenizer import Tokenizer
-from cluster.api.validation import build_request
+from cluster.api.served_model import ServedModel
+from cluster.api.validation import build_request, check_echo, tokens_to_keep
 from cluster.gateway import Gateway
 from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
@@ -25,13 +24,16 @@ THREADS = 4
 
 Schema = type[CompletionBody] | type[ChatBody]
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 R = TypeVar("R", bound=Request)
+Parse = Callable[[dict[str, Any]], B]
+Build = Callable[[B, list[WorkerInfo]], T]
 
 
 class Intake:
-    def __init__(self, model: str, tokenizer: Tokenizer, gateway: Gateway) -> None:
+    def __init__(self, model: ServedModel, gateway: Gateway) -> None:
         self._model = model
-        self._tokenizer = tokenizer
+        self._tokenizer = model.tokenizer
         self._gateway = gateway
         self._threads = ThreadPoolExecutor(THREADS, "intake")
         self._preparing = 0
@@ -39,21 +41,19 @@ class Intake:
     async def take_generation(
         self, call: HttpRequest, schema: Schema
     ) -> tuple[GenerationBody, list[Request]]:
-        parse: Callable[[dict[str, Any]], CompletionBody | ChatBody] = schema.parse
-        return await self._take(call, parse, self._generation_requests)
+        def parse(data: dict[str, Any]) -> CompletionBody | ChatBody:
+            return schema.parse(self._model.with_defaults(data))
+
+        return await self._take_requests(call, parse, self._generation_requests)
 
     async def take_scoring(self, call: HttpRequest) -> tuple[ScoreBody, list[ScoreRequest]]:
-        return await self._take(call, ScoreBody.parse, partial(score_requests, self._tokenizer))
+        build = partial(score_requests, self._tokenizer)
+        return await self._take_requests(call, ScoreBody.parse, build)
 
-    async def _take(
-        self,
-        call: HttpRequest,
-        parse: Callable[[dict[str, Any]], B],
-        build: Callable[[B, list[WorkerInfo]], list[R]],
-    ) -> tuple[B, list[R]]:
-        def prepare(decoders: list[WorkerInfo]) -> tuple[B, list[R]]:
+    async def take(self, call: HttpRequest, parse: Parse[B], build: Build[B, T]) -> tuple[B, T]:
+        def prepare(decoders: list[WorkerInfo]) -> tuple[B, T]:
             body = parse(_json_object(raw))
-            self.check_model(body.model)
+            self._model.check_name(body.model)
             if not decoders:
                 raise ApiError(None, "no decode worker is ready", status=503)
             return body, build(body, decoders)
@@ -68,16 +68,17 @@ class Intake:
         self._preparing += 1
         try:
             job = self._threads.submit(prepare, self._gateway.workers("decode"))
-            body, requests = await asyncio.wrap_future(job)
+            return await asyncio.wrap_future(job)
         finally:
             self._preparing -= 1
+
+    async def _take_requests(
+        self, call: HttpRequest, parse: Parse[B], build: Build[B, list[R]]
+    ) -> tuple[B, list[R]]:
+        body, requests = await self.take(call, parse, build)
         if not self._gateway.queue_is_empty:  # or a long list of prompts could never get in
             self._require_room(len(requests))
         return body, requests
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self._model):
-            raise ApiError("model", f"this server has only {self._model!r}", status=404)
 
     def _require_room(self, requests: int) -> None:
         if not self._gateway.has_room_for(requests):
@@ -86,18 +87,24 @@ class Intake:
     def _generation_requests(
         self, body: CompletionBody | ChatBody, decoders: list[WorkerInfo]
     ) -> list[Request]:
-        prompts = self._prompts(body, decoders[0].limits.context_tokens)
-        return [build_request(secrets.token_hex(12), p, body, decoders) for p in prompts]
+        prompts = self._prompts(body, min(worker.limits.context_tokens for worker in decoders))
+        check_echo(body, prompts)
+        return [build_request(p, body, decoders, self._model.default_max_tokens) for p in prompts]
 
     def _prompts(self, body: CompletionBody | ChatBody, context: int) -> list[list[int]]:
-        encode, special = self._tokenizer.encode, body.add_special_tokens
+        keep, tokenizer = tokens_to_keep(body, context), self._tokenizer
+
+        def tokens_of(prompt: str | list[int], field: str) -> list[int]:
+            if not isinstance(prompt, str):
+                return prompt[-keep:] if keep else prompt
+            encode = tokenizer.encode_end if keep else tokenizer.encode
+            return encode(prompt, body.add_special_tokens, field, keep or context)
+
         if isinstance(body, ChatBody):
-            return [encode(self._tokenizer.render_chat(body), special, "messages", context)]
+            return [tokens_of(tokenizer.render_chat(body), "messages")]
         if len(body.prompt) * body.n > MAX_CHOICES_PER_CALL:
             raise ApiError("n", f"one call may have {MAX_CHOICES_PER_CALL} choices in all")
-        return [
-            encode(p, special, "prompt", context) if isinstance(p, str) else p for p in body.prompt
-        ]
+        return [tokens_of(prompt, "prompt") for prompt in body.prompt]
 
 
 def _json_object(raw: bytearray) -> dict[str, Any]:

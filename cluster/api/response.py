@@ -1,11 +1,15 @@
 """Runs the requests of one HTTP call, and writes their answer, streamed or whole."""
 
+import asyncio
+from functools import partial
+
 import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cluster.api.choice import Choice, Delta
+from cluster.api.echo import echo_of, echo_request
 from cluster.api.errors import ApiError
 from cluster.api.feed import Feed
 from cluster.api.formats import Format, Json, usage
@@ -27,7 +31,8 @@ class GenerationResponse(Response):
         gateway: Gateway,
     ) -> None:
         self._feed = Feed(requests, gateway)
-        self._body = body
+        self._requests, self._body = requests, body
+        self._tokenizer, self._gateway = tokenizer, gateway
         self._format = format
         self._choices = {
             (request.id, choice): Choice(number * body.n + choice, request.prompt, body, tokenizer)
@@ -39,11 +44,30 @@ class GenerationResponse(Response):
         self._cached_tokens: dict[str, int] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._body.tells_of_prompt:
+            await self._echo(receive)
         with self._feed.opened(receive):
             if self._body.stream:
                 await self._stream(send)
             else:
                 await (await self._whole())(scope, receive, send)
+
+    async def _echo(self, receive: Receive) -> None:
+        body = self._body
+        asked = {r.id: echo for r in self._requests if (echo := echo_request(r, body))}
+        outputs = await Feed(list(asked.values()), self._gateway).gather(receive)
+
+        def begin_choices() -> None:
+            for number, request in enumerate(self._requests):
+                samples = []
+                if own := asked.get(request.id):
+                    samples = outputs[own.id].samples
+                    self._cached_tokens[request.id] = outputs[own.id].cached_tokens
+                echo = echo_of(number, request.prompt, samples, body, self._tokenizer)
+                for choice in range(body.n):
+                    self._choices[request.id, choice].begin_with(echo)
+
+        await asyncio.to_thread(begin_choices)
 
     async def _next_delta(self) -> Delta:
         while True:
@@ -65,7 +89,10 @@ class GenerationResponse(Response):
             delta = await self._next_delta()
             if joined.setdefault(delta.index, delta) is not delta:
                 joined[delta.index].extend(delta)
-        answer = self._format.render([joined[index] for index in sorted(joined)], self._usage())
+        render = partial(self._format.render, [joined[i] for i in sorted(joined)], self._usage())
+        # With logprobs or an echo it may take a second, which no stream should wait for.
+        is_slow = self._body.tells_of_prompt or self._body.alternatives is not None
+        answer = await asyncio.to_thread(render) if is_slow else render()
         return Response(msgspec.json.encode(answer), media_type="application/json")
 
     async def _stream(self, send: Send) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 
 import msgspec
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -21,7 +22,8 @@ from cluster.api.metrics import Metrics
 from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.scoring import ScoreResponse
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.served_model import ServedModel
+from cluster.api.tokenizing import DetokenizeBody, detokenize, parse_tokenize, tokenize
 from cluster.gateway import Gateway
 from cluster.routing.view import WorkerView
 from workers.protocol import WorkerStatus
@@ -29,14 +31,14 @@ from workers.protocol import WorkerStatus
 RETRY_AFTER_S = 1
 
 
-def create_app(
-    model: str, tokenizer: Tokenizer, gateway: Gateway, key: SecretStr | None = None
-) -> Starlette:
-    api = _Api(model, tokenizer, gateway)
+def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = None) -> Starlette:
+    api = _Api(model, gateway)
     guarded = [
         Route("/v1/completions", api.completions, methods=["POST"]),
         Route("/v1/chat/completions", api.chat, methods=["POST"]),
         Route("/v1/score", api.score, methods=["POST"]),
+        Route("/tokenize", api.tokenize, methods=["POST"]),
+        Route("/detokenize", api.detokenize, methods=["POST"]),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/status", api.status),
@@ -56,11 +58,11 @@ def create_app(
 
 
 class _Api:
-    def __init__(self, model: str, tokenizer: Tokenizer, gateway: Gateway) -> None:
+    def __init__(self, model: ServedModel, gateway: Gateway) -> None:
         self._model = model
-        self._tokenizer = tokenizer
+        self._tokenizer = model.tokenizer
         self._gateway = gateway
-        self._intake = Intake(model, tokenizer, gateway)
+        self._intake = Intake(model, gateway)
         self._created = int(time.time())
 
     async def completions(self, call: Request) -> Response:
@@ -71,14 +73,27 @@ class _Api:
 
     async def score(self, call: Request) -> Response:
         body, requests = await self._intake.take_scoring(call)
-        return ScoreResponse(requests, body, self._model, self._gateway)
+        return ScoreResponse(requests, body, self._model.name, self._gateway)
+
+    async def tokenize(self, call: Request) -> Response:
+        _, answer = await self._intake.take(
+            call, parse_tokenize, partial(tokenize, self._tokenizer)
+        )
+        return Response(answer, media_type="application/json")
+
+    async def detokenize(self, call: Request) -> Response:
+        build = partial(detokenize, self._tokenizer)
+        _, answer = await self._intake.take(call, DetokenizeBody.parse, build)
+        return Response(answer, media_type="application/json")
 
     async def models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._model_card()]})
+        return JSONResponse(
+            {"object": "list", "data": list(map(self._model_card, self._model.names))}
+        )
 
     async def model(self, call: Request) -> Response:
-        self._intake.check_model(call.path_params["name"])
-        return JSONResponse(self._model_card())
+        self._model.check_name(name := call.path_params["name"])
+        return JSONResponse(self._model_card(name))
 
     async def health(self, _: Request) -> Response:
         if not self._gateway.healthy:
@@ -88,22 +103,22 @@ class _Api:
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, _: Request) -> Response:
-        metrics = Metrics(self._model, *self._gateway.requests, await self._gateway.statuses())
+        metrics = Metrics(self._model.name, *self._gateway.requests, await self._gateway.statuses())
         return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, _: Request) -> Response:
         workers = [_describe(*worker) for worker in await self._gateway.statuses()]
-        return JSONResponse({"model": self._model, "workers": workers})
+        return JSONResponse({"model": self._model.name, "workers": workers})
 
     async def _generate(self, call: Request, schema: Schema, kind: type[Format]) -> Response:
         body, requests = await self._intake.take_generation(call, schema)
-        format = kind(body, self._model, self._tokenizer)
+        format = kind(body, self._model.name, self._tokenizer)
         return GenerationResponse(requests, body, format, self._tokenizer, self._gateway)
 
-    def _model_card(self) -> dict[str, object]:
+    def _model_card(self, name: str) -> dict[str, object]:
         contexts = (worker.limits.context_tokens for worker in self._gateway.workers("decode"))
         return {
-            "id": self._model,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "baton",

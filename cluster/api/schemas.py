@@ -46,11 +46,23 @@ def _few_entries(value: object) -> object:
     return value
 
 
+def _not_zero(count: int) -> int:
+    if not count:
+        raise ValueError("it must be above 0, or -1 for as many as fit")
+    return count
+
+
+def _asks_nothing(value: object) -> None:
+    if value:
+        raise ValueError("this is not supported")
+
+
 def _encodable(text: str) -> str:
     text.encode()  # JSON can spell a lone surrogate; UTF-8 cannot
     return text
 
 
+_Refused = Annotated[object, AfterValidator(_asks_nothing)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -91,14 +103,11 @@ class Body(_Object):
 class GenerationBody(Body):
     # Fields that other servers know and we cannot honour, each with the values that ask nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
-        "echo": (False,),
         "suffix": ("",),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "prompt_logprobs": (),
-        "truncate_prompt_tokens": (),
         "structured_outputs": ({},),
         "response_format": ({"type": "text"},),
         "tools": ([],),
@@ -131,6 +140,18 @@ class GenerationBody(Body):
     cache_salt: Salt = ""
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)
+    prompt_logprobs: LogprobCount | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+
+    @property
+    def tells_of_prompt(self) -> bool:
+        return self.prompt_logprobs is not None
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """As `alternatives`, for the tokens of the prompt."""
+        return self.prompt_logprobs
 
     @property
     def alternatives(self) -> int | None:
@@ -158,6 +179,16 @@ class CompletionBody(GenerationBody):
     ]
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
+    echo: bool = False
+
+    @property
+    def tells_of_prompt(self) -> bool:
+        return self.echo or super().tells_of_prompt
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        counts = self.prompt_logprobs, self.logprobs if self.echo else None
+        return max((count for count in counts if count is not None), default=None)
 
     @property
     def alternatives(self) -> int | None:
@@ -183,15 +214,23 @@ class ChatMessage(_Object):
         return (self.model_extra or {}) | {"role": role, "content": content}
 
 
-class ChatBody(GenerationBody):
+class Conversation(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: NonNegativeInt | None = None
-    logprobs: bool = False
-    top_logprobs: LogprobCount = 0
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    # Each would change the prompt.
+    chat_template: _Refused = None
+    documents: _Refused = None
+    tools: _Refused = None
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: NonNegativeInt | None = None
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    echo: _Refused = None
 
     @property
     def alternatives(self) -> int | None:

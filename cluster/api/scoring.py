@@ -18,7 +18,7 @@ from cluster.api.tokenizer import Tokenizer
 from cluster.api.validation import check_tokens
 from cluster.gateway import Gateway
 from workers.protocol import WorkerInfo
-from workers.request import Sample, ScoreRequest
+from workers.request import Output, Sample, ScoreRequest
 
 MAX_ITEMS = 16_384
 MAX_SCORES = 1 << 20
@@ -89,27 +89,19 @@ class ScoreResponse(Response):
         self._requests, self._body, self._model = requests, body, model
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        samples: dict[str, list[Sample]] = {request.id: [] for request in self._requests}
-        cached_tokens: dict[str, int] = {}
-        unfinished = len(samples)
-        with self._feed.opened(receive):
-            while unfinished:
-                output = await self._feed.get()
-                samples[output.request] += output.samples
-                cached_tokens.setdefault(output.request, output.cached_tokens)
-                unfinished -= bool(output.finish)
-        answer = await asyncio.to_thread(self._render, samples, sum(cached_tokens.values()))
+        outputs = await self._feed.gather(receive)
+        answer = await asyncio.to_thread(self._render, list(outputs.values()))
         await Response(answer, media_type="application/json")(scope, receive, send)
 
-    def _render(self, samples: dict[str, list[Sample]], cached_tokens: int) -> bytes:
+    def _render(self, outputs: list[Output]) -> bytes:
         tokens = sum(len(request.prompt) + request.item_tokens for request in self._requests)
         return msgspec.json.encode(
             {
                 "object": "scoring",
                 "created": int(time.time()),
                 "model": self._model,
-                "scores": [self._scores(sample) for own in samples.values() for sample in own],
-                "usage": usage(tokens, 0, cached_tokens),
+                "scores": [self._scores(sample) for own in outputs for sample in own.samples],
+                "usage": usage(tokens, 0, sum(output.cached_tokens for output in outputs)),
             }
         )
 

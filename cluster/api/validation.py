@@ -13,25 +13,30 @@ from workers.request import BeamRequest, Request, SamplingParams, generation_foo
 
 GREEDY_BELOW = 1e-5
 DEFAULT_COMPLETION_TOKENS = 16
-
+MAX_ECHOED = 1 << 20
 MAX_BEAM_STOPS = 32  # each is one more candidate for every beam in every step
 
 
 def build_request(
-    request_id: str, prompt: list[int], body: GenerationBody, decoders: list[WorkerInfo]
+    prompt: list[int],
+    body: GenerationBody,
+    decoders: list[WorkerInfo],
+    default_max_tokens: int | None,
 ) -> Request:
     limits = decoders[0].limits
     prompt_field = "prompt" if isinstance(body, CompletionBody) else "messages"
     if not prompt:
         raise ApiError(prompt_field, "the prompt is empty")
     max_tokens = _max_tokens(len(prompt), prompt_field, body, decoders)
+    if body.token_limit[1] is None and default_max_tokens:
+        max_tokens = min(max_tokens, max(default_max_tokens, body.min_tokens))
     if body.min_tokens > max_tokens:
         raise ApiError("min_tokens", f"it is more than the {max_tokens} tokens allowed")
     check_tokens(prompt_field, prompt, limits.vocab_size)
     check_tokens("logit_bias", body.logit_bias, limits.vocab_size)
     check_tokens("stop_token_ids", body.stop_token_ids, limits.vocab_size)
     request = Request(
-        id=request_id,
+        id=secrets.token_hex(12),
         prompt=prompt,
         max_tokens=max_tokens,
         sampling=_sampling(body, limits.vocab_size),
@@ -41,6 +46,7 @@ def build_request(
             () if body.ignore_eos else limits.eos_tokens
         ),
         salt=body.cache_salt,
+        priority=body.priority,
     )
     return _as_beam_search(request, body, limits.vocab_size) if body.use_beam_search else request
 
@@ -96,13 +102,32 @@ def _max_tokens(
         footprint = generation_footprint(prompt_tokens, output_tokens, n)
         return not any(worker.capacity.fits(footprint) for worker in decoders)
 
+    if (asked != 0 or body.prompt_alternatives is not None) and too_large(1, n=1):
+        raise ApiError(prompt_field, f"{prompt_tokens} tokens do not fit a worker's KV cache")
     if asked is not None and not (asked and too_large(asked)):
         return asked
     most = bisect_left(range(1, room + 1), True, key=too_large)
-    if too_large(1, n=1):
-        raise ApiError(prompt_field, f"{prompt_tokens} tokens do not fit a worker's KV cache")
     if most == 0:
         raise ApiError("n", f"{body.n} choices of this prompt do not fit a worker's KV cache")
     if asked is not None:
         raise ApiError(field, f"a worker's KV cache has room for {most} tokens after this prompt")
     return min(most, DEFAULT_COMPLETION_TOKENS) if isinstance(body, CompletionBody) else most
+
+
+def tokens_to_keep(body: GenerationBody, context: int) -> int | None:
+    """Of the end of each prompt. None leaves it whole."""
+    if (asked := body.truncate_prompt_tokens) == -1:
+        output_tokens = body.token_limit[1]
+        return max(1, context - (1 if output_tokens is None else output_tokens))
+    if asked and asked > context:
+        raise ApiError("truncate_prompt_tokens", f"it is more than the context of {context}")
+    return asked
+
+
+def check_echo(body: GenerationBody, prompts: list[list[int]]) -> None:
+    field = "echo" if body.prompt_logprobs is None else "prompt_logprobs"
+    if body.stream and body.prompt_logprobs is not None:
+        raise ApiError(field, "a stream cannot carry them; use echo with logprobs")
+    entries = sum(map(len, prompts)) * body.n * (1 + (body.prompt_alternatives or 0))
+    if body.tells_of_prompt and entries > MAX_ECHOED:
+        raise ApiError(field, f"one call may repeat {MAX_ECHOED} tokens and alternatives in all")

@@ -12,7 +12,7 @@ from kvtransfer.messages import Loan
 from workers.cache.geometry import Footprint
 from workers.cache.hashing import block_hashes
 from workers.pace import attention_pairs, predict_s
-from workers.request import Request, ScoreRequest, generation_footprint
+from workers.request import EchoRequest, Request, ScoreRequest, generation_footprint
 
 SHORTLIST = 16
 LENDER_TURNS = 2  # a lender reads the question, and then the grant, only between its steps
@@ -32,7 +32,9 @@ class Job(NamedTuple):
         # A resumed stream goes on from its output. Several choices share only the prompt.
         output = outputs[0] if request.n == 1 and request.DECODES else []
         tokens = request.prompt + output
-        hashes = cache(lambda size: block_hashes(tokens, request.salt, size))
+        # An echo takes from a cache only the tokens that it has already answered for.
+        reusable = tokens[: len(outputs[0]) + 1] if isinstance(request, EchoRequest) else tokens
+        hashes = cache(lambda size: block_hashes(reusable, request.salt, size))
         if isinstance(request, ScoreRequest):
             return Job(len(tokens), hashes, 1, item_tokens=request.item_tokens)
         return Job(len(tokens), hashes, request.max_tokens - len(output), request.n)

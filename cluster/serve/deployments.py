@@ -17,8 +17,9 @@ from ray.exceptions import RayError
 from starlette.types import ASGIApp
 
 from cluster.api.routes import create_app
+from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
-from cluster.api.tokenizer import Tokenizer, without_torch
+from cluster.api.tokenizer import without_torch
 from cluster.config import API_KEY_VARIABLE, Config, read_api_key
 from cluster.gateway import Gateway
 from cluster.serve.membership import Membership, new_engine_name
@@ -98,10 +99,10 @@ class Ingress:
             )
         self._notice_s = exposure.notice_s
         with without_torch():
-            tokenizer = Tokenizer(locate(config.model, weights=False))
+            model = ServedModel(config, locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address())
         self._membership = Membership(config.model, self._gateway)
-        self._api = create_app(config.model_name, tokenizer, self._gateway, key)
+        self._api = create_app(model, self._gateway, key)
         gc.freeze()  # or each full collection would stall every stream to walk the libraries
         if exposure.port_use:
             self._server = HttpServer(

@@ -46,15 +46,16 @@ def preparing(config: Config) -> Iterator[Callable[[], Prepared]]:
 def prepare(config: Config) -> Prepared:
     import torch
 
-    from cluster.api.tokenizer import Tokenizer, without_torch
+    from cluster.api.served_model import ServedModel
+    from cluster.api.tokenizer import without_torch
     from workers.models.drafts import DraftSource
     from workers.models.loading import ModelSource
 
     source = ModelSource(config.worker)
     draft = DraftSource(config.worker, source) if config.draft_model else None
     with without_torch():
-        tokenizer = Tokenizer(source.folder)
-    resolved = {"served_model_name": config.model_name}
+        tokenizer = ServedModel(config, source.folder).tokenizer
+    resolved: dict[str, object] = {"served_model_name": config.model_names}
     if config.address:
         # Each node fetches a hub model for itself. A folder must be at the same path on all.
         resolved["model"] = str(local_folder(config.model) or config.model)

@@ -218,7 +218,7 @@ BAD_COMPLETIONS = [
     {"logprobs": 21},
     {"min_tokens": 17},
     {"cache_salt": "\ud800"},
-    {"echo": True},
+    {"suffix": "a"},
     {"best_of": 2},
     {"guided_regex": "a+"},
     {"stop_token_ids": [1] * 1025},

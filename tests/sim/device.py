@@ -2,10 +2,10 @@
 
 from itertools import pairwise
 
-from tests.sim.model import VOCAB_SIZE
+from tests.sim.model import VOCAB_SIZE, echoed
 from workers.cache.capacity import DRAFT, TARGET
 from workers.request import Sample
-from workers.scheduling.step import Candidate, Draw, Drawn, Labelling, Ranking
+from workers.scheduling.step import Candidate, Draw, Drawn, Echoing, Labelling, Ranking
 from workers.scheduling.tree import Tree
 from workers.speculation.speculator import Proposal
 
@@ -87,6 +87,8 @@ class Device:
             case Ranking(_, count):
                 ranked = sorted(range(VOCAB_SIZE), key=states[-1].logprob, reverse=True)
                 return [Candidate(states[-1].logprob(t), Sample(t)) for t in ranked[:count]]
+            case Echoing(following):
+                return echoed(states[-len(following) :], following)
             case Labelling(rows, labels):
                 self._world.seen["packed items"] += len(rows) > 1
                 return [Sample(0, None, states[row].labelled(labels)) for row in rows]

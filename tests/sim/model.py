@@ -4,7 +4,7 @@ from functools import reduce
 
 from tests.support.beam_search import search
 from workers.cache.hashing import block_hashes
-from workers.request import BeamRequest, Sample, ScoreRequest
+from workers.request import BeamRequest, EchoRequest, Sample, ScoreRequest
 
 VOCAB_SIZE = 12
 POISON = 99  # a token that kills whichever worker computes it
@@ -58,11 +58,17 @@ def expected_samples(root, request):
     prompt = root.after(request.prompt)
     if isinstance(request, ScoreRequest):
         return [[Sample(0, None, prompt.after(i).labelled(request.labels)) for i in request.items]]
+    if isinstance(request, EchoRequest):
+        return [echoed(prompt.line[:-1], request.prompt[1:])]
     if isinstance(request, BeamRequest):
         outputs = search(lambda o: map(prompt.after(o).logprob, range(VOCAB_SIZE)), request)
     else:
         outputs = [_sampled(prompt, request, choice) for choice in range(request.n)]
     return [list(map(Sample, output)) for output in outputs]
+
+
+def echoed(states, tokens):
+    return [Sample(token, s.logprob(token)) for s, token in zip(states, tokens, strict=True)]
 
 
 def _sampled(prefix, request, choice):

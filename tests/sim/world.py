@@ -13,7 +13,7 @@ from tests.sim.ingress import Ingress
 from tests.sim.model import POISON, SALTS, SLOW_POISON, VOCAB_SIZE, Prefix
 from tests.sim.worker import Worker
 from workers.cache.capacity import DRAFT, TARGET, Capacity, Speculation
-from workers.request import BeamRequest, Request, SamplingParams, ScoreRequest
+from workers.request import BeamRequest, EchoRequest, Request, SamplingParams, ScoreRequest
 
 FAULTY_S = 20
 MAX_HEALING_S = 1000
@@ -165,11 +165,11 @@ class World:
             n=rng.choice([1, 1, 1, 2, 3]),
             stop_tokens=frozenset(rng.choice([[], [0]])),
             salt=rng.choices(SALTS, [5, 1])[0],
+            priority=rng.choices([0, -1, 1], [6, 1, 1])[0],
         )
         if number:
-            request = rng.choices([lambda r: r, self._as_beams, self._as_scoring], [8, 1, 1])[0](
-                request
-            )
+            kinds = lambda r: r, self._as_beams, self._as_scoring, self._as_echo
+            request = rng.choices(kinds, [8, 1, 1, 1])[0](request)
         if self.ingresses:
             ingress = rng.choice(self.ingresses)
             ingress.later(0, ingress.accept, request)
@@ -177,6 +177,9 @@ class World:
     def _as_beams(self, request):
         width, length_penalty = self.rng.choice([1, 2, 4]), self.rng.choice([0, 1, 2])
         return BeamRequest(**asdict(request) | {"n": width}, length_penalty=length_penalty)
+
+    def _as_echo(self, request):
+        return EchoRequest(request.id, [*request.prompt, 1], 1, salt=request.salt)
 
     def _as_scoring(self, request):
         lengths = self.rng.choices([1, 2, 5, 20], k=self.rng.randint(1, 12))

@@ -13,8 +13,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.api.routes import create_app
+from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
-from cluster.api.tokenizer import Tokenizer
 from cluster.config import parse_config
 from cluster.gateway import Gateway
 from tests.support.reference import assert_same
@@ -128,7 +128,8 @@ class LocalServer(Api):
     """Hold `pause` to keep the engines from stepping."""
 
     def __init__(self, model, config=None, **settings):
-        self._config = parse_config({"model": model, "disaggregate": "always"}, config or {})
+        usual = {"model": model, "served_model_name": "tiny", "disaggregate": "always"}
+        self._config = parse_config(usual, config or {})
         self.listener = listener = listen("127.0.0.1", 0, shared=False)
         super().__init__(listener.getsockname()[1], model)
         self.engines = [make_engine(model, role, **settings) for role in ("prefill", "decode")]
@@ -173,7 +174,7 @@ class LocalServer(Api):
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
         gateway.expect(Counter(prefill=1, decode=1))
-        app = create_app("tiny", Tokenizer(Path(self.model)), gateway, self._config.api_key)
+        app = create_app(ServedModel(self._config, Path(self.model)), gateway, self._config.api_key)
         server = HttpServer(app, listener)
         started.set_result((asyncio.get_running_loop(), gateway))
         await asyncio.to_thread(self._stopping.wait)

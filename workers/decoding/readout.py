@@ -11,7 +11,7 @@ from workers.backends.base import Backend
 from workers.decoding.batch import Batch
 from workers.decoding.sampler import Sampled, Sampler, describe
 from workers.request import Sample
-from workers.scheduling.step import Candidate, Chunk, Draw, Drawn, Labelling, Ranking
+from workers.scheduling.step import Candidate, Chunk, Draw, Drawn, Echoing, Labelling, Ranking
 
 MAX_LOGITS_AT_ONCE = 1 << 25
 
@@ -83,6 +83,31 @@ class Readout:
             [Sample(0, None, tuple(zip(labels, row, strict=True))) for row in wait()[0].tolist()]
             for wait, labels in parts
         ]
+
+    def echo(
+        self, batch: Batch, hidden: Tensor, chunks: list[Chunk]
+    ) -> Callable[[], list[list[Sample]]]:
+        readings = [cast(Echoing, chunk.reading) for chunk in chunks]
+        rows = [row for c in chunks for row in batch.rows[c][c.rows_before_reading :]]
+        tokens = batch.ints([token for reading in readings for token in reading.tokens])[:, None]
+        most, waits = max(reading.alternatives for reading in readings), []
+        for part, logits in self._slices(batch, hidden, rows):
+            logprobs = logits.float().log_softmax(-1)
+            own, best = logprobs.gather(1, tokens[part]), logprobs.topk(min(most, logits.shape[1]))
+            ranks = (logprobs > own).sum(-1) + 1
+            waits.append(self._download([own[:, 0], ranks, best.indices, best.values]))
+
+        def result() -> list[list[Sample]]:
+            read = (row for wait in waits for row in zip(*map(Tensor.tolist, wait()), strict=True))
+            return [
+                [
+                    Sample(token, logprob, tuple(zip(*best, strict=True))[:count], rank)
+                    for token, (logprob, rank, *best) in zip(own, read, strict=False)
+                ]
+                for own, count in readings
+            ]
+
+        return result
 
     def _slices(
         self, batch: Batch, hidden: Tensor, rows: list[int]

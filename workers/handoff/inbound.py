@@ -74,7 +74,7 @@ class PeerSource:
             return False
         landing = inbound.landings[group] = Landing(inbound, self, group, demand)
         tokens, salt = list(group.lead.tokens), group.lead.salt
-        extras = self._loan, group.seen_tokens, landing.with_draft
+        extras = self._loan, group.seen_tokens, landing.with_draft, group.arrival.priority
         ask = Ask(landing.transfer, inbound.layout, tokens, salt, *extras)
         inbound.receiver.ask(self.sender, ask, landing)
         return True

@@ -40,7 +40,7 @@ class Warmer:
 
     def reach(self, group: Group) -> int:
         hashes = group.lead.current_hashes(self._scheduler.capacity.block_size)
-        return self._host.hit(hashes, len(group.lead.tokens) - 1)
+        return self._host.hit(hashes, group.reusable_tokens)
 
     def fetch(self, group: Group) -> bool:
         tokens, hit = self.reach(group), self._scheduler.hit(group)

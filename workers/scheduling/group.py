@@ -13,6 +13,11 @@ from workers.scheduling.step import Chunk, Reading, Result
 from workers.scheduling.streams import Stream
 
 
+class Arrival(NamedTuple):
+    priority: int
+    number: int
+
+
 class Backlog(NamedTuple):
     tokens: int
     pairs: int  # of attention
@@ -41,7 +46,7 @@ class Group(ABC):
 
     drafter = Drafter()
 
-    def __init__(self, arrival: int, lead: Sequence) -> None:
+    def __init__(self, arrival: Arrival, lead: Sequence) -> None:
         self.arrival = arrival  # earlier groups are admitted first and preempted last
         self.sequences = [lead]
         # If any, one for each unfinished sequence. They then stand in for `plan`, with no backlog.
@@ -58,6 +63,11 @@ class Group(ABC):
     @property
     def finished(self) -> bool:
         return all(sequence.finished for sequence in self.sequences)
+
+    @property
+    def reusable_tokens(self) -> int:
+        """The most that may come from a cache. The last token must run, for its logits."""
+        return len(self.lead.tokens) - 1
 
     def note_hit(self, tokens: int) -> None:
         """The least counts, since a second try may hit what the first one computed."""

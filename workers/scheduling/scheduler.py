@@ -10,7 +10,7 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.geometry import Footprint, page_edges
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Backlog, Group, KVSource
+from workers.scheduling.group import Arrival, Backlog, Group, KVSource
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Ranking, Step, StepResult
@@ -26,7 +26,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.pools = {id: BlockPool(id, blocks) for id, blocks in capacity.blocks.items()}
-        self.waiting: list[Group] = []  # both in order of arrival
+        self.waiting: list[Group] = []  # both by priority, and then in order of arrival
         self.running: list[Group] = []
         self.own_source: KVSource | None = None  # needs no peer, so it serves any group
         self._in_flight: deque[Plan] = deque()
@@ -34,7 +34,7 @@ class Scheduler:
         self._edges = page_edges(windows, capacity.block_size)
         self._free_slots: list[int] = []
         self._new_slot = count().__next__
-        self.next_arrival = count().__next__
+        self._arrivals = count()
         self.prefilled_tokens = 0
         self.streamed_tokens = 0  # that went straight to their outputs
         self.preemptions = 0
@@ -43,6 +43,9 @@ class Scheduler:
     def only_streams(self) -> bool:
         """Whether there are steps in flight, and they have nothing else."""
         return bool(self._in_flight) and not any(plan.work for plan in self._in_flight)
+
+    def next_arrival(self, priority: int = 0) -> Arrival:
+        return Arrival(priority, next(self._arrivals))
 
     def add(self, group: Group) -> None:
         source = group.source
@@ -141,9 +144,9 @@ class Scheduler:
         return min(spare.values()) >= sum(len(group.sequences) for group in groups)
 
     def hit(self, group: Group) -> int:
-        """The cached tokens that a waiting group would start from. Its last gives the logits."""
+        """The cached tokens that a waiting group would start from."""
         hashes = group.lead.current_hashes(self.capacity.block_size)
-        return self.new_table().find_hit(hashes, len(group.lead.tokens) - 1)
+        return self.new_table().find_hit(hashes, group.reusable_tokens)
 
     def backlog(self) -> list[Backlog]:
         """What is still to be computed here of each prompt."""
@@ -243,7 +246,7 @@ class Scheduler:
         """Whether another prefill is computing the next block that this one lacks."""
         size = self.capacity.block_size
         block = hit // size
-        if (block + 1) * size >= len(group.lead.tokens):
+        if (block + 1) * size > group.reusable_tokens:
             return False
         return any(
             other.lead.hashes[block : block + 1] == [group.lead.hashes[block]]

@@ -59,8 +59,15 @@ class Labelling(NamedTuple):
     labels: list[int]
 
 
-Reading = Draw | Ranking | Labelling
-Result = Drawn | list[Candidate] | list[Sample]  # of each of those
+class Echoing(NamedTuple):
+    """Give a sample of each of these tokens, which follow the chunk's last rows one for one."""
+
+    tokens: list[int]
+    alternatives: int
+
+
+Reading = Draw | Ranking | Labelling | Echoing
+Result = Drawn | list[Candidate] | list[Sample]  # the last for either of the last two
 
 
 class Chunk(Struct, eq=False, gc=False):
@@ -86,6 +93,8 @@ class Chunk(Struct, eq=False, gc=False):
         rows = self.end - self.start
         if isinstance(self.reading, Labelling):
             return min(self.reading.rows, default=rows)
+        if isinstance(self.reading, Echoing):
+            return rows - len(self.reading.tokens)
         return rows - 1 - self.drafts if self.reading else rows
 
     def part(self, start: int, end: int, block_size: int) -> "Chunk":

@@ -1,0 +1,74 @@
+"""What an answer says of its own prompt: `echo` and `prompt_logprobs`.
+
+The logprobs are a request of their own, which runs first and leaves the prompt in a cache. So the
+generation after it is an ordinary one, whatever its choices, beams, drafts or route.
+"""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from cluster.api.schemas import CompletionBody, GenerationBody
+from cluster.api.tokenizer import Tokenizer
+from workers.request import EchoRequest, Request, Sample, SamplingParams
+
+
+class Echo(NamedTuple):
+    text: str = ""
+    samples: list[Sample] = []  # for the choice's `logprobs`. The first has none.
+    text_offsets: list[int] = []
+    prompt_logprobs: list[dict[int, Any] | None] | None = None
+
+
+def echo_request(request: Request, body: GenerationBody) -> EchoRequest | None:
+    if body.prompt_alternatives is None or len(request.prompt) == 1:
+        return None
+    sampling = SamplingParams(logprobs=body.prompt_alternatives)
+    shared: dict[str, Any] = {"salt": request.salt, "priority": request.priority}
+    return EchoRequest(f"{request.id}-echo", request.prompt, 1, sampling, **shared)
+
+
+def echo_of(
+    number: int,
+    prompt: list[int],
+    samples: list[Sample],
+    body: GenerationBody,
+    tokenizer: Tokenizer,
+) -> Echo:
+    """For the call's prompt of that number. `samples` are of all its tokens but the first."""
+    echo = Echo()
+    if (count := body.prompt_logprobs) is not None:
+        echo = Echo(prompt_logprobs=[None, *(_ranked(s, count, tokenizer) for s in samples)])
+    if not (isinstance(body, CompletionBody) and body.echo):
+        return echo
+    text = body.prompt[number]
+    if not isinstance(text, str) or body.truncate_prompt_tokens:
+        text = tokenizer.decode(prompt, body.skip_special_tokens)
+    if body.logprobs is None:
+        return echo._replace(text=text)
+    shown = (replace(s, alternatives=s.alternatives[: body.logprobs]) for s in samples)
+    offsets = _text_offsets(prompt, text, tokenizer)
+    return echo._replace(text=text, samples=[Sample(prompt[0]), *shown], text_offsets=offsets)
+
+
+def _ranked(sample: Sample, count: int, tokenizer: Tokenizer) -> dict[int, Any]:
+    others = enumerate(sample.alternatives[:count], start=1)
+    entries = [(sample.rank, (sample.token, sample.logprob)), *others]
+    return {
+        token: {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.token_text(token)}
+        for rank, (token, logprob) in entries
+    }
+
+
+def _text_offsets(prompt: list[int], text: str, tokenizer: Tokenizer) -> list[int]:
+    """A token that is not in the text, such as an added BOS, takes no room."""
+    push = tokenizer.detokenizer(skip_special_tokens=False).push
+
+    def after(offset: int, token: int) -> int:
+        piece = push(token)
+        if not offset and not text.startswith(piece):
+            piece = piece.removeprefix(" ")  # which some tokenizers add at the start
+        return offset + len(piece) * text.startswith(piece, offset)
+
+    return list(accumulate(prompt[:-1], after, initial=0))

@@ -1,0 +1,39 @@
+"""What the API knows of the model without asking a worker."""
+
+from pathlib import Path
+from typing import Any
+
+from cluster.api.errors import ApiError
+from cluster.api.schemas import GenerationBody
+from cluster.api.tokenizer import Tokenizer
+from cluster.config import Config
+from workers.errors import StartupError
+from workers.models.files import read_json
+
+_SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+
+
+class ServedModel:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self.names = config.model_names
+        self.name = self.names[0]  # in answers and metrics
+        self.tokenizer = Tokenizer(folder, config.chat_template)
+        path = folder / "generation_config.json"
+        written = read_json(path) if path.is_file() else {}
+        self._defaults = {name: written.get(name) for name in _SAMPLING_FIELDS}
+        try:
+            checked = GenerationBody.parse(
+                self._defaults | {"max_tokens": written.get("max_new_tokens")}
+            )
+        except ApiError as error:
+            reason = str(error).replace("max_tokens", "max_new_tokens")
+            raise StartupError(f"cannot use {path}: {reason}") from error
+        self.default_max_tokens = checked.max_tokens
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name not in self.names:
+            served = " and ".join(map(repr, self.names))
+            raise ApiError("model", f"this server has only {served}", status=404)
+
+    def with_defaults(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return self._defaults | {name: v for name, v in fields.items() if v is not None}
