@@ -63,6 +63,12 @@ class Config(WorkerConfig):
     chat_template: _Name | None = Field(
         None, description="a Jinja template, or its file, in place of the model's own"
     )
+    tool_call_parser: Literal["auto", "none", "hermes", "llama3_json", "mistral"] = Field(
+        "auto", description="how the model writes calls; auto reads its chat template"
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = Field(
+        "auto", description="how the model marks its reasoning; auto reads its chat template"
+    )
     max_queued_requests: PositiveInt = Field(
         1024, description="requests that may wait for their first token; more get a 429"
     )

@@ -139,7 +139,7 @@ class Dispatcher:
             case TrialBegan() if message.request in self._attempts:
                 self._attempts[message.request].suspicion.on_trial_began()
             case Rejected() if message.request in self._attempts:
-                self._fail(self._attempts[message.request], Failure(message.reason))
+                self._fail(self._attempts[message.request], Failure(message.reason, message.status))
             case Disconnected() if worker:
                 self.router.on_disconnected(worker)
                 self._lose(worker)

@@ -1,6 +1,7 @@
 """Loads a model onto its device, sizes the pools and warms up."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -35,6 +36,7 @@ class Assembly:
     capacity: Capacity
     limits: ModelLimits
     host_pools: dict[PoolId, torch.Tensor]
+    folder: Path
 
     def regions(self) -> dict[PoolId, Region]:
         return {id: region_of(pool) for id, pool in self.runner.pools.items()}
@@ -96,7 +98,7 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
         for id, pool in target.store.pools.items()
         if capacity.host_blocks
     }
-    return Assembly(runner, backend, layout, capacity, source.limits, host_pools)
+    return Assembly(runner, backend, layout, capacity, source.limits, host_pools, source.folder)
 
 
 def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> Speculation:

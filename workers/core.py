@@ -16,6 +16,7 @@ from workers.decoding.answer import Answer
 from workers.decoding.beams import BeamSearch
 from workers.decoding.echo import Echo
 from workers.decoding.generation import Generation
+from workers.decoding.guided import GuidedGeneration, NewGuide
 from workers.decoding.scoring import Scoring
 from workers.handoff.inbound import Inbound, PeerSource
 from workers.handoff.lending import Lender
@@ -46,11 +47,12 @@ from workers.speculation.drafters import drafter_for
 
 
 class Host(NamedTuple):
-    """What the transfer protocol must know of the process that it runs in."""
+    """What the core needs of the process that it runs in."""
 
     memory: bytes
     process: Process
     is_live_neighbour: Callable[[Process], bool]
+    new_guide: NewGuide | None = None  # for requests with a grammar
 
 
 class WorkerCore:
@@ -71,6 +73,7 @@ class WorkerCore:
         self._drafter = drafter_for(scheduler)
         self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter)
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
+        self._new_guide = host.new_guide
         self._meter = PaceMeter()
         self._last_step_s = 0.0
         self._role: Role | None = None
@@ -205,7 +208,17 @@ class WorkerCore:
                 return Scoring(arrival, request, message.outputs, emit)
             case _:
                 streamed = self._reporter.outputs_for(ingress)
-                return Generation(arrival, request, message.outputs, emit, streamed, self._drafter)
+                parts = arrival, request, message.outputs, emit, streamed, self._drafter
+                if not request.grammar:
+                    return Generation(*parts)
+                assert self._new_guide
+                guided = GuidedGeneration(*parts)
+                guided.follow_grammar(self._new_guide, partial(self._reject, ingress, request.id))
+                return guided
+
+    def _reject(self, ingress: Address, request_id: str, error: str) -> None:
+        reason = f"the grammar cannot be followed: {error}"
+        self._outbox.send(ingress, Rejected(request_id, reason, status=400))
 
     def _abort(self, abort: Abort) -> None:
         self._probation.on_stopped(abort.request, abort.choice)

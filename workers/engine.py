@@ -15,6 +15,7 @@ from kvtransfer.processes import is_live_neighbour, own_process
 from kvtransfer.transport import Transport
 from workers.assembly import Assembly, cuda_major
 from workers.core import Host, WorkerCore
+from workers.decoding.grammars import Grammars
 from workers.host_memory import HostMemory
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
@@ -45,7 +46,9 @@ class Engine:
             report=lambda event: self._events.put(partial(self.core.on_transport, event)),
             cuda_major=cuda_major(backend.device),
         )
-        here = Host(self.transport.memory, own_process(), is_live_neighbour)
+        wake = partial(self._events.put, lambda: None)
+        self._grammars = grammars = Grammars(assembly.folder, assembly.limits, wake)
+        here = Host(self.transport.memory, own_process(), is_live_neighbour, grammars.new_guide)
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
         self._host_memory = HostMemory(
             backend,
@@ -123,6 +126,7 @@ class Engine:
         self._mailbox.close()
         self.transport.close()
         self._host_memory.close()
+        self._grammars.close()
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)

@@ -91,6 +91,7 @@ class TrialBegan(Message):
 class Rejected(Message):
     request: str
     reason: str
+    status: int = 503
 
 
 ToWorker = Subscribe | Generate | Abort | Cleared | SetRole | PeerLost | ToSender | ToReceiver

@@ -40,6 +40,7 @@ class Request(Struct, frozen=True, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     salt: str = ""
     priority: int = 0  # the lower, the sooner
+    grammar: str = ""  # in llguidance's form, which the output must follow
 
     @property
     def footprint(self) -> Footprint:

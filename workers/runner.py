@@ -91,12 +91,15 @@ class Runner:
         if len(batch.tokens) > len(batch.drawn_rows) and not self._proposer.taps:
             for chunk in batch.chunks:
                 chunk.unread = chunk.rows_before_reading
+        # Asked for first, so that the masks are made while the forward pass runs.
+        is_guided = any(draw.guide for draw in batch.draws)
+        inputs = self._backend.download([batch.tokens]) if is_guided else None
         states = self._target.execute(batch.chunks, batch.tokens)
         hidden, readout = states[:, : self._target.model.width], self._readout
         readings: Readings = {}
         drawn = self._none_drawn
         if batch.draws:
-            drawn, readings[Draw] = readout.draw(batch, hidden)
+            drawn, readings[Draw] = readout.draw(batch, hidden, inputs)
             if self._backend.steps_in_flight > 1:
                 batch.keep(drawn)
         for kind, start in (

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from cluster.api.chat.parser import Message, MessageParser
 from cluster.api.echo import Echo
-from cluster.api.schemas import GenerationBody
+from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.text import StopScanner
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.served_model import ServedModel
 from workers.request import FinishReason, Sample
 
 
@@ -20,8 +21,13 @@ class Delta:
     text_offsets: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
     echo: Echo | None = None  # only in the first
+    message: Message | None = None  # the text, parsed
+    has_calls: bool = False  # in this or an earlier one
 
     def extend(self, later: "Delta") -> None:
+        if self.message and later.message:
+            self.message.extend(later.message)
+        self.has_calls = later.has_calls
         self.text += later.text
         self.samples += later.samples
         self.text_offsets += later.text_offsets
@@ -30,7 +36,7 @@ class Delta:
 
 class Choice:
     def __init__(
-        self, index: int, prompt: list[int], body: GenerationBody, tokenizer: Tokenizer
+        self, index: int, prompt: list[int], body: GenerationBody, model: ServedModel
     ) -> None:
         self.tokens = 0
         self.finish: FinishReason | None = None
@@ -38,7 +44,11 @@ class Choice:
         self._prompt = prompt
         self._min_tokens = body.min_tokens
         self._shows_stop = body.include_stop_str_in_output
-        self._detokenizer = tokenizer.detokenizer(body.skip_special_tokens)
+        self._detokenizer = model.tokenizer.detokenizer(body.skip_special_tokens)
+        self._parser: MessageParser | None = None
+        if isinstance(body, ChatBody):
+            self._parser = model.style.parser(body, prompt)
+        self._markers = model.style.marker_texts if self._parser else {}
         self._stops = StopScanner(body.stop, self._shows_stop)
         self._characters = 0
         self._echo: Echo | None = None
@@ -57,12 +67,16 @@ class Choice:
             delta.text_offsets.append(self._characters)
             is_stop_token = finish == "stop" and number == len(samples)
             if not is_stop_token or self._shows_stop:
-                delta.text += self._scan(self._detokenizer.push(sample.token))
+                text = self._markers.get(sample.token) or self._detokenizer.push(sample.token)
+                delta.text += self._scan(text)
             if self._stops.stopped:
                 break
         if finish and not self._stops.stopped:
             delta.text += self._scan(self._detokenizer.flush()) + self._stops.flush()
         self.finish = delta.finish = "stop" if self._stops.stopped else finish
+        if self._parser:
+            delta.message = self._parser.push(delta.text, is_last=bool(delta.finish))
+            delta.has_calls = bool(self._parser.calls)
         return delta
 
     def _scan(self, text: str) -> str:

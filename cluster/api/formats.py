@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from cluster.api.chat.parser import Call, Message
 from cluster.api.choice import Delta
 from cluster.api.schemas import GenerationBody
 from cluster.api.tokenizer import Tokenizer
@@ -55,7 +56,7 @@ class Format(ABC):
             "index": delta.index,
             **self._content(delta),
             "logprobs": self._logprobs(delta) if self._has_logprobs else None,
-            "finish_reason": delta.finish,
+            "finish_reason": "tool_calls" if delta.has_calls and delta.finish == "stop" else delta.finish,
         }
         if self._has_ids:
             choice["token_ids"] = [sample.token for sample in delta.samples]
@@ -119,7 +120,23 @@ class ChatFormat(Format):
 
     def _content(self, delta: Delta) -> Json:
         role = {} if delta.prompt is None else {"role": "assistant"}
-        return {"delta" if self._is_streamed else "message": {**role, "content": delta.text}}
+        parts = self._parts(delta.message) if delta.message else {"content": delta.text}
+        return {"delta" if self._is_streamed else "message": role | parts}
+
+    def _parts(self, message: Message) -> Json:
+        parts: Json = {}
+        if message.reasoning:  # clients know it by either name
+            parts = dict.fromkeys(["reasoning", "reasoning_content"], message.reasoning)
+        if message.calls:
+            parts["tool_calls"] = [self._call(*call) for call in message.calls.items()]
+        return {"content": message.content or (None if parts else "")} | parts
+
+    def _call(self, index: int, call: Call) -> Json:
+        place = {"index": index} if self._is_streamed else {}
+        if not call.id:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
 
     def _logprobs(self, delta: Delta) -> Json:
         content = [

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -13,12 +14,13 @@ from cluster.api.errors import ApiError
 from cluster.api.schemas import Body, ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
 from cluster.api.served_model import ServedModel
-from cluster.api.validation import build_request, check_echo, tokens_to_keep
+from cluster.api.validation import build_request, check_echo, tokens_to_keep, under_grammar
 from cluster.gateway import Gateway
 from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
 
 MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
 MAX_CHOICES_PER_CALL = 4096
 THREADS = 4
 
@@ -89,7 +91,11 @@ class Intake:
     ) -> list[Request]:
         prompts = self._prompts(body, min(worker.limits.context_tokens for worker in decoders))
         check_echo(body, prompts)
-        return [build_request(p, body, decoders, self._model.default_max_tokens) for p in prompts]
+        most = self._model.default_max_tokens
+        requests = [build_request(prompt, body, decoders, most) for prompt in prompts]
+        if asked := self._model.grammar_for(body, prompts[0]):
+            return [under_grammar(request, *asked, decoders[0].limits) for request in requests]
+        return requests
 
     def _prompts(self, body: CompletionBody | ChatBody, context: int) -> list[list[int]]:
         keep, tokenizer = tokens_to_keep(body, context), self._tokenizer
@@ -114,4 +120,9 @@ def _json_object(raw: bytearray) -> dict[str, Any]:
         raise ApiError(None, f"the body is not JSON: {error}") from error
     if not isinstance(data, dict):
         raise ApiError(None, "the body must be a JSON object")
-    return data
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING):
+        inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
+        if not (level := [value for value in inside if type(value) in (list, dict)]):
+            return data
+    raise ApiError(None, f"the body is nested more than {MAX_NESTING} deep")

@@ -14,7 +14,7 @@ from cluster.api.errors import ApiError
 from cluster.api.feed import Feed
 from cluster.api.formats import Format, Json, usage
 from cluster.api.schemas import GenerationBody
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.served_model import ServedModel
 from cluster.gateway import Gateway
 from workers.request import Request
 
@@ -27,15 +27,15 @@ class GenerationResponse(Response):
         requests: list[Request],
         body: GenerationBody,
         format: Format,
-        tokenizer: Tokenizer,
+        model: ServedModel,
         gateway: Gateway,
     ) -> None:
         self._feed = Feed(requests, gateway)
         self._requests, self._body = requests, body
-        self._tokenizer, self._gateway = tokenizer, gateway
+        self._tokenizer, self._gateway = model.tokenizer, gateway
         self._format = format
         self._choices = {
-            (request.id, choice): Choice(number * body.n + choice, request.prompt, body, tokenizer)
+            (request.id, choice): Choice(number * body.n + choice, request.prompt, body, model)
             for number, request in enumerate(requests)
             for choice in range(body.n)
         }

@@ -113,7 +113,7 @@ class _Api:
     async def _generate(self, call: Request, schema: Schema, kind: type[Format]) -> Response:
         body, requests = await self._intake.take_generation(call, schema)
         format = kind(body, self._model.name, self._tokenizer)
-        return GenerationResponse(requests, body, format, self._tokenizer, self._gateway)
+        return GenerationResponse(requests, body, format, self._model, self._gateway)
 
     def _model_card(self, name: str) -> dict[str, object]:
         contexts = (worker.limits.context_tokens for worker in self._gateway.workers("decode"))

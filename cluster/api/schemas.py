@@ -1,5 +1,7 @@
 """Request bodies. An unknown field is ignored, and a null one takes its default."""
 
+import contextlib
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -21,7 +23,9 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
+MAX_TOOLS = 512
 MAX_MESSAGES = 10_000  # and parts in one message
+_NESTED_FIELDS = "messages", "stream_options", "tools", "response_format", "structured_outputs"
 
 
 def _as_list(value: object) -> object:
@@ -69,6 +73,7 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Salt = Annotated[str, AfterValidator(_encodable)]
 TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
+_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 
 
@@ -86,6 +91,50 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
+class Structure(_Object):
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+    structural_tag: _Refused = None
+
+
+class NamedSchema(_Object):
+    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("json_schema is missing")
+        return self
+
+
+class Function(_Object):
+    model_config = ConfigDict(extra="allow")  # for the template
+
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": self.type, "function": self.function.model_dump()}
+
+
+class NamedTool(Tool):
+    """As a `tool_choice`."""
+
+
 class Body(_Object):
     model: str | None = None
 
@@ -95,7 +144,7 @@ class Body(_Object):
             return cls.model_validate(data)
         except ValidationError as error:
             field, *_ = (problem := error.errors()[0])["loc"]
-            inside = problem["loc"][1:] if field in ("messages", "stream_options") else ()
+            inside = problem["loc"][1:] if field in _NESTED_FIELDS else ()
             where = f" (at {'.'.join(map(str, inside))})" if inside else ""
             raise ApiError(str(field), problem["msg"] + where) from error
 
@@ -104,15 +153,8 @@ class GenerationBody(Body):
     # Fields that other servers know and we cannot honour, each with the values that ask nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
         "suffix": ("",),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "structured_outputs": ({},),
-        "response_format": ({"type": "text"},),
-        "tools": ([],),
         "functions": ([],),
-        "tool_choice": ("none", "auto"),
+        "function_call": ("none",),
     }
 
     stream: bool = False
@@ -143,6 +185,29 @@ class GenerationBody(Body):
     prompt_logprobs: LogprobCount | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: Structure = Structure()
+    # Its earlier spelling.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def structures(self) -> dict[str, Structure]:
+        """By the fields that were given."""
+        form, given = self.response_format, self.model_fields_set
+        schema = form.json_schema.json_schema if form.json_schema else None
+        asked: dict[str, Any] = {
+            "response_format": {
+                "json": schema if form.type == "json_schema" else None,
+                "json_object": form.type == "json_object",
+            },
+            "structured_outputs": self.structured_outputs,
+        }
+        for kind in "json", "regex", "choice", "grammar":
+            asked[f"guided_{kind}"] = {kind: getattr(self, f"guided_{kind}")}
+        return {name: Structure.model_validate(v) for name, v in asked.items() if name in given}
 
     @property
     def tells_of_prompt(self) -> bool:
@@ -180,6 +245,7 @@ class CompletionBody(GenerationBody):
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
     echo: bool = False
+    tools: _Refused = None
 
     @property
     def tells_of_prompt(self) -> bool:
@@ -211,7 +277,19 @@ class ChatMessage(_Object):
     def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
-        return (self.model_extra or {}) | {"role": role, "content": content}
+        message = (self.model_extra or {}) | {"role": role, "content": content}
+        if isinstance(calls := message.pop("tool_calls", None), list) and calls:
+            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        return message
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """Clients send them as text, and templates expect the object."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            with contextlib.suppress(ValueError):
+                return call | {"function": function | {"arguments": json.loads(text or "{}")}}
+    return call
 
 
 class Conversation(Body):
@@ -220,10 +298,10 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     # Each would change the prompt.
     chat_template: _Refused = None
     documents: _Refused = None
-    tools: _Refused = None
 
 
 class ChatBody(GenerationBody, Conversation):
@@ -231,6 +309,8 @@ class ChatBody(GenerationBody, Conversation):
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
     echo: _Refused = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
     @property
     def alternatives(self) -> int | None:

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from cluster.api.chat.style import ChatStyle
 from cluster.api.errors import ApiError
-from cluster.api.schemas import GenerationBody
+from cluster.api.grammar import asked_for, checked
+from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.config import Config
 from workers.errors import StartupError
@@ -18,17 +20,18 @@ class ServedModel:
         self.names = config.model_names
         self.name = self.names[0]  # in answers and metrics
         self.tokenizer = Tokenizer(folder, config.chat_template)
+        self.style = ChatStyle(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
         path = folder / "generation_config.json"
         written = read_json(path) if path.is_file() else {}
         self._defaults = {name: written.get(name) for name in _SAMPLING_FIELDS}
         try:
-            checked = GenerationBody.parse(
+            defaults = GenerationBody.parse(
                 self._defaults | {"max_tokens": written.get("max_new_tokens")}
             )
         except ApiError as error:
             reason = str(error).replace("max_tokens", "max_new_tokens")
             raise StartupError(f"cannot use {path}: {reason}") from error
-        self.default_max_tokens = checked.max_tokens
+        self.default_max_tokens = defaults.max_tokens
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name not in self.names:
@@ -37,3 +40,17 @@ class ServedModel:
 
     def with_defaults(self, fields: dict[str, Any]) -> dict[str, Any]:
         return self._defaults | {name: v for name, v in fields.items() if v is not None}
+
+    def grammar_for(self, body: GenerationBody, prompt: list[int]) -> tuple[str, str] | None:
+        """The field that asks for one, and the grammar. Only a chat's depends on the prompt."""
+        asked = asked_for(body)
+        if isinstance(body, ChatBody) and (calls := self.style.forced_calls(body)):
+            asked = "tools", calls
+        if not asked:
+            return None
+        field, grammar = asked
+        if not self.tokenizer.takes_grammars:
+            raise ApiError(field, "this needs a tokenizer.json, which the model lacks")
+        if isinstance(body, ChatBody):
+            grammar = self.style.after_reasoning(grammar, prompt)
+        return field, checked(field, grammar)

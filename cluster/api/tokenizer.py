@@ -27,7 +27,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.present = any((folder / name).is_file() for name in TOKENIZER_FILES)
-        self.has_chat_template = False
+        self.chat_template = ""
+        self.takes_grammars = (folder / "tokenizer.json").is_file()
         self.token_text = cache(self._token_text)
         self._whole_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
         if not self.present:
@@ -50,7 +51,7 @@ class Tokenizer:
         self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         if chat_template:
             self._use_template(chat_template)
-        self.has_chat_template = bool(self._wrapper.chat_template)
+        self.chat_template = str(self._wrapper.chat_template or "")  # it may be several, by name
         # These steer `transformers` itself, and one would let a client run its own template.
         parameters = inspect.signature(self._wrapper.apply_chat_template).parameters
         self._reserved_names = {"messages", *parameters}
@@ -79,13 +80,14 @@ class Tokenizer:
         return list(self._backend.post_process(encoding, None, add_special_tokens).ids[:most])
 
     def render_chat(self, body: Conversation) -> str:
-        if not self.has_chat_template:
+        if not self.chat_template:
             raise ApiError("messages", "this model has no chat template; use /v1/completions")
         if reserved := body.chat_template_kwargs.keys() & self._reserved_names:
             raise ApiError("chat_template_kwargs", f"{min(reserved)} cannot be set")
         try:
             text = self._wrapper.apply_chat_template(
                 [message.for_template() for message in body.messages],
+                tools=[tool.for_template() for tool in body.tools] or None,
                 tokenize=False,
                 add_generation_prompt=body.add_generation_prompt
                 and not body.continue_final_message,
@@ -121,6 +123,9 @@ class Tokenizer:
         if byte := re.fullmatch("<0x(..)>", piece):
             return bytes.fromhex(byte[1])
         return text.encode() if REPLACEMENT in piece else bytes(self._byte_of[c] for c in piece)
+
+    def token_of(self, text: str) -> int | None:
+        return self._backend.token_to_id(text) if self.present else None
 
     def pieces(self, tokens: list[int]) -> list[str]:
         """As the vocabulary spells them."""

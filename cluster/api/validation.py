@@ -4,11 +4,11 @@ import secrets
 from bisect import bisect_left
 from collections.abc import Collection
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from cluster.api.errors import ApiError
 from cluster.api.schemas import CompletionBody, GenerationBody
-from workers.protocol import WorkerInfo
+from workers.protocol import ModelLimits, WorkerInfo
 from workers.request import BeamRequest, Request, SamplingParams, generation_footprint
 
 GREEDY_BELOW = 1e-5
@@ -59,6 +59,16 @@ def _as_beam_search(request: Request, body: GenerationBody, vocab_size: int) -> 
     if body.n > vocab_size:
         raise ApiError("n", f"a beam search cannot be wider than the {vocab_size} tokens there are")
     return BeamRequest(**asdict(request), length_penalty=body.length_penalty)
+
+
+def under_grammar(request: Request, field: str, grammar: str, limits: ModelLimits) -> Request:
+    if isinstance(request, BeamRequest):
+        raise ApiError(field, "a beam search cannot follow a grammar")
+    if request.min_tokens:
+        raise ApiError("min_tokens", "a grammar decides when the text may end")
+    if not limits.eos_tokens:
+        raise ApiError(field, "this needs an end-of-text token, which the model lacks")
+    return replace(request, grammar=grammar, stop_tokens=request.stop_tokens | limits.eos_tokens)
 
 
 def _sampling(body: GenerationBody, vocab_size: int) -> SamplingParams:

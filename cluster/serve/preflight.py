@@ -70,7 +70,7 @@ def prepare(config: Config) -> Prepared:
         if draft and (folder := draft.fetch_weights()):
             resolved["draft_model"] = str(folder)
     config = config.model_copy(update=resolved)
-    return Prepared(config, tokenizer.present, tokenizer.has_chat_template)
+    return Prepared(config, tokenizer.present, bool(tokenizer.chat_template))
 
 
 def _send_prepared(config: Config, parent: Connection) -> None:

@@ -220,7 +220,7 @@ BAD_COMPLETIONS = [
     {"cache_salt": "\ud800"},
     {"suffix": "a"},
     {"best_of": 2},
-    {"guided_regex": "a+"},
+    {"guided_regex": "a("},
     {"stop_token_ids": [1] * 1025},
     {"logit_bias": dict.fromkeys(range(1025), "a")},
 ]
@@ -257,6 +257,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field_and_harms_no_other(api):
     [
         (COMPLETIONS, b"{", 400),
         (COMPLETIONS, b"[]", 400),
+        (COMPLETIONS, b'{"prompt": "a", "x": %b}' % (b"[" * 64 + b"]" * 64), 400),
         (COMPLETIONS, b"\xff\xff\xff", 400),
         (COMPLETIONS, b"[" * 100_000, 400),
         (COMPLETIONS, b" " * ((16 << 20) + 1), 413),

@@ -109,7 +109,7 @@ def test_tokenize_and_detokenize(api):
     [
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "\ud800"}, "prompt"),
-        ("/tokenize", {"messages": HELLO, "tools": [{}]}, "tools"),
+        ("/tokenize", {"messages": HELLO, "documents": [{}]}, "documents"),
         ("/detokenize", {"tokens": [VOCAB_SIZE]}, "tokens"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         (CHAT, {"messages": HELLO, "echo": True}, "echo"),

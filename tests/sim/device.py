@@ -96,6 +96,9 @@ class Device:
 
     def _draw(self, draw, states, tokens, host_knows_all):
         assert draw.position == len(states[0].line)
+        if draw.guide:
+            assert draw.guide.is_ready, "a token was drawn before its grammar had compiled"
+            self._world.seen["guided draw"] += 1
         if draw.params.has_penalties:
             assert draw.history == states[0].tokens()[: None if host_knows_all else -1]
         drawn = [state.next_token(draw.params.seed, draw.choice) for state in states]

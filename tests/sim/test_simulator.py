@@ -24,7 +24,7 @@ EXERCISED = [
     *["agent replaced", "preemption", "target write", "draft write"],
     *["finished Request", "finished BeamRequest", "finished ScoreRequest", "packed items"],
     *(f"{proposer} drafts" for proposer in PROPOSERS),
-    *["finished EchoRequest", "hand-off without the draft"],
+    *["finished EchoRequest", "guided draw", "hand-off without the draft"],
     *["borrow", "save", "restore", "role order", "step of streams"],
 ]
 

@@ -1,6 +1,7 @@
 """The shell of a worker: it drives the real core as the engine does, and checks what it decides."""
 
 from collections import Counter, deque
+from types import SimpleNamespace
 
 from kvtransfer.messages import Borrow, Done, Grant, Process
 from tests.sim.device import Device, draft_trees
@@ -22,7 +23,7 @@ class Worker(Node):
         self.memory = Memory(capacity, world.roots)
         self.transport = Transport(self)
         self.process = Process(host, len(world.nodes))
-        here = Host(self.transport.memory, self.process, self._is_live_neighbour)
+        here = Host(self.transport.memory, self.process, self._is_live_neighbour, self._new_guide)
         self.core = WorkerCore(name, world.layout, capacity, here)
         self.pools = self.core.scheduler.pools
         self._depth = world.rng.choice([1, 2])
@@ -38,6 +39,12 @@ class Worker(Node):
         self._host_memory = HostMemory(self, capacity)
         for pool in self.pools.values():
             self._watch(pool)
+
+    def _new_guide(self, *_):
+        """It allows every token, and takes a while to compile."""
+        guide = SimpleNamespace(is_ready=False, error="")
+        self.later(self.world.rng.random() ** 2, self.post, setattr, guide, "is_ready", True)
+        return guide
 
     def post(self, handler, *arguments):
         self._inbox.append((handler, arguments))

@@ -166,6 +166,7 @@ class World:
             stop_tokens=frozenset(rng.choice([[], [0]])),
             salt=rng.choices(SALTS, [5, 1])[0],
             priority=rng.choices([0, -1, 1], [6, 1, 1])[0],
+            grammar=rng.choices(["", "any"], [6, 1])[0],
         )
         if number:
             kinds = lambda r: r, self._as_beams, self._as_scoring, self._as_echo

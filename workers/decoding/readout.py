@@ -27,9 +27,17 @@ class Readout:
         self._sampler = Sampler(backend)
         self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size)
 
-    def draw(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Callable[[], list[Drawn]]]:
-        """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`."""
+    def draw(self, batch: Batch, hidden: Tensor, inputs: Callable[[], list[Tensor]] | None) -> tuple[Tensor, Callable[[], list[Drawn]]]:
+        """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`.
+
+        If any draw has a guide, `inputs` waits for the batch's tokens.
+        """
         draws, draft_rows = _with_drafts(batch) if batch.has_drafts else (batch.draws, [])
+        if inputs:
+            tokens = inputs()[0].tolist()
+            for draw in draws:
+                if draw.guide:
+                    draw.mask = draw.guide.mask_after([tokens[row] for row in draw.unseen])
         parts = [
             (self._sampler.sample(logits, draws[part], batch.tokens), draws[part])
             for part, logits in self._slices(batch, hidden, batch.drawn_rows)

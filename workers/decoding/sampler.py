@@ -43,7 +43,7 @@ def describe(tokens: Tensor, logprobs: Tensor, draws: list[Draw]) -> Sampled:
 def _is_plain_argmax(draw: Draw) -> bool:
     params = draw.params
     is_banning = draw.banned and draw.position < draw.banned_before
-    is_adjusted = is_banning or params.logit_bias or params.has_penalties
+    is_adjusted = is_banning or draw.mask or params.logit_bias or params.has_penalties
     return not (is_adjusted or params.temperature) and params.logprobs is None
 
 
@@ -74,10 +74,12 @@ class Sampler:
         return scores.argmax(-1)
 
     def adjust(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> Tensor:
-        """Apply biases, bans and penalties, in place."""
+        """Apply biases, bans, penalties and masks, in place."""
         self._add_biases(scores, draws)
         if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
             self._update(scores, draws, rows, lambda s, d: self._penalise(s, d, inputs))
+        if rows := [row for row, draw in enumerate(draws) if draw.mask]:
+            self._update(scores, draws, rows, self._mask)
         return scores
 
     def _update(
@@ -121,6 +123,11 @@ class Sampler:
         scores.copy_(torch.where(scores > 0, scores / factor, scores * factor))
         scores -= in_output * self._column([d.params.frequency_penalty for d in draws])
         scores -= in_output.sign_() * self._column([d.params.presence_penalty for d in draws])
+
+    def _mask(self, scores: Tensor, draws: list[Draw]) -> None:
+        packed = self._upload(np.stack([np.frombuffer(draw.mask, np.uint8) for draw in draws]))
+        bits = packed[:, :, None] & self._upload(1 << np.arange(8, dtype=np.uint8))
+        scores.masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
     def _perturb(self, scores: Tensor, draws: list[Draw]) -> None:
         """After this, the argmax is a sample."""

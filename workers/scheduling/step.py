@@ -1,7 +1,7 @@
 """A step, as the scheduler hands it to the runner, and what comes back."""
 
 from collections import abc
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +13,20 @@ from workers.request import Sample, SamplingParams
 from workers.scheduling.tree import Tree
 
 NO_DRAFTS = Tree(())
+
+
+class Guide(Protocol):
+    """Knows which tokens one sequence's grammar allows."""
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    @property
+    def error(self) -> str:
+        """Why it cannot go on, once it is ready."""
+
+    def mask_after(self, unseen: list[int]) -> bytes:
+        """A bit for each token that may follow the known ones and these. Empty if none can."""
 
 
 # Those that are made for every sequence in every step are structs, which are built in C.
@@ -30,6 +44,8 @@ class Draw(Struct, gc=False):
     drafts: Tree = NO_DRAFTS  # the chunk's last tokens
     previous_row: int = 0  # which of the samples of the slot's last draw was the last one kept
     unseen: tuple[int, ...] = ()  # the tokens after `history`, as indices into a device's tensor
+    guide: Guide | None = None
+    mask: bytes = b""  # the guide's, once the unseen tokens have reached the host
 
     def ahead(self, tokens: int, unseen: tuple[int, ...]) -> "Draw":
         return replace(self, position=self.position + tokens, unseen=unseen)

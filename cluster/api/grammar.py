@@ -1,0 +1,73 @@
+"""From the fields that ask for structured output to a grammar for llguidance."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from cluster.api.errors import ApiError
+from cluster.api.schemas import GenerationBody
+
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+# Given free whitespace, a small model may write nothing else.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+Grammar = list[dict[str, Any]]  # the first is the whole, and may name the others
+
+
+def lark(text: str, **parts: Grammar) -> Grammar:
+    whole: Grammar = [{"lark_grammar": text}]
+    for name, (first, *rest) in parts.items():
+        whole += first | {"name": name}, *rest
+    return whole
+
+
+def of_schema(schema: dict[str, Any]) -> Grammar:
+    return [{"json_schema": schema | {"x-guidance": _JSON_STYLE}}]
+
+
+def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
+    """The field that asks, and what for."""
+    asked = [
+        (field, kind, value)
+        for field, structure in body.structures.items()
+        for kind, value in structure
+        if value is not None and value is not False
+    ]
+    if not asked:
+        return None
+    field, kind, value = asked[-1]
+    if len(asked) > 1:
+        raise ApiError(field, "only one structure can be asked for")
+    _check_size(field, json.dumps(value))
+    try:
+        return field, _grammar_of(kind, value)
+    except Exception as error:  # the converters raise many kinds
+        raise ApiError(field, f"the {kind} cannot be read: {error}") from error
+
+
+def checked(field: str, grammar: Grammar) -> str:
+    _check_size(field, text := json.dumps({"grammars": grammar}))
+    if error := LLMatcher.validate_grammar(text):
+        raise ApiError(field, error.strip()[:1000])
+    return text
+
+
+def _grammar_of(kind: str, value: Any) -> Grammar:
+    match kind:
+        case "json_object":
+            return of_schema({"type": "object"})
+        case "json_schema":
+            return of_schema(json.loads(value) if isinstance(value, str) else value)
+        case "regex":
+            return lark(f"start: /{regex_to_lark(value, '')}/")
+        case "choice":
+            return lark("start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in value))
+        case _:
+            return lark(any_to_lark(value))
+
+
+def _check_size(field: str, text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ApiError(field, f"as JSON, it may have {MAX_GRAMMAR_CHARACTERS} characters")

@@ -1,0 +1,55 @@
+"""Under a grammar, nothing that happens to a request changes its tokens."""
+
+import pytest
+
+from cluster.api.grammar import checked, of_schema
+from tests.support.grammars import SCHEMA, assert_fits_schema
+from tests.support.models import EOS, prompt_of
+from tests.support.rig import Rig
+
+GRAMMAR = checked("schema", of_schema(SCHEMA))
+SEEDS = range(3)
+
+
+def submit(rig, seed):
+    options = {"grammar": GRAMMAR, "stop_tokens": frozenset([EOS])}
+    return rig.submit(prompt_of(40, seed), 200, sampling={"temperature": 1, "seed": seed}, **options)
+
+
+@pytest.fixture(scope="module")
+def calm(tiny):
+    rig = Rig(tiny("neo-24"), prefill=None)
+    rig.finish(*(runs := [submit(rig, seed) for seed in SEEDS]))
+    rig.close()
+    for *text, last in (run.tokens() for run in runs):
+        assert last == EOS
+        assert_fits_schema(bytes(text))
+    return [run.tokens() for run in runs]
+
+
+def assert_calm(rig, runs, calm):
+    rig.assert_same(*runs)
+    assert [run.tokens() for run in runs] == calm
+
+
+def test_two_steps_in_flight_and_preemption(make_rig, calm):
+    rig = make_rig(depth=2, blocks={None: 17})
+    assert_calm(rig, [submit(rig, seed) for seed in SEEDS], calm)
+    assert rig.d.status.preemptions
+
+
+@pytest.mark.parametrize("draft", ["ngram", "itself"])
+def test_drafts(make_rig, tiny, calm, draft):
+    rig = make_rig(depth=2, draft_model=tiny("neo-24") if draft == "itself" else draft)
+    assert_calm(rig, [submit(rig, seed) for seed in SEEDS], calm)
+    assert rig.d.status.draft_tokens > rig.d.status.accepted_draft_tokens > 0
+
+
+def test_the_loss_of_the_decode_worker_halfway(make_rig, calm):
+    rig = make_rig()
+    runs = [submit(rig, seed) for seed in SEEDS]
+    rig.until(lambda: len(runs[0].tokens()) > len(calm[0]) // 2)
+    rig.kill(rig.d)
+    rig.d = rig.add("decode")
+    assert_calm(rig, runs, calm)
+    assert 0 < rig.d.status.generated_tokens < sum(map(len, calm))
