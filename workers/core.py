@@ -16,7 +16,7 @@ from workers.decoding.answer import Answer
 from workers.decoding.beams import BeamSearch
 from workers.decoding.echo import Echo
 from workers.decoding.generation import Generation
-from workers.decoding.guided import GuidedGeneration, NewGuide
+from workers.decoding.guided import GuidedGeneration, NewGuides
 from workers.decoding.scoring import Scoring
 from workers.handoff.inbound import Inbound, PeerSource
 from workers.handoff.lending import Lender
@@ -52,7 +52,7 @@ class Host(NamedTuple):
     memory: bytes
     process: Process
     is_live_neighbour: Callable[[Process], bool]
-    new_guide: NewGuide | None = None  # for requests with a grammar
+    new_guides: NewGuides | None = None  # for requests with a grammar
 
 
 class WorkerCore:
@@ -73,7 +73,7 @@ class WorkerCore:
         self._drafter = drafter_for(scheduler)
         self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter)
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
-        self._new_guide = host.new_guide
+        self._new_guides = host.new_guides
         self._meter = PaceMeter()
         self._last_step_s = 0.0
         self._role: Role | None = None
@@ -211,9 +211,9 @@ class WorkerCore:
                 parts = arrival, request, message.outputs, emit, streamed, self._drafter
                 if not request.grammar:
                     return Generation(*parts)
-                assert self._new_guide
+                assert self._new_guides
                 guided = GuidedGeneration(*parts)
-                guided.follow_grammar(self._new_guide, partial(self._reject, ingress, request.id))
+                guided.follow_grammar(self._new_guides, partial(self._reject, ingress, request.id))
                 return guided
 
     def _reject(self, ingress: Address, request_id: str, error: str) -> None:

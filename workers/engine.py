@@ -48,7 +48,7 @@ class Engine:
         )
         wake = partial(self._events.put, lambda: None)
         self._grammars = grammars = Grammars(assembly.folder, assembly.limits, wake)
-        here = Host(self.transport.memory, own_process(), is_live_neighbour, grammars.new_guide)
+        here = Host(self.transport.memory, own_process(), is_live_neighbour, grammars.new_guides)
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
         self._host_memory = HostMemory(
             backend,

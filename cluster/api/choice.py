@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from cluster.api.chat.parser import Message, MessageParser
 from cluster.api.echo import Echo
-from cluster.api.schemas import ChatBody, GenerationBody
+from cluster.api.schemas import ChatBody, GenerationBody, NamedTool
 from cluster.api.text import StopScanner
 from cluster.api.served_model import ServedModel
 from workers.request import FinishReason, Sample
@@ -22,12 +22,12 @@ class Delta:
     finish: FinishReason | None = None
     echo: Echo | None = None  # only in the first
     message: Message | None = None  # the text, parsed
-    has_calls: bool = False  # in this or an earlier one
+    chose_to_call: bool = False  # in this or an earlier one
 
     def extend(self, later: "Delta") -> None:
         if self.message and later.message:
             self.message.extend(later.message)
-        self.has_calls = later.has_calls
+        self.chose_to_call = later.chose_to_call
         self.text += later.text
         self.samples += later.samples
         self.text_offsets += later.text_offsets
@@ -48,6 +48,7 @@ class Choice:
         self._parser: MessageParser | None = None
         if isinstance(body, ChatBody):
             self._parser = model.style.parser(body, prompt)
+            self._may_choose = not isinstance(body.tool_choice, NamedTool)
         self._markers = model.style.marker_texts if self._parser else {}
         self._stops = StopScanner(body.stop, self._shows_stop)
         self._characters = 0
@@ -67,8 +68,7 @@ class Choice:
             delta.text_offsets.append(self._characters)
             is_stop_token = finish == "stop" and number == len(samples)
             if not is_stop_token or self._shows_stop:
-                text = self._markers.get(sample.token) or self._detokenizer.push(sample.token)
-                delta.text += self._scan(text)
+                delta.text += self._scan(self._text_of(sample.token))
             if self._stops.stopped:
                 break
         if finish and not self._stops.stopped:
@@ -76,8 +76,13 @@ class Choice:
         self.finish = delta.finish = "stop" if self._stops.stopped else finish
         if self._parser:
             delta.message = self._parser.push(delta.text, is_last=bool(delta.finish))
-            delta.has_calls = bool(self._parser.calls)
+            delta.chose_to_call = self._may_choose and bool(self._parser.calls)
         return delta
+
+    def _text_of(self, token: int) -> str:
+        if marker := self._markers.get(token):
+            return self._detokenizer.flush() + marker
+        return self._detokenizer.push(token)
 
     def _scan(self, text: str) -> str:
         self._characters += len(text)

@@ -4,7 +4,6 @@ The logprobs are a request of their own, which runs first and leaves the prompt 
 generation after it is an ordinary one, whatever its choices, beams, drafts or route.
 """
 
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +11,8 @@ from msgspec.structs import replace
 from cluster.api.schemas import CompletionBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from workers.request import EchoRequest, Request, Sample, SamplingParams
+
+MAX_SKIPPED_BYTES = 16  # of text that the tokenizer has normalised into other bytes
 
 
 class Echo(NamedTuple):
@@ -62,13 +63,24 @@ def _ranked(sample: Sample, count: int, tokenizer: Tokenizer) -> dict[int, Any]:
 
 
 def _text_offsets(prompt: list[int], text: str, tokenizer: Tokenizer) -> list[int]:
-    """A token that is not in the text, such as an added BOS, takes no room."""
-    push = tokenizer.detokenizer(skip_special_tokens=False).push
+    """Found in the bytes of the text. A token that is not there, such as an added BOS, has none."""
+    data, at, characters, offsets = text.encode(), 0, 0, []
+    for token in prompt:
+        piece = tokenizer.token_bytes(token)
+        if not at and not data.startswith(piece):
+            piece = piece.removeprefix(b" ")  # which some tokenizers add at the start
+        found = data.find(piece, at, at + len(piece) + MAX_SKIPPED_BYTES)
+        start, end = (at, at) if found < 0 else (found, found + len(piece))
+        is_inside = start < len(data) and _continues(data[start])
+        offsets.append(characters + _count(data[at:start]) - is_inside)
+        characters, at = characters + _count(data[at:end]), end
+    return offsets
 
-    def after(offset: int, token: int) -> int:
-        piece = push(token)
-        if not offset and not text.startswith(piece):
-            piece = piece.removeprefix(" ")  # which some tokenizers add at the start
-        return offset + len(piece) * text.startswith(piece, offset)
 
-    return list(accumulate(prompt[:-1], after, initial=0))
+def _continues(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
+def _count(data: bytes) -> int:
+    """The characters that begin in it."""
+    return len(data) - sum(map(_continues, data))

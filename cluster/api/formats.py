@@ -10,7 +10,7 @@ import msgspec
 
 from cluster.api.chat.parser import Call, Message
 from cluster.api.choice import Delta
-from cluster.api.schemas import GenerationBody
+from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from workers.request import Sample
 
@@ -36,6 +36,7 @@ class Format(ABC):
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
         self._is_streamed = body.stream
+        self._shows_reasoning = isinstance(body, ChatBody) and body.include_reasoning
         self._has_logprobs, self._has_ids = body.alternatives is not None, body.return_token_ids
         self._token_text, self._token_bytes = tokenizer.token_text, tokenizer.token_bytes
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
@@ -52,11 +53,12 @@ class Format(ABC):
         return b'data: %b,"choices":[%b],"usage":%b}\n\n' % (self._open_head, choice, used)
 
     def _choice(self, delta: Delta) -> Json:
+        is_call = delta.chose_to_call and delta.finish == "stop"
         choice = {
             "index": delta.index,
             **self._content(delta),
             "logprobs": self._logprobs(delta) if self._has_logprobs else None,
-            "finish_reason": "tool_calls" if delta.has_calls and delta.finish == "stop" else delta.finish,
+            "finish_reason": "tool_calls" if is_call else delta.finish,
         }
         if self._has_ids:
             choice["token_ids"] = [sample.token for sample in delta.samples]
@@ -125,7 +127,7 @@ class ChatFormat(Format):
 
     def _parts(self, message: Message) -> Json:
         parts: Json = {}
-        if message.reasoning:  # clients know it by either name
+        if message.reasoning and self._shows_reasoning:  # clients know it by either name
             parts = dict.fromkeys(["reasoning", "reasoning_content"], message.reasoning)
         if message.calls:
             parts["tool_calls"] = [self._call(*call) for call in message.calls.items()]

@@ -7,9 +7,11 @@ from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.api.errors import ApiError
+from cluster.api.nesting import json_object
 from cluster.api.schemas import GenerationBody
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
+MAX_RULES = 1000  # llguidance follows a chain of them by recursion
 # Given free whitespace, a small model may write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -24,7 +26,9 @@ def lark(text: str, **parts: Grammar) -> Grammar:
 
 
 def of_schema(schema: dict[str, Any]) -> Grammar:
-    return [{"json_schema": schema | {"x-guidance": _JSON_STYLE}}]
+    own = schema.get("x-guidance")
+    style = _JSON_STYLE | own if isinstance(own, dict) else _JSON_STYLE
+    return [{"json_schema": schema | {"x-guidance": style}}]
 
 
 def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
@@ -49,6 +53,8 @@ def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
 
 def checked(field: str, grammar: Grammar) -> str:
     _check_size(field, text := json.dumps({"grammars": grammar}))
+    if text.count("$ref") > MAX_RULES:
+        raise ApiError(field, f"it may have {MAX_RULES} references")
     if error := LLMatcher.validate_grammar(text):
         raise ApiError(field, error.strip()[:1000])
     return text
@@ -59,12 +65,14 @@ def _grammar_of(kind: str, value: Any) -> Grammar:
         case "json_object":
             return of_schema({"type": "object"})
         case "json_schema":
-            return of_schema(json.loads(value) if isinstance(value, str) else value)
+            return of_schema(json_object(value) if isinstance(value, str) else value)
         case "regex":
             return lark(f"start: /{regex_to_lark(value, '')}/")
         case "choice":
             return lark("start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in value))
         case _:
+            if len(value.splitlines()) > MAX_RULES:
+                raise ValueError(f"it has over {MAX_RULES} lines")
             return lark(any_to_lark(value))
 
 

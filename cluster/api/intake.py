@@ -1,16 +1,15 @@
 """From the bytes of a body to requests, off the event loop and within a bounded queue."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
 
 from cluster.api.errors import ApiError
+from cluster.api.nesting import json_object
 from cluster.api.schemas import Body, ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
 from cluster.api.served_model import ServedModel
@@ -20,7 +19,6 @@ from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
 MAX_CHOICES_PER_CALL = 4096
 THREADS = 4
 
@@ -54,7 +52,7 @@ class Intake:
 
     async def take(self, call: HttpRequest, parse: Parse[B], build: Build[B, T]) -> tuple[B, T]:
         def prepare(decoders: list[WorkerInfo]) -> tuple[B, T]:
-            body = parse(_json_object(raw))
+            body = parse(_fields(raw))
             self._model.check_name(body.model)
             if not decoders:
                 raise ApiError(None, "no decode worker is ready", status=503)
@@ -113,16 +111,8 @@ class Intake:
         return [tokens_of(prompt, "prompt") for prompt in body.prompt]
 
 
-def _json_object(raw: bytearray) -> dict[str, Any]:
+def _fields(raw: bytearray) -> dict[str, Any]:
     try:
-        data = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(None, f"the body is not JSON: {error}") from error
-    if not isinstance(data, dict):
-        raise ApiError(None, "the body must be a JSON object")
-    level: list[Any] = [data]
-    for _ in range(MAX_NESTING):
-        inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
-        if not (level := [value for value in inside if type(value) in (list, dict)]):
-            return data
-    raise ApiError(None, f"the body is nested more than {MAX_NESTING} deep")
+        return json_object(raw)
+    except ValueError as error:
+        raise ApiError(None, f"the body cannot be read: {error}") from error

@@ -118,7 +118,7 @@ class ResponseFormat(_Object):
 class Function(_Object):
     model_config = ConfigDict(extra="allow")  # for the template
 
-    name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=r'^[^"\\\x00-\x1f]{1,128}$')
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -298,10 +298,18 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     # Each would change the prompt.
     chat_template: _Refused = None
     documents: _Refused = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        if (effort := self.reasoning_effort) is None:
+            return self.chat_template_kwargs
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return implied | self.chat_template_kwargs
 
 
 class ChatBody(GenerationBody, Conversation):
@@ -311,6 +319,7 @@ class ChatBody(GenerationBody, Conversation):
     echo: _Refused = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @property
     def alternatives(self) -> int | None:

@@ -43,12 +43,11 @@ class ServedModel:
 
     def grammar_for(self, body: GenerationBody, prompt: list[int]) -> tuple[str, str] | None:
         """The field that asks for one, and the grammar. Only a chat's depends on the prompt."""
-        asked = asked_for(body)
-        if isinstance(body, ChatBody) and (calls := self.style.forced_calls(body)):
-            asked = "tools", calls
-        if not asked:
+        field, grammar = asked_for(body) or ("tools", None)
+        if isinstance(body, ChatBody):
+            grammar = self.style.with_calls(body, grammar)
+        if not grammar:
             return None
-        field, grammar = asked
         if not self.tokenizer.takes_grammars:
             raise ApiError(field, "this needs a tokenizer.json, which the model lacks")
         if isinstance(body, ChatBody):

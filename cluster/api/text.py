@@ -28,7 +28,9 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        return self._continuation(self._pending)[self._shown :]
+        text = self._continuation(self._pending)[self._shown :]
+        self._pending, self._shown = [], 0
+        return text
 
 
 class StopScanner:

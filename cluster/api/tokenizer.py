@@ -92,7 +92,7 @@ class Tokenizer:
                 add_generation_prompt=body.add_generation_prompt
                 and not body.continue_final_message,
                 continue_final_message=body.continue_final_message,
-                **body.chat_template_kwargs,
+                **body.template_variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ApiError("messages", f"the chat template refused them: {error}") from error

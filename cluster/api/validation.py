@@ -136,7 +136,7 @@ def tokens_to_keep(body: GenerationBody, context: int) -> int | None:
 
 def check_echo(body: GenerationBody, prompts: list[list[int]]) -> None:
     field = "echo" if body.prompt_logprobs is None else "prompt_logprobs"
-    if body.stream and body.prompt_logprobs is not None:
+    if body.stream and body.prompt_logprobs:
         raise ApiError(field, "a stream cannot carry them; use echo with logprobs")
     entries = sum(map(len, prompts)) * body.n * (1 + (body.prompt_alternatives or 0))
     if body.tells_of_prompt and entries > MAX_ECHOED:

@@ -30,13 +30,13 @@ CASES = [
     (LLAMA, f"{F.replace('arguments', 'parameters')}; {G}", ("", "", TWO)),
     (LLAMA, f"<|python_tag|>{F}", ("", "", TWO[:1])),
     (MISTRAL, f"So:[TOOL_CALLS] [{F}, {G}]", ("", "So:", TWO)),
-    (MISTRAL, f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[ARGS]{{}}", ("", "", TWO)),
+    (MISTRAL, f"[TOOL_CALLS]f[CALL_ID]a1[ARGS]{TRICKY}[TOOL_CALLS]g[ARGS]{{}}", ("", "", TWO)),
     (None, "<think>a < b</think> c </think> ", ("a < b", "c </think> ", [])),
     (None, "<think>cut </thi", ("cut </thi", "", [])),
 ]
 PLAIN = [
     (HERMES, " a <tool b <tool_cal"),
-    (HERMES, "<tool_call> is a tag"),
+    (HERMES, "So <tool_call> is a tag"),
     (HERMES, '<tool_call>{"name": "f'),
     (HERMES, '<tool_call>{"name": "\\ud800", "arguments": {}}'),
     (LLAMA, ' {"name": "Ada", "parameters": 1}'),

@@ -114,7 +114,7 @@ def test_tokenize_and_detokenize(api):
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         (CHAT, {"messages": HELLO, "echo": True}, "echo"),
         (CHAT, {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
-        (COMPLETIONS, {"prompt": "a", "prompt_logprobs": 0, "stream": True}, "prompt_logprobs"),
+        (COMPLETIONS, {"prompt": "a", "prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
         (COMPLETIONS, {"prompt": "a" * 500, "echo": True, "logprobs": 20, "n": 128}, "echo"),
         (COMPLETIONS, {"prompt": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         (COMPLETIONS, {"prompt": "a", "truncate_prompt_tokens": 513}, "truncate_prompt_tokens"),

@@ -49,6 +49,11 @@ def server_of(tiny, tmp_path, make_server):
     return make
 
 
+def chain_of_rules(lines):
+    rules = (f"r{n}: r{n + 1}" for n in range(lines - 2))
+    return "\n".join(["start: r0", *rules, f'r{lines - 2}: "a"'])
+
+
 def texts(api, **fields):
     choices = api.complete("Hi", n=3, temperature=1, seed=0, max_tokens=300, **fields)["choices"]
     assert [choice["finish_reason"] for choice in choices] == ["stop"] * 3
@@ -75,6 +80,7 @@ def test_json_fits_its_schema(api, fields):
         ({"choice": ['say "no"', "😀\n"]}, 'say "no"|😀\n'),
         ({"grammar": 'root ::= "(" root ")" | [xy]'}, r"\(*[xy]\)*"),
         ({"grammar": 'start: "a" /[0-9]/'}, "a[0-9]"),
+        ({"grammar": chain_of_rules(1000)}, "a"),
     ],
 )
 def test_other_structures(api, structure, pattern):
@@ -95,6 +101,8 @@ def test_any_json_object(api):
         ({"guided_regex": "\ud800"}, "guided_regex"),
         ({"guided_regex": "(" * 50_000 + ")" * 50_000}, "guided_regex"),
         ({"guided_grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "guided_grammar"),
+        ({"guided_grammar": chain_of_rules(1001)}, "guided_grammar"),
+        ({"guided_json": "[" * 900 + "]" * 900}, "guided_json"),
         ({"guided_choice": []}, "guided_choice"),
         ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
         ({"guided_grammar": "start: <no_such_token>"}, None),
@@ -141,12 +149,12 @@ def test_a_call_is_enforced_in_the_models_own_form(server_of, form):
     fields = {"tools": TOOLS, **no_thought}
     named = {"type": "function", "function": {"name": "record"}}
     message, ((name, arguments),), finish = both_ways(api, tool_choice=named, **fields)
-    assert (name, finish, message.content) == ("record", "tool_calls", None)
+    assert (name, finish, message.content) == ("record", "stop", None)
     assert_fits_schema(arguments)
 
     fields["logit_bias"] = fields.get("logit_bias", {}) | {str(ord("w")): 50}
-    _, calls, _ = both_ways(api, tool_choice="required", parallel_tool_calls=False, **fields)
-    assert calls == [("wait", "{}")]
+    _, calls, finish = both_ways(api, tool_choice="required", parallel_tool_calls=False, **fields)
+    assert (calls, finish) == ([("wait", "{}")], "tool_calls")
 
 
 def test_a_model_with_no_form_can_be_made_to_call(api):
@@ -173,3 +181,10 @@ def test_the_template_gets_the_tools_and_earlier_arguments_as_objects(server_of)
     messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "c"}]
     answer = server_of("llama").call("/tokenize", {"messages": messages, "tools": TOOLS})[1]
     assert bytes(answer["tokens"]) == b"2bc"
+
+
+def test_a_structure_still_lets_the_model_call(server_of):
+    api, fields = server_of("mistral"), {"tools": TOOLS, "parallel_tool_calls": False}
+    fields["extra_body"] = {"guided_choice": ["yes"]}
+    assert both_ways(api, logit_bias={str(ord("y")): 50}, **fields)[0].content == "yes"
+    assert both_ways(api, logit_bias={"258": 50}, **fields)[2] == "tool_calls"

@@ -23,7 +23,7 @@ class Worker(Node):
         self.memory = Memory(capacity, world.roots)
         self.transport = Transport(self)
         self.process = Process(host, len(world.nodes))
-        here = Host(self.transport.memory, self.process, self._is_live_neighbour, self._new_guide)
+        here = Host(self.transport.memory, self.process, self._is_live_neighbour, self._new_guides)
         self.core = WorkerCore(name, world.layout, capacity, here)
         self.pools = self.core.scheduler.pools
         self._depth = world.rng.choice([1, 2])
@@ -40,11 +40,11 @@ class Worker(Node):
         for pool in self.pools.values():
             self._watch(pool)
 
-    def _new_guide(self, *_):
+    def _new_guides(self, _, sequences):
         """It allows every token, and takes a while to compile."""
         guide = SimpleNamespace(is_ready=False, error="")
         self.later(self.world.rng.random() ** 2, self.post, setattr, guide, "is_ready", True)
-        return guide
+        return [guide] * len(sequences)
 
     def post(self, handler, *arguments):
         self._inbox.append((handler, arguments))

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit
 from workers.request import BeamRequest, FinishReason, Sample
-from workers.scheduling.group import Arrival
+from workers.scheduling.group import Turn
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Candidate, Chunk, Ranking, Result
 
@@ -37,7 +37,7 @@ class BeamSearch(Answer):
     request: BeamRequest
 
     def __init__(
-        self, arrival: Arrival, request: BeamRequest, outputs: dict[int, list[int]], emit: Emit
+        self, arrival: Turn, request: BeamRequest, outputs: dict[int, list[int]], emit: Emit
     ) -> None:
         self._deepest = 0  # so that after a preemption it waits for room to get that far again
         super().__init__(arrival, request, outputs, emit)

@@ -6,7 +6,7 @@ from workers.cache.capacity import TARGET
 from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit
 from workers.request import EchoRequest, Sample
-from workers.scheduling.group import Arrival
+from workers.scheduling.group import Turn
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Echoing, Result
@@ -14,7 +14,7 @@ from workers.scheduling.step import Chunk, Echoing, Result
 
 class Echo(Answer):
     def __init__(
-        self, arrival: Arrival, request: EchoRequest, outputs: dict[int, list[int]], emit: Emit
+        self, arrival: Turn, request: EchoRequest, outputs: dict[int, list[int]], emit: Emit
     ) -> None:
         self._rows_read = len(outputs[0])
         super().__init__(arrival, request, outputs, emit)

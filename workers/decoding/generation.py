@@ -5,7 +5,7 @@ from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit, new_sequence
 from workers.request import Output, Request, Sample
 from workers.scheduling.drafter import Drafter
-from workers.scheduling.group import Arrival
+from workers.scheduling.group import Turn
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Drawn, Result
 from workers.scheduling.streams import Stream
@@ -17,7 +17,7 @@ class Generation(Answer):
 
     def __init__(
         self,
-        arrival: Arrival,
+        arrival: Turn,
         request: Request,
         outputs: dict[int, list[int]],
         emit: Emit,

@@ -2,43 +2,50 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 from workers.protocol import ModelLimits
-
-GRAMMARS_REMEMBERED = 32
+from workers.scheduling.sequence import Sequence
+from workers.scheduling.step import Guide
 
 
 class Grammars:
     def __init__(self, folder: Path, limits: ModelLimits, on_ready: Callable[[], None]) -> None:
         self._folder, self._limits, self._on_ready = folder, limits, on_ready
         self._thread = ThreadPoolExecutor(1, "grammars")
-        self._compiled = lru_cache(GRAMMARS_REMEMBERED)(self._compile)
 
-    def new_guide(self, grammar: str, tokens: list[int], start: int) -> "MatcherGuide":
-        matcher = self._thread.submit(self._after, grammar, tokens[start:])
-        matcher.add_done_callback(lambda _: self._on_ready())
-        return MatcherGuide(matcher, tokens, self._limits.eos_tokens)
+    def new_guides(self, grammar: str, sequences: list[Sequence]) -> list[Guide]:
+        # Copies share a lexer, whose failure is for good. So no two requests share a grammar.
+        compiled = self._thread.submit(lambda: LLMatcher(self._vocabulary, grammar, log_level=0))
+        guides: list[Guide] = []
+        for sequence in sequences:
+            output = sequence.tokens[sequence.prompt_tokens :]
+            matcher = self._thread.submit(_after, compiled, output)
+            matcher.add_done_callback(lambda _: self._on_ready())
+            guides.append(MatcherGuide(matcher, sequence.tokens, self._limits.eos_tokens))
+        return guides
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        """It takes a second and tens of megabytes, which most servers need never spend."""
-        written = (self._folder / "tokenizer.json").read_text("utf-8")
-        return LLTokenizer(written, self._limits.vocab_size, sorted(self._limits.eos_tokens))
+        """It takes tens of megabytes, which most servers need never spend."""
+        tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        size = max(self._limits.vocab_size, tokenizer.get_vocab_size())
+        return LLTokenizer(tokenizer.to_str(), size, sorted(self._limits.eos_tokens))
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._vocabulary, grammar, log_level=0)
 
-    def _after(self, grammar: str, output: list[int]) -> LLMatcher:
-        matcher = self._compiled(grammar).deep_copy()
-        matcher.consume_tokens(output)
-        return matcher
+def _after(compiled: Future[LLMatcher], output: list[int]) -> LLMatcher:
+    matcher = compiled.result().deep_copy()
+    matcher.consume_tokens(output)
+    return matcher
 
 
 class MatcherGuide:

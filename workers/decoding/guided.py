@@ -6,18 +6,16 @@ from workers.decoding.generation import Generation
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Guide, Result
 
-# From a grammar, a sequence's own list of tokens, and where its output begins there.
-NewGuide = Callable[[str, list[int], int], Guide]
+# For the sequences of one request. Each guide reads its sequence's tokens as they grow.
+NewGuides = Callable[[str, list[Sequence]], list[Guide]]
 
 
 class GuidedGeneration(Generation):
-    def follow_grammar(self, new_guide: NewGuide, reject: Callable[[str], None]) -> None:
+    def follow_grammar(self, new_guides: NewGuides, reject: Callable[[str], None]) -> None:
         """Before it is scheduled."""
         self._may_stream, self._reject = False, reject
-        self._guides = {
-            choice: new_guide(self.request.grammar, sequence.tokens, sequence.prompt_tokens)
-            for choice, sequence in self._choices.items()
-        }
+        guides = new_guides(self.request.grammar, list(self._choices.values()))
+        self._guides = dict(zip(self._choices, guides, strict=True))
 
     def goal(self, sequence: Sequence) -> int:
         """The prompt is computed while the grammar compiles. Only the draw waits."""

@@ -13,7 +13,7 @@ from workers.cache.capacity import TARGET
 from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit
 from workers.request import Sample, ScoreRequest
-from workers.scheduling.group import Arrival, Backlog
+from workers.scheduling.group import Turn, Backlog
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Labelling, Result
@@ -24,7 +24,7 @@ class Scoring(Answer):
     request: ScoreRequest
 
     def __init__(
-        self, arrival: Arrival, request: ScoreRequest, outputs: dict[int, list[int]], emit: Emit
+        self, arrival: Turn, request: ScoreRequest, outputs: dict[int, list[int]], emit: Emit
     ) -> None:
         super().__init__(arrival, request, outputs, emit)
         self._scored = len(outputs[0])

@@ -8,7 +8,7 @@ from workers.cache.geometry import Footprint, blocks_for
 from workers.handoff.lending import Lender
 from workers.handoff.warming import Warmer
 from workers.scheduling.drafter import Drafter
-from workers.scheduling.group import Arrival, Group
+from workers.scheduling.group import Turn, Group
 from workers.scheduling.sequence import Sequence
 
 
@@ -81,7 +81,7 @@ class Outbound:
 class RemotePrefill(Group):
     """Computes all but the last token, and hands each block to the sender once it is final."""
 
-    def __init__(self, arrival: Arrival, ask: Ask, outbound: Outbound) -> None:
+    def __init__(self, arrival: Turn, ask: Ask, outbound: Outbound) -> None:
         self._tokens = len(ask.tokens) - 1
         super().__init__(arrival, Sequence(ask.tokens, len(ask.tokens), ask.salt, self._tokens))
         if ask.with_draft:

@@ -13,7 +13,7 @@ from workers.scheduling.step import Chunk, Reading, Result
 from workers.scheduling.streams import Stream
 
 
-class Arrival(NamedTuple):
+class Turn(NamedTuple):
     priority: int
     number: int
 
@@ -46,7 +46,7 @@ class Group(ABC):
 
     drafter = Drafter()
 
-    def __init__(self, arrival: Arrival, lead: Sequence) -> None:
+    def __init__(self, arrival: Turn, lead: Sequence) -> None:
         self.arrival = arrival  # earlier groups are admitted first and preempted last
         self.sequences = [lead]
         # If any, one for each unfinished sequence. They then stand in for `plan`, with no backlog.

@@ -10,7 +10,7 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.geometry import Footprint, page_edges
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Arrival, Backlog, Group, KVSource
+from workers.scheduling.group import Turn, Backlog, Group, KVSource
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Ranking, Step, StepResult
@@ -44,8 +44,8 @@ class Scheduler:
         """Whether there are steps in flight, and they have nothing else."""
         return bool(self._in_flight) and not any(plan.work for plan in self._in_flight)
 
-    def next_arrival(self, priority: int = 0) -> Arrival:
-        return Arrival(priority, next(self._arrivals))
+    def next_arrival(self, priority: int = 0) -> Turn:
+        return Turn(priority, next(self._arrivals))
 
     def add(self, group: Group) -> None:
         source = group.source

@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 
+CALL_ID = "[CALL_ID]"  # between a name and its arguments, from some of Mistral's models
+
+
 class Thinking(NamedTuple):
     opening: str
     closing: str

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from cluster.api.chat.dialects import Calling, Thinking
+from cluster.api.chat.dialects import CALL_ID, Calling, Thinking
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -55,6 +55,7 @@ class MessageParser:
         self.calls = 0
         self._names, self._most_calls = names, most_calls
         self._text, self._at, self._has_ended = "", 0, False
+        self._dropped = ""  # the last marker, and the space before it
         self._new = Message()
         self._reader = self._message(thinking, is_thinking, calling)
 
@@ -77,7 +78,7 @@ class MessageParser:
         while (yield from self._copy_until(calling.opening if calling else "", "content")):
             assert calling
             if not (yield from self._calls(calling, must_be_known=False)):
-                self._new.content += calling.opening
+                self._new.content += self._dropped
 
     def _calls(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
         """What proves to be no call is left unread."""
@@ -104,7 +105,7 @@ class MessageParser:
                 return
             yield
         name, self._at = self._text[self._at : end], end + len(calling.after_name)
-        self._open(name.partition("[CALL_ID]")[0].strip(), calling)
+        self._open(name.partition(CALL_ID)[0].strip(), calling)
         yield from self._value(self._add_arguments)
 
     def _object_call(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
@@ -177,6 +178,7 @@ class MessageParser:
             shown = text
             if found >= 0:
                 shown = text[:found].rstrip(_SPACE)
+                self._dropped = text[len(shown) : found + len(marker)]
             elif marker and not self._has_ended:
                 held = max(n for n in range(len(marker)) if text.endswith(marker[:n]))
                 shown = text[: len(text) - held].rstrip(_SPACE)
