@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from cluster.api.chat.parser import Message, MessageParser
 from cluster.api.echo import Echo
 from cluster.api.schemas import ChatBody, GenerationBody, NamedTool
-from cluster.api.text import StopScanner
 from cluster.api.served_model import ServedModel
+from cluster.api.text import StopScanner
 from workers.request import FinishReason, Sample
 
 
@@ -49,7 +49,7 @@ class Choice:
         if isinstance(body, ChatBody):
             self._parser = model.style.parser(body, prompt)
             self._may_choose = not isinstance(body.tool_choice, NamedTool)
-        self._markers = model.style.marker_texts if self._parser else {}
+        self._markers: dict[int, str] = model.style.marker_texts if self._parser else {}
         self._stops = StopScanner(body.stop, self._shows_stop)
         self._characters = 0
         self._echo: Echo | None = None

@@ -11,7 +11,7 @@ from cluster.api.nesting import json_object
 from cluster.api.schemas import GenerationBody
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
-MAX_RULES = 1000  # llguidance follows a chain of them by recursion
+MAX_RULES = 1000  # converting GBNF takes time in their square
 # Given free whitespace, a small model may write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -53,8 +53,6 @@ def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
 
 def checked(field: str, grammar: Grammar) -> str:
     _check_size(field, text := json.dumps({"grammars": grammar}))
-    if text.count("$ref") > MAX_RULES:
-        raise ApiError(field, f"it may have {MAX_RULES} references")
     if error := LLMatcher.validate_grammar(text):
         raise ApiError(field, error.strip()[:1000])
     return text

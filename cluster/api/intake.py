@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from cluster.api.scoring import ScoreBody, score_requests
 from cluster.api.served_model import ServedModel
 from cluster.api.validation import build_request, check_echo, tokens_to_keep, under_grammar
 from cluster.gateway import Gateway
+from workers.deep_threads import deep_threads
 from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
 
@@ -35,7 +35,7 @@ class Intake:
         self._model = model
         self._tokenizer = model.tokenizer
         self._gateway = gateway
-        self._threads = ThreadPoolExecutor(THREADS, "intake")
+        self._threads = deep_threads(THREADS, "intake")
         self._preparing = 0
 
     async def take_generation(

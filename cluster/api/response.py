@@ -104,7 +104,11 @@ class GenerationResponse(Response):
         try:
             while delta:
                 used = self._usage() if always_counts else None
-                body = await asyncio.to_thread(events, delta, used) if delta.echo else events(delta, used)
+                body = (
+                    await asyncio.to_thread(events, delta, used)
+                    if delta.echo
+                    else events(delta, used)
+                )
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 delta = await self._next_delta() if self._unfinished else None
             ending = events(None, self._usage()) if options.include_usage else b""

@@ -92,7 +92,7 @@ class StreamOptions(_Object):
 
 
 class Structure(_Object):
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None

@@ -265,7 +265,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field_and_harms_no_other(api):
         (COMPLETIONS, None, 405),
         ("/nowhere", None, 404),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_other_errors_are_json_too(api, path, body, status):
     assert api.call(path, body)[1]["error"]["code"] == status

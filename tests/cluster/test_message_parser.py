@@ -23,7 +23,11 @@ def parse(text, calling, size, is_thinking=False, most_calls=math.inf):
 
 
 CASES = [
-    (HERMES, f"Hm.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", ("", "Hm.", TWO)),
+    (
+        HERMES,
+        f"Hm.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n",
+        ("", "Hm.", TWO),
+    ),
     (HERMES, f"<think>\nWhy?\n</think>\n\n<tool_call>{F}", ("Why?", "", TWO[:1])),
     (HERMES, '<tool_call>{"name": "f", "arguments": {"s": "cu', ("", "", [("f", '{"s": "cu')])),
     (HERMES, '<tool_call>{"name": "g"}</tool_call> Done.', ("", "Done.", TWO[1:])),

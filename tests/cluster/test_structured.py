@@ -54,6 +54,11 @@ def chain_of_rules(lines):
     return "\n".join(["start: r0", *rules, f'r{lines - 2}: "a"'])
 
 
+def chain_of_references(length):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"const": 1}}}
+
+
 def texts(api, **fields):
     choices = api.complete("Hi", n=3, temperature=1, seed=0, max_tokens=300, **fields)["choices"]
     assert [choice["finish_reason"] for choice in choices] == ["stop"] * 3
@@ -63,7 +68,12 @@ def texts(api, **fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}},
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "x", "schema": SCHEMA},
+            }
+        },
         {"structured_outputs": {"json": json.dumps(SCHEMA)}, "top_k": 2, "top_p": 0.5},
         {"guided_json": SCHEMA},
     ],
@@ -81,6 +91,7 @@ def test_json_fits_its_schema(api, fields):
         ({"grammar": 'root ::= "(" root ")" | [xy]'}, r"\(*[xy]\)*"),
         ({"grammar": 'start: "a" /[0-9]/'}, "a[0-9]"),
         ({"grammar": chain_of_rules(1000)}, "a"),
+        ({"json": chain_of_references(7000)}, "1"),
     ],
 )
 def test_other_structures(api, structure, pattern):

@@ -9,19 +9,24 @@ from transformers import PreTrainedTokenizerFast
 from cluster.api.choice import Choice
 from cluster.api.errors import ApiError
 from cluster.api.schemas import CompletionBody
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.served_model import ServedModel
+from cluster.config import parse_config
 from tests.support.models import EOS
 from workers.request import Sample
 
 
+def served(folder):
+    return ServedModel(parse_config({"model": "any"}), folder)
+
+
 @pytest.fixture(scope="module")
-def tokenizer(tiny):
-    return Tokenizer(Path(tiny("neo-24")))
+def model(tiny):
+    return served(Path(tiny("neo-24")))
 
 
-def stream(tokenizer, tokens, at_once=1, finish="length", **fields):
+def stream(model, tokens, at_once=1, finish="length", **fields):
     """The pieces of text, the finish reason and the count of tokens."""
-    choice = Choice(0, [65], CompletionBody.parse({"prompt": "A", **fields}), tokenizer)
+    choice = Choice(0, [65], CompletionBody.parse({"prompt": "A", **fields}), model)
     samples, pieces = [Sample(token) for token in tokens], []
     for start in range(0, len(samples), at_once):
         is_last = start + at_once >= len(samples)
@@ -54,17 +59,17 @@ def stream(tokenizer, tokens, at_once=1, finish="length", **fields):
         ([EOS, 97], {"skip_special_tokens": False}, (["</s>", "a"], "length", 2)),
     ],
 )
-def test_streamed_text(tokenizer, tokens, fields, expected):
-    assert stream(tokenizer, tokens, **fields) == expected
+def test_streamed_text(model, tokens, fields, expected):
+    assert stream(model, tokens, **fields) == expected
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_pieces_join_to_the_whole_text_up_to_its_first_stop(tokenizer, seed):
+def test_the_pieces_join_to_the_whole_text_up_to_its_first_stop(model, seed):
     rng = random.Random(seed)
     for _ in range(50):
         parts = [b"a", b"b", b" ", "é".encode(), "😀".encode(), "\ufffd".encode(), b"\xf0", b"\x9f"]
         data, stop = b"".join(rng.choices(parts, k=20)), "".join(rng.choices("ab é😀", k=3))
-        pieces, finish, _ = stream(tokenizer, data, rng.randint(1, 4), stop=stop)
+        pieces, finish, _ = stream(model, data, rng.randint(1, 4), stop=stop)
         before, found, _ = data.decode(errors="replace").partition(stop)
         assert ("".join(pieces), finish) == (before, "stop" if found else "length")
 
@@ -75,17 +80,17 @@ def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_its_bytes(tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     rust.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     PreTrainedTokenizerFast(tokenizer_object=rust).save_pretrained(tmp_path)
-    tokenizer = Tokenizer(tmp_path)
-    texts, _, _ = stream(tokenizer, [1, 2, 3, 1, 2, 3, 2])
+    model = served(tmp_path)
+    texts, _, _ = stream(model, [1, 2, 3, 1, 2, 3, 2])
     assert texts == [" world", "", "é", " world", "", "é", "\ufffd"]
-    assert b"".join(map(tokenizer.token_bytes, [1, 2, 3])) == " worldé".encode()
+    assert b"".join(map(model.tokenizer.token_bytes, [1, 2, 3])) == " worldé".encode()
 
 
-def test_a_huge_text_is_refused_by_its_start(tokenizer, monkeypatch):
-    lengths, encode = [], tokenizer._encode
+def test_a_huge_text_is_refused_by_its_start(model, monkeypatch):
+    lengths, encode = [], model.tokenizer._encoding
     monkeypatch.setattr(
-        tokenizer, "_encode", lambda text, *a: lengths.append(len(text)) or encode(text, *a)
+        model.tokenizer, "_encoding", lambda text, *a: lengths.append(len(text)) or encode(text, *a)
     )
     with pytest.raises(ApiError, match="far longer"):
-        tokenizer.encode("word " * 3_000_000, True, "prompt", context=512)
+        model.tokenizer.encode("word " * 3_000_000, True, "prompt", most=512)
     assert lengths == [16 * 512]

@@ -1,11 +1,17 @@
 """Under a grammar, nothing that happens to a request changes its tokens."""
 
+from pathlib import Path
+
 import pytest
 
-from cluster.api.grammar import checked, of_schema
+from cluster.api.grammar import checked, lark, of_schema
+from tests.support.api import wait_until
 from tests.support.grammars import SCHEMA, assert_fits_schema
-from tests.support.models import EOS, prompt_of
+from tests.support.models import CONTEXT, EOS, VOCAB_SIZE, prompt_of
 from tests.support.rig import Rig
+from workers.decoding.grammars import Grammars
+from workers.protocol import ModelLimits
+from workers.scheduling.sequence import Sequence
 
 GRAMMAR = checked("schema", of_schema(SCHEMA))
 SEEDS = range(3)
@@ -13,7 +19,9 @@ SEEDS = range(3)
 
 def submit(rig, seed):
     options = {"grammar": GRAMMAR, "stop_tokens": frozenset([EOS])}
-    return rig.submit(prompt_of(40, seed), 200, sampling={"temperature": 1, "seed": seed}, **options)
+    return rig.submit(
+        prompt_of(40, seed), 200, sampling={"temperature": 1, "seed": seed}, **options
+    )
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +58,25 @@ def test_the_loss_of_the_decode_worker_halfway(make_rig, calm):
     runs = [submit(rig, seed) for seed in SEEDS]
     rig.until(lambda: len(runs[0].tokens()) > len(calm[0]) // 2)
     rig.kill(rig.d)
-    rig.d = rig.add("decode")
     assert_calm(rig, runs, calm)
-    assert 0 < rig.d.status.generated_tokens < sum(map(len, calm))
+    assert 0 < rig.p.status.generated_tokens < sum(map(len, calm))
+
+
+def test_a_rejected_draft_leaves_no_mask_behind(tiny):
+    limits = ModelLimits(VOCAB_SIZE, CONTEXT, frozenset([EOS]))
+    grammars, sequence = (
+        Grammars(Path(tiny("neo-24")), limits, lambda: None),
+        Sequence([], 0, "", 9),
+    )
+    grammar = checked("grammar", lark('start: "a" M "b" | "x" M "c"\nM: /[0-9]+/'))
+    (guide,) = grammars.new_guides(grammar, [sequence])
+    wait_until(lambda: guide.is_ready)
+
+    def letters(unseen):
+        bits = int.from_bytes(guide.mask_after(list(unseen)), "little")
+        return bytes(letter for letter in b"abcx" if bits >> letter & 1)
+
+    assert (letters(b"a1"), letters(b"x1"), letters(b"b")) == (b"b", b"c", b"")
+    sequence.tokens += b"x1"
+    assert (letters(b""), guide.error) == (b"c", "")
+    grammars.close()

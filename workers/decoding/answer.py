@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from workers.request import FinishReason, Output, Request, Sample
-from workers.scheduling.group import Turn, Group
+from workers.scheduling.group import Group, Turn
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Draw
 
@@ -11,9 +11,7 @@ Emit = Callable[[Output], None]
 
 
 class Answer(Group):
-    def __init__(
-        self, arrival: Turn, request: Request, choices: Iterable[int], emit: Emit
-    ) -> None:
+    def __init__(self, arrival: Turn, request: Request, choices: Iterable[int], emit: Emit) -> None:
         self.request = request
         self.open_choices = set(choices)
         self._emit = emit

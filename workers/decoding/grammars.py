@@ -1,13 +1,14 @@
 """Guides on llguidance. Compiling, and catching up with a resumed output, have their own thread."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from workers.deep_threads import deep_threads
 from workers.protocol import ModelLimits
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Guide
@@ -16,7 +17,7 @@ from workers.scheduling.step import Guide
 class Grammars:
     def __init__(self, folder: Path, limits: ModelLimits, on_ready: Callable[[], None]) -> None:
         self._folder, self._limits, self._on_ready = folder, limits, on_ready
-        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._thread = deep_threads(1, "grammars")
 
     def new_guides(self, grammar: str, sequences: list[Sequence]) -> list[Guide]:
         # Copies share a lexer, whose failure is for good. So no two requests share a grammar.
@@ -52,6 +53,7 @@ class MatcherGuide:
     def __init__(self, matcher: Future[LLMatcher], tokens: list[int], ends: frozenset[int]) -> None:
         self._matcher, self._tokens, self._ends = matcher, tokens, ends
         self._consumed = len(tokens)
+        self._error_ahead = ""
 
     @property
     def is_ready(self) -> bool:
@@ -59,7 +61,9 @@ class MatcherGuide:
 
     @property
     def error(self) -> str:
-        text = str(self._matcher.exception() or self._matcher.result().get_error())
+        text = self._error_ahead or str(
+            self._matcher.exception() or self._matcher.result().get_error()
+        )
         return text.partition("\n")[0]  # the rest is the parser's state
 
     def mask_after(self, unseen: list[int]) -> bytes:
@@ -73,7 +77,9 @@ class MatcherGuide:
             return matcher.compute_bitmask()
         if not self._ends.isdisjoint(unseen) or matcher.validate_tokens(unseen) < len(unseen):
             return b""
-        matcher.consume_tokens(unseen)
-        mask = matcher.compute_bitmask()
-        matcher.rollback(len(unseen))
+        # Not by a rollback, after which llguidance may give the mask of the branch that it left.
+        ahead = matcher.deep_copy()
+        ahead.consume_tokens(unseen)
+        mask = ahead.compute_bitmask()
+        self._error_ahead = ahead.get_error()
         return mask

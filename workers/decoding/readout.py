@@ -27,7 +27,9 @@ class Readout:
         self._sampler = Sampler(backend)
         self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size)
 
-    def draw(self, batch: Batch, hidden: Tensor, inputs: Callable[[], list[Tensor]] | None) -> tuple[Tensor, Callable[[], list[Drawn]]]:
+    def draw(
+        self, batch: Batch, hidden: Tensor, inputs: Callable[[], list[Tensor]] | None
+    ) -> tuple[Tensor, Callable[[], list[Drawn]]]:
         """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`.
 
         If any draw has a guide, `inputs` waits for the batch's tokens.

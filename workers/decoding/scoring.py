@@ -13,7 +13,7 @@ from workers.cache.capacity import TARGET
 from workers.cache.geometry import Footprint
 from workers.decoding.answer import Answer, Emit
 from workers.request import Sample, ScoreRequest
-from workers.scheduling.group import Turn, Backlog
+from workers.scheduling.group import Backlog, Turn
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Labelling, Result

@@ -8,7 +8,7 @@ from workers.cache.geometry import Footprint, blocks_for
 from workers.handoff.lending import Lender
 from workers.handoff.warming import Warmer
 from workers.scheduling.drafter import Drafter
-from workers.scheduling.group import Turn, Group
+from workers.scheduling.group import Group, Turn
 from workers.scheduling.sequence import Sequence
 
 

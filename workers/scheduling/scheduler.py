@@ -10,7 +10,7 @@ from workers.cache.capacity import TARGET, Capacity
 from workers.cache.geometry import Footprint, page_edges
 from workers.cache.pool import BlockPool
 from workers.cache.table import BlockTable
-from workers.scheduling.group import Turn, Backlog, Group, KVSource
+from workers.scheduling.group import Backlog, Group, KVSource, Turn
 from workers.scheduling.plan import Plan
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Chunk, Draw, Ranking, Step, StepResult

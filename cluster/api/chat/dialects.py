@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-
 CALL_ID = "[CALL_ID]"  # between a name and its arguments, from some of Mistral's models
 
 
@@ -25,11 +24,17 @@ class Calling(NamedTuple):
 
 
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
-HERMES = Calling("<tool_call>", f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n", closing="</tool_call>")
+HERMES = Calling(
+    "<tool_call>", f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n", closing="</tool_call>"
+)
 LLAMA = Calling("<|python_tag|>", _OBJECT.replace("arguments", "parameters"), "; ", is_bare=True)
 # Its templates refuse an id of another length. Either form is read, whichever is enforced.
-MISTRAL = Calling("[TOOL_CALLS]", _OBJECT, ", ", "[TOOL_CALLS][", "]", after_name="[ARGS]", id_length=9)
-LATER_MISTRAL = MISTRAL._replace(call="[TOOL_CALLS]NAME[ARGS]ARGUMENTS", between="", before="", after="")
+MISTRAL = Calling(
+    "[TOOL_CALLS]", _OBJECT, ", ", "[TOOL_CALLS][", "]", after_name="[ARGS]", id_length=9
+)
+LATER_MISTRAL = MISTRAL._replace(
+    call="[TOOL_CALLS]NAME[ARGS]ARGUMENTS", between="", before="", after=""
+)
 
 THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
 

@@ -20,7 +20,9 @@ class ChatStyle:
         self._calling = calling = calling_of(tool_call_parser, tokenizer.chat_template)
         self._thinking = thinking_of(reasoning_parser, tokenizer.chat_template)
         markers = [*(self._thinking or ())]
-        markers += (calling.opening, calling.closing, calling.after_name, CALL_ID) if calling else ()
+        markers += (
+            (calling.opening, calling.closing, calling.after_name, CALL_ID) if calling else ()
+        )
         self._tokens = {m: t for m in markers if (t := tokenizer.token_of(m)) is not None}
         # A parser must see these, even where special tokens are skipped.
         self.marker_texts = {token: marker for marker, token in self._tokens.items()}
@@ -40,7 +42,7 @@ class ChatStyle:
         if calling and body.tool_choice != "auto":
             return self._calls(body, calling)
         if calling and answer:
-            return lark("start: @calls | @text", calls=self._calls(body, calling), text=answer)
+            return lark("start: @calls | @own", calls=self._calls(body, calling), own=answer)
         return answer
 
     def after_reasoning(self, answer: Grammar, prompt: list[int]) -> Grammar:
@@ -80,8 +82,9 @@ class ChatStyle:
             return None
         if not self._calling and body.tool_choice == "auto":
             raise ApiError(
-                "tools", "this model has no known form for calls; set tool_choice, or serve it"
-                " with --tool-call-parser"
+                "tools",
+                "this model has no known form for calls; set tool_choice, or serve it"
+                " with --tool-call-parser",
             )
         return self._calling or LLAMA  # any model can be made to write this one
 
@@ -93,6 +96,8 @@ class ChatStyle:
         markers = "|".join(map(re.escape, self._tokens))
         pieces = filter(None, re.split(f"({markers})", text) if markers else [text])
         return " ".join(
-            f"<[{self._tokens[piece]}]>" if piece in self._tokens else json.dumps(piece, ensure_ascii=False)
+            f"<[{self._tokens[piece]}]>"
+            if piece in self._tokens
+            else json.dumps(piece, ensure_ascii=False)
             for piece in pieces
         )
