@@ -15,7 +15,16 @@ from workers.decoding.readout import Readout
 from workers.decoding.slots import SlotBuffer
 from workers.models.base import Model
 from workers.request import SamplingParams
-from workers.scheduling.step import Chunk, Draw, Labelling, Ranking, Result, Step, StepResult
+from workers.scheduling.step import (
+    Chunk,
+    Draw,
+    Echoing,
+    Labelling,
+    Ranking,
+    Result,
+    Step,
+    StepResult,
+)
 from workers.scheduling.tree import ROOT, Tree
 from workers.speculation.proposer import Proposer
 
@@ -82,15 +91,22 @@ class Runner:
         if len(batch.tokens) > len(batch.drawn_rows) and not self._proposer.taps:
             for chunk in batch.chunks:
                 chunk.unread = chunk.rows_before_reading
+        # Asked for first, so that the masks are made while the forward pass runs.
+        is_guided = any(draw.guide for draw in batch.draws)
+        inputs = self._backend.download([batch.tokens]) if is_guided else None
         states = self._target.execute(batch.chunks, batch.tokens)
         hidden, readout = states[:, : self._target.model.width], self._readout
         readings: Readings = {}
         drawn = self._none_drawn
         if batch.draws:
-            drawn, readings[Draw] = readout.draw(batch, hidden)
+            drawn, readings[Draw] = readout.draw(batch, hidden, inputs)
             if self._backend.steps_in_flight > 1:
                 batch.keep(drawn)
-        for kind, start in (Ranking, readout.rank), (Labelling, readout.label):
+        for kind, start in (
+            (Ranking, readout.rank),
+            (Labelling, readout.label),
+            (Echoing, readout.echo),
+        ):
             if own := [chunk for chunk in batch.others if isinstance(chunk.reading, kind)]:
                 readings[kind] = start(batch, hidden, own)
         self._proposer.observe(batch, draft_chunks, states, drawn)

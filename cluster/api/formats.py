@@ -8,9 +8,11 @@ from typing import Any
 
 import msgspec
 
+from cluster.api.chat.parser import Call, Message
 from cluster.api.choice import Delta
-from cluster.api.schemas import GenerationBody
+from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
+from workers.request import Sample
 
 Json = dict[str, Any]
 
@@ -34,6 +36,7 @@ class Format(ABC):
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
         self._is_streamed = body.stream
+        self._shows_reasoning = isinstance(body, ChatBody) and body.include_reasoning
         self._has_logprobs, self._has_ids = body.alternatives is not None, body.return_token_ids
         self._token_text, self._token_bytes = tokenizer.token_text, tokenizer.token_bytes
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
@@ -50,11 +53,12 @@ class Format(ABC):
         return b'data: %b,"choices":[%b],"usage":%b}\n\n' % (self._open_head, choice, used)
 
     def _choice(self, delta: Delta) -> Json:
+        is_call = delta.chose_to_call and delta.finish == "stop"
         choice = {
             "index": delta.index,
             **self._content(delta),
             "logprobs": self._logprobs(delta) if self._has_logprobs else None,
-            "finish_reason": delta.finish,
+            "finish_reason": "tool_calls" if is_call else delta.finish,
         }
         if self._has_ids:
             choice["token_ids"] = [sample.token for sample in delta.samples]
@@ -73,28 +77,41 @@ class CompletionFormat(Format):
     OBJECT = CHUNK_OBJECT = "text_completion"
 
     def _content(self, delta: Delta) -> Json:
-        return {"text": delta.text}
+        if not (echo := delta.echo):
+            return {"text": delta.text}
+        return {"text": echo.text + delta.text, "prompt_logprobs": echo.prompt_logprobs}
 
     def _logprobs(self, delta: Delta) -> Json:
-        top_logprobs = []
-        for sample in delta.samples:
-            by_text: Json = {}
-            # Pieces of characters all read U+FFFD; the likeliest of them keeps that key.
-            for token, logprob in (*sample.alternatives, (sample.token, sample.logprob)):
-                by_text.setdefault(self._token_text(token), logprob)
-            top_logprobs.append(by_text)
+        samples, offsets = delta.samples, delta.text_offsets
+        if echo := delta.echo:
+            samples, offsets = echo.samples + samples, echo.text_offsets + offsets
         return {
-            "tokens": [self._token_text(sample.token) for sample in delta.samples],
-            "token_logprobs": [sample.logprob for sample in delta.samples],
-            "top_logprobs": top_logprobs,
-            "text_offset": delta.text_offsets,
+            "tokens": [self._token_text(sample.token) for sample in samples],
+            "token_logprobs": [sample.logprob for sample in samples],
+            "top_logprobs": list(map(self._by_text, samples)),
+            "text_offset": offsets,
         }
+
+    def _by_text(self, sample: Sample) -> Json | None:
+        if sample.logprob is None:
+            return None
+        by_text: Json = {}
+        # Pieces of characters all read U+FFFD; the likeliest of them keeps that key.
+        for token, logprob in (*sample.alternatives, (sample.token, sample.logprob)):
+            by_text.setdefault(self._token_text(token), logprob)
+        return by_text
 
 
 class ChatFormat(Format):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+
+    def render(self, deltas: list[Delta], usage: Json | None) -> Json:
+        echo = deltas[0].echo
+        return super().render(deltas, usage) | (
+            {"prompt_logprobs": echo.prompt_logprobs} if echo else {}
+        )
 
     def events(self, delta: Delta | None, usage: Json | None) -> bytes:
         if delta is None or delta.prompt is None:
@@ -105,7 +122,23 @@ class ChatFormat(Format):
 
     def _content(self, delta: Delta) -> Json:
         role = {} if delta.prompt is None else {"role": "assistant"}
-        return {"delta" if self._is_streamed else "message": {**role, "content": delta.text}}
+        parts = self._parts(delta.message) if delta.message else {"content": delta.text}
+        return {"delta" if self._is_streamed else "message": role | parts}
+
+    def _parts(self, message: Message) -> Json:
+        parts: Json = {}
+        if message.reasoning and self._shows_reasoning:  # clients know it by either name
+            parts = dict.fromkeys(["reasoning", "reasoning_content"], message.reasoning)
+        if message.calls:
+            parts["tool_calls"] = [self._call(*call) for call in message.calls.items()]
+        return {"content": message.content or (None if parts else "")} | parts
+
+    def _call(self, index: int, call: Call) -> Json:
+        place = {"index": index} if self._is_streamed else {}
+        if not call.id:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
 
     def _logprobs(self, delta: Delta) -> Json:
         content = [

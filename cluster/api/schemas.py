@@ -1,5 +1,7 @@
 """Request bodies. An unknown field is ignored, and a null one takes its default."""
 
+import contextlib
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -21,7 +23,9 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
+MAX_TOOLS = 512
 MAX_MESSAGES = 10_000  # and parts in one message
+_NESTED_FIELDS = "messages", "stream_options", "tools", "response_format", "structured_outputs"
 
 
 def _as_list(value: object) -> object:
@@ -46,17 +50,30 @@ def _few_entries(value: object) -> object:
     return value
 
 
+def _not_zero(count: int) -> int:
+    if not count:
+        raise ValueError("it must be above 0, or -1 for as many as fit")
+    return count
+
+
+def _asks_nothing(value: object) -> None:
+    if value:
+        raise ValueError("this is not supported")
+
+
 def _encodable(text: str) -> str:
     text.encode()  # JSON can spell a lone surrogate; UTF-8 cannot
     return text
 
 
+_Refused = Annotated[object, AfterValidator(_asks_nothing)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Salt = Annotated[str, AfterValidator(_encodable)]
 TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
+_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 
 
@@ -74,6 +91,50 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
+class Structure(_Object):
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+    structural_tag: _Refused = None
+
+
+class NamedSchema(_Object):
+    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("json_schema is missing")
+        return self
+
+
+class Function(_Object):
+    model_config = ConfigDict(extra="allow")  # for the template
+
+    name: str = Field(pattern=r'^[^"\\\x00-\x1f]{1,128}$')
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": self.type, "function": self.function.model_dump()}
+
+
+class NamedTool(Tool):
+    """As a `tool_choice`."""
+
+
 class Body(_Object):
     model: str | None = None
 
@@ -83,7 +144,7 @@ class Body(_Object):
             return cls.model_validate(data)
         except ValidationError as error:
             field, *_ = (problem := error.errors()[0])["loc"]
-            inside = problem["loc"][1:] if field in ("messages", "stream_options") else ()
+            inside = problem["loc"][1:] if field in _NESTED_FIELDS else ()
             where = f" (at {'.'.join(map(str, inside))})" if inside else ""
             raise ApiError(str(field), problem["msg"] + where) from error
 
@@ -91,19 +152,9 @@ class Body(_Object):
 class GenerationBody(Body):
     # Fields that other servers know and we cannot honour, each with the values that ask nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
-        "echo": (False,),
         "suffix": ("",),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "prompt_logprobs": (),
-        "truncate_prompt_tokens": (),
-        "structured_outputs": ({},),
-        "response_format": ({"type": "text"},),
-        "tools": ([],),
         "functions": ([],),
-        "tool_choice": ("none", "auto"),
+        "function_call": ("none",),
     }
 
     stream: bool = False
@@ -131,6 +182,41 @@ class GenerationBody(Body):
     cache_salt: Salt = ""
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)
+    prompt_logprobs: LogprobCount | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: Structure = Structure()
+    # Its earlier spelling.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def structures(self) -> dict[str, Structure]:
+        """By the fields that were given."""
+        form, given = self.response_format, self.model_fields_set
+        schema = form.json_schema.json_schema if form.json_schema else None
+        asked: dict[str, Any] = {
+            "response_format": {
+                "json": schema if form.type == "json_schema" else None,
+                "json_object": form.type == "json_object",
+            },
+            "structured_outputs": self.structured_outputs,
+        }
+        for kind in "json", "regex", "choice", "grammar":
+            asked[f"guided_{kind}"] = {kind: getattr(self, f"guided_{kind}")}
+        return {name: Structure.model_validate(v) for name, v in asked.items() if name in given}
+
+    @property
+    def tells_of_prompt(self) -> bool:
+        return self.prompt_logprobs is not None
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """As `alternatives`, for the tokens of the prompt."""
+        return self.prompt_logprobs
 
     @property
     def alternatives(self) -> int | None:
@@ -158,6 +244,17 @@ class CompletionBody(GenerationBody):
     ]
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
+    echo: bool = False
+    tools: _Refused = None
+
+    @property
+    def tells_of_prompt(self) -> bool:
+        return self.echo or super().tells_of_prompt
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        counts = self.prompt_logprobs, self.logprobs if self.echo else None
+        return max((count for count in counts if count is not None), default=None)
 
     @property
     def alternatives(self) -> int | None:
@@ -180,18 +277,49 @@ class ChatMessage(_Object):
     def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
-        return (self.model_extra or {}) | {"role": role, "content": content}
+        message = (self.model_extra or {}) | {"role": role, "content": content}
+        if isinstance(calls := message.pop("tool_calls", None), list) and calls:
+            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        return message
 
 
-class ChatBody(GenerationBody):
+def _with_parsed_arguments(call: Any) -> Any:
+    """Clients send them as text, and templates expect the object."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            with contextlib.suppress(ValueError):
+                return call | {"function": function | {"arguments": json.loads(text or "{}")}}
+    return call
+
+
+class Conversation(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: NonNegativeInt | None = None
-    logprobs: bool = False
-    top_logprobs: LogprobCount = 0
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    # Each would change the prompt.
+    chat_template: _Refused = None
+    documents: _Refused = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        if (effort := self.reasoning_effort) is None:
+            return self.chat_template_kwargs
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return implied | self.chat_template_kwargs
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: NonNegativeInt | None = None
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    echo: _Refused = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @property
     def alternatives(self) -> int | None:

@@ -218,9 +218,9 @@ BAD_COMPLETIONS = [
     {"logprobs": 21},
     {"min_tokens": 17},
     {"cache_salt": "\ud800"},
-    {"echo": True},
+    {"suffix": "a"},
     {"best_of": 2},
-    {"guided_regex": "a+"},
+    {"guided_regex": "a("},
     {"stop_token_ids": [1] * 1025},
     {"logit_bias": dict.fromkeys(range(1025), "a")},
 ]
@@ -257,6 +257,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field_and_harms_no_other(api):
     [
         (COMPLETIONS, b"{", 400),
         (COMPLETIONS, b"[]", 400),
+        (COMPLETIONS, b'{"prompt": "a", "x": %b}' % (b"[" * 64 + b"]" * 64), 400),
         (COMPLETIONS, b"\xff\xff\xff", 400),
         (COMPLETIONS, b"[" * 100_000, 400),
         (COMPLETIONS, b" " * ((16 << 20) + 1), 413),
@@ -264,7 +265,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field_and_harms_no_other(api):
         (COMPLETIONS, None, 405),
         ("/nowhere", None, 404),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_other_errors_are_json_too(api, path, body, status):
     assert api.call(path, body)[1]["error"]["code"] == status

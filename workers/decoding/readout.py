@@ -11,7 +11,7 @@ from workers.backends.base import Backend
 from workers.decoding.batch import Batch
 from workers.decoding.sampler import Sampled, Sampler, describe
 from workers.request import Sample
-from workers.scheduling.step import Candidate, Chunk, Draw, Drawn, Labelling, Ranking
+from workers.scheduling.step import Candidate, Chunk, Draw, Drawn, Echoing, Labelling, Ranking
 
 MAX_LOGITS_AT_ONCE = 1 << 25
 
@@ -27,9 +27,19 @@ class Readout:
         self._sampler = Sampler(backend)
         self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size)
 
-    def draw(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Callable[[], list[Drawn]]]:
-        """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`."""
+    def draw(
+        self, batch: Batch, hidden: Tensor, inputs: Callable[[], list[Tensor]] | None
+    ) -> tuple[Tensor, Callable[[], list[Drawn]]]:
+        """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`.
+
+        If any draw has a guide, `inputs` waits for the batch's tokens.
+        """
         draws, draft_rows = _with_drafts(batch) if batch.has_drafts else (batch.draws, [])
+        if inputs:
+            tokens = inputs()[0].tolist()
+            for draw in draws:
+                if draw.guide:
+                    draw.mask = draw.guide.mask_after([tokens[row] for row in draw.unseen])
         parts = [
             (self._sampler.sample(logits, draws[part], batch.tokens), draws[part])
             for part, logits in self._slices(batch, hidden, batch.drawn_rows)
@@ -83,6 +93,31 @@ class Readout:
             [Sample(0, None, tuple(zip(labels, row, strict=True))) for row in wait()[0].tolist()]
             for wait, labels in parts
         ]
+
+    def echo(
+        self, batch: Batch, hidden: Tensor, chunks: list[Chunk]
+    ) -> Callable[[], list[list[Sample]]]:
+        readings = [cast(Echoing, chunk.reading) for chunk in chunks]
+        rows = [row for c in chunks for row in batch.rows[c][c.rows_before_reading :]]
+        tokens = batch.ints([token for reading in readings for token in reading.tokens])[:, None]
+        most, waits = max(reading.alternatives for reading in readings), []
+        for part, logits in self._slices(batch, hidden, rows):
+            logprobs = logits.float().log_softmax(-1)
+            own, best = logprobs.gather(1, tokens[part]), logprobs.topk(min(most, logits.shape[1]))
+            ranks = (logprobs > own).sum(-1) + 1
+            waits.append(self._download([own[:, 0], ranks, best.indices, best.values]))
+
+        def result() -> list[list[Sample]]:
+            read = (row for wait in waits for row in zip(*map(Tensor.tolist, wait()), strict=True))
+            return [
+                [
+                    Sample(token, logprob, tuple(zip(*best, strict=True))[:count], rank)
+                    for token, (logprob, rank, *best) in zip(own, read, strict=False)
+                ]
+                for own, count in readings
+            ]
+
+        return result
 
     def _slices(
         self, batch: Batch, hidden: Tensor, rows: list[int]
