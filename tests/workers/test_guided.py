@@ -9,7 +9,7 @@ from tests.support.api import wait_until
 from tests.support.grammars import SCHEMA, assert_fits_schema
 from tests.support.models import CONTEXT, EOS, VOCAB_SIZE, prompt_of
 from tests.support.rig import Rig
-from workers.decoding.grammars import Grammars
+from workers.decoding.grammars import Grammars, MatcherGuide
 from workers.protocol import ModelLimits
 from workers.scheduling.sequence import Sequence
 
@@ -40,7 +40,9 @@ def assert_calm(rig, runs, calm):
     assert [run.tokens() for run in runs] == calm
 
 
-def test_two_steps_in_flight_and_preemption(make_rig, calm):
+def test_two_steps_in_flight_and_preemption(make_rig, calm, monkeypatch):
+    # A late grammar would let the requests run one after another, with room for each.
+    monkeypatch.setattr(MatcherGuide, "is_ready", property(lambda own: bool(own._matcher.result())))
     rig = make_rig(depth=2, blocks={None: 17})
     assert_calm(rig, [submit(rig, seed) for seed in SEEDS], calm)
     assert rig.d.status.preemptions
