@@ -234,7 +234,7 @@ BAD_CHATS = [
     {"messages": [{"role": "user", "content": "a" * CONTEXT}]},
     {"max_completion_tokens": CONTEXT},
     {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "xml"}},
     {"tools": [{"type": "function"}]},
 ]
 

@@ -153,6 +153,14 @@ def test_a_sequence_too_long_for_the_draft_pool_goes_without(
     rig.assert_clean()
 
 
+def test_a_hand_off_without_eagles_kv_when_only_its_last_block_is_lacking(make_rig, draft_of):
+    rig = make_rig(draft_model=draft_of["eagle3"], prefill={"draft_kv_cache_tokens": 64})
+    for split in False, True:
+        rig.same(prompt_of(200), 4, split=split)
+    assert rig.d.status.kv_bytes_received
+    rig.assert_clean()
+
+
 def test_overshoot(make_rig, draft_of):
     rig, prompt = make_rig(draft_model=draft_of["self"]), prompt_of(27)
     sampling = {"temperature": 2.0, "seed": 5}

@@ -109,6 +109,8 @@ class EagleDrafter(_CachingDrafter):
         while (both := target.find_hit(targets, table.find_hit(own, hit))) < hit:
             hit = both
         if hit < target.computed:
+            if hit // table.block_size == len(own):
+                return  # it lacks only the partial block of a hand-off, which no cache has
             # Drafts are worth one more step to a request. Those that go without save theirs up.
             if len(self._misses) >= MISSES_REMEMBERED:
                 self._misses.clear()
