@@ -12,7 +12,13 @@ from cluster.api.nesting import json_object
 from cluster.api.schemas import Body, ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
 from cluster.api.served_model import ServedModel
-from cluster.api.validation import build_request, check_echo, tokens_to_keep, under_grammar
+from cluster.api.validation import (
+    build_request,
+    check_echo,
+    shared_context,
+    tokens_to_keep,
+    under_grammar,
+)
 from cluster.gateway import Gateway
 from workers.deep_threads import deep_threads
 from workers.protocol import WorkerInfo
@@ -87,7 +93,7 @@ class Intake:
     def _generation_requests(
         self, body: CompletionBody | ChatBody, decoders: list[WorkerInfo]
     ) -> list[Request]:
-        prompts = self._prompts(body, min(worker.limits.context_tokens for worker in decoders))
+        prompts = self._prompts(body, shared_context(decoders))
         check_echo(body, prompts)
         most = self._model.default_max_tokens
         requests = [build_request(prompt, body, decoders, most) for prompt in prompts]

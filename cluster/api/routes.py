@@ -24,6 +24,7 @@ from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.scoring import ScoreResponse
 from cluster.api.served_model import ServedModel
 from cluster.api.tokenizing import DetokenizeBody, detokenize, parse_tokenize, tokenize
+from cluster.api.validation import shared_context
 from cluster.gateway import Gateway
 from cluster.routing.view import WorkerView
 from workers.protocol import WorkerStatus
@@ -116,13 +117,13 @@ class _Api:
         return GenerationResponse(requests, body, format, self._model, self._gateway)
 
     def _model_card(self, name: str) -> dict[str, object]:
-        contexts = (worker.limits.context_tokens for worker in self._gateway.workers("decode"))
+        decoders = self._gateway.workers("decode")
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "baton",
-            "max_model_len": min(contexts, default=None),
+            "max_model_len": shared_context(decoders) if decoders else None,
         }
 
 

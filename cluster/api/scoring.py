@@ -15,7 +15,7 @@ from cluster.api.feed import Feed
 from cluster.api.formats import usage
 from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Body, Salt, TextOrTokens
 from cluster.api.tokenizer import Tokenizer
-from cluster.api.validation import check_tokens
+from cluster.api.validation import check_tokens, shared_context
 from cluster.gateway import Gateway
 from workers.protocol import WorkerInfo
 from workers.request import Output, Sample, ScoreRequest
@@ -37,7 +37,7 @@ class ScoreBody(Body):
 def score_requests(
     tokenizer: Tokenizer, body: ScoreBody, workers: list[WorkerInfo]
 ) -> list[ScoreRequest]:
-    context = min(worker.limits.context_tokens for worker in workers)
+    context = shared_context(workers)
     vocab_size = workers[0].limits.vocab_size
 
     def tokens_of(part: str | list[int], field: str, is_first: bool) -> list[int]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from cluster.api.errors import ApiError
 from cluster.api.schemas import Body, Conversation
 from cluster.api.tokenizer import Tokenizer
-from cluster.api.validation import check_tokens
+from cluster.api.validation import check_tokens, shared_context
 from workers.protocol import WorkerInfo
 
 # Clients count tokens to learn whether a text fits, so the context is no limit here.
@@ -36,16 +36,17 @@ def parse_tokenize(data: dict[str, Any]) -> TokenizeText | TokenizeChat:
 def tokenize(
     tokenizer: Tokenizer, body: TokenizeText | TokenizeChat, workers: list[WorkerInfo]
 ) -> bytes:
-    is_chat = isinstance(body, TokenizeChat)
-    field = "messages" if is_chat else "prompt"
-    text = tokenizer.render_chat(body) if isinstance(body, TokenizeChat) else body.prompt
+    if isinstance(body, TokenizeChat):
+        field, text = "messages", tokenizer.render_chat(body)
+    else:
+        field, text = "prompt", body.prompt
     tokens = tokenizer.encode(text, body.add_special_tokens, field, MAX_TOKENS)
     if len(tokens) > MAX_TOKENS:
         raise ApiError(field, f"the text has over {MAX_TOKENS} tokens")
     return msgspec.json.encode(
         {
             "count": len(tokens),
-            "max_model_len": min(worker.limits.context_tokens for worker in workers),
+            "max_model_len": shared_context(workers),
             "tokens": tokens,
             "token_strs": tokenizer.pieces(tokens) if body.return_token_strs else None,
         }

@@ -86,6 +86,11 @@ def _sampling(body: GenerationBody, vocab_size: int) -> SamplingParams:
     )
 
 
+def shared_context(workers: list[WorkerInfo]) -> int:
+    """The least, since a request may end up on any of them."""
+    return min(worker.limits.context_tokens for worker in workers)
+
+
 def check_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
     if tokens and not (min(tokens) >= 0 and max(tokens) < vocab_size):
         raise ApiError(field, f"token ids must be from 0 to {vocab_size - 1}")
@@ -96,7 +101,7 @@ def _max_tokens(
 ) -> int:
     """What was asked for, or else as many as the context and the KV cache allow."""
     field, asked = body.token_limit
-    context = min(worker.limits.context_tokens for worker in decoders)
+    context = shared_context(decoders)
     if prompt_tokens + (asked != 0) > context:
         raise ApiError(
             prompt_field, f"{prompt_tokens} tokens leave no room in a context of {context}"

@@ -8,23 +8,10 @@ import pytest
 
 from benchmarks.workloads import Workload
 from cluster.bench.client import connect
-from tests.support.api import CHAT, COMPLETIONS, LocalServer, wait_until
+from tests.support.api import CHAT, COMPLETIONS, wait_until
 from tests.support.models import BOS, CONFIGS, CONTEXT, EOS, VOCAB_SIZE, prompt_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-@pytest.fixture(scope="module")
-def server(tiny):
-    server = LocalServer(tiny("neo-24"))
-    yield server
-    server.close()
-
-
-@pytest.fixture
-def api(server):
-    yield server
-    server.wait_until_clean()
 
 
 def forcing(text):

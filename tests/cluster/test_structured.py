@@ -8,7 +8,7 @@ import openai
 import pytest
 import transformers
 
-from tests.support.api import CHAT, COMPLETIONS, LocalServer
+from tests.support.api import CHAT, COMPLETIONS
 from tests.support.grammars import SCHEMA, assert_fits_schema
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -26,13 +26,6 @@ FORMS = {
     "mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"]),
     "later mistral": ("[TOOL_CALLS] [ARGS]", ["[TOOL_CALLS]", "[ARGS]"]),
 }
-
-
-@pytest.fixture(scope="module")
-def api(tiny):
-    server = LocalServer(tiny("neo-24"))
-    yield server
-    server.close()
 
 
 @pytest.fixture
