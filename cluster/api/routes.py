@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 
+from cluster.api import page
 from cluster.api.auth import RequireKey
 from cluster.api.errors import ApiError
 from cluster.api.formats import ChatFormat, CompletionFormat, Format
@@ -48,6 +49,7 @@ def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = Non
         routes=[
             Route("/health", api.health),
             Route("/metrics", api.metrics),
+            *page.ROUTES,
             *(
                 [Mount("", routes=guarded, middleware=[Middleware(RequireKey, key)])]
                 if key

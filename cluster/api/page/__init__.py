@@ -1,0 +1,5 @@
+"""The live page at `/`."""
+
+from starlette.routing import BaseRoute
+
+ROUTES: list[BaseRoute] = []
