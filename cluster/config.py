@@ -69,6 +69,9 @@ class Config(WorkerConfig):
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = Field(
         "auto", description="how the model marks its reasoning; auto reads its chat template"
     )
+    otlp_traces_endpoint: str | None = Field(
+        None, pattern=r"^https?://[^\s/]+", description="send spans to this OTLP/HTTP collector"
+    )
     max_queued_requests: PositiveInt = Field(
         1024, description="requests that may wait for their first token; more get a 429"
     )

@@ -15,6 +15,8 @@ from cluster.routing.forecast import Job
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
 from cluster.suspicion import Suspicion
+from cluster.telemetry.stopwatch import Stopwatch
+from cluster.telemetry.tally import Tally
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.links import Disconnected
@@ -51,6 +53,7 @@ class _Stream:
     request: Request
     listener: Listener
     outputs: dict[int, list[int]]  # of the choices that are still open
+    watch: Stopwatch | None
     suspicion: Suspicion = field(default_factory=Suspicion)
     attempts: int = 0
     route: Route | None = None  # None between attempts
@@ -70,6 +73,7 @@ class Dispatcher:
         self.router = router
         self._planner = Planner(router, targets) if targets else None
         self.outbox = Outbox()
+        self.tally = Tally()
         self.unstarted: set[str] = set()  # requests that have had no token yet
         self._recovery_timeout_s = recovery_timeout_s
         self._now_s = 0.0
@@ -100,8 +104,8 @@ class Dispatcher:
                 self._end_attempt(stream)
         self._restart_idle()
 
-    def submit(self, request: Request, listener: Listener) -> None:
-        stream = _Stream(request, listener, {choice: [] for choice in range(request.n)})
+    def submit(self, request: Request, listener: Listener, watch: Stopwatch | None = None) -> None:
+        stream = _Stream(request, listener, {choice: [] for choice in range(request.n)}, watch)
         self._streams[request.id] = stream
         self.unstarted.add(request.id)
         if not self._start_attempt(stream):
@@ -122,6 +126,7 @@ class Dispatcher:
     def pause(self, request_id: str) -> None:
         """Stop generating, and free its blocks, until `resume`. Each call renews the deadline."""
         if stream := self._streams.get(request_id):
+            self.tally.counts.pauses += not stream.paused
             stream.paused, stream.idle_since_s = True, self._now_s
             self.unstarted.discard(request_id)  # it must not keep others out of the queue
             self._end_attempt(stream)
@@ -164,6 +169,12 @@ class Dispatcher:
         self.router.on_report(worker, report)
         for output in report.outputs:
             stream = self._attempts.get(output.request)
+            if stream and stream.watch:
+                if output.start:
+                    where, decodes = worker.address.name, stream.request.DECODES
+                    stream.watch.on_start(output.start, where, decodes, self.router.now_s)
+                if output.samples and stream.request.DECODES:
+                    stream.watch.on_tokens(output, self.router.now_s)
             if stream and stream.route and output.choice in stream.outputs:
                 self.router.on_prefilled(stream.route)
                 if stream.suspicion.on_output(output):
@@ -184,12 +195,16 @@ class Dispatcher:
         for stream in list(self._attempts.values()):
             if stream.route and stream.route.decode is worker:
                 stream.suspicion.on_loss(worker.address, self._now_s)
+                self.tally.counts.recoveries += 1
+                if stream.watch:
+                    stream.watch.timeline.recoveries += 1
                 self._end_attempt(stream)
 
     def _hand_over(self) -> None:
         for stream in list(self._attempts.values()):
             is_draining = stream.route and stream.route.decode.reported.draining
             if is_draining and self.router.able("decode", stream.request.footprint):
+                self.tally.counts.handovers += 1
                 self._end_attempt(stream)
 
     def _restart_idle(self) -> None:
@@ -210,6 +225,9 @@ class Dispatcher:
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)
+        self.tally.on_placed(bool(route.prefill), bool(route.loan))
+        if stream.watch:
+            stream.watch.on_attempt(self.router.now_s)
         stream.attempts += 1
         stream.route = route
         suspicion.on_attempt(stream.outputs)

@@ -8,12 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from math import inf
+from typing import NamedTuple
 
 from cluster.config import Config
 from cluster.dispatcher import Dispatcher
 from cluster.planner import Targets
 from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
+from cluster.telemetry.census import Census, IngressStatus, Question, Reply
 from kvtransfer.messages import Address
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
@@ -27,22 +29,34 @@ TICK_S = 0.1
 JOIN_WAIT_S = 5.0
 
 StatusQuery = Callable[[], Awaitable[WorkerStatus]]
+Mail = ToIngress | Question | Reply
+
+
+class Survey(NamedTuple):
+    workers: list[tuple[WorkerView, WorkerStatus]]
+    ingresses: list[IngressStatus]  # this one first
 
 
 class Gateway:
-    def __init__(self, config: Config, host: str) -> None:
+    def __init__(self, config: Config, host: str, has_port: bool = True) -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(peer: Address, message: ToIngress | Disconnected) -> None:
+        def deliver(peer: Address, message: Mail | Disconnected) -> None:
             loop.call_soon_threadsafe(self._on_message, peer, message)
 
-        self._mailbox = Mailbox[ToIngress](
-            f"ingress-{secrets.token_hex(4)}", host, ToIngress, deliver
-        )
+        self._mailbox = Mailbox[Mail](f"ingress-{secrets.token_hex(4)}", host, Mail, deliver)
+        self._door = f"{host} {config.port}" if has_port else "Serve's proxies"
+        self._census = Census(self._mailbox.send, self._own_status)
+        self.tracer = None
+        if config.otlp_traces_endpoint:
+            from cluster.telemetry.tracing import Tracer  # most ingresses can do without its memory
+
+            self.tracer = Tracer(config.otlp_traces_endpoint, config.model_names[0])
         ttft_s, tbt_s = config.ttft_target_s, config.tbt_target_s
         targets = Targets(ttft_s, tbt_s) if ttft_s and tbt_s else None
         router = Router(config.disaggregate)
         self._dispatcher = Dispatcher(router, config.recovery_timeout_s, targets)
+        self.tally = self._dispatcher.tally
         self._views = self._dispatcher.router.workers
         self._config = config
         self._status_of: dict[Address, StatusQuery] = {}
@@ -73,19 +87,17 @@ class Gateway:
     def queue_is_empty(self) -> bool:
         return not self._dispatcher.unstarted
 
-    @property
-    def requests(self) -> tuple[int, int]:
-        """Those that wait for their first token, and the rest."""
-        waiting = len(self._dispatcher.unstarted)
-        return waiting, self._dispatcher.open_requests - waiting
-
-    async def statuses(self) -> list[tuple[WorkerView, WorkerStatus]]:
-        """Asks each worker now. One that does not answer is left out."""
+    async def survey(self) -> Survey:
+        """Asks each worker and each ingress now. One that does not answer is left out."""
         views = [view for view in self._views.values() if view.connected]
         views.sort(key=lambda view: (view.role != "prefill", view.address.name))
         queries = (asyncio.wait_for(self._ask(view.address), STATUS_TIMEOUT_S) for view in views)
         answers = await asyncio.gather(*queries, return_exceptions=True)
-        return [(v, a) for v, a in zip(views, answers, strict=True) if isinstance(a, WorkerStatus)]
+        workers = zip(views, answers, strict=True)
+        answered = [(view, status) for view, status in workers if isinstance(status, WorkerStatus)]
+        peers = {peer for _, status in answered for peer in status.ingresses}
+        peers.discard(self._mailbox.address)
+        return Survey(answered, await self._census.take(peers, STATUS_TIMEOUT_S))
 
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[Dispatcher]:
@@ -116,6 +128,13 @@ class Gateway:
     def close(self) -> None:
         self._ticker.cancel()
         self._mailbox.close()
+        if self.tracer:
+            self.tracer.close()
+
+    def _own_status(self) -> IngressStatus:
+        waiting = len(self._dispatcher.unstarted)
+        running = self._dispatcher.open_requests - waiting
+        return IngressStatus(self._mailbox.address.name, self._door, waiting, running, self.tally)
 
     def _start_if_due(self) -> None:
         """A worker is ready only once the snapshot of its cache has come."""
@@ -131,7 +150,10 @@ class Gateway:
             self._asking[address].add_done_callback(lambda _: self._asking.pop(address))
         return asyncio.shield(self._asking[address])
 
-    def _on_message(self, peer: Address, message: ToIngress | Disconnected) -> None:
+    def _on_message(self, peer: Address, message: Mail | Disconnected) -> None:
+        if isinstance(message, Question | Reply):
+            self._census.on_message(peer, message)
+            return
         if (
             isinstance(message, Disconnected)
             and peer in self._views

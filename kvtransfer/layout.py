@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 
 class PoolId(NamedTuple):

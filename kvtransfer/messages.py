@@ -86,6 +86,7 @@ class Done(Message):
     transfer: str
     bytes_written: int
     missing: frozenset[str] = frozenset()  # optional models whose blocks were not all written
+    trailing_s: float = 0.0  # since the sender had the last block
 
 
 # "failed": none is under way, but bytes may yet land. "stuck": some are still under way.

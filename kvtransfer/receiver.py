@@ -41,8 +41,8 @@ class Destination(Protocol):
     def reserve(self) -> Placement | None:
         """Hold every block that is needed, and name the empty ones. None refuses the offer."""
 
-    def land(self, missing: frozenset[str]) -> None:
-        """The blocks now belong to the destination, filled but for those of `missing` models."""
+    def land(self, done: Done) -> None:
+        """The blocks now belong to the destination, filled but for those of missing models."""
 
     def fail(self, reason: str) -> None:
         """The KV will not come. What was reserved stays so until `release`."""
@@ -79,6 +79,10 @@ class Receiver:
         self._wanted: dict[str, _Transfer] = {}
         self._quarantined: dict[str, _Quarantine] = {}
         self.bytes_received = 0
+
+    @property
+    def quarantined(self) -> int:
+        return len(self._quarantined)
 
     def ask(self, sender: Address, ask: Ask | Borrow, destination: Destination) -> None:
         self._wanted[ask.transfer] = _Transfer(ask.transfer, sender, destination)
@@ -151,7 +155,7 @@ class Receiver:
     def _on_done(self, done: Done) -> None:
         self.bytes_received += done.bytes_written
         if transfer := self._wanted.pop(done.transfer, None):
-            transfer.destination.land(done.missing)
+            transfer.destination.land(done)
         elif done.transfer in self._quarantined:
             self._release(done.transfer)
 

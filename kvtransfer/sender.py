@@ -2,13 +2,27 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvtransfer.layout import BlockIds, Placement
 from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped, Writes
 from kvtransfer.pins import Pins
-from kvtransfer.transport import Outbox, Write, WriteEnded, WriteId
+from kvtransfer.transport import Clock, Outbox, Write, WriteEnded, WriteId
 
 WRITE_TIMEOUT_S = 30.0
+
+
+class Link(NamedTuple):
+    """All that has been written to one peer."""
+
+    to: str
+    path: str = ""
+    bytes: int = 0
+    seconds: float = 0.0
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.bytes / self.seconds if self.seconds else 0.0
 
 
 @dataclass
@@ -21,19 +35,25 @@ class _Transfer:
     writes_under_way: int = 0
     deadline_s: float | None = None  # for the next write to end; the next tick sets it
     bytes_written: int = 0
-    all_staged: bool = False
+    all_staged_s: float | None = None
     optional: Collection[str] = ()
     stop_reason: str | None = None
     may_yet_land: bool = False
 
 
 class Sender:
-    def __init__(self, process: Process, pins: Pins, outbox: Outbox) -> None:
+    def __init__(self, process: Process, pins: Pins, outbox: Outbox, clock: Clock = float) -> None:
+        self._clock = clock
         self._process = process
         self._pins = pins
         self._outbox = outbox
         self._transfers: dict[str, _Transfer] = {}
-        self.bytes_sent = 0
+        self.links: dict[Address, Link] = {}
+        self.bytes_sent = self.transfers_done = self.transfers_stopped = 0
+
+    @property
+    def open_transfers(self) -> int:
+        return len(self._transfers)
 
     @property
     def has_pins(self) -> bool:
@@ -61,7 +81,7 @@ class Sender:
     def finish(self, transfer_id: str, optional: Collection[str] = ()) -> None:
         """The transfer is still of use without the blocks of the `optional` models."""
         transfer = self._transfers[transfer_id]
-        transfer.all_staged, transfer.optional = True, optional
+        transfer.all_staged_s, transfer.optional = self._clock(), optional
         self._advance(transfer_id)
 
     def stop(self, transfer_id: str, reason: str) -> None:
@@ -111,6 +131,10 @@ class Sender:
         transfer.may_yet_land |= ended.may_yet_land
         if ended.error is not None:
             transfer.stop_reason = f"a write failed: {ended.error}"
+        elif transfer.stop_reason is None:  # or a lost peer could be listed again
+            to, _, size, seconds = self.links.get(transfer.receiver) or Link(transfer.receiver.name)
+            size, seconds = size + ended.bytes_written, seconds + ended.seconds
+            self.links[transfer.receiver] = Link(to, ended.path, size, seconds)
         self._advance(ended.id.transfer)
 
     def _advance(self, transfer_id: str) -> None:
@@ -121,7 +145,11 @@ class Sender:
             for blocks in transfer.staged:
                 self._write(transfer, blocks)
         transfer.staged.clear()
-        if not transfer.writes_under_way and (last_word := _last_word(transfer_id, transfer)):
+        if transfer.writes_under_way:
+            return
+        if last_word := _last_word(transfer_id, transfer, self._clock()):
+            self.transfers_done += isinstance(last_word, Done)
+            self.transfers_stopped += isinstance(last_word, Stopped)
             self._pins.release(transfer_id)
             self._outbox.send(transfer.receiver, last_word)
             del self._transfers[transfer_id]
@@ -143,13 +171,13 @@ class Sender:
             self._outbox.writes.append(write)
 
 
-def _last_word(transfer_id: str, transfer: _Transfer) -> Done | Stopped | None:
+def _last_word(transfer_id: str, transfer: _Transfer, now_s: float) -> Done | Stopped | None:
     if transfer.stop_reason is not None:
         writes: Writes = "failed" if transfer.may_yet_land else "ended"
         return Stopped(transfer_id, transfer.stop_reason, writes)
-    if not transfer.all_staged:
+    if transfer.all_staged_s is None:
         return None
     missing = frozenset(pool.model for pool, blocks in transfer.unsent.items() if blocks)
     if missing.difference(transfer.optional):
         return Stopped(transfer_id, "the receiver wants blocks that the sender does not have")
-    return Done(transfer_id, transfer.bytes_written, missing)
+    return Done(transfer_id, transfer.bytes_written, missing, now_s - transfer.all_staged_s)

@@ -1,10 +1,14 @@
 """What the protocol asks of the outside world, and what it hears back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kvtransfer.layout import BlockIds
 from kvtransfer.messages import Address, Message
+
+# Read only for durations that are reported. No decision depends on it.
+Clock = Callable[[], float]
 
 
 class WriteId(NamedTuple):

@@ -9,7 +9,14 @@ from kvtransfer.messages import Address, Ask, Borrow, Cancel, Done, Grant, Offer
 from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
-from kvtransfer.transport import AgentReplaced, Outbox, TransportEvent, TransportFailed, WriteEnded
+from kvtransfer.transport import (
+    AgentReplaced,
+    Clock,
+    Outbox,
+    TransportEvent,
+    TransportFailed,
+    WriteEnded,
+)
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.host_tier import HostTier
 from workers.decoding.answer import Answer
@@ -53,14 +60,15 @@ class Host(NamedTuple):
     process: Process
     is_live_neighbour: Callable[[Process], bool]
     new_guides: NewGuides | None = None  # for requests with a grammar
+    clock: Clock = float
 
 
 class WorkerCore:
     def __init__(self, name: str, layout: Layout, capacity: Capacity, host: Host) -> None:
         self._outbox = outbox = Outbox()
-        self.scheduler = scheduler = Scheduler(capacity)
+        self.scheduler = scheduler = Scheduler(capacity, host.clock)
         self._receiver = Receiver(host.memory, host.is_live_neighbour, outbox)
-        self._sender = Sender(host.process, Pins(scheduler.pools), outbox)
+        self._sender = Sender(host.process, Pins(scheduler.pools), outbox, host.clock)
         self._inbound = Inbound(name, layout, scheduler, self._receiver)
         self._target_pools = {
             id: pool for id, pool in scheduler.pools.items() if id.model == TARGET
@@ -171,6 +179,12 @@ class WorkerCore:
             pace=self._meter.pace,
             draft_tokens=self._drafter.draft_tokens,
             accepted_draft_tokens=self._drafter.accepted_tokens,
+            links=list(self._sender.links.values()),
+            open_transfers=self._sender.open_transfers,
+            quarantined_transfers=self._receiver.quarantined,
+            transfers_done=self._sender.transfers_done,
+            transfers_stopped=self._sender.transfers_stopped,
+            ingresses=self._reporter.ingresses,
         )
 
     def _generate(self, ingress: Address, message: Generate) -> None:
@@ -240,6 +254,7 @@ class WorkerCore:
 
     def _emit(self, ingress: Address, is_text: bool, output: Output) -> None:
         self._generated_tokens += is_text * len(output.samples)
+        output.start = self._answers[output.request].take_start(self.scheduler.clock())
         self._reporter.add(ingress, output)
         if output.finish:
             self._open_choices -= 1

@@ -48,7 +48,8 @@ class Engine:
         )
         wake = partial(self._events.put, lambda: None)
         self._grammars = grammars = Grammars(assembly.folder, assembly.limits, wake)
-        here = Host(self.transport.memory, own_process(), is_live_neighbour, grammars.new_guides)
+        memory, process = self.transport.memory, own_process()
+        here = Host(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
         self._host_memory = HostMemory(
             backend,

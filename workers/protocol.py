@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Loan, Message, ToReceiver, ToSender
+from kvtransfer.sender import Link
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.pool import PoolStatus
 from workers.pace import Pace
@@ -135,6 +136,12 @@ class WorkerStatus(Struct, frozen=True):
     pace: Pace
     draft_tokens: int
     accepted_draft_tokens: int
+    links: list[Link]
+    open_transfers: int
+    quarantined_transfers: int
+    transfers_done: int
+    transfers_stopped: int
+    ingresses: list[Address]
 
     @property
     def kv_usage(self) -> float:

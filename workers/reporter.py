@@ -20,6 +20,10 @@ class Reporter:
         self._pace = Pace()
 
     @property
+    def ingresses(self) -> list[Address]:
+        return list(self._outputs)
+
+    @property
     def planner(self) -> str:
         """Every worker names the same ingress, as long as they all reach the same ones."""
         return min((ingress.name for ingress in self._outputs), default="")

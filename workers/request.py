@@ -91,7 +91,16 @@ class Sample(Struct, array_like=True, omit_defaults=True, gc=False):
     rank: int | None = None  # only of a prompt's token; the likeliest is 1
 
 
-class Output(Struct, array_like=True, gc=False):
+class Start(Struct, array_like=True, gc=False):
+    """How a prompt was computed."""
+
+    prefilled_on: str | None  # if on another worker
+    cached_tokens: int
+    prefill_s: float
+    transfer_s: float  # from the end of the prefill there, since the rest is hidden behind it
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step gave one choice of a request."""
 
     request: str
@@ -99,3 +108,4 @@ class Output(Struct, array_like=True, gc=False):
     samples: list[Sample]
     finish: FinishReason | None
     cached_tokens: int
+    start: Start | None = None  # in a request's first

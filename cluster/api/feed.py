@@ -11,6 +11,7 @@ from starlette.types import Receive
 from cluster.api.errors import ApiError
 from cluster.dispatcher import Failure
 from cluster.gateway import Gateway
+from cluster.telemetry.stopwatch import Stopwatch
 from workers.request import Output, Request
 
 UNREAD_OUTPUTS = 1024
@@ -21,8 +22,11 @@ RENEW_PAUSE_EVERY = 64  # outputs read, so that a slow reader is not taken for a
 class Feed:
     """Generation pauses while too much is unread, and resumes when all of it has been taken."""
 
-    def __init__(self, requests: Sequence[Request], gateway: Gateway) -> None:
+    def __init__(
+        self, requests: Sequence[Request], gateway: Gateway, watches: Sequence[Stopwatch]
+    ) -> None:
         self._requests = requests
+        self._watches = watches
         self._gateway = gateway
         # An `asyncio.Queue` would double the cost of each hand-over.
         self._events = deque[Output | Failure | ClientDisconnect]()
@@ -49,9 +53,9 @@ class Feed:
 
     def _submit(self) -> None:
         with self._gateway.dispatching() as dispatcher:
-            for request in self._requests:
+            for request, watch in zip(self._requests, self._watches, strict=True):
                 if request.max_tokens:
-                    dispatcher.submit(request, self._put)
+                    dispatcher.submit(request, self._put, watch)
                 else:
                     for choice in range(request.n):
                         self._events.append(Output(request.id, choice, [], "length", 0))

@@ -34,7 +34,7 @@ class Format(ABC):
     CHUNK_OBJECT: str
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
-        id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
+        self.id = id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
         self._is_streamed = body.stream
         self._shows_reasoning = isinstance(body, ChatBody) and body.include_reasoning
         self._has_logprobs, self._has_ids = body.alternatives is not None, body.return_token_ids
@@ -46,11 +46,14 @@ class Format(ABC):
     def render(self, deltas: list[Delta], usage: Json | None) -> Json:
         return {**self._head, "choices": [self._choice(delta) for delta in deltas], "usage": usage}
 
-    def events(self, delta: Delta | None, usage: Json | None) -> bytes:
+    def events(self, delta: Delta, usage: Json | None) -> bytes:
         """What streams this delta. The head is the same for each, so it is encoded only once."""
-        choice = _encode(self._choice(delta)) if delta else b""
+        choice = _encode(self._choice(delta))
         used = _encode(usage) if usage else b"null"
         return b'data: %b,"choices":[%b],"usage":%b}\n\n' % (self._open_head, choice, used)
+
+    def closing_event(self, fields: Json) -> bytes:
+        return b"data: %b\n\n" % _encode(self._head | {"choices": []} | fields)
 
     def _choice(self, delta: Delta) -> Json:
         is_call = delta.chose_to_call and delta.finish == "stop"
@@ -113,8 +116,8 @@ class ChatFormat(Format):
             {"prompt_logprobs": echo.prompt_logprobs} if echo else {}
         )
 
-    def events(self, delta: Delta | None, usage: Json | None) -> bytes:
-        if delta is None or delta.prompt is None:
+    def events(self, delta: Delta, usage: Json | None) -> bytes:
+        if delta.prompt is None:
             return super().events(delta, usage)
         # The role comes alone, or OpenAI's client counts the first token's logprob twice.
         role, rest = Delta(delta.index, delta.prompt), replace(delta, prompt=None)

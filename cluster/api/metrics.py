@@ -1,75 +1,148 @@
 """`/metrics`, in Prometheus's format.
 
-The `vllm:` series mean what they do in vLLM, with an ingress in place of one server, so they add up
-over ingresses. A series with a `worker` label is the same at every ingress.
+An address speaks for all the ingresses behind it, as one vLLM server would, so their series add up
+over addresses. The `baton_` series of a worker are the same at every address.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from statistics import fmean
 
 from prometheus_client import Metric
 
+from cluster.gateway import Survey
 from cluster.routing.view import WorkerView
-from workers.protocol import WorkerStatus
+
+Labels = dict[str, str]
 
 # By their names in `WorkerStatus`.
-_GAUGES = {
+_WORKER_GAUGES = {
     "queued_tokens": "Prompt tokens that the worker has yet to compute",
     "sequences": "Choices that the worker has yet to finish",
     "kv_usage": "The share of its fullest pool that is held or pinned, from 0 to 1",
+    "open_transfers": "Transfers that it has been asked for, and has not ended",
+    "quarantined_transfers": "Given-up transfers whose blocks a peer may still write to",
 }
-_COUNTERS = {
+_WORKER_COUNTERS = {
     "prefilled_tokens": "Prompt tokens computed",
     "generated_tokens": "Tokens generated",
     "preemptions": "Requests that lost their blocks to make room",
     "kv_bytes_sent": "KV sent to other workers",
     "kv_bytes_received": "KV received from other workers",
+    "transfers_done": "Transfers that it sent whole",
+    "transfers_stopped": "Transfers of its KV that were cancelled, were refused or failed",
     "draft_tokens": "Drafts verified",
     "accepted_draft_tokens": "Drafts accepted",
 }
 _BLOCK_STATES = "free", "cached", "held", "pinned"
+# With their names in `Counts`, and in `Tally.latencies`.
+_INGRESS_COUNTERS = {
+    "vllm:prompt_tokens": ("prompt_tokens", "Tokens of prompts"),
+    "vllm:generation_tokens": ("generated_tokens", "Tokens generated"),
+    "vllm:prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked for in the caches"),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Prompt tokens that no worker had to compute"),
+    "baton_split_placements": ("split", "Placements on a prefill and a decode worker"),
+    "baton_unsplit_placements": ("unsplit", "Placements on one worker"),
+    "baton_loans": ("loans", "Placements that fetch a prefix from a peer"),
+    "baton_recoveries": ("recoveries", "Requests that lost their worker"),
+    "baton_handovers": ("handovers", "Requests moved off a draining worker"),
+    "baton_pauses": ("pauses", "Requests paused for a client that was not reading"),
+}
+_HISTOGRAMS = {
+    "vllm:time_to_first_token_seconds": ("first_token", "From arrival to the first token"),
+    "vllm:inter_token_latency_seconds": ("between_tokens", "Between two outputs of a choice"),
+    "vllm:e2e_request_latency_seconds": ("whole", "From arrival to the last token"),
+    "vllm:request_queue_time_seconds": ("queue", "A request's time in queues"),
+    "vllm:request_prefill_time_seconds": ("prefill", "A request's time in prefill"),
+    "vllm:request_decode_time_seconds": ("decode", "A request's time in decode"),
+    "baton_request_transfer_time_seconds": ("transfer", "What the transfer added to the prefill"),
+}
 
 
-@dataclass(frozen=True)
 class Metrics:
     """A collector of what was true at one moment."""
 
-    model: str
-    waiting_requests: int
-    running_requests: int
-    workers: list[tuple[WorkerView, WorkerStatus]]
+    def __init__(self, model: str, survey: Survey) -> None:
+        self._model = model
+        self._workers = [(_labels(view), status) for view, status in survey.workers]
+        door = survey.ingresses[0].door
+        self._ingresses = [ingress for ingress in survey.ingresses if ingress.door == door]
+        self._is_first = min(survey.ingresses, key=lambda ingress: ingress.id).door == door
 
     def collect(self) -> Iterator[Metric]:
-        usages = [status.kv_usage for view, status in self.workers if view.role == "decode"]
+        yield from self._load()
+        yield from self._of_ingresses()
+        yield from self._of_workers()
+
+    def _load(self) -> Iterator[Metric]:
+        waiting = sum(ingress.waiting for ingress in self._ingresses)
+        running = sum(ingress.running for ingress in self._ingresses)
+        usages = [status.kv_usage for labels, status in self._workers if labels["role"] == "decode"]
         for name, text, value in (
-            ("num_requests_waiting", "Requests with no token yet", self.waiting_requests),
-            ("num_requests_running", "Requests that have had a token", self.running_requests),
+            ("num_requests_waiting", "Requests with no token yet", waiting),
+            ("num_requests_running", "Requests that have had a token", running),
             ("kv_cache_usage_perc", "The decode workers' mean KV use", fmean(usages or [1])),
         ):
-            metric = Metric(f"vllm:{name}", text, "gauge")
-            metric.add_sample(metric.name, {"model_name": self.model}, value)
-            yield metric
-        for kind, suffix, fields in ("gauge", "", _GAUGES), ("counter", "_total", _COUNTERS):
-            for field, text in fields.items():
-                metric = Metric(f"baton_{field}", text, kind)
-                for view, status in self.workers:
-                    value = getattr(status, field)
-                    metric.add_sample(metric.name + suffix, self._labels(view), value)
-                yield metric
-        yield self._blocks()
+            yield self._metric("gauge", f"vllm:{name}", text, [({}, value)])
 
-    def _blocks(self) -> Metric:
-        metric = Metric("baton_kv_blocks", "The blocks of each pool, by state", "gauge")
-        for view, status in self.workers:
-            for pool in status.pools:
-                labels = self._labels(view) | {
-                    "pool": pool.model,
-                    "window": str(pool.window or "full"),
-                }
-                for state in _BLOCK_STATES:
-                    metric.add_sample(metric.name, labels | {"state": state}, getattr(pool, state))
+    def _of_ingresses(self) -> Iterator[Metric]:
+        # Apart, since a sum would fall when one restarts, and be read as a restart of them all.
+        tallies = [({"ingress": ingress.id}, ingress.tally) for ingress in self._ingresses]
+        for name, (field, text) in _INGRESS_COUNTERS.items():
+            counts = ((labels, getattr(tally.counts, field)) for labels, tally in tallies)
+            yield self._metric("counter", name, text, counts)
+        outcomes = (
+            (labels | {"finished_reason": outcome}, count)
+            for labels, tally in tallies
+            for outcome, count in tally.outcomes.items()
+        )
+        yield self._metric("counter", "vllm:request_success", "Requests that ended", outcomes)
+        for name, (field, text) in _HISTOGRAMS.items():
+            metric = Metric(name, text, "histogram")
+            for labels, tally in tallies:
+                own, histogram = labels | {"model_name": self._model}, tally.latencies[field]
+                bounds = *map(str, histogram.bounds), "+Inf"
+                for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
+                    metric.add_sample(f"{name}_bucket", own | {"le": bound}, count)
+                metric.add_sample(f"{name}_count", own, sum(histogram.counts))
+                metric.add_sample(f"{name}_sum", own, histogram.sum)
+            yield metric
+
+    def _of_workers(self) -> Iterator[Metric]:
+        workers = self._workers
+        for kind, fields in ("gauge", _WORKER_GAUGES), ("counter", _WORKER_COUNTERS):
+            for field, text in fields.items():
+                values = ((labels, getattr(status, field)) for labels, status in workers)
+                yield self._metric(kind, f"baton_{field}", text, values)
+        # Dashboards add this one up, so only one address gives it.
+        once = [(labels, status.preemptions) for labels, status in workers if self._is_first]
+        yield self._metric("counter", "vllm:num_preemptions", _WORKER_COUNTERS["preemptions"], once)
+        for name, field in ("kv_blocks", "pools"), ("host_blocks", "host_pools"):
+            blocks = (
+                (labels | {"pool": p.model, "window": str(p.window or "full"), "state": state}, n)
+                for labels, status in workers
+                for p in getattr(status, field)
+                for state in _BLOCK_STATES
+                for n in [getattr(p, state)]
+            )
+            yield self._metric("gauge", f"baton_{name}", "Each pool's blocks, by state", blocks)
+        for field in "bytes", "seconds":
+            links = (
+                (labels | {"to": link.to, "path": link.path}, getattr(link, field))
+                for labels, status in workers
+                for link in status.links
+            )
+            text = f"The {field} of its writes to one peer"
+            yield self._metric("counter", f"baton_link_{field}", text, links)
+
+    def _metric(
+        self, kind: str, name: str, text: str, values: Iterable[tuple[Labels, float]]
+    ) -> Metric:
+        metric, suffix = Metric(name, text, kind), "_total" if kind == "counter" else ""
+        for labels, value in values:
+            metric.add_sample(name + suffix, labels | {"model_name": self._model}, value)
         return metric
 
-    def _labels(self, view: WorkerView) -> dict[str, str]:
-        return {"model_name": self.model, "worker": view.address.name, "role": view.role}
+
+def _labels(view: WorkerView) -> Labels:
+    return {"worker": view.address.name, "role": view.role}

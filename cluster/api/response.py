@@ -1,7 +1,6 @@
 """Runs the requests of one HTTP call, and writes their answer, streamed or whole."""
 
 import asyncio
-from functools import partial
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -15,10 +14,11 @@ from cluster.api.feed import Feed
 from cluster.api.formats import Format, Json, usage
 from cluster.api.schemas import GenerationBody
 from cluster.api.served_model import ServedModel
+from cluster.api.timekeeping import Timekeeper
 from cluster.gateway import Gateway
 from workers.request import Request
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 
 
 class GenerationResponse(Response):
@@ -29,8 +29,9 @@ class GenerationResponse(Response):
         format: Format,
         model: ServedModel,
         gateway: Gateway,
+        timekeeper: Timekeeper,
     ) -> None:
-        self._feed = Feed(requests, gateway)
+        self._timekeeper = timekeeper
         self._requests, self._body = requests, body
         self._tokenizer, self._gateway = model.tokenizer, gateway
         self._format = format
@@ -44,18 +45,22 @@ class GenerationResponse(Response):
         self._cached_tokens: dict[str, int] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._body.tells_of_prompt:
-            await self._echo(receive)
-        with self._feed.opened(receive):
-            if self._body.stream:
-                await self._stream(send)
-            else:
-                await (await self._whole())(scope, receive, send)
+        sizes = {request.id: len(request.prompt) for request in self._requests}
+        with self._timekeeper.timing(self._format.id, sizes) as watches:
+            if self._body.tells_of_prompt:
+                await self._echo(receive)
+            self._feed = Feed(self._requests, self._gateway, watches)
+            with self._feed.opened(receive):
+                if self._body.stream:
+                    await self._stream(send)
+                else:
+                    await (await self._whole())(scope, receive, send)
 
     async def _echo(self, receive: Receive) -> None:
         body = self._body
         asked = {r.id: echo for r in self._requests if (echo := echo_request(r, body))}
-        outputs = await Feed(list(asked.values()), self._gateway).gather(receive)
+        watches = [self._timekeeper.watches[id] for id in asked]
+        outputs = await Feed(list(asked.values()), self._gateway, watches).gather(receive)
 
         def begin_choices() -> None:
             for number, request in enumerate(self._requests):
@@ -81,7 +86,16 @@ class GenerationResponse(Response):
             self._unfinished -= 1
             if not output.finish:
                 self._feed.stop_choice(output.request, output.choice)
+            self._stop_watch(output.request)
         return delta
+
+    def _stop_watch(self, request: str) -> None:
+        choices = [self._choices[request, choice] for choice in range(self._body.n)]
+        if all(choice.finish for choice in choices):
+            timeline = self._timekeeper.watches[request].timeline
+            timeline.completion_tokens = sum(choice.tokens for choice in choices)  # up to a stop
+            was_cut = any(choice.finish == "length" for choice in choices)
+            self._timekeeper.stop(request, "length" if was_cut else "stop")
 
     async def _whole(self) -> Response:
         joined: dict[int, Delta] = {}
@@ -89,18 +103,26 @@ class GenerationResponse(Response):
             delta = await self._next_delta()
             if joined.setdefault(delta.index, delta) is not delta:
                 joined[delta.index].extend(delta)
-        render = partial(self._format.render, [joined[i] for i in sorted(joined)], self._usage())
+
+        def render() -> bytes:
+            answer = self._format.render([joined[i] for i in sorted(joined)], self._usage())
+            return msgspec.json.encode(answer | self._timings())
+
         # With logprobs or an echo it may take a second, which no stream should wait for.
         is_slow = self._body.tells_of_prompt or self._body.alternatives is not None
         answer = await asyncio.to_thread(render) if is_slow else render()
-        return Response(msgspec.json.encode(answer), media_type="application/json")
+        return Response(
+            answer, headers=self._timekeeper.reply_headers, media_type="application/json"
+        )
 
     async def _stream(self, send: Send) -> None:
         options, events = self._body.stream_options, self._format.events
         always_counts = options.continuous_usage_stats
         # The status waits for the first token, so that a failure before then is an HTTP error.
         delta: Delta | None = await self._next_delta()
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        named = _STREAM_HEADERS | self._timekeeper.reply_headers
+        headers = [(name.encode(), value.encode()) for name, value in named.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while delta:
                 used = self._usage() if always_counts else None
@@ -111,12 +133,17 @@ class GenerationResponse(Response):
                 )
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 delta = await self._next_delta() if self._unfinished else None
-            ending = events(None, self._usage()) if options.include_usage else b""
+            closing = self._timings() | ({"usage": self._usage()} if options.include_usage else {})
+            ending = self._format.closing_event(closing) if closing else b""
         except ApiError as error:
+            self._timekeeper.stop_all("error")
             ending = b"data: %b\n\n" % error.to_json()
         except ClientDisconnect:
             return
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    def _timings(self) -> Json:
+        return self._timekeeper.to_json() if self._body.return_timings else {}
 
     def _usage(self) -> Json:
         completion_tokens = sum(choice.tokens for choice in self._choices.values())

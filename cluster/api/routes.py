@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-import msgspec
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import SecretStr
 from starlette.applications import Starlette
@@ -24,11 +23,11 @@ from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.scoring import ScoreResponse
 from cluster.api.served_model import ServedModel
+from cluster.api.status import status_json
+from cluster.api.timekeeping import Timekeeper
 from cluster.api.tokenizing import DetokenizeBody, detokenize, parse_tokenize, tokenize
 from cluster.api.validation import shared_context
 from cluster.gateway import Gateway
-from cluster.routing.view import WorkerView
-from workers.protocol import WorkerStatus
 
 RETRY_AFTER_S = 1
 
@@ -75,8 +74,9 @@ class _Api:
         return await self._generate(call, ChatBody, ChatFormat)
 
     async def score(self, call: Request) -> Response:
+        timekeeper = Timekeeper(call.headers, self._gateway)
         body, requests = await self._intake.take_scoring(call)
-        return ScoreResponse(requests, body, self._model.name, self._gateway)
+        return ScoreResponse(requests, body, self._model.name, self._gateway, timekeeper)
 
     async def tokenize(self, call: Request) -> Response:
         _, answer = await self._intake.take(
@@ -106,17 +106,18 @@ class _Api:
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, _: Request) -> Response:
-        metrics = Metrics(self._model.name, *self._gateway.requests, await self._gateway.statuses())
+        metrics = Metrics(self._model.name, await self._gateway.survey())
         return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, _: Request) -> Response:
-        workers = [_describe(*worker) for worker in await self._gateway.statuses()]
-        return JSONResponse({"model": self._model.name, "workers": workers})
+        answer = status_json(self._model.name, await self._gateway.survey())
+        return Response(answer, media_type="application/json")
 
     async def _generate(self, call: Request, schema: Schema, kind: type[Format]) -> Response:
+        timekeeper = Timekeeper(call.headers, self._gateway)
         body, requests = await self._intake.take_generation(call, schema)
         format = kind(body, self._model.name, self._tokenizer)
-        return GenerationResponse(requests, body, format, self._model, self._gateway)
+        return GenerationResponse(requests, body, format, self._model, self._gateway, timekeeper)
 
     def _model_card(self, name: str) -> dict[str, object]:
         decoders = self._gateway.workers("decode")
@@ -127,24 +128,6 @@ class _Api:
             "owned_by": "baton",
             "max_model_len": shared_context(decoders) if decoders else None,
         }
-
-
-def _describe(view: WorkerView, status: WorkerStatus) -> dict[str, object]:
-    info = view.info
-    return {
-        "id": info.address.name,
-        "role": view.role,
-        "state": "draining" if view.reported.draining else "ready",
-        "node": info.node,
-        "pid": info.pid,
-        "ranks": [info.pid],
-        "device": info.device,
-        "dtype": info.dtype,
-        "kernels": info.kernels,
-        "transport": info.transport,
-        **msgspec.to_builtins(status),
-        "pace": status.pace.lines,
-    }
 
 
 async def _on_error(_: Request, error: Exception) -> Response:

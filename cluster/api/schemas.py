@@ -179,6 +179,7 @@ class GenerationBody(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    return_timings: bool = False
     cache_salt: Salt = ""
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)

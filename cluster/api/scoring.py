@@ -14,6 +14,7 @@ from cluster.api.errors import ApiError
 from cluster.api.feed import Feed
 from cluster.api.formats import usage
 from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Body, Salt, TextOrTokens
+from cluster.api.timekeeping import Timekeeper
 from cluster.api.tokenizer import Tokenizer
 from cluster.api.validation import check_tokens, shared_context
 from cluster.gateway import Gateway
@@ -31,6 +32,7 @@ class ScoreBody(Body):
     label_token_ids: list[int] = Field(min_length=1, max_length=MAX_TOKEN_IDS, fail_fast=True)
     apply_softmax: bool = False
     item_first: bool = False
+    return_timings: bool = False
     cache_salt: Salt = ""
 
 
@@ -83,25 +85,40 @@ def score_requests(
 
 class ScoreResponse(Response):
     def __init__(
-        self, requests: list[ScoreRequest], body: ScoreBody, model: str, gateway: Gateway
+        self,
+        requests: list[ScoreRequest],
+        body: ScoreBody,
+        model: str,
+        gateway: Gateway,
+        timekeeper: Timekeeper,
     ) -> None:
-        self._feed = Feed(requests, gateway)
+        self._id = f"score-{secrets.token_hex(16)}"
+        self._gateway, self._timekeeper = gateway, timekeeper
         self._requests, self._body, self._model = requests, body, model
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outputs = await self._feed.gather(receive)
-        answer = await asyncio.to_thread(self._render, list(outputs.values()))
-        await Response(answer, media_type="application/json")(scope, receive, send)
+        keeper, sizes = (
+            self._timekeeper,
+            {r.id: len(r.prompt) + r.item_tokens for r in self._requests},
+        )
+        with keeper.timing(self._id, sizes) as watches:
+            outputs = await Feed(self._requests, self._gateway, watches).gather(receive)
+            keeper.stop_all("stop")
+        answer = await asyncio.to_thread(self._render, list(outputs.values()), sum(sizes.values()))
+        await Response(answer, headers=keeper.reply_headers, media_type="application/json")(
+            scope, receive, send
+        )
 
-    def _render(self, outputs: list[Output]) -> bytes:
-        tokens = sum(len(request.prompt) + request.item_tokens for request in self._requests)
+    def _render(self, outputs: list[Output], tokens: int) -> bytes:
         return msgspec.json.encode(
             {
+                "id": self._id,
                 "object": "scoring",
                 "created": int(time.time()),
                 "model": self._model,
                 "scores": [self._scores(sample) for own in outputs for sample in own.samples],
                 "usage": usage(tokens, 0, sum(output.cached_tokens for output in outputs)),
+                **(self._timekeeper.to_json() if self._body.return_timings else {}),
             }
         )
 

@@ -100,7 +100,7 @@ class Ingress:
         self._notice_s = exposure.notice_s
         with without_torch():
             model = ServedModel(config, locate(config.model, weights=False))
-        self._gateway = Gateway(config, ray.util.get_node_ip_address())
+        self._gateway = Gateway(config, ray.util.get_node_ip_address(), bool(exposure.port_use))
         self._membership = Membership(config.model, self._gateway)
         self._api = create_app(model, self._gateway, key)
         gc.freeze()  # or each full collection would stall every stream to walk the libraries
@@ -125,3 +125,5 @@ class Ingress:
             self._gateway.is_leaving = True
             await asyncio.sleep(self._notice_s)
             await server.stop()
+        if (gateway := getattr(self, "_gateway", None)) and gateway.tracer:
+            await asyncio.to_thread(gateway.tracer.close)

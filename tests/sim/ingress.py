@@ -3,6 +3,8 @@
 from cluster.dispatcher import Dispatcher, Failure
 from cluster.routing.router import Router
 from cluster.suspicion import MAX_STRIKES
+from cluster.telemetry.stopwatch import Stopwatch
+from cluster.telemetry.timeline import Timeline
 from tests.sim.model import POISON, SLOW_POISON, expected_samples
 from tests.sim.network import Node
 from workers.cache.capacity import TARGET
@@ -53,7 +55,9 @@ class Client:
         self._deaths_before = world.deaths.copy()
         choices = range(request.n)
         self.due = dict(enumerate(expected_samples(world.roots[TARGET], request)))
-        ingress.do("submit", request, self._on_event)
+        self._timeline = Timeline(request.id, None, 0, len(request.prompt))
+        watch = Stopwatch(self._timeline, ingress.dispatcher.tally, world.clock.now)
+        ingress.do("submit", request, self._on_event, watch)
         rng, moment = world.rng, world.rng.random() ** 2 * 4
         if rng.random() < 0.2:
             ingress.later(moment, self._stop, rng.choice([None, *choices]))
@@ -73,6 +77,7 @@ class Client:
         tokens, due = [sample.token for sample in event.samples], self.due[event.choice]
         assert event.samples == due[: len(tokens)], "a token was lost, repeated or changed"
         del due[: len(tokens)]
+        assert self._timeline.spans and min(span.seconds for span in self._timeline.spans) >= 0
         assert 0 <= event.cached_tokens < len(self.request.prompt) + self.request.max_tokens
         finish = "stop" if tokens[-1] in self.request.stop_tokens else "length"
         assert event.finish == (None if due else finish)

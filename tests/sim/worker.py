@@ -24,6 +24,7 @@ class Worker(Node):
         self.transport = Transport(self)
         self.process = Process(host, len(world.nodes))
         here = Host(self.transport.memory, self.process, self._is_live_neighbour, self._new_guides)
+        here = here._replace(clock=lambda: world.clock.now)
         self.core = WorkerCore(name, world.layout, capacity, here)
         self.pools = self.core.scheduler.pools
         self._depth = world.rng.choice([1, 2])

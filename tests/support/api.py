@@ -135,15 +135,15 @@ class LocalServer(Api):
         self.engines = [make_engine(model, role, **settings) for role in ("prefill", "decode")]
         self.pause = threading.Lock()
         self._stopping = threading.Event()
-        started = Future()
-        self._threads = [
-            threading.Thread(target=self._step_engines),
-            threading.Thread(target=asyncio.run, args=[self._serve(listener, started)]),
-        ]
-        for thread in self._threads:
-            thread.start()
-        self.loop, self.gateway = started.result(timeout=60)
-        wait_until(lambda: self.gateway.healthy)
+        self._threads = []
+        self._start_thread(self._step_engines)
+        self.loop, self.gateway = self._start_ingress(listener, self._config)
+
+    def add_ingress(self, **settings):
+        """It shares the first one's address, as far as it knows, unless it is given a `port`."""
+        listener = listen("127.0.0.1", 0, shared=False)
+        self._start_ingress(listener, self._config.model_copy(update=settings))
+        return Api(listener.getsockname()[1], self.model)
 
     def step_until(self, condition):
         """While `pause` is held: a step of each engine for each look at the condition."""
@@ -162,19 +162,30 @@ class LocalServer(Api):
         for engine in self.engines:
             engine.close()
 
+    def _start_thread(self, work, *arguments):
+        self._threads.append(threading.Thread(target=work, args=arguments))
+        self._threads[-1].start()
+
+    def _start_ingress(self, listener, config):
+        started = Future()
+        self._start_thread(asyncio.run, self._serve(listener, config, started))
+        loop, gateway = started.result(timeout=60)
+        wait_until(lambda: gateway.healthy)
+        return loop, gateway
+
     def _step_engines(self):
         while not self._stopping.wait(0.0005):
             with self.pause:
                 for engine in self.engines:
                     engine.tick()
 
-    async def _serve(self, listener, started):
-        gateway = Gateway(self._config, "127.0.0.1")
+    async def _serve(self, listener, config, started):
+        gateway = Gateway(config, "127.0.0.1")
         ignore_pace(gateway._dispatcher.router)
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
         gateway.expect(Counter(prefill=1, decode=1))
-        app = create_app(ServedModel(self._config, Path(self.model)), gateway, self._config.api_key)
+        app = create_app(ServedModel(config, Path(self.model)), gateway, config.api_key)
         server = HttpServer(app, listener)
         started.set_result((asyncio.get_running_loop(), gateway))
         await asyncio.to_thread(self._stopping.wait)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from workers.request import FinishReason, Output, Request, Sample
+from workers.request import FinishReason, Output, Request, Sample, Start
 from workers.scheduling.group import Group, Turn
 from workers.scheduling.sequence import Sequence
 from workers.scheduling.step import Draw
@@ -15,6 +15,7 @@ class Answer(Group):
         self.request = request
         self.open_choices = set(choices)
         self._emit = emit
+        self._has_told_start = False
         super().__init__(arrival, self.new_lead())
 
     def stop(self, choice: int) -> None:
@@ -32,6 +33,13 @@ class Answer(Group):
         if finish:
             self.stop(choice)
         self._emit(Output(self.request.id, choice, samples, finish, self.cached_tokens))
+
+    def take_start(self, now_s: float) -> Start | None:
+        """Only the first call gets it."""
+        if self._has_told_start or self.began_s is None:
+            return None
+        self._has_told_start, prefill_s = True, max(0.0, now_s - self.began_s - self.transfer_s)
+        return Start(self.prefilled_on, self.cached_tokens, prefill_s, self.transfer_s)
 
     def draw(self, sequence: Sequence) -> Draw:
         request, prompt_tokens = self.request, sequence.prompt_tokens

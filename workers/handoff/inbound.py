@@ -6,7 +6,7 @@ from itertools import count
 from typing import Protocol
 
 from kvtransfer.layout import Layout, Placement, PoolId
-from kvtransfer.messages import Address, Ask, Loan
+from kvtransfer.messages import Address, Ask, Done, Loan
 from kvtransfer.receiver import Receiver
 from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.table import BlockTable
@@ -97,9 +97,11 @@ class Landing:
         self._source = source
         self._group = group
         self._tables: dict[str, BlockTable] = {}
+        self._offered_s = 0.0
 
     def offered(self, cached_tokens: int) -> None:
         self._group.note_hit(cached_tokens)
+        self._offered_s = self._scheduler.clock()
 
     def reserve(self) -> Placement | None:
         if not self._scheduler.has_room(self._scheduler.demand(self._group)):
@@ -114,11 +116,13 @@ class Landing:
             empty |= tables[DRAFT].reserve(group.drafter.hashes(lead), len(lead.tokens) - 1)
         return empty
 
-    def land(self, missing: frozenset[str]) -> None:
+    def land(self, done: Done) -> None:
         group, tables = self._group, self._tables
         del self._inbound.landings[group]
         group.source = None
-        for model in missing:
+        group.began_s, group.prefilled_on = self._offered_s, self._source.sender.name
+        group.transfer_s = done.trailing_s
+        for model in done.missing:
             tables.pop(model).release()
         tables[TARGET].commit(tables[TARGET].scheduled, group.lead.hashes)
         if draft := tables.get(DRAFT):

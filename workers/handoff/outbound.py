@@ -47,6 +47,7 @@ class Outbound:
     def on_receiver_lost(self, receiver: Address) -> None:
         for transfer in self.sender.transfers_to(receiver):
             self.stop(transfer, "the receiver was lost")
+        self.sender.links.pop(receiver, None)
 
     def stop(self, transfer: str, reason: str) -> None:
         self.sender.stop(transfer, reason)

@@ -7,7 +7,7 @@ import logging
 from functools import partial
 
 from kvtransfer.layout import Placement, PoolId
-from kvtransfer.messages import Borrow, Loan
+from kvtransfer.messages import Borrow, Done, Loan
 from workers.cache.host_tier import HostTier
 from workers.handoff.inbound import Inbound
 from workers.scheduling.group import Group, KVSource
@@ -111,7 +111,7 @@ class LoanSource:
         self.expected = {}
         return self._table.reserve(group.lead.hashes, self._tokens)
 
-    def land(self, missing: frozenset[str]) -> None:
+    def land(self, done: Done) -> None:
         self._table.commit(self._tokens, self._group.lead.hashes)
         self.release()
         self._requeue()

@@ -55,6 +55,9 @@ class Group(ABC):
         self.cached_tokens = len(lead.tokens) - 1
         self.seen_tokens = 0
         self.expected_work = Backlog(0, 0)  # while it waits: what it should have to compute here
+        self.began_s: float | None = None  # when its prompt did, here or on `prefilled_on`
+        self.prefilled_on: str | None = None
+        self.transfer_s = 0.0
 
     @property
     def lead(self) -> Sequence:

@@ -6,6 +6,7 @@ from itertools import count
 from operator import attrgetter
 
 from kvtransfer.layout import PoolId
+from kvtransfer.transport import Clock
 from workers.cache.capacity import TARGET, Capacity
 from workers.cache.geometry import Footprint, page_edges
 from workers.cache.pool import BlockPool
@@ -23,7 +24,8 @@ _arrival = attrgetter("arrival")
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, clock: Clock = float) -> None:
+        self.clock = clock
         self.capacity = capacity
         self.pools = {id: BlockPool(id, blocks) for id, blocks in capacity.blocks.items()}
         self.waiting: list[Group] = []  # both by priority, and then in order of arrival
@@ -55,6 +57,8 @@ class Scheduler:
     def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
         """Run a group from the KV in `tables`."""
         group.lead.tables = tables
+        if group.began_s is None:
+            group.began_s = self.clock()
         tables[TARGET].seen_tokens = group.seen_tokens
         insort(self.running, group, key=_arrival)
         group.on_start()

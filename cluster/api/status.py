@@ -1,0 +1,62 @@
+"""The JSON of `/status`."""
+
+from heapq import nlargest
+from typing import Any
+
+import msgspec
+
+from cluster.gateway import Survey
+from cluster.routing.view import WorkerView
+from cluster.telemetry.census import IngressStatus
+from cluster.telemetry.tally import RECENT_REQUESTS
+from cluster.telemetry.timeline import Timeline
+from workers.protocol import WorkerStatus
+
+
+def status_json(model: str, survey: Survey) -> bytes:
+    ingresses = sorted(survey.ingresses, key=lambda ingress: ingress.id)
+    recent = (timeline for ingress in ingresses for timeline in ingress.tally.recent)
+    return msgspec.json.encode(
+        {
+            "model": model,
+            "workers": [_worker(*worker) for worker in survey.workers],
+            "ingresses": list(map(_ingress, ingresses)),
+            "requests": [t.to_json() for t in nlargest(RECENT_REQUESTS, recent, key=_ended_at)],
+        }
+    )
+
+
+def _worker(view: WorkerView, status: WorkerStatus) -> dict[str, Any]:
+    info, fields = view.info, msgspec.structs.asdict(status)
+    del fields["ingresses"]  # their addresses hold keys
+    return {
+        "id": info.address.name,
+        "role": view.role,
+        "state": "draining" if view.reported.draining else "ready",
+        "node": info.node,
+        "pid": info.pid,
+        "ranks": [info.pid],
+        "device": info.device,
+        "dtype": info.dtype,
+        "kernels": info.kernels,
+        "transport": info.transport,
+        **fields,
+        "pace": status.pace.lines,
+        "links": [link._asdict() | {"bytes_per_s": link.bytes_per_s} for link in status.links],
+    }
+
+
+def _ingress(status: IngressStatus) -> dict[str, Any]:
+    tally = status.tally
+    return {
+        "id": status.id,
+        "waiting": status.waiting,
+        "running": status.running,
+        "counts": tally.counts,
+        "outcomes": tally.outcomes,
+        "latencies": tally.latencies,
+    }
+
+
+def _ended_at(timeline: Timeline) -> float:
+    return timeline.began_at + sum(span.seconds for span in timeline.spans)

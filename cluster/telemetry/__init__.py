@@ -1,0 +1,1 @@
+"""Where each request's time went, and what an ingress has served."""

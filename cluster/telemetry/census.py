@@ -1,0 +1,57 @@
+"""Ingresses ask each other for their tallies, so that any one can speak for all."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from cluster.telemetry.tally import Tally
+from kvtransfer.messages import Address, Message
+
+
+class IngressStatus(Struct):
+    id: str
+    door: str  # equal for ingresses of which a client cannot choose one
+    waiting: int  # requests that have had no token yet
+    running: int
+    tally: Tally
+
+
+class Question(Message):
+    pass
+
+
+class Reply(Message):
+    status: IngressStatus
+
+
+class Census:
+    def __init__(
+        self, send: Callable[[Address, Message], None], own: Callable[[], IngressStatus]
+    ) -> None:
+        self._send = send
+        self._own = own
+        self._awaited: dict[asyncio.Future[IngressStatus], Address] = {}
+
+    async def take(self, peers: Iterable[Address], timeout_s: float) -> list[IngressStatus]:
+        """Our own status first. A peer that does not answer is left out."""
+        loop = asyncio.get_running_loop()
+        asked = {loop.create_future(): peer for peer in peers}
+        self._awaited |= asked
+        try:
+            for peer in asked.values():
+                self._send(peer, Question())
+            if asked:
+                await asyncio.wait(asked, timeout=timeout_s)
+        finally:
+            for reply in asked:
+                del self._awaited[reply]
+        return [self._own(), *(reply.result() for reply in asked if reply.done())]
+
+    def on_message(self, peer: Address, message: Question | Reply) -> None:
+        if isinstance(message, Question):
+            self._send(peer, Reply(self._own()))
+            return
+        for reply, asked in self._awaited.items():
+            if asked == peer and not reply.done():
+                reply.set_result(message.status)

@@ -1,0 +1,61 @@
+"""Draws a timeline from a request's outputs.
+
+Workers report only durations, so no two machines' clocks are ever compared. Whatever they do not
+account for is time in a queue.
+"""
+
+from cluster.telemetry.tally import Tally
+from cluster.telemetry.timeline import Outcome, Span, Stage, Timeline
+from workers.request import Output, Start
+
+
+class Stopwatch:
+    def __init__(self, timeline: Timeline, tally: Tally, began_s: float) -> None:
+        self.timeline = timeline
+        self._tally, self._counts = tally, tally.counts
+        self._between_tokens = tally.latencies["between_tokens"]
+        self._began_s = self._marked_s = began_s
+        self._stage: Stage = "queue"
+        self._worker: str | None = None
+        self._has_started = self._has_token = False
+        self._last_output_s: dict[int, float] = {}  # of each choice
+
+    def on_attempt(self, now_s: float) -> None:
+        """If this is not the first, it has been waiting since its last token."""
+        if self._stage != "queue":
+            self._mark(max(self._last_output_s.values(), default=now_s), "queue", None)
+
+    def on_start(self, start: Start, worker: str, decodes: bool, now_s: float) -> None:
+        """The first output of an attempt has come."""
+        prefiller = start.prefilled_on or worker
+        self._mark(now_s - start.prefill_s - start.transfer_s, "prefill", prefiller)
+        if start.prefilled_on:
+            self._mark(now_s - start.transfer_s, "transfer", prefiller)
+        if decodes:
+            self._mark(now_s, "decode", worker)
+        if decodes and not self._has_token:
+            self._has_token = True
+            self._tally.latencies["first_token"].add(now_s - self._began_s)
+        if not self._has_started:
+            self._has_started, self.timeline.cached_tokens = True, start.cached_tokens
+            self._counts.prompt_tokens += self.timeline.prompt_tokens
+            self._counts.cached_tokens += start.cached_tokens
+
+    def on_tokens(self, output: Output, now_s: float) -> None:
+        self._counts.generated_tokens += len(output.samples)
+        self.timeline.completion_tokens += len(output.samples)
+        if (last_s := self._last_output_s.get(output.choice)) is not None:
+            self._between_tokens.add(now_s - last_s)
+        self._last_output_s[output.choice] = now_s
+
+    def stop(self, outcome: Outcome, now_s: float) -> None:
+        self._mark(now_s, "queue", None)
+        self.timeline.outcome = outcome
+        self._tally.record(self.timeline)
+
+    def _mark(self, at_s: float, next_stage: Stage, next_worker: str | None) -> None:
+        at_s, spans = max(at_s, self._marked_s), self.timeline.spans
+        if not spans or (spans[-1].stage, spans[-1].worker) != (self._stage, self._worker):
+            spans.append(Span(self._stage, self._worker, 0.0))
+        spans[-1].seconds += at_s - self._marked_s
+        self._marked_s, self._stage, self._worker = at_s, next_stage, next_worker

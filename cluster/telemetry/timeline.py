@@ -1,0 +1,40 @@
+"""The record of one prompt's way through the cluster. It holds none of its text."""
+
+from typing import Any, Literal, get_args
+
+import msgspec
+from msgspec import Struct
+
+Stage = Literal["queue", "prefill", "transfer", "decode"]
+Outcome = Literal["stop", "length", "abort", "error"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class Span(Struct):
+    stage: Stage
+    worker: str | None
+    seconds: float
+
+
+class Timeline(Struct):
+    id: str
+    label: str | None  # the client's name for it
+    began_at: float  # in Unix time
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    outcome: Outcome | None = None
+    recoveries: int = 0
+    spans: list[Span] = []  # end to end
+
+    def seconds_in(self, stage: Stage) -> float:
+        return sum(span.seconds for span in self.spans if span.stage == stage)
+
+    def to_json(self) -> dict[str, Any]:
+        last_worker = {span.stage: span.worker for span in self.spans}
+        return {
+            **msgspec.to_builtins(self),
+            "prefill_worker": last_worker.get("prefill"),
+            "decode_worker": last_worker.get("decode"),
+            **{f"{stage}_s": self.seconds_in(stage) for stage in STAGES},
+        }
