@@ -125,4 +125,8 @@ podMonitor:
   interval: 15s
   labels: {}
 
+grafanaDashboard:
+  enabled: false  # as a ConfigMap, which Grafana's sidecar finds by its labels
+  labels: {grafana_dashboard: "1"}
+
 fullnameOverride: ""  # by default the release's name

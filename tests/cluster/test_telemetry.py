@@ -1,6 +1,7 @@
 """Where the time went: timings, metrics over several ingresses, and spans."""
 
 import contextlib
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -11,6 +12,7 @@ from cluster.telemetry.stopwatch import Stopwatch
 from cluster.telemetry.tally import Tally
 from cluster.telemetry.timeline import STAGES, Span, Timeline
 from tests.support.api import CHAT, COMPLETIONS, SCORE, wait_until
+from tests.support.chart import CHART
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
 from workers.request import Output, Sample, Start
@@ -154,6 +156,12 @@ def test_each_address_gives_its_own_part_of_the_metrics_whichever_ingress_answer
     assert link["bytes"] == first.total("kv_bytes_received") and link["bytes_per_s"] > 0
     assert list(scrapes[0]["baton_link_bytes_total"].values()) == [link["bytes"]]
     assert "ingresses" not in first.workers()[0]
+
+
+def test_the_dashboard_draws_only_series_that_exist(api):
+    api.complete(prompt_of(50, "dashboard"))
+    drawn = set(re.findall(r"(?:vllm:|baton_)\w+", (CHART / "files/dashboard.json").read_text()))
+    assert len(drawn) > 20 and drawn <= api.metrics().keys()
 
 
 def test_spans_reach_a_collector_under_the_callers_trace(server, monkeypatch):

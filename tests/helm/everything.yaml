@@ -50,4 +50,5 @@ networkPolicy:
   apiFrom: [{namespaceSelector: {matchLabels: {team: a}}}]
 podDisruptionBudget: {enabled: true, minAvailable: {head: 1, prefill: 1}}
 podMonitor: {enabled: true, interval: 30s, labels: {release: prometheus}}
+grafanaDashboard: {enabled: true, labels: {folder: serving}}
 fullnameOverride: a-name-as-long-as-the-47-that-kuberay-will-take

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.chart import groups, only, ray_service, render, serve_config
+from tests.support.chart import CHART, groups, only, ray_service, render, serve_config
 
 
 def container(manifests, group):
@@ -143,6 +143,15 @@ def test_the_pod_monitor_scrapes_the_ingresses(everything):
     (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
     assert ports(everything, "ingress")[endpoint.pop("port")] == 9000
     assert endpoint == {"path": "/metrics", "interval": "30s"}
+
+
+def test_the_dashboard_is_labelled_for_grafana(everything):
+    shipped = only(everything, "ConfigMap")
+    assert shipped["metadata"]["labels"].items() >= {
+        ("grafana_dashboard", "1"),
+        ("folder", "serving"),
+    }
+    assert shipped["data"] == {"baton.json": (CHART / "files/dashboard.json").read_text()}
 
 
 def test_the_external_ingress_and_the_test_call_the_service(everything):
