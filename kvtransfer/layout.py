@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 
 class PoolId(NamedTuple):
@@ -38,9 +38,10 @@ class Layout(Struct, frozen=True):
     # Whatever else decides the values in a block, by name: RoPE, weights and so on.
     identity: dict[str, str]
     protocol_version: int = PROTOCOL_VERSION
+    is_fp8: bool = False  # computed in `dtype`, but kept as E4M3
 
     def token_bytes(self) -> dict[PoolId, int]:
-        element_bytes = 4 if self.dtype == "float32" else 2
+        element_bytes = 1 if self.is_fp8 else 4 if self.dtype == "float32" else 2
         return {pool.id: element_bytes * math.prod(pool.block_shape(1)) for pool in self.pools}
 
     def mismatch(self, other: "Layout") -> str | None:
@@ -55,6 +56,7 @@ class Layout(Struct, frozen=True):
         return {
             "protocol_version": self.protocol_version,
             "dtype": self.dtype,
+            "kv_cache_dtype": "fp8" if self.is_fp8 else "auto",
             "block_size": self.block_size,
             "models": sorted({pool.id.model for pool in self.pools}),
             "windows": [pool.id.window for pool in self.pools],

@@ -61,7 +61,8 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
     shapes = {TARGET: source.shape} | ({DRAFT: drafts.shape} if drafts and drafts.shape else {})
     pools = tuple(pool for name, shape in shapes.items() for pool in shape.pools(name))
     dtype = str(backend.dtype).removeprefix("torch.")
-    layout = Layout(dtype, config.block_size, pools, identity | draft_identity)
+    is_fp8 = config.kv_cache_dtype != "auto"
+    layout = Layout(dtype, config.block_size, pools, identity | draft_identity, is_fp8=is_fp8)
     context = source.limits.context_tokens
 
     capacity = Capacity(
@@ -72,7 +73,9 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
         count_host_blocks(config, layout),
         _speculation(drafts, draft, backend) if drafts else None,
     )
-    like = torch.empty(0, dtype=backend.dtype, device=backend.device)
+    like = torch.empty(
+        0, dtype=torch.float8_e4m3fn if is_fp8 else backend.dtype, device=backend.device
+    )
 
     def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
         store = KVStore(shapes[name].pools(name), capacity.blocks, config.block_size, like)
@@ -94,7 +97,9 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
         pool.zero_()  # it was asked for, so take the memory now and spare the steps its page faults
     runner.warm_up(min(WARM_UP_TOKENS, context))
     host_pools = {
-        id: backend.host_tensor(capacity.host_blocks, *pool.shape[1:])
+        id: backend.host_tensor(capacity.host_blocks, pool[0].nbytes)
+        .view(pool.dtype)
+        .view(-1, *pool.shape[1:])
         for id, pool in target.store.pools.items()
         if capacity.host_blocks
     }

@@ -15,6 +15,9 @@ class WorkerConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto is the one that this device runs fast"
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
+        "auto", description="fp8 keeps and sends KV in 8 bits; auto is as dtype"
+    )
     block_size: int = Field(16, ge=1, le=4096, description="tokens per KV block")
     kv_cache_tokens: PositiveInt | None = Field(
         None, description="KV capacity of each worker; by default from its share of memory"

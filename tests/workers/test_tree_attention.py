@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support import flashinfer_dry_attention as dry_attention
 from tests.support.models import prompt_of
 from tests.support.tree_attention import DRAFTS, STEPS, Bench, compare_alternating
 from workers.backends import torch_attention
@@ -117,9 +118,9 @@ def test_flashinfer_takes_the_cheapest_mode_and_no_new_module(
     bench.run([bench.store.scratch_chunk(2)])
     built = modules.cache_info().misses
     chunks, _ = bench.prepare(STEPS[step])
-    dry_run.mask_modes.clear()
+    dry_attention.mask_modes.clear()
     bench.run(chunks)
-    assert dry_run.mask_modes == {getattr(dry_run, mode) for mode in modes}
+    assert dry_attention.mask_modes == {getattr(dry_attention, mode) for mode in modes}
     assert modules.cache_info().misses == built > 0
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,19 @@ class AttentionShape:
     head_dim: int
     scale: float
     windows: tuple[int | None, ...]  # one for each layer
+    soft_cap: float | None = None  # scaled scores become `soft_cap * tanh(score / soft_cap)`
+
+    def kv_part(self, rank: int, width: int) -> range:
+        """The KV heads of one rank. With fewer heads than ranks, several ranks have each."""
+        first = rank * self.kv_heads // width
+        return range(first, first + max(1, self.kv_heads // width))
+
+    def divides(self, width: int) -> bool:
+        return not self.heads % width and not (self.kv_heads % width and width % self.kv_heads)
+
+    def part(self, width: int) -> "AttentionShape":
+        """What each of this many ranks has."""
+        return replace(self, heads=self.heads // width, kv_heads=len(self.kv_part(0, width)))
 
     def pools(self, model: str) -> tuple[PoolLayout, ...]:
         return tuple(

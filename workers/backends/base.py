@@ -63,8 +63,8 @@ class Backend(ABC):
         return lambda: tensors
 
     def host_tensor(self, *shape: int) -> Tensor:
-        """For `copy_aside`. It is filled, so that a lack of memory shows at the start."""
-        return torch.zeros(shape, dtype=self.dtype)
+        """Bytes for `copy_aside`. They are filled, so that a lack of memory shows at the start."""
+        return torch.zeros(shape, dtype=torch.uint8)
 
     def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         """Copy beside the steps, from another thread, and return once that is done."""

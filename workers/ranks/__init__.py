@@ -1,0 +1,1 @@
+"""Tensor parallelism: one worker as several processes, of which the first leads."""
