@@ -57,7 +57,7 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
     drafts = DraftSource(config, source) if config.draft_model else None
     backend = select_backend(config, share, source.shape, source.stored_dtype)
     model, identity = source.load(backend)
-    draft, draft_identity = drafts.load(backend, model) if drafts else (None, {})
+    draft, draft_identity = drafts.load(backend, model.embed) if drafts else (None, {})
     shapes = {TARGET: source.shape} | ({DRAFT: drafts.shape} if drafts and drafts.shape else {})
     pools = tuple(pool for name, shape in shapes.items() for pool in shape.pools(name))
     dtype = str(backend.dtype).removeprefix("torch.")

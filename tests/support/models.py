@@ -32,19 +32,17 @@ def neo(window, **options):
     kinds = [[["global", "local"], 2]]
     return transformers.GPTNeoConfig(
         hidden_size=128,
-        num_heads=2,
         num_layers=4,
         attention_types=kinds,
         window_size=window,
-        **COMMON | options,
+        **{"num_heads": 2} | COMMON | options,
     )
 
 
 def llama(**options):
     shape = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 96}
-    return transformers.LlamaConfig(
-        intermediate_size=200, num_hidden_layers=2, **shape | COMMON | options
-    )
+    shape |= {"intermediate_size": 200, "num_hidden_layers": 2}
+    return transformers.LlamaConfig(**shape | COMMON | options)
 
 
 CONFIGS = {

@@ -54,7 +54,7 @@ class Loaded:
         if kernels == "native":
             self.backend = NativeBackend(torch.float32, 1, self.target.shape, BLOCK_SIZE)
         self.model, _ = self.target.load(self.backend)
-        self.draft, self.identity = self.source.load(self.backend, self.model)
+        self.draft, self.identity = self.source.load(self.backend, self.model.embed)
 
     def sequence(self, forward, shape, width=0):
         """A function that runs one sequence's inputs from a position on."""

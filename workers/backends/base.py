@@ -72,6 +72,10 @@ class Backend(ABC):
             # NumPy, since PyTorch would start a second team of OpenMP threads here.
             np.copyto(destination.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
 
+    def weight_size(self, stored: torch.dtype) -> int:
+        """The bytes that a linear layer keeps for each element of a checkpoint's matrix."""
+        return self.dtype.itemsize
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(functional.linear, weight=weight, bias=bias)
 

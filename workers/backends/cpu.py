@@ -46,6 +46,9 @@ class CpuBackend(Backend):
         budget = psutil.virtual_memory().total * KV_SHARE_OF_MEMORY * share
         return int(min(budget, MAX_DEFAULT_KV_BYTES))
 
+    def weight_size(self, stored: torch.dtype) -> int:
+        return 2 if stored.itemsize == 2 and _has_fbgemm() else super().weight_size(stored)
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if weight.dtype == torch.bfloat16 and has_bfloat16_instructions():
             self._linears["oneDNN bfloat16"] += 1

@@ -13,10 +13,14 @@ from workers.models.weights import Weights
 
 # Is shown each layer's index and the residual stream entering it, which the layer then overwrites.
 Watch = Callable[[int, Tensor], None]
+Embed = Callable[[Tensor], Tensor]
 
 
 class Model(ABC):
-    """A family. `config` is its `ModelConfig`."""
+    """A family. `config` is its `ModelConfig`.
+
+    It holds one rank's slice. All ranks make the same calls, and each gets the whole result.
+    """
 
     width: int  # of a hidden state
 
@@ -24,6 +28,11 @@ class Model(ABC):
     @abstractmethod
     def attention_shape(config: Any) -> AttentionShape:
         """Raises `StartupError` for an option that the forward pass would ignore."""
+
+    @staticmethod
+    @abstractmethod
+    def layer_weights(config: Any, width: int) -> int:
+        """About how many elements the layers' matrices have on each of this many ranks."""
 
     @abstractmethod
     def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None: ...

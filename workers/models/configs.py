@@ -24,6 +24,7 @@ class ModelConfig(BaseModel):
     hidden_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
     eos_token_id: int | list[int] | None
+    tie_word_embeddings: bool
     dtype: str | None = None
     torch_dtype: str | None = None  # its earlier name
 

@@ -9,7 +9,7 @@ from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
 from workers.config import WorkerConfig
 from workers.errors import StartupError
-from workers.models.base import Model
+from workers.models.base import Embed, Model
 from workers.models.eagle import Eagle3
 from workers.models.eagle_config import EagleConfig
 from workers.models.files import (
@@ -68,8 +68,8 @@ class DraftSource:
                 self._check_sizes(*shape)
             return path.parent
 
-    def load(self, backend: Backend, target_model: Model) -> tuple[Draft | None, dict[str, str]]:
-        """The draft, and all that identifies the KV that it makes."""
+    def load(self, backend: Backend, embed: Embed) -> tuple[Draft | None, dict[str, str]]:
+        """The draft, and all that identifies the KV that it makes. `embed` is the target's."""
         if self.fetch_weights() is None:
             return None, {}
         draft: Draft
@@ -77,7 +77,7 @@ class DraftSource:
             if isinstance(self._spec, ModelSource):
                 draft, identity = self._spec.load(backend)
             else:
-                draft, identity = self._load_heads(self._spec, backend, target_model)
+                draft, identity = self._load_heads(self._spec, backend, embed)
         return draft, {f"draft_{name}": value for name, value in identity.items()}
 
     def _read_config(self) -> None:
@@ -118,7 +118,7 @@ class DraftSource:
         return locate_first(self.name, Medusa.FILES if self.kind == "medusa" else Eagle3.FILES)
 
     def _load_heads(
-        self, config: EagleConfig | MedusaConfig, backend: Backend, target: Model
+        self, config: EagleConfig | MedusaConfig, backend: Backend, embed: Embed
     ) -> tuple[Draft, dict[str, str]]:
         weights: Weights = (
             RandomWeights(self._target.stored_dtype, backend)
@@ -127,10 +127,10 @@ class DraftSource:
         )
         heads: Draft
         if isinstance(config, EagleConfig):
-            heads = Eagle3(config, weights, backend, target, self.context_tokens)
-            identity = heads.identity | {"weights": weights.fingerprint}
+            heads = Eagle3(config, weights, backend, embed, self.context_tokens)
+            identity = heads.identity | {"weights": weights.fingerprint()}
         else:
-            heads = Medusa(config, weights, target.width, self._target.limits.vocab_size)
+            heads = Medusa(config, weights, self._target.width, self._target.limits.vocab_size)
             identity = {}
         # Variants add tensors without a word in the config. `t2d` only repeats `d2t`.
         if isinstance(weights, Checkpoint) and (unread := weights.unread - {"t2d"}):

@@ -13,7 +13,7 @@ from torch.nn import functional
 from workers.backends.attention import Attend
 from workers.backends.base import Backend
 from workers.errors import StartupError
-from workers.models.base import Model
+from workers.models.base import Embed
 from workers.models.eagle_config import EagleConfig
 from workers.models.llama import LlamaLayer
 from workers.models.rope import rope_table
@@ -26,7 +26,7 @@ class Eagle3:
     FILES = "model.safetensors", "pytorch_model.bin"
 
     def __init__(
-        self, config: EagleConfig, weights: Weights, backend: Backend, target: Model, context: int
+        self, config: EagleConfig, weights: Weights, backend: Backend, embed: Embed, context: int
     ) -> None:
         layer = config.layer
         self.taps = config.taps
@@ -35,11 +35,11 @@ class Eagle3:
         self._config, self._backend = config, backend
         self._eps: float = layer.rms_norm_eps
         self._rope = rope_table(layer.rope_parameters, layer.head_dim, context).to(backend.device)
-        self._embed = target.embed
-        if weights.has("embed_tokens.weight") or self.hidden != target.width:
+        self._embed = embed
+        if weights.has("embed_tokens.weight") or self.hidden != config.target_width:
             embedding = weights.tensor("embed_tokens.weight", layer.vocab_size, self.hidden)
             self._embed = lambda tokens: embedding[tokens]
-        self._tapped_width = len(self.taps) * target.width
+        self._tapped_width = len(self.taps) * config.target_width
         self._fc = weights.linear({"fc": self.hidden}, self._tapped_width, bias=False)
         name = "layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer"
         self._layer = LlamaLayer(layer, weights, name, self.width)

@@ -10,6 +10,7 @@ from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.errors import StartupError
 from workers.models.base import Model, Watch
+from workers.models.cuts import even_cut, head_cuts
 from workers.models.weights import Weights
 
 
@@ -26,14 +27,15 @@ def _layer_norm(config: Any, weights: Weights, name: str) -> "partial[Tensor]":
 class _Layer:
     def __init__(self, config: Any, weights: Weights, name: str) -> None:
         hidden = config.hidden_size
-        inner = config.intermediate_size or 4 * hidden
+        inner = even_cut(config.intermediate_size or 4 * hidden, weights.ranks)
+        heads, _ = head_cuts(GptNeo.attention_shape(config), weights.ranks)
         attn = f"{name}.attn.attention"
         self.attention_norm = _layer_norm(config, weights, f"{name}.ln_1")
-        self.qkv = weights.linear({f"{attn}.{x}_proj": hidden for x in "qkv"}, hidden, bias=False)
-        self.out = weights.linear({f"{attn}.out_proj": hidden}, hidden, bias=True)
+        self.qkv = weights.linear({f"{attn}.{x}_proj": heads for x in "qkv"}, hidden, bias=False)
+        self.out = weights.summed_linear(f"{attn}.out_proj", hidden, heads, bias=True)
         self.mlp_norm = _layer_norm(config, weights, f"{name}.ln_2")
         self.up = weights.linear({f"{name}.mlp.c_fc": inner}, hidden, bias=True)
-        self.down = weights.linear({f"{name}.mlp.c_proj": hidden}, inner, bias=True)
+        self.down = weights.summed_linear(f"{name}.mlp.c_proj", hidden, inner, bias=True)
 
 
 class GptNeo(Model):
@@ -49,6 +51,12 @@ class GptNeo(Model):
             scale=1.0,
             windows=tuple(config.window_size if kind == "local" else None for kind in kinds),
         )
+
+    @staticmethod
+    def layer_weights(config: Any, width: int) -> int:
+        hidden: int = config.hidden_size
+        inner: int = config.intermediate_size or 4 * hidden
+        return int(config.num_layers) * hidden * (4 * hidden + 2 * inner) // width
 
     def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None:
         hidden, positions = config.hidden_size, config.max_position_embeddings

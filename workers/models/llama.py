@@ -9,25 +9,28 @@ from workers.backends.attention import Attend, AttentionShape
 from workers.backends.base import Backend
 from workers.errors import StartupError
 from workers.models.base import Model, Watch
+from workers.models.cuts import Dimension, even_cut, head_cuts
 from workers.models.rope import check_rope, rope_table
 from workers.models.weights import Weights
 
 
 class LlamaLayer:
     def __init__(self, config: Any, weights: Weights, name: str, qkv_inputs: int) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
-        q, kv = (
-            h * config.head_dim for h in (config.num_attention_heads, config.num_key_value_heads)
-        )
+        hidden, inner = config.hidden_size, even_cut(config.intermediate_size, weights.ranks)
+        q, kv = head_cuts(Llama.attention_shape(config), weights.ranks)
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
+        qkv: dict[str, Dimension] = {
+            f"{attn}.q_proj": q,
+            f"{attn}.k_proj": kv,
+            f"{attn}.v_proj": kv,
+        }
         gate_up = f"{mlp}.gate_proj", f"{mlp}.up_proj"
         self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight", hidden)
         self.qkv = weights.linear(qkv, qkv_inputs, config.attention_bias)
-        self.out = weights.linear({f"{attn}.o_proj": hidden}, q, config.attention_bias)
+        self.out = weights.summed_linear(f"{attn}.o_proj", hidden, q, config.attention_bias)
         self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight", hidden)
         self.gated = weights.gated_linear(*gate_up, inner, hidden, config.mlp_bias)
-        self.down = weights.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
+        self.down = weights.summed_linear(f"{mlp}.down_proj", hidden, inner, config.mlp_bias)
 
 
 class Llama(Model):
@@ -46,9 +49,16 @@ class Llama(Model):
             windows=(None,) * config.num_hidden_layers,
         )
 
+    @staticmethod
+    def layer_weights(config: Any, width: int) -> int:
+        shape = Llama.attention_shape(config).part(width)
+        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+        rows = attention + 3 * config.intermediate_size // width
+        return int(config.num_hidden_layers * config.hidden_size * rows)
+
     def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None:
         self._backend = backend
-        self._shape = self.attention_shape(config)
+        self._shape = self.attention_shape(config).part(weights.ranks.width)
         self._eps: float = config.rms_norm_eps
         self._rope_parameters = config.rope_parameters
         self._rope = rope_table(config.rope_parameters, config.head_dim, context).to(backend.device)

@@ -15,6 +15,7 @@ from workers.models.llama import Llama
 from workers.models.stored import open_shards
 from workers.models.weights import Checkpoint, RandomWeights, Weights
 from workers.protocol import ModelLimits
+from workers.ranks.collective import ALONE, Ranks
 
 FAMILIES: dict[str, tuple[type[Model], type[ModelConfig]]] = {
     "llama": (Llama, LlamaConfig),
@@ -50,15 +51,32 @@ class ModelSource:
     def fetch_weights(self) -> Path:
         return locate(self._settings.model, weights=not self._settings.random_weights)
 
-    def load(self, backend: Backend) -> tuple[Model, dict[str, str]]:
-        """The model, and all that identifies the KV that it makes."""
+    def check_width(self, width: int) -> None:
+        if not (shape := self.shape).divides(width):
+            widths = ", ".join(str(w) for w in range(1, shape.heads + 1) if shape.divides(w))
+            raise StartupError(
+                f"tensor_parallel is {width}, which cannot divide the model's {shape.heads} heads"
+                f" and {shape.kv_heads} KV heads; these can: {widths}"
+            )
+
+    def weight_bytes(self, backend: Backend, width: int) -> int:
+        """About what the weights take on each of this many ranks."""
+        config = self._config
+        table = config.vocab_size * config.hidden_size // width
+        matrices = self._family.layer_weights(config, width)
+        matrices += 0 if config.tie_word_embeddings else table
+        return table * backend.dtype.itemsize + matrices * backend.weight_size(self.stored_dtype)
+
+    def load(self, backend: Backend, ranks: Ranks = ALONE) -> tuple[Model, dict[str, str]]:
+        """This rank's slice, and all that identifies the model's KV, the same at every width."""
+        self.check_width(ranks.width)
         weights: Weights = (
-            RandomWeights(self.stored_dtype, backend)
+            RandomWeights(self.stored_dtype, backend, ranks)
             if self._settings.random_weights
-            else Checkpoint(open_shards(self.fetch_weights()), backend)
+            else Checkpoint(open_shards(self.fetch_weights()), backend, ranks)
         )
         model = self._family(self._config, weights, backend, self.limits.context_tokens)
-        return model, model.identity | {"weights": weights.fingerprint}
+        return model, model.identity | {"weights": weights.fingerprint()}
 
     def _context(self) -> int:
         asked, most = self._settings.max_model_len, self._config.max_position_embeddings
