@@ -8,9 +8,10 @@ import ray
 from ray import serve
 
 from cluster.config import API_KEY_VARIABLE, Config, parse_config
-from cluster.serve.deployments import Exposure, Ingress, Supervisor
+from cluster.serve.ingress import Exposure, Ingress
 from cluster.serve.resources import Resources, allot
 from cluster.serve.scaling import replica_options
+from cluster.serve.supervisor import Supervisor
 from workers.protocol import Role
 
 # Serve's own default is 5, and each open stream is a request.
@@ -58,7 +59,8 @@ def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Ap
         Supervisor,
         name=role,
         ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=[allotment.bundle],
+        placement_group_bundles=allotment.bundles,
+        placement_group_strategy="STRICT_PACK",  # ranks share a machine
         graceful_shutdown_wait_loop_s=0,  # it has no requests of its own
         graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
         **replica_options(config, role),

@@ -33,9 +33,11 @@ def _describe(worker: WorkerInfo) -> str:
         f" {blocks:,} blocks ({blocks * size:,} tokens)"
         for pool, blocks in worker.capacity.blocks.items()
     )
+    pids = ", ".join(map(str, (worker.pid, *worker.followers)))
+    processes = f"ranks with pids {pids}" if worker.followers else f"pid {pids}"
     drafts = worker.capacity.speculation
     return (
-        f"\n{worker.address.name} on {worker.node}, pid {worker.pid}\n"
+        f"\n{worker.address.name} on {worker.node}, {processes}\n"
         f"  device     {worker.device}, {worker.dtype}\n"
         f"  kernels    {worker.kernels}\n"
         f"  transport  {worker.transport}\n"

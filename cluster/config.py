@@ -18,9 +18,10 @@ API_KEY_VARIABLE = "BATON_API_KEY"
 
 Disaggregate = Literal["auto", "always", "never"]
 _Delay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-# Ray counts resources to four places, and cannot give a worker part of a second GPU.
+# Ray counts resources to four places, and cannot give a rank part of a second GPU.
 _Cores = Annotated[float, Field(ge=0.0001, allow_inf_nan=False)]
 _Gpus = Annotated[float, Field(ge=0.0001, le=1)]
+_Width = Annotated[int, Field(ge=1, le=64)]
 _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name], Field(min_length=1)]
 
@@ -31,6 +32,7 @@ class RoleSettings(NamedTuple):
     cpus: float | None
     gpus: float | None
     resource: str | None
+    width: int
 
     @property
     def autoscales(self) -> bool:
@@ -40,6 +42,9 @@ class RoleSettings(NamedTuple):
 class Config(WorkerConfig):
     prefill: NonNegativeInt = Field(1, description="prefill workers; 0 is colocated serving")
     decode: PositiveInt = Field(1, description="decode workers")
+    tensor_parallel: _Width = Field(1, description="ranks of each worker, each with a GPU or cores")
+    prefill_tensor_parallel: _Width | None = Field(None, description="the same for prefill alone")
+    decode_tensor_parallel: _Width | None = Field(None, description="the same for decode alone")
     ingress: PositiveInt = Field(1, description="processes that serve the API")
     disaggregate: Disaggregate = Field("auto", description="when a prefill worker takes the prompt")
     adaptive_roles: bool = Field(
@@ -93,10 +98,10 @@ class Config(WorkerConfig):
     )
     scale_up_delay_s: _Delay = Field(15, description="how long load lasts before workers are added")
     scale_down_delay_s: _Delay = Field(300, description="how long workers are spare before they go")
-    prefill_cpus: _Cores | None = Field(None, description="cores for each prefill worker")
-    decode_cpus: _Cores | None = Field(None, description="cores for each decode worker")
-    prefill_gpus: _Gpus | None = Field(None, description="share of a GPU for each prefill worker")
-    decode_gpus: _Gpus | None = Field(None, description="share of a GPU for each decode worker")
+    prefill_cpus: _Cores | None = Field(None, description="cores for each prefill rank")
+    decode_cpus: _Cores | None = Field(None, description="cores for each decode rank")
+    prefill_gpus: _Gpus | None = Field(None, description="share of a GPU for each prefill rank")
+    decode_gpus: _Gpus | None = Field(None, description="share of a GPU for each decode rank")
     prefill_resource: _Name | None = Field(
         None, description="a custom Ray resource, of which each prefill worker takes 1"
     )
@@ -106,8 +111,10 @@ class Config(WorkerConfig):
     @property
     def roles(self) -> dict[Role, RoleSettings]:
         """Those that have workers."""
-        prefill = self.prefill_cpus, self.prefill_gpus, self.prefill_resource
-        decode = self.decode_cpus, self.decode_gpus, self.decode_resource
+        prefill_width = self.prefill_tensor_parallel or self.tensor_parallel
+        decode_width = self.decode_tensor_parallel or self.tensor_parallel
+        prefill = self.prefill_cpus, self.prefill_gpus, self.prefill_resource, prefill_width
+        decode = self.decode_cpus, self.decode_gpus, self.decode_resource, decode_width
         roles: dict[Role, RoleSettings] = {
             "prefill": RoleSettings(self.prefill, self.max_prefill or self.prefill, *prefill),
             "decode": RoleSettings(self.decode, self.max_decode or self.decode, *decode),
@@ -193,6 +200,8 @@ def _check_roles(config: Config) -> None:
             raise StartupError(f"max_{role} is below {role}, which is {settings.workers}")
         if settings.gpus and config.device == "cpu":
             raise StartupError(f"{role}_gpus does nothing when device is cpu")
+        if settings.width > 1 and (settings.gpus or 1) < 1:
+            raise StartupError(f"{role}_gpus must be 1, since NCCL needs a whole GPU for each rank")
         if settings.autoscales and config.adaptive_roles:
             raise StartupError(
                 f"adaptive_roles cannot be used with max_{role}: each would undo the other"

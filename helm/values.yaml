@@ -17,8 +17,9 @@ image:
 prefill:
   replicas: 1  # workers, not pods; 0 is colocated serving
   maxReplicas: 0  # above replicas, the role autoscales
-  gpus: 1  # for each worker; a fraction shares a GPU, and 0 means CPU
-  cpus: 4  # for each worker
+  tensorParallel: 1  # ranks of each worker, all in one pod
+  gpus: 1  # for each rank; a fraction shares a GPU, and 0 means CPU
+  cpus: 4  # for each rank
   workersPerPod: 1
   # Puts workersPerPod of these in each decode pod. NVLink and CUDA IPC do not cross pods.
   shareDecodePods: false
@@ -29,6 +30,7 @@ prefill:
 decode:
   replicas: 1
   maxReplicas: 0
+  tensorParallel: 1
   gpus: 1
   cpus: 4
   workersPerPod: 1

@@ -19,6 +19,20 @@ BlockIds = dict[PoolId, list[int]]
 Placement = dict[PoolId, dict[int, int]]
 
 
+class Slice(NamedTuple):
+    """Some of the bytes of a whole block. A range of heads is one."""
+
+    start: int
+    end: int
+
+    def overlap(self, other: "Slice") -> "Slice | None":
+        start, end = max(self.start, other.start), min(self.end, other.end)
+        return Slice(start, end) if start < end else None
+
+
+Slices = dict[PoolId, Slice]
+
+
 class PoolLayout(Struct, frozen=True):
     """A pool whose blocks are each laid out as `[kv_head, layer, 2, token, dim]`."""
 

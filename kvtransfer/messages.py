@@ -32,6 +32,7 @@ class Address(Struct, frozen=True, array_like=True):
 class Process(Struct, frozen=True, array_like=True):
     host: str  # equal for processes that can reach each other's memory
     pid: int
+    followers: tuple[int, ...] = ()  # the pids of its other ranks, which also write
 
 
 class Message(Struct, tag=True, array_like=True):

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from kvtransfer.layout import BlockIds, PoolId
+from kvtransfer.layout import BlockIds, PoolId, Slice, Slices
 from kvtransfer.messages import Address
 from kvtransfer.paths import PathFinder, Route, own_machine
 from kvtransfer.transport import AgentReplaced, TransportEvent, TransportFailed, Write, WriteEnded
@@ -30,6 +30,11 @@ class Region(Struct, frozen=True):
     blocks: int
     block_bytes: int
     gpu: int | None
+    start: int = 0  # where each of its blocks lies in a whole one, if it has only a rank's heads
+
+    @property
+    def slice(self) -> Slice:
+        return Slice(self.start, self.start + self.block_bytes)
 
 
 class _Memory(Struct, frozen=True):
@@ -41,6 +46,7 @@ class _Memory(Struct, frozen=True):
 @dataclass
 class _Connection:
     peer: Address
+    rank: int
     agent_name: bytes
     regions: dict[PoolId, Region]
     route: Route
@@ -145,8 +151,8 @@ class NixlTransport:
     def _post(self, write: Write) -> None:
         try:
             connection = self.connections.get(write.memory) or self._connect(write)
-            sources = self._descriptors(self._regions, write.sources)
-            destinations = self._descriptors(connection.regions, write.destinations)
+            sources = self._descriptors(self._regions, write.sources, write.slices)
+            destinations = self._descriptors(connection.regions, write.destinations, write.slices)
             handle = self._agent.createXferReq(
                 self._nixl.NIXL_WRITE, sources, destinations, connection.agent_name
             )
@@ -176,28 +182,32 @@ class NixlTransport:
             self._report(WriteEnded(write.id, 0, str(status), may_yet_land=True))
 
     def _connect(self, write: Write) -> _Connection:
-        self._close_connections(write.receiver)  # they are to an agent that it has replaced
+        for stale in self.connections.values():  # to an agent that the rank has replaced
+            stale.closing |= (stale.peer, stale.rank) == (write.receiver, write.rank)
         memory = msgspec.msgpack.decode(write.memory, type=_Memory)
         agent_name = self._agent.loadRemoteMD(memory.metadata)
         route = Route(memory.machine, any(r.gpu is not None for r in memory.regions.values()))
-        connection = _Connection(write.receiver, agent_name, memory.regions, route)
+        connection = _Connection(write.receiver, write.rank, agent_name, memory.regions, route)
         self.connections[write.memory] = connection
         return connection
 
     def _bytes(self, write: Write) -> int:
-        return sum(len(ids) * self._regions[p].block_bytes for p, ids in write.sources.items())
+        slices = (write.slices.get(pool, self._regions[pool].slice) for pool in write.sources)
+        counts = map(len, write.sources.values())
+        return sum(n * (end - start) for n, (start, end) in zip(counts, slices, strict=True))
 
     def _close_connections(self, peer: Address) -> None:
         for connection in self.connections.values():
             connection.closing |= connection.peer == peer
 
-    def _descriptors(self, regions: dict[PoolId, Region], blocks: BlockIds) -> Any:
+    def _descriptors(self, regions: dict[PoolId, Region], blocks: BlockIds, slices: Slices) -> Any:
         """One (address, length, device) for each block."""
         rows = []
         for pool, ids in blocks.items():
             region = regions[pool]
-            size = region.block_bytes
-            rows += [(region.address + block * size, size, region.gpu or 0) for block in ids]
+            start, end = slices.get(pool, region.slice)
+            first, stride = region.address + start - region.start, region.block_bytes
+            rows += [(first + block * stride, end - start, region.gpu or 0) for block in ids]
         return self._nixl.nixlXferDList(self._segment(region), np.array(rows, dtype=np.uint64))
 
     def _segment(self, region: Region) -> Any:

@@ -16,10 +16,13 @@ def own_process() -> Process:
 
 
 def is_live_neighbour(process: Process) -> bool:
-    if process.host != own_process().host:
-        return False
+    pids = process.pid, *process.followers
+    return process.host == own_process().host and any(map(_is_alive, pids))
+
+
+def _is_alive(pid: int) -> bool:
     try:
-        found = psutil.Process(process.pid)
+        found = psutil.Process(pid)
         # The main thread shows as a zombie while the others may still be inside a copy.
         return found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1
     except psutil.NoSuchProcess:

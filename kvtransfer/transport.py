@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from kvtransfer.layout import BlockIds
+from kvtransfer.layout import BlockIds, Slices
 from kvtransfer.messages import Address, Message
 
 # Read only for durations that are reported. No decision depends on it.
@@ -14,6 +14,7 @@ Clock = Callable[[], float]
 class WriteId(NamedTuple):
     transfer: str
     chunk: int
+    part: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Write:
     memory: bytes
     sources: BlockIds
     destinations: BlockIds
+    slices: Slices = field(
+        default_factory=dict
+    )  # for the pools of whose blocks only some is wanted
+    rank: int = 0  # of the receiver's
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,33 @@
 """Loads a model onto its device, sizes the pools and warms up."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from kvtransfer.layout import Layout, PoolId
-from kvtransfer.nixl_transport import Region
-from workers.backends.attention import KVStore
+from kvtransfer.layout import Layout, PoolId, Slices
+from kvtransfer.nixl_transport import NixlTransport, Region
+from kvtransfer.transport import TransportEvent
+from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.base import Backend, Executor, Forward
 from workers.backends.selection import select_backend
 from workers.cache.capacity import DRAFT, TARGET, Capacity, Speculation
-from workers.config import Share, WorkerConfig
+from workers.config import ONLY_SEAT, Seat, Share, WorkerConfig
+from workers.host_memory import HostMemory
+from workers.memory import memory_of
 from workers.models.base import Model
 from workers.models.drafts import Draft, DraftSource
 from workers.models.eagle import Eagle3
 from workers.models.loading import ModelSource
 from workers.models.medusa import Medusa
 from workers.protocol import ModelLimits
+from workers.ranks.collective import ALONE, Ranks, join
+from workers.ranks.relay import Relay
 from workers.runner import Runner, Target
-from workers.sizing import MAX_SEQUENCES, count_blocks, count_host_blocks
+from workers.sizing import MAX_SEQUENCES, Sizer, require_room_for_weights
 from workers.speculation.draft_model import DraftModel
 from workers.speculation.eagle import EagleProposer
 from workers.speculation.medusa import MedusaProposer
@@ -37,13 +45,26 @@ class Assembly:
     limits: ModelLimits
     host_pools: dict[PoolId, torch.Tensor]
     folder: Path
+    seat: Seat
+    ranks: Ranks
+    relay: Relay
+    regions: dict[PoolId, Region]
 
-    def regions(self) -> dict[PoolId, Region]:
-        return {id: region_of(pool) for id, pool in self.runner.pools.items()}
+    @property
+    def slices(self) -> Slices:
+        return {id: region.slice for id, region in self.regions.items()}
+
+    def transport(self, name: str, report: Callable[[TransportEvent], None]) -> NixlTransport:
+        return NixlTransport(name, self.regions, report, cuda_major(self.backend.device))
+
+    def host_memory(self, report: Callable[[float | Exception], None]) -> HostMemory:
+        return HostMemory(self.backend, self.runner.pools, self.host_pools, report)
 
 
-def region_of(pool: torch.Tensor) -> Region:
-    return Region(pool.data_ptr(), len(pool), pool[0].nbytes, pool.device.index)
+def region_of(pool: torch.Tensor, first_head: int = 0) -> Region:
+    size = pool[0].nbytes
+    start = first_head * size // pool.shape[1]
+    return Region(pool.data_ptr(), len(pool), size, pool.device.index, start)
 
 
 def cuda_major(device: torch.device) -> int:
@@ -52,47 +73,29 @@ def cuda_major(device: torch.device) -> int:
 
 
 @torch.inference_mode()
-def assemble(config: WorkerConfig, share: Share) -> Assembly:
-    source = ModelSource(config)
-    drafts = DraftSource(config, source) if config.draft_model else None
-    backend = select_backend(config, share, source.shape, source.stored_dtype)
-    model, identity = source.load(backend)
-    draft, draft_identity = drafts.load(backend, model.embed) if drafts else (None, {})
-    shapes = {TARGET: source.shape} | ({DRAFT: drafts.shape} if drafts and drafts.shape else {})
-    pools = tuple(pool for name, shape in shapes.items() for pool in shape.pools(name))
-    dtype = str(backend.dtype).removeprefix("torch.")
-    is_fp8 = config.kv_cache_dtype != "auto"
-    layout = Layout(dtype, config.block_size, pools, identity | draft_identity, is_fp8=is_fp8)
-    context = source.limits.context_tokens
+def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Assembly:
+    """Every rank of a worker must call it at once. Only the first has the draft, and all of it."""
+    loaded = _Loaded(config, share, seat)
+    backend, context = loaded.backend, loaded.source.limits.context_tokens
+    batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
+    sizer = Sizer(config, loaded.layout(loaded.own_shapes), context, batch_tokens)
 
+    def try_worst_step() -> None:
+        runner = loaded.runner(defaultdict(int), Relay(ALONE))
+        for pool in runner.pools.values():
+            pool.zero_()
+        runner.run_worst_step(batch_tokens, MAX_SEQUENCES, context)
+
+    step_bytes = partial(loaded.memory.peak_bytes, try_worst_step)
     capacity = Capacity(
         config.block_size,
-        count_blocks(config, layout, backend, share, context),
-        dict.fromkeys(shapes, config.max_batch_tokens or backend.default_batch_tokens),
+        sizer.count_blocks(loaded.memory, loaded.ranks, step_bytes),
+        dict.fromkeys(loaded.shapes, batch_tokens),
         MAX_SEQUENCES,
-        count_host_blocks(config, layout),
-        _speculation(drafts, draft, backend) if drafts else None,
+        sizer.count_host_blocks(seat.width),
+        _speculation(loaded.drafts, loaded.draft, backend) if loaded.drafts else None,
     )
-    like = torch.empty(
-        0, dtype=torch.float8_e4m3fn if is_fp8 else backend.dtype, device=backend.device
-    )
-
-    def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
-        store = KVStore(shapes[name].pools(name), capacity.blocks, config.block_size, like)
-        return store, backend.executor(forward, shapes[name], store, context, width)
-
-    match draft:
-        case Model():
-            proposer: Proposer = DraftModel(backend, draft, *cached(DRAFT, draft.forward))
-        case Eagle3() if drafts:
-            own = cached(DRAFT, draft.forward, draft.width)
-            proposer = EagleProposer(backend, draft, *own, drafts.tokens)
-        case Medusa():
-            proposer = MedusaProposer(backend, draft, model.width)
-        case _:
-            proposer = Proposer(backend)
-    target = Target(model, *cached(TARGET, model.tapped(proposer.taps)), source.limits.vocab_size)
-    runner = Runner(target, proposer, backend)
+    runner = loaded.runner(capacity.blocks, loaded.relay)
     for pool in runner.pools.values() if config.kv_cache_tokens else ():
         pool.zero_()  # it was asked for, so take the memory now and spare the steps its page faults
     runner.warm_up(min(WARM_UP_TOKENS, context))
@@ -100,10 +103,80 @@ def assemble(config: WorkerConfig, share: Share) -> Assembly:
         id: backend.host_tensor(capacity.host_blocks, pool[0].nbytes)
         .view(pool.dtype)
         .view(-1, *pool.shape[1:])
-        for id, pool in target.store.pools.items()
-        if capacity.host_blocks
+        for id, pool in runner.pools.items()
+        if capacity.host_blocks and id.model == TARGET
     }
-    return Assembly(runner, backend, layout, capacity, source.limits, host_pools, source.folder)
+    first_head = loaded.source.shape.kv_part(seat.rank, seat.width).start
+    return Assembly(
+        runner,
+        backend,
+        loaded.layout(loaded.shapes),
+        capacity,
+        loaded.source.limits,
+        host_pools,
+        loaded.source.folder,
+        seat,
+        loaded.ranks,
+        loaded.relay,
+        {id: region_of(pool, first_head) for id, pool in runner.pools.items()},
+    )
+
+
+class _Loaded:
+    """One rank's weights, before it has pools."""
+
+    def __init__(self, config: WorkerConfig, share: Share, seat: Seat) -> None:
+        self._config = config
+        self.source = source = ModelSource(config)
+        source.check_width(seat.width)
+        has_draft = config.draft_model and seat.rank == 0
+        self.drafts = drafts = DraftSource(config, source) if has_draft else None
+        self.shapes = {TARGET: source.shape}
+        if drafts and drafts.shape:
+            self.shapes[DRAFT] = drafts.shape
+        self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
+        backend = select_backend(config, share, self.own_shapes[TARGET], source.stored_dtype)
+        self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
+        widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
+        weight_bytes = partial(source.weight_bytes, backend)
+        require_room_for_weights(config, weight_bytes, [*widths], self.memory)
+        self.ranks = join(seat, backend.device)
+        self.relay = Relay(self.ranks)
+        self._model, identity = source.load(backend, self.ranks)
+        embed = self.relay.rows("embed", self._model.embed)
+        self.draft, draft_identity = drafts.load(backend, embed) if drafts else (None, {})
+        self._identity = identity | draft_identity
+        self._is_fp8 = config.kv_cache_dtype != "auto"
+
+    def layout(self, shapes: dict[str, AttentionShape]) -> Layout:
+        pools = tuple(pool for name, shape in shapes.items() for pool in shape.pools(name))
+        dtype = str(self.backend.dtype).removeprefix("torch.")
+        return Layout(dtype, self._config.block_size, pools, self._identity, is_fp8=self._is_fp8)
+
+    def runner(self, blocks: dict[PoolId, int], relay: Relay) -> Runner:
+        backend, model, limits = self.backend, self._model, self.source.limits
+        dtype = torch.float8_e4m3fn if self._is_fp8 else backend.dtype
+        like = torch.empty(0, dtype=dtype, device=backend.device)
+
+        def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
+            shape = self.own_shapes[name]
+            store = KVStore(shape.pools(name), blocks, self._config.block_size, like)
+            return store, backend.executor(forward, shape, store, limits.context_tokens, width)
+
+        match draft := self.draft:
+            case Model():
+                proposer: Proposer = DraftModel(backend, draft, *cached(DRAFT, draft.forward))
+            case Eagle3() if self.drafts:
+                own = cached(DRAFT, draft.forward, draft.width)
+                proposer = EagleProposer(backend, draft, *own, self.drafts.tokens)
+            case Medusa():
+                proposer = MedusaProposer(backend, draft, model.width)
+            case _:
+                proposer = Proposer(backend)
+        store, execute = cached(TARGET, model.tapped(proposer.taps))
+        logits, execute = relay.rows("logits", model.logits), relay.executor(execute, store.pools)
+        target = Target(logits, model.width, store, execute, limits.vocab_size)
+        return Runner(target, proposer, backend)
 
 
 def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> Speculation:

@@ -1,6 +1,7 @@
 """The settings of one worker."""
 
-from typing import Literal, Self
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
@@ -21,6 +22,9 @@ class WorkerConfig(BaseModel):
     block_size: int = Field(16, ge=1, le=4096, description="tokens per KV block")
     kv_cache_tokens: PositiveInt | None = Field(
         None, description="KV capacity of each worker; by default from its share of memory"
+    )
+    typical_context_tokens: PositiveInt | None = Field(
+        None, description="the length of request for which memory is divided between windows"
     )
     host_cache_gib: float = Field(
         0, ge=0, allow_inf_nan=False, description="host memory for each worker's evicted blocks"
@@ -59,9 +63,20 @@ class WorkerConfig(BaseModel):
 
 
 class Share(BaseModel):
-    """One worker's part of the machine that it runs on."""
+    """One rank's part of the machine that it runs on."""
 
     model_config = ConfigDict(frozen=True)
 
     threads: PositiveInt = 1
     memory: float = Field(1.0, gt=0, le=1)  # of its GPU's memory, or of the host's on CPU
+
+
+class Seat(NamedTuple):
+    """One rank's place in its worker."""
+
+    rank: int = 0
+    width: int = 1
+    folder: Path = Path()  # private to the ranks, which meet there
+
+
+ONLY_SEAT = Seat()

@@ -269,12 +269,13 @@ class WorkerCore:
             self._owners.pop(request_id, None)
 
     def _load(self) -> Load:
-        backlog = self.scheduler.backlog()
+        backlog, pools = self.scheduler.backlog(), self._target_pools.values()
+        largest = max(pool.blocks for pool in pools)
         return Load(
             queued_tokens=sum(work.tokens for work in backlog),
             queued_pairs=sum(work.pairs for work in backlog),
             sequences=self._open_choices,
-            used_blocks=max(pool.blocks - pool.available for pool in self._target_pools.values()),
+            used_blocks=max(largest - largest * pool.available // pool.blocks for pool in pools),
             turn_s=self._last_step_s if self.scheduler.running else 0.0,
             draining=self._outbound.draining,
             role=self._role,

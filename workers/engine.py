@@ -1,4 +1,4 @@
-"""A whole worker, without Ray: the core, joined to a device, a mailbox and NIXL."""
+"""A whole worker, without Ray: the core, joined to a device, a mailbox, NIXL and its ranks."""
 
 import contextlib
 import os
@@ -9,17 +9,18 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from kvtransfer.messages import Address
-from kvtransfer.nixl_transport import NixlTransport
 from kvtransfer.processes import is_live_neighbour, own_process
-from kvtransfer.transport import Transport
-from workers.assembly import Assembly, cuda_major
+from kvtransfer.slicing import SlicedTransport
+from workers.assembly import Assembly
 from workers.core import Host, WorkerCore
 from workers.decoding.grammars import Grammars
-from workers.host_memory import HostMemory
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
 from workers.protocol import Role, ToWorker, WorkerInfo
+from workers.ranks.follower import News, lead
 from workers.scheduling.step import StepResult
 
 IDLE_TICK_S = 0.1
@@ -40,23 +41,21 @@ class Engine:
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._step_began_s = 0.0
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.transport: Transport = NixlTransport(
-            name,
-            assembly.regions(),
-            report=lambda event: self._events.put(partial(self.core.on_transport, event)),
-            cuda_major=cuda_major(backend.device),
+        self.transport = assembly.transport(name, partial(self._post_news, 0))
+        self._host_memory = assembly.host_memory(partial(self._post_news, 0))
+        self._followers = followers = lead(assembly, self._post_news)
+        self._host_copies = [0] * assembly.seat.width  # that each rank has made
+        self._transports = SlicedTransport(
+            [self.transport, *followers],
+            [assembly.slices, *(follower.slices for follower in followers)],
+            report=lambda event: self.core.on_transport(event),
         )
         wake = partial(self._events.put, lambda: None)
         self._grammars = grammars = Grammars(assembly.folder, assembly.limits, wake)
-        memory, process = self.transport.memory, own_process()
+        pids = tuple(follower.pid for follower in followers)
+        memory, process = self._transports.memory, replace(own_process(), followers=pids)
         here = Host(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)
         self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
-        self._host_memory = HostMemory(
-            backend,
-            assembly.runner.pools,
-            assembly.host_pools,
-            report=lambda outcome: self._events.put(partial(self._on_host_copied, outcome)),
-        )
         self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
         self.status = self.core.status()  # replaced whole, so any thread may read it
         self.info = WorkerInfo(
@@ -71,6 +70,7 @@ class Engine:
             capacity=assembly.capacity,
             limits=assembly.limits,
             token_bytes=assembly.layout.token_bytes(),
+            followers=pids,
         )
 
     @property
@@ -125,30 +125,45 @@ class Engine:
 
     def close(self) -> None:
         self._mailbox.close()
-        self.transport.close()
+        self._transports.close()
         self._host_memory.close()
         self._grammars.close()
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)
         if isinstance(message, Disconnected):
-            self.transport.forget(peer)
+            self._transports.forget(peer)
 
-    def _on_host_copied(self, outcome: float | Exception) -> None:
-        if isinstance(outcome, Exception):
-            raise EngineFailed("a copy to or from host memory failed") from outcome
-        self.core.on_host_copied(outcome)
+    def _post_news(self, rank: int, news: News) -> None:
+        self._events.put(partial(self._on_news, rank, news))
+
+    def _on_news(self, rank: int, news: News) -> None:
+        match news:
+            case "lost":
+                raise EngineFailed(f"rank {rank} was lost")
+            case "drain":
+                self.core.drain()
+            case Exception():
+                raise EngineFailed("a copy to or from host memory failed") from news
+            case float():
+                self._host_copies[rank] += 1
+                if self._host_copies[rank] == min(self._host_copies):  # it was the last
+                    self.core.on_host_copied(news)
+            case _:
+                self._transports.on_event(rank, news)
 
     def _flush(self) -> None:
         for copy in self.core.host_tier.take_copies():
             self._host_memory.start(copy)
+            for follower in self._followers:
+                follower.copy(copy)
         outbox = self.core.take_outbox()
         self.status = self.core.status()  # before sending, so it is never older than a response
         if outbox.fatal:
             raise EngineFailed(outbox.fatal)
         if outbox.replace_agent:
-            self.transport.replace_agent()
+            self._transports.replace_agent()
         for write in outbox.writes:
-            self.transport.write(write)
+            self._transports.write(write)
         for to, message in outbox.messages:
             self._mailbox.send(to, message)

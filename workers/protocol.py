@@ -61,7 +61,7 @@ class Load(Struct, frozen=True, array_like=True):
     sequences: int = 0  # choices that it has yet to finish
     draining: bool = False
     queued_pairs: int = 0  # the attention that the queued tokens need
-    used_blocks: int = 0  # held or pinned, in the fullest of the target's pools
+    used_blocks: int = 0  # held or pinned in the target's fullest pool, scaled to its largest
     turn_s: float = 0.0  # how long its last step took, if it is still stepping
     role: Role | None = None  # once it differs from the first
 
@@ -121,6 +121,7 @@ class WorkerInfo(Struct, frozen=True):
     capacity: Capacity
     limits: ModelLimits
     token_bytes: dict[PoolId, int]
+    followers: tuple[int, ...] = ()  # the pids of its other ranks
 
 
 class WorkerStatus(Struct, frozen=True):

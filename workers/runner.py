@@ -13,7 +13,7 @@ from workers.decoding.batch import Batch
 from workers.decoding.indices import upload_ints
 from workers.decoding.readout import Readout
 from workers.decoding.slots import SlotBuffer
-from workers.models.base import Model
+from workers.ranks.relay import Rows, copy_blocks
 from workers.request import SamplingParams
 from workers.scheduling.step import (
     Chunk,
@@ -33,7 +33,8 @@ Readings = dict[type, Callable[[], Iterable[Result]]]
 
 
 class Target(NamedTuple):
-    model: Model
+    logits: Rows
+    width: int  # of the final state
     store: KVStore
     execute: Executor  # its rows have the final state, and then what the proposer taps
     vocab_size: int
@@ -45,7 +46,7 @@ class Runner:
         self._target = target
         self._proposer = proposer
         self._backend = backend
-        self._readout = Readout(target.model.logits, target.vocab_size, backend)
+        self._readout = Readout(target.logits, target.vocab_size, backend)
         self._none_drawn = upload_ints(backend.upload, [])
         self._last_drawn = SlotBuffer(self._none_drawn, backend.upload)
 
@@ -53,9 +54,7 @@ class Runner:
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start the step. The result waits until its KV is written, and returns its readings."""
         chunks, draft_chunks = step.get(TARGET, []), step.get(DRAFT, [])
-        for chunk in [chunk for chunk in chunks + draft_chunks if chunk.copies]:
-            for pool, source, destination in chunk.copies:
-                self.pools[pool][destination] = self.pools[pool][source]
+        copy_blocks(self.pools, chunks + draft_chunks)
         batch = Batch(chunks, self._last_drawn, self._backend.upload)
         self._proposer.propose(batch, draft_chunks)
         readings = self._run_target(batch, draft_chunks) if chunks else {}
@@ -73,19 +72,31 @@ class Runner:
     @torch.inference_mode()
     def warm_up(self, tokens: int) -> None:
         """Compile and load every kernel now, so that no request waits for one."""
-        params = SamplingParams(
-            temperature=1, top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, logprobs=1
-        )
         for length in tokens, 1:
-            draw = Draw(params, 0, length, length, [0] * length)
-            self.launch(
-                {TARGET: [replace(self._target.store.scratch_chunk(length), reading=draw)]}
-            )()
+            self.launch({TARGET: [self._costly_chunk(length)]})()
         # A tree's mask may need a kernel with no window, which no layer has used so far.
         self.launch(
             {TARGET: [replace(self._target.store.scratch_chunk(3), tree=Tree((ROOT, ROOT)))]}
         )()
         self._proposer.warm_up()
+
+    @torch.inference_mode()
+    def run_worst_step(self, tokens: int, sequences: int, context: int) -> None:
+        """As many tokens and draws as a step can have, and one token that sees a whole context."""
+        store, streams = self._target.store, min(tokens, sequences) - 1
+        chunks = [self._costly_chunk(1) for _ in range(streams)]
+        for start in range(streams, tokens, context):
+            chunks.append(self._costly_chunk(min(context, tokens - start)))
+        last = store.scratch_chunk(context).part(context - 1, context, store.block_size)
+        self.launch({TARGET: [*chunks, last]})()
+
+    def _costly_chunk(self, length: int) -> Chunk:
+        """It ends in a draw that needs every kernel of the sampler."""
+        params = SamplingParams(
+            temperature=1, top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, logprobs=1
+        )
+        draw = Draw(params, 0, length, length, [0] * length)
+        return replace(self._target.store.scratch_chunk(length), reading=draw)
 
     def _run_target(self, batch: Batch, draft_chunks: list[Chunk]) -> Readings:
         if len(batch.tokens) > len(batch.drawn_rows) and not self._proposer.taps:
@@ -95,7 +106,7 @@ class Runner:
         is_guided = any(draw.guide for draw in batch.draws)
         inputs = self._backend.download([batch.tokens]) if is_guided else None
         states = self._target.execute(batch.chunks, batch.tokens)
-        hidden, readout = states[:, : self._target.model.width], self._readout
+        hidden, readout = states[:, : self._target.width], self._readout
         readings: Readings = {}
         drawn = self._none_drawn
         if batch.draws:

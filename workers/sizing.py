@@ -1,60 +1,139 @@
-"""How many blocks each of a worker's pools gets."""
+"""How many blocks each of a worker's pools gets, and whether its model fits at all."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
 
 import psutil
 
 from kvtransfer.layout import Layout, PoolId
-from workers.backends.base import Backend
 from workers.cache.capacity import DRAFT, TARGET
-from workers.cache.geometry import blocks_for
-from workers.config import Share, WorkerConfig
+from workers.cache.geometry import Footprint, blocks_for
+from workers.config import WorkerConfig
 from workers.errors import StartupError
+from workers.memory import Memory
+from workers.ranks.collective import Ranks
+
+logger = logging.getLogger(__name__)
 
 MAX_SEQUENCES = 256
+TYPICAL_TOKENS = 4096
+# No step takes this much, so pools that leave it need no step to be measured.
+AMPLE_BYTES, AMPLE_BYTES_PER_BATCH_TOKEN = 2 << 30, 1 << 20
 
 
-def count_blocks(
-    config: WorkerConfig, layout: Layout, backend: Backend, share: Share, context: int
-) -> dict[PoolId, int]:
-    """Unless it is given its own capacity, the draft has as many blocks as the target."""
-    size = config.block_size
-    target_bytes, draft_bytes = _block_bytes(layout, TARGET), _block_bytes(layout, DRAFT)
-    draft = blocks_for(config.draft_kv_cache_tokens or 0, size)
-    set_aside, block_bytes = draft * draft_bytes, target_bytes + (0 if draft else draft_bytes)
-    _require_free("draft_kv_cache_tokens", config, set_aside, backend)
-    if config.kv_cache_tokens is None:
-        affordable = (backend.kv_bytes(share.memory) - set_aside) // block_bytes
-        if affordable < 1:
-            smaller = "draft_kv_cache_tokens" if draft else "model"
-            raise StartupError(
-                f"no memory is left for KV; use fewer workers or a smaller {smaller}"
-            )
-        target = min(affordable, MAX_SEQUENCES * blocks_for(context, size))
-    else:
-        target = blocks_for(config.kv_cache_tokens, size)
-        _require_free("kv_cache_tokens", config, target * block_bytes + set_aside, backend)
-    blocks = {TARGET: target, DRAFT: draft or target}
-    return {pool.id: blocks[pool.id.model] for pool in layout.pools}
+def require_room_for_weights(
+    config: WorkerConfig, weight_bytes: Callable[[int], int], widths: list[int], memory: Memory
+) -> None:
+    """`widths` are the present one, and then each greater one that the model allows."""
+    width, room = widths[0], memory.room_bytes()
+    if (needed := weight_bytes(width)) <= room:
+        return
+    fitting = (n for n in widths[1:] if weight_bytes(n) <= room)
+    remedies = [f"--tensor-parallel {n}" for n in islice(fitting, 1) if not memory.is_shared]
+    if config.dtype == "float32" and needed / 2 <= room:
+        remedies.append("--dtype bfloat16")
+    raise StartupError(
+        f"the weights need {_gib(needed)}{f' on each of {width} ranks' * (width > 1)}, and the"
+        f" device has room for {_gib(room)}; try {', or '.join(remedies or ['a smaller model'])}"
+    )
 
 
-def count_host_blocks(config: WorkerConfig, layout: Layout) -> int:
-    asked, free = config.host_cache_gib, psutil.virtual_memory().available / 2**30
-    block_gib = _block_bytes(layout, TARGET) / 2**30
-    if asked > free:
-        raise StartupError(f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free")
-    if 0 < asked < block_gib:
-        raise StartupError(f"host_cache_gib is {asked:g}, and one block takes {block_gib:.2g} GiB")
-    return int(asked / block_gib)
+@dataclass(frozen=True)
+class Sizer:
+    """For one rank. `layout` has only its own pools and heads."""
 
+    config: WorkerConfig
+    layout: Layout
+    context: int
+    batch_tokens: int
 
-def _block_bytes(layout: Layout, model: str) -> int:
-    """Of one block in each of the model's pools."""
-    sizes = layout.token_bytes().items()
-    return layout.block_size * sum(size for pool, size in sizes if pool.model == model)
-
-
-def _require_free(setting: str, config: WorkerConfig, needed: int, backend: Backend) -> None:
-    if needed > (free := backend.free_bytes()):
-        raise StartupError(
-            f"{setting} of {getattr(config, setting)} needs {needed / 2**30:.1f} GiB,"
-            f" and the device has {free / 2**30:.1f} GiB free"
+    def count_blocks(
+        self, memory: Memory, ranks: Ranks, step_bytes: Callable[[], int]
+    ) -> dict[PoolId, int]:
+        """Every rank gets the same for the target's pools, and all or none call `step_bytes`."""
+        config, size = self.config, self.layout.block_size
+        wanted = blocks_for(config.kv_cache_tokens or 0, size) or max(
+            1, self._most_blocks_in(memory.default_kv_bytes)
         )
+        room, step = memory.room_bytes(), 0
+        ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
+        if ranks.least(room - self._bytes(wanted) - ample) < 0:
+            step = step_bytes()
+        left = f"the weights leave {_gib(room)}, of which a step takes {_gib(step)}"
+        for name, blocks in ("draft_kv_cache_tokens", 0), ("kv_cache_tokens", wanted):
+            if (tokens := getattr(config, name)) and self._bytes(blocks) > room - step:
+                raise StartupError(
+                    f"{name} of {tokens} needs {_gib(self._bytes(blocks))}, and {left}"
+                )
+        if config.kv_cache_tokens:
+            return self._blocks(wanted)
+        blocks = ranks.least(min(wanted, self._most_blocks_in(room - step)))
+        self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
+        return self._blocks(blocks)
+
+    def count_host_blocks(self, width: int) -> int:
+        asked, free = self.config.host_cache_gib, psutil.virtual_memory().available / 2**30
+        sizes = [size for pool, size in self.layout.token_bytes().items() if pool.model == TARGET]
+        block_gib = sum(sizes) * self.layout.block_size * width / 2**30
+        if asked > free:
+            raise StartupError(f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free")
+        if 0 < asked < block_gib:
+            raise StartupError(
+                f"host_cache_gib is {asked:g}, and one block takes {block_gib:.2g} GiB"
+            )
+        return int(asked / block_gib)
+
+    def _check_context(
+        self, blocks: int, left: str, memory: Memory, is_short_of_memory: bool
+    ) -> None:
+        tokens, whole = blocks * self.layout.block_size, self.context
+        if tokens >= whole:
+            return
+        remedies = [f"--max-model-len {tokens}"] * bool(tokens)
+        remedies += ["--kv-cache-dtype fp8"] * (not self.layout.is_fp8)
+        if is_short_of_memory:
+            remedies += ["a lower --max-batch-tokens"]
+            remedies += ["a higher --tensor-parallel"] * (not memory.is_shared)
+        else:
+            remedies.append(f"--kv-cache-tokens {whole}")
+        needed = _gib(self._bytes(blocks_for(whole, self.layout.block_size)))
+        why = left if is_short_of_memory else f"the pools' default size is {tokens} tokens"
+        shortfall = f"a context of {whole} tokens needs {needed} of KV, and {why}"
+        advice = f"try {', or '.join(remedies)}"
+        # A context that nobody asked for is only the model's maximum.
+        if is_short_of_memory and (self.config.max_model_len or tokens < self.batch_tokens):
+            raise StartupError(f"{shortfall}; {advice}")
+        logger.warning("Requests past %d tokens will be refused: %s; %s", tokens, shortfall, advice)
+
+    def _most_blocks_in(self, budget: float) -> int:
+        useful = MAX_SEQUENCES * blocks_for(self.context, self.layout.block_size)
+        return bisect_right(range(1, useful + 1), budget, key=self._bytes)
+
+    def _bytes(self, blocks: int) -> int:
+        sizes = self.layout.token_bytes()
+        return self.layout.block_size * sum(n * sizes[p] for p, n in self._blocks(blocks).items())
+
+    def _blocks(self, blocks: int) -> dict[PoolId, int]:
+        """Each pool's, for this many blocks of context. A draft has as many, unless it is told."""
+        draft = blocks_for(self.config.draft_kv_cache_tokens or 0, self.layout.block_size)
+        return {
+            pool.id: draft if draft and pool.id.model == DRAFT else self._need(pool.id, blocks)
+            for pool in self.layout.pools
+        }
+
+    def _need(self, pool: PoolId, blocks: int) -> int:
+        """A window for each typical sequence that the context holds, and room for a chunk."""
+        config, size = self.config, self.layout.block_size
+        if pool.window is None or (config.kv_cache_tokens and not config.typical_context_tokens):
+            return blocks
+        typical = config.typical_context_tokens or min(TYPICAL_TOKENS, self.context // 4 + 1)
+        whole = Footprint(self.context)
+        windows = blocks_for(blocks * size, typical) * whole.peak_blocks(pool.window, size, 1)
+        return min(blocks, windows + whole.peak_blocks(pool.window, size, self.batch_tokens))
+
+
+def _gib(size: float) -> str:
+    return f"{max(0, size) / 2**30:.2f} GiB"

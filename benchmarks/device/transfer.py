@@ -46,8 +46,8 @@ def write_bytes_per_s(device: torch.device, blocks: int, block_bytes: int) -> tu
 def _bare(transport: NixlTransport, write: Write) -> Callable[[], None]:
     """The same agent and descriptors, without our thread, its queues and its sleeps."""
     nixl, agent, peer = transport._nixl, transport._agent, transport.connections[write.memory]
-    sources = transport._descriptors(transport._regions, write.sources)
-    destinations = transport._descriptors(peer.regions, write.destinations)
+    sources = transport._descriptors(transport._regions, write.sources, {})
+    destinations = transport._descriptors(peer.regions, write.destinations, {})
 
     def run() -> None:
         handle = agent.createXferReq(nixl.NIXL_WRITE, sources, destinations, peer.agent_name)

@@ -35,7 +35,7 @@ def _worker(view: WorkerView, status: WorkerStatus) -> dict[str, Any]:
         "state": "draining" if view.reported.draining else "ready",
         "node": info.node,
         "pid": info.pid,
-        "ranks": [info.pid],
+        "ranks": [info.pid, *info.followers],
         "device": info.device,
         "dtype": info.dtype,
         "kernels": info.kernels,

@@ -15,8 +15,9 @@ class WorkerView:
         self.info = info
         self.address = info.address
         self.slot = slot
-        self.blocks = min(n for pool, n in info.capacity.blocks.items() if pool.model == TARGET)
-        self.sure_tokens = self.blocks * info.capacity.block_size
+        sizes = [n for pool, n in info.capacity.blocks.items() if pool.model == TARGET]
+        self.blocks = max(sizes)  # a window's pool is smaller, and a request takes less of it
+        self.sure_tokens = min(sizes) * info.capacity.block_size
         self.connected = False
         self.reported = Load()
         self.pace = Pace()

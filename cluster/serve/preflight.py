@@ -52,6 +52,8 @@ def prepare(config: Config) -> Prepared:
     from workers.models.loading import ModelSource
 
     source = ModelSource(config.worker)
+    for settings in config.roles.values():
+        source.check_width(settings.width)
     draft = DraftSource(config.worker, source) if config.draft_model else None
     with without_torch():
         tokenizer = ServedModel(config, source.folder).tokenizer

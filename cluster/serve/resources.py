@@ -1,5 +1,6 @@
 """Dividing a cluster's GPUs, or its cores, between the workers."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,20 +15,21 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Allotment:
-    """What each worker of a role gets."""
+    """What each rank of a role's workers gets."""
 
     cpus: float
     gpus: float
-    resource: str | None
+    resource: str | None  # only the first takes it
+    width: int = 1
 
     @property
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
 
     @property
-    def bundle(self) -> dict[str, float]:
-        amounts = {"CPU": self.cpus, "GPU": self.gpus, self.resource: 1}
-        return {name: amount for name, amount in amounts.items() if name and amount}
+    def bundles(self) -> list[dict[str, float]]:
+        each = {name: n for name, n in (("CPU", self.cpus), ("GPU", self.gpus)) if n}
+        return [each | ({self.resource: 1} if self.resource else {}), *[each] * (self.width - 1)]
 
     def share(self, node: Resources, host_bytes: int) -> Share:
         """A node in a container has less memory than its host."""
@@ -44,10 +46,12 @@ def allot(config: Config, role: Role, nodes: Callable[[], Sequence[Resources]]) 
         if count or config.device == "cuda":
             # With no GPU in sight, assume that an autoscaler will bring one for each.
             workers = sum(settings.workers for settings in roles)
-            gpus = _fraction(workers, count or workers)
+            is_wide = any(settings.width > 1 for settings in roles)  # NCCL shares no GPU
+            gpus = 1 if is_wide else _one_in(math.ceil(workers / (count or workers)))
     if not (gpus or cpus):
-        cpus = _cores_for_each(sum(settings.most_workers for settings in roles), nodes())
-    return Allotment(cpus, gpus, own.resource)
+        widths = [settings.width for settings in roles for _ in range(settings.most_workers)]
+        cpus = _cores_for_each_rank(widths, nodes())
+    return Allotment(cpus, gpus, own.resource, own.width)
 
 
 def require_room(config: Config, machine: Resources) -> None:
@@ -56,9 +60,9 @@ def require_room(config: Config, machine: Resources) -> None:
         if getattr(config, name):
             raise StartupError(f"{name} needs the address of a Ray cluster that has that resource")
     bundles = [
-        allot(config, role, lambda: [machine]).bundle
+        bundle
         for role, settings in config.roles.items()
-        for _ in range(settings.most_workers)
+        for bundle in allot(config, role, lambda: [machine]).bundles * settings.most_workers
     ]
     for name in "CPU", "GPU":
         if (asked := round(sum(bundle.get(name, 0) for bundle in bundles), 4)) > machine[name]:
@@ -67,14 +71,23 @@ def require_room(config: Config, machine: Resources) -> None:
             )
 
 
-def _cores_for_each(workers: int, nodes: Sequence[Resources]) -> float:
+def _cores_for_each_rank(widths: list[int], nodes: Sequence[Resources]) -> float:
     cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
     if not cores:
         raise StartupError("the Ray cluster has no CPUs for workers")
-    fitting = (t for t in range(max(cores), 0, -1) if sum(c // t for c in cores) >= workers)
-    return next(fitting, _fraction(workers, sum(cores)))
+    for whole in range(max(cores), 0, -1):
+        if _fit(widths, [count // whole for count in cores]):
+            return whole
+    return _one_in(next(n for n in itertools.count(2) if _fit(widths, [c * n for c in cores])))
 
 
-def _fraction(workers: int, units: int) -> float:
+def _fit(widths: list[int], places: list[int]) -> bool:
+    """Whether each worker finds a node with a place for every one of its ranks."""
+    for width in sorted(widths, reverse=True):
+        places[places.index(max(places))] -= width
+    return min(places) >= 0
+
+
+def _one_in(parts: int) -> float:
     """Rounded down to the four places that Ray counts, so that the parts never exceed a unit."""
-    return 10_000 // math.ceil(workers / units) / 10_000
+    return 10_000 // parts / 10_000

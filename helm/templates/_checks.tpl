@@ -13,9 +13,12 @@
   {{- if and $.Values.baton.adaptive_roles (gt (int $own.maxReplicas) (int $own.replicas)) }}
     {{- fail (printf "baton.adaptive_roles cannot be used with %s.maxReplicas" $role) }}
   {{- end }}
+  {{- if and (gt (int $own.tensorParallel) 1) $own.gpus (lt (float64 $own.gpus) 1.0) }}
+    {{- fail (printf "%s.gpus must be 1 with %s.tensorParallel, since NCCL needs a whole GPU for each rank" $role $role) }}
+  {{- end }}
   {{- range $amounts := values $own.resources }}
     {{- if hasKey $amounts $.Values.gpuResource }}
-      {{- fail (printf "%s.resources names %s: set %s.gpus and %s.workersPerPod instead" $role $.Values.gpuResource $role $role) }}
+      {{- fail (printf "%s.resources names %s: set %s.gpus, .tensorParallel and .workersPerPod instead" $role $.Values.gpuResource $role) }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -27,23 +27,23 @@ template:
 {{- $values := .root.Values }}
 {{- $ray := dict }}
 {{- $pods := 0 }}
-{{- $workers := 0 }}
+{{- $ranks := 0 }}
 {{- $cpus := 0.0 }}
 {{- $largestShare := 0.0 }}
 {{- range $role := .roles }}
   {{- $own := get $values $role }}
   {{- $_ := set $ray (printf "baton-%s" $role) (int $own.workersPerPod | toString) }}
   {{- $pods = max $pods (divf $own.replicas $own.workersPerPod | ceil) }}
-  {{- $workers = add $workers $own.workersPerPod }}
-  {{- $cpus = addf $cpus (mulf $own.cpus $own.workersPerPod) }}
+  {{- $ranks = add $ranks (mul $own.workersPerPod $own.tensorParallel) }}
+  {{- $cpus = addf $cpus (mulf $own.cpus $own.workersPerPod $own.tensorParallel) }}
   {{- $largestShare = maxf $largestShare $own.gpus }}
 {{- end }}
 
 {{- $needs := dict "requests" (dict "cpu" (mulf $cpus 1000 | ceil | int | printf "%dm")) "limits" dict }}
 {{- $gpus := 0 }}
 {{- if $largestShare }}
-  {{- /* No worker spans two GPUs, so the sum of the shares could be too few. */}}
-  {{- $gpus = divf $workers (divf 1 $largestShare | floor) | ceil | int }}
+  {{- /* No rank spans two GPUs, so the sum of the shares could be too few. */}}
+  {{- $gpus = divf $ranks (divf 1 $largestShare | floor) | ceil | int }}
   {{- $_ := set $needs.limits $values.gpuResource $gpus }}
 {{- end }}
 {{- with $values.rdma.resource }}

@@ -18,6 +18,9 @@ where a change only adds or removes replicas, and the arguments ask for one.
     {{- $unit := eq $device "cuda" | ternary "gpus" "cpus" }}
     {{- $_ = set $args (printf "%s_%s" $role $unit) (get $own $unit) }}
     {{- $_ = set $args (printf "%s_resource" $role) (printf "baton-%s" $role) }}
+    {{- if gt (int $own.tensorParallel) 1 }}
+      {{- $_ = set $args (printf "%s_tensor_parallel" $role) $own.tensorParallel }}
+    {{- end }}
     {{- if gt (int $own.maxReplicas) (int $own.replicas) }}
       {{- $_ = set $args (printf "max_%s" $role) $own.maxReplicas }}
     {{- else if not $args.adaptive_roles }}

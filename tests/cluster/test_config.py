@@ -113,7 +113,7 @@ def test_workers_share_only_when_they_outnumber_what_there_is(workers, nodes, cp
 
 def test_cores_are_divided_between_the_most_workers_that_there_can_be():
     config = parse_config({"model": "m", "max_decode": 3})
-    assert allot(config, "prefill", lambda: [{"CPU": 8}]).bundle == {"CPU": 2}
+    assert allot(config, "prefill", lambda: [{"CPU": 8}]).bundles == [{"CPU": 2}]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,27 @@ def test_cores_are_divided_between_the_most_workers_that_there_can_be():
 )
 def test_a_role_that_states_its_needs_does_not_look_at_the_nodes(settings, bundle):
     config = parse_config({"model": "m", "prefill": 0} | settings)
-    assert allot(config, "decode", pytest.fail).bundle == bundle
+    assert allot(config, "decode", pytest.fail).bundles == [bundle]
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "prefill", "decode"),
+    [
+        ({"decode_tensor_parallel": 2}, [{"CPU": 6}], [{"CPU": 2}], [{"CPU": 2}] * 2),
+        ({"decode_tensor_parallel": 2}, [{"CPU": 6}] * 3, [{"CPU": 3}], [{"CPU": 3}] * 2),
+        ({"tensor_parallel": 2}, [{"CPU": 1}] * 4, [{"CPU": 0.5}] * 2, [{"CPU": 0.5}] * 2),
+        (
+            {"tensor_parallel": 2, "prefill_tensor_parallel": 1, "decode_resource": "fast"},
+            [{"CPU": 8, "GPU": 2}],
+            [{"GPU": 1}],
+            [{"GPU": 1, "fast": 1}, {"GPU": 1}],
+        ),
+    ],
+)
+def test_a_workers_ranks_fit_one_node_and_share_no_gpu(settings, nodes, prefill, decode):
+    config = parse_config({"model": "m"} | settings)
+    bundles = [allot(config, role, lambda: nodes).bundles for role in config.roles]
+    assert bundles == [prefill, decode]
 
 
 def test_a_cpu_worker_in_a_container_takes_its_part_of_the_containers_memory():
@@ -139,6 +159,8 @@ def test_a_cpu_worker_in_a_container_takes_its_part_of_the_containers_memory():
         ({"prefill_cpus": 2, "decode_cpus": 3}, "would need 5 CPUs, and this machine has 4$"),
         ({"prefill_gpus": 1, "decode_gpus": 1}, "would need 2 GPUs, and this machine has 0$"),
         ({"prefill_cpus": 1, "decode_cpus": 1, "max_decode": 4}, "would need 5 CPUs"),
+        ({"device": "cuda", "tensor_parallel": 2}, "would need 4 GPUs"),
+        ({"prefill_gpus": 1, "decode_gpus": 0.5, "tensor_parallel": 2}, "^decode_gpus must be 1"),
         ({"ingress_resource": "edge"}, "^ingress_resource needs the address"),
     ],
 )

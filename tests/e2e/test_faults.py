@@ -6,24 +6,11 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.server import serving
-from tests.support.api import COMPLETIONS, Api, cached_tokens, wait_until
-from tests.support.clusters import Steadier, assert_stops_and_leaves_nothing, descendants
+from tests.support.api import COMPLETIONS, cached_tokens, wait_until
+from tests.support.clusters import assert_stops_and_leaves_nothing, descendants
+from tests.support.faults import PROMPT, TOKENS, assert_replaced_and_clean, cluster
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
-
-FLAGS = "--device", "cpu", "--dtype", "float32", "--max-batch-tokens", "8"
-PROMPT, TOKENS = prompt_of(100), 400
-ROOMY = "--kv-cache-tokens", "16384"  # nothing is evicted, however far each stream gets
-
-
-def cluster(tiny, tmp_path_factory, *flags, size):
-    steadier = Steadier(tmp_path_factory.mktemp("steadier"))
-    with serving(tiny("neo-long"), *FLAGS, *ROOMY, *flags, env=steadier.env) as server:
-        api = Api(server.port, tiny("neo-long"), size=size)
-        api.server, api.braking = server, steadier.braking
-        api.calm = Stream(api, PROMPT, TOKENS).read()
-        yield api
 
 
 def strike(api, role, number):
@@ -35,12 +22,6 @@ def strike(api, role, number):
     (victim,) = wait_until(busy)
     os.kill(victim["pid"], number)
     return victim
-
-
-def assert_replaced_and_clean(api, victim):
-    wait_until(lambda: len({w["id"] for w in api.workers()} - {victim["id"]}) == api.size)
-    wait_until(lambda: not psutil.pid_exists(victim["pid"]) and api.is_healthy())
-    api.wait_until_clean()
 
 
 class TestWithASpareDecodeWorker:

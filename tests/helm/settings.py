@@ -10,10 +10,10 @@ SCHEMA = CHART / "values.schema.json"
 
 # The chart sets these from values of its own, or they have no meaning in it.
 NOT_UNDER_BATON = {"model", "device", "host", "port", "address", "api_key"}
-NOT_UNDER_BATON |= {"ingress", "ingress_resource"} | {
+NOT_UNDER_BATON |= {"ingress", "ingress_resource", "tensor_parallel"} | {
     name.format(role)
     for role in ("prefill", "decode")
-    for name in ("{}", "max_{}", "{}_cpus", "{}_gpus", "{}_resource")
+    for name in ("{}", "max_{}", "{}_cpus", "{}_gpus", "{}_resource", "{}_tensor_parallel")
 }
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from cluster.config import parse_config
 from tests.support.chart import CHART, groups, only, ray_service, render, serve_config
 
 
@@ -61,6 +62,18 @@ def test_no_worker_spans_two_gpus(share, workers, gpus):
     manifests = render({"decode": {"gpus": share, "workersPerPod": workers}})
     assert container(manifests, "decode")["resources"]["limits"]["nvidia.com/gpu"] == gpus
     assert groups(manifests)["decode"]["resources"]["GPU"] == str(gpus)
+
+
+def test_a_pod_has_room_for_every_rank_of_its_workers():
+    manifests = render({"decode": {"tensorParallel": 4, "workersPerPod": 2, "cpus": 3}})
+    assert container(manifests, "decode")["resources"]["limits"]["nvidia.com/gpu"] == 8
+    assert groups(manifests)["decode"]["resources"] == {
+        "CPU": "24",
+        "GPU": "8",
+        "baton-decode": "2",
+    }
+    config = parse_config(serve_config(manifests)["applications"][0]["args"])
+    assert [settings.width for settings in config.roles.values()] == [1, 4]
 
 
 def test_resources_add_to_what_the_workers_need(everything):

@@ -21,7 +21,7 @@ SEEDS = int(os.environ.get("BATON_SIM_SEEDS", 300))
 EXERCISED = [
     *RATES,
     *["crashed", "frozen", "partition", "drained", "ingress crash", "poison stopped"],
-    *["agent replaced", "preemption", "target write", "draft write"],
+    *["agent replaced", "preemption", "target write", "draft write", "write to a follower"],
     *["finished Request", "finished BeamRequest", "finished ScoreRequest", "packed items"],
     *(f"{proposer} drafts" for proposer in PROPOSERS),
     *["finished EchoRequest", "guided draw", "hand-off without the draft"],

@@ -8,7 +8,10 @@ from kvtransfer.transport import AgentReplaced, WriteEnded
 
 
 class Transport:
-    def __init__(self, worker):
+    """One rank's. A block's slots stand for its bytes."""
+
+    def __init__(self, worker, rank):
+        self._rank = rank
         self.agent = 0
         self._worker = worker
         self._world = worker.world
@@ -38,7 +41,7 @@ class Transport:
         self.agent += 1
         for write in list(self._writes.values()):
             self._end(write, "the agent was replaced")
-        self._worker.post(self._worker.core.on_transport, AgentReplaced(self.memory))
+        self._report(AgentReplaced(self.memory))
 
     def _copy_next(self, write, blocks):
         if write.id not in self._writes:
@@ -49,7 +52,8 @@ class Transport:
         if not receiver.alive or world.chance("failed write"):
             return self._end(write, "it failed")
         pool, source, destination = blocks.pop()
-        landing = write, pool, destination, list(self._worker.memory.pools[pool][source])
+        own = slice(*write.slices[pool])
+        landing = write, pool, destination, self._worker.memory.pools[pool][source][own]
         if receiver.host == self._worker.host:
             receiver.land(*landing)
             return self._worker.later(self._delay(), self._copy_next, write, blocks)
@@ -63,7 +67,7 @@ class Transport:
 
     def _arrive(self, receiver, landing, rest):
         write = landing[0]
-        if receiver.transport.memory != write.memory:
+        if receiver.ranks[write.rank].memory != write.memory:
             return self._worker.later(0.01, self._end, write, "the connection was closed")
         receiver.land(*landing)
         return rest is None or self._worker.later(0.001, self._copy_next, write, rest)
@@ -71,4 +75,7 @@ class Transport:
     def _end(self, write, error):
         if self._writes.pop(write.id, None):
             ended = WriteEnded(write.id, 0 if error else 1, error, bool(error), seconds=1e-9)
-            self._worker.post(self._worker.core.on_transport, ended)
+            self._report(ended)
+
+    def _report(self, event):
+        self._worker.post(self._worker.transport.on_event, self._rank, event)

@@ -3,7 +3,9 @@
 from collections import Counter, deque
 from types import SimpleNamespace
 
+from kvtransfer.layout import Slice
 from kvtransfer.messages import Borrow, Done, Grant, Process
+from kvtransfer.slicing import SlicedTransport
 from tests.sim.device import Device, draft_trees
 from tests.sim.host_memory import HostMemory
 from tests.sim.model import POISON, SLOW_POISON, Memory
@@ -21,7 +23,10 @@ class Worker(Node):
         super().__init__(world, name, host, ToWorker)
         self.info = worker_info(name, role, capacity)
         self.memory = Memory(capacity, world.roots)
-        self.transport = Transport(self)
+        width = world.rng.choice([1, 1, 2, 4])
+        self.ranks = [Transport(self, rank) for rank in range(width)]
+        slices = [_slices(world.layout, rank, width) for rank in range(width)]
+        self.transport = SlicedTransport(self.ranks, slices, lambda e: self.core.on_transport(e))
         self.process = Process(host, len(world.nodes))
         here = Host(self.transport.memory, self.process, self._is_live_neighbour, self._new_guides)
         here = here._replace(clock=lambda: world.clock.now)
@@ -67,7 +72,8 @@ class Worker(Node):
             assert is_reserved and self.pools[pool].in_use(block), (
                 "a write reached a released block"
             )
-            self.memory.pools[pool][block] = slots
+            self.memory.pools[pool][block][slice(*write.slices[pool])] = slots
+            self.world.seen["write to a follower"] += write.rank > 0
 
     def remembers_work(self):
         core = self.core
@@ -180,3 +186,15 @@ def _blocks_of(step):
                 (pool, block) for pool, pages in chunk.pages.items() for block in pages.blocks
             )
             yield from ((copy.pool, copy.source) for copy in chunk.copies)
+
+
+def _slices(layout, rank, width):
+    """The target has two heads, each half of a block's slots. Only the leader has the draft."""
+    whole, half = Slice(0, layout.block_size), layout.block_size // 2
+    halves = Slice(0, half), Slice(half, layout.block_size)
+    own = whole if width == 1 else halves[2 * rank // width]
+    return {
+        pool.id: own if pool.id.model == TARGET else whole
+        for pool in layout.pools
+        if pool.id.model == TARGET or rank == 0
+    }

@@ -7,6 +7,7 @@ from threading import Thread
 
 import torch
 
+from workers.config import Seat
 from workers.ranks.collective import join
 
 
@@ -30,7 +31,7 @@ def on_ranks(width, work):
 
         @torch.inference_mode()
         def run(rank):
-            return work(join(Path(folder), rank, width, torch.device("cpu")))
+            return work(join(Seat(rank, width, Path(folder)), torch.device("cpu")))
 
         futures = [in_thread(run, rank) for rank in range(width)]
         return [future.result(timeout=120) for future in futures]

@@ -1,11 +1,13 @@
 """Real engines, real NIXL and a real dispatcher in one process, stepped by the test."""
 
 import queue
+import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -15,14 +17,16 @@ from cluster.routing.options import Choice
 from cluster.routing.router import Router
 from kvtransfer.messages import Loan
 from tests.support.models import prompt_of
+from tests.support.ranks import in_thread
 from tests.support.reference import assert_same
 from tests.support.steadiness import Transit, ignore_pace
 from workers.assembly import assemble
 from workers.cache.capacity import TARGET
-from workers.config import Share, WorkerConfig
+from workers.config import Seat, Share, WorkerConfig
 from workers.engine import Engine
 from workers.mailbox import Mailbox
 from workers.protocol import ToIngress
+from workers.ranks.follower import Follower
 from workers.request import Request, SamplingParams
 
 DEFAULTS = {"device": "cpu", "dtype": "float32", "max_batch_tokens": 32, "kv_cache_tokens": 1024}
@@ -30,27 +34,41 @@ POISON = 1e4
 GIVE_UP_S = 120
 
 
-def make_engine(model, role, depth=None, blocks=None, **settings):
-    """An engine that overwrites each block as it is handed out, so that stale KV cannot pass."""
-    assembly = assemble(WorkerConfig(**{"model": model} | DEFAULTS | settings), Share(memory=0.3))
+def make_engine(model, role, depth=None, blocks=None, width=1, **settings):
+    """An engine that overwrites each block as it is handed out, so that stale KV cannot pass.
+
+    Its other ranks, in `followers`, run on threads.
+    """
+    config = WorkerConfig(**{"model": model} | DEFAULTS | settings)
+    folder = tempfile.TemporaryDirectory()
+    seats = [Seat(rank, width, Path(folder.name)) for rank in range(width)]
+    loading = [in_thread(assemble, config, Share(memory=0.3), seat) for seat in seats[1:]]
+    assembly = assemble(config, Share(memory=0.3), seats[0])
+    others = [future.result() for future in loading]
     assembly.backend.steps_in_flight = depth or assembly.backend.steps_in_flight
     for pool in assembly.capacity.blocks:
         assembly.capacity.blocks[pool] = (blocks or {}).get(
             pool.window, assembly.capacity.blocks[pool]
         )
+    joining = [in_thread(Follower, other) for other in others]
     engine = Engine(assembly, role, "127.0.0.1")
+    engine.followers, engine.folder = [future.result() for future in joining], folder
+    for follower in engine.followers:
+        in_thread(follower.run).add_done_callback(lambda _, own=follower: own.close())
     for id, pool in engine.core.scheduler.pools.items():
-        pool.allocate = _poisoning(pool.allocate, assembly.runner.pools[id])
+        tensors = [own.runner.pools[id] for own in (assembly, *others) if id in own.runner.pools]
+        pool.allocate = _poisoning(pool.allocate, tensors)
     return engine
 
 
-def _poisoning(allocate, tensor):
+def _poisoning(allocate, tensors):
     @torch.inference_mode()
     def allocate_poisoned():
         block = allocate()
-        tensor[block] = POISON
-        if tensor.is_cuda:
-            torch.cuda.synchronize()  # or it could land after a peer's write
+        for tensor in tensors:
+            tensor[block] = min(POISON, torch.finfo(tensor.dtype).max)
+            if tensor.is_cuda:
+                torch.cuda.synchronize()  # or it could land after a peer's write
         return block
 
     return allocate_poisoned
@@ -192,10 +210,11 @@ class Rig:
         engine.close()
         self.dispatcher.remove_worker(engine.info.address)
 
-    def hold_writes(self):
-        """Keeps the prefill worker's writes from NIXL until the result is called."""
-        held = HeldWrites(self.p.transport.write)
-        self.p.transport.write = held.take
+    def hold_writes(self, rank=0):
+        """Keeps one prefill rank's writes from NIXL until they are released."""
+        transport = self.p._transports._transports[rank]
+        held = HeldWrites(transport.write)
+        transport.write = held.take
         return held
 
     def close(self):

@@ -47,16 +47,11 @@ class Transit:
         self._follow_mail(mailbox)
 
     def follow(self, engine):
-        writes, copies = ((engine.info.address, source) for source in ("transport", "host"))
         self._follow_mail(engine._mailbox)
-        _on_call(engine.transport, "write", before=lambda _: self._depart(writes))
-        _on_call(
-            engine.transport,
-            "_report",
-            after=lambda event: isinstance(event, WriteEnded) and self._arrive(writes),
-        )
-        _on_call(engine._host_memory, "start", before=lambda _: self._depart(copies))
-        _on_call(engine._host_memory, "_report", after=lambda _: self._arrive(copies))
+        address = engine.info.address
+        self._follow_rank(address, 0, engine.transport, engine._host_memory, "start")
+        for remote in engine._followers:
+            self._follow_rank(address, remote.rank, remote, remote, "copy")
 
     def wait_for_stragglers(self):
         """Call it once for each tick."""
@@ -66,6 +61,18 @@ class Transit:
             while min(departures.copy(), default=self._ticks) <= due and self._is_open(way):
                 assert time.monotonic() < deadline_s, f"nothing has reached {way[0]} from {way[1]}"
                 time.sleep(0.0002)
+
+    def _follow_rank(self, address, rank, transport, copier, start_copy):
+        writes, copies = ((address, f"{source} {rank}") for source in ("transport", "host"))
+
+        def on_report(*arguments):
+            if isinstance(news := arguments[-1], WriteEnded | float | Exception):
+                self._arrive(writes if isinstance(news, WriteEnded) else copies)
+
+        _on_call(transport, "write", before=lambda _: self._depart(writes))
+        _on_call(copier, start_copy, before=lambda _: self._depart(copies))
+        for reporter in {transport, copier}:
+            _on_call(reporter, "_report", after=on_report)
 
     def _follow_mail(self, mailbox):
         def on_delivered(peer, message):

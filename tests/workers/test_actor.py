@@ -14,10 +14,10 @@ ray.util.get_node_ip_address = lambda: "127.0.0.1"
 watchdog.CHECK_INTERVAL_S = 0.05
 config = WorkerConfig(model=sys.argv[1], device="cpu", dtype="float32", kv_cache_tokens=256)
 actor = EngineActor(config, Share(), "decode")
-actor.info()
+actor.start()
 time.sleep(2 * watchdog.STALLED_CHECKS * watchdog.CHECK_INTERVAL_S)
 print("outlived idleness", flush=True)
-actor._engine.result()._events.put(threading.Event().wait)
+actor._engine._events.put(threading.Event().wait)
 time.sleep(30)
 """
 

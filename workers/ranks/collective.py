@@ -2,21 +2,25 @@
 
 import os
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import FileStore
+
+from workers.config import Seat
 
 # One rank may take far longer than another to load. A lost or frozen one is noticed in other ways.
 TIMEOUT = timedelta(hours=2)
 
 
 class Ranks:
-    """One rank's view of them all. On a GPU no method waits, and a CUDA graph can capture each."""
+    """One rank's view of them all. On a GPU only `least` waits, so a graph can capture the rest."""
 
-    def __init__(self, rank: int = 0, width: int = 1, group: Any = None) -> None:
-        self.rank, self.width, self._group = rank, width, group
+    def __init__(
+        self, rank: int = 0, width: int = 1, group: Any = None, device: torch.device | None = None
+    ) -> None:
+        self.rank, self.width, self._group, self.device = rank, width, group, device
 
     def part(self, size: int, unit: int = 1) -> range:
         """This rank's share, in whole units. The last shares may be short, or empty."""
@@ -38,6 +42,10 @@ class Ranks:
         self._group.allgather([parts], [x.contiguous()]).wait()
         return torch.cat(parts, dim=-1)
 
+    def least(self, value: int) -> int:
+        """It waits for every rank."""
+        return int(self.gather(torch.tensor([value], device=self.device)).min())
+
     def broadcast(self, x: Tensor) -> None:
         """The leader's `x` overwrites the others'."""
         self._group.broadcast([x]).wait()
@@ -46,17 +54,31 @@ class Ranks:
 ALONE = Ranks()
 
 
-def join(folder: Path, rank: int, width: int, device: torch.device) -> Ranks:
+def join(seat: Seat, device: torch.device) -> Ranks:
     """Waits for the others. They share a machine, so nothing listens beyond loopback."""
-    library: Any = distributed
-    store = library.FileStore(str(folder / "store"), width)
-    store.set_timeout(TIMEOUT)
-    if device.type == "cuda":
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        options = library.ProcessGroupNCCL.Options()
-        options._timeout = TIMEOUT
-        return Ranks(rank, width, library.ProcessGroupNCCL(store, rank, width, options))
-    options = library.ProcessGroupGloo._Options()
+    if seat.width == 1:
+        return ALONE
+    group = nccl_group(seat) if device.type == "cuda" else gloo_group(seat)
+    return Ranks(seat.rank, seat.width, group, device)
+
+
+# Groups of our own, and not the process's default one, so that one process can hold several.
+def nccl_group(seat: Seat) -> Any:
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
     options._timeout = TIMEOUT
-    options._devices = [library.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    return Ranks(rank, width, library.ProcessGroupGloo(store, rank, width, options))
+    return nccl(_store(seat), seat.rank, seat.width, options)
+
+
+def gloo_group(seat: Seat) -> Any:
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._devices = TIMEOUT, [gloo.create_device(hostname="127.0.0.1")]
+    return gloo(_store(seat), seat.rank, seat.width, options)
+
+
+def _store(seat: Seat) -> FileStore:
+    store = FileStore(str(seat.folder / "store"), seat.width)
+    store.set_timeout(TIMEOUT)
+    return store

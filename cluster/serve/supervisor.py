@@ -1,0 +1,86 @@
+"""The small Serve replica that stands for one worker."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections import deque
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray.exceptions import ActorDiedError, RayError
+
+from cluster.config import Config
+from cluster.serve.membership import new_engine_name
+from cluster.serve.resources import Allotment
+from cluster.serve.scaling import DEMAND, demand
+from workers.actor import EngineActor
+from workers.config import Seat
+from workers.errors import StartupError
+from workers.links import SILENCE_S
+from workers.protocol import Role
+
+DRAIN_POLL_S = 0.1
+FROZEN_AFTER_S = SILENCE_S + 1
+DEMANDS_REMEMBERED = 6  # Serve asks for one in about six health checks, and queues come in bursts
+
+
+class Supervisor:
+    """Owns an actor for each rank. They start in this replica's placement group and die with it."""
+
+    async def __init__(self, config: Config, role: Role, allotment: Allotment) -> None:  # type: ignore[misc]
+        # Only here is it known: `serve run` and RayService can add autoscaling after `build`.
+        autoscales = serve.get_replica_context()._deployment_config.autoscaling_config
+        if config.adaptive_roles and autoscales:
+            raise StartupError(
+                f"adaptive_roles cannot be used with autoscaling, which the {role} deployment has:"
+                " each would undo the other's changes"
+            )
+        self._demand = partial(demand, config, role)
+        self._demands = deque[float]([0], maxlen=DEMANDS_REMEMBERED)
+        here = ray.get_runtime_context().get_node_id()
+        (node,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+        share = allotment.share(node, psutil.virtual_memory().total)
+        worker = config.worker.model_copy(update={"device": allotment.device})
+        options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
+        actor: Any = ray.remote(EngineActor)
+        names = [new_engine_name(config.model), *[None] * (allotment.width - 1)]
+        self._folder = tempfile.TemporaryDirectory(prefix="baton-")
+        self._ranks = [
+            actor.options(name=name, **options).remote(worker, share, role) for name in names
+        ]
+        pids, gpus = zip(
+            *await asyncio.gather(*(r.process.remote() for r in self._ranks)), strict=True
+        )
+        self._processes = list(map(psutil.Process, pids))  # they are on this node
+        seats = [Seat(rank, len(names), Path(self._folder.name)) for rank in range(len(names))]
+        await asyncio.gather(*(self._ranks[seat.rank].start.remote(seat, gpus) for seat in seats))
+
+    async def check_health(self) -> None:
+        leader, *followers = self._ranks
+        answers = asyncio.gather(leader.status.remote(), *(f.process.remote() for f in followers))
+        try:
+            status, *_ = await asyncio.wait_for(answers, FROZEN_AFTER_S)
+        except (TimeoutError, ActorDiedError):
+            # Until every rank is dead, their peers must assume that one could still write.
+            for process in self._processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            raise
+        self._demands.append(self._demand(status))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {DEMAND: fmean(self._demands)}
+
+    async def __del__(self) -> None:
+        if not hasattr(self, "_processes"):  # it failed to start
+            return
+        with self._folder, contextlib.suppress(RayError, TimeoutError):
+            await self._ranks[0].drain.remote()
+            while True:  # until it has gone; it would die with us
+                await self.check_health()
+                await asyncio.sleep(DRAIN_POLL_S)

@@ -1,0 +1,8 @@
+# One node with eight GPUs of 80 GB. The model is gated: set HF_TOKEN.
+model: meta-llama/Llama-3.3-70B-Instruct
+device: cuda
+prefill: 1
+decode: 1
+tensor_parallel: 4  # on two, the weights would leave almost nothing for KV
+max_batch_tokens: 8192
+max_model_len: 131072

@@ -1,0 +1,48 @@
+"""Workers of several ranks under real Ray, with one rank killed or frozen."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.api import wait_until
+from tests.support.clusters import assert_stops_and_leaves_nothing, descendants
+from tests.support.faults import PROMPT, TOKENS, assert_replaced_and_clean, cluster
+from tests.support.models import prompt_of
+from tests.support.streams import Stream
+
+
+@pytest.fixture(scope="module")
+def api(tiny, tmp_path_factory):
+    flags = "--decode-tensor-parallel", "2", "--disaggregate", "always"
+    yield from cluster(tiny, tmp_path_factory, *flags, size=2)
+
+
+def test_each_rank_is_a_process_that_listens_only_on_loopback(api):
+    api.assert_same(api.complete(prompt_of(100, "ranks")))
+    prefill, decode = api.workers()
+    assert (len(prefill["ranks"]), len(set(decode["ranks"])), decode["prefilled_tokens"]) == (
+        1,
+        2,
+        2,
+    )
+    assert set(decode["ranks"]) <= {process.pid for process in descendants(api.server)}
+    sockets = [c for pid in decode["ranks"] for c in psutil.Process(pid).net_connections()]
+    hosts = {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"}
+    assert hosts == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda n: n.name)
+def test_a_stream_outlives_one_rank(api, number):
+    with api.braking():
+        stream = Stream(api, PROMPT, TOKENS).read(5)
+        (victim,) = api.workers("decode")
+        os.kill(victim["ranks"][1], number)
+        wait_until(lambda: not any(map(psutil.pid_exists, victim["ranks"])))
+    stream.read().assert_identical(api.calm)
+    assert_replaced_and_clean(api, victim)
+
+
+def test_sigterm_ends_every_rank(api):
+    assert_stops_and_leaves_nothing(api.server, api.server.process.terminate)

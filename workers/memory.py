@@ -1,0 +1,76 @@
+"""How much of its device's memory a rank may still take, and how much some work needs."""
+
+import contextlib
+import gc
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+
+USABLE = 0.9  # the rest is for fragments, and for what libraries take behind PyTorch's back
+KV_SHARE_OF_HOST = 0.25
+MAX_DEFAULT_HOST_KV_BYTES = 4 << 30  # more than a CPU worker can decode from
+
+
+class Memory(ABC):
+    default_kv_bytes = float("inf")  # the most that the pools take, unless they are told to
+    is_shared = False  # by a worker's ranks, so that more of them would bring no more
+
+    @abstractmethod
+    def room_bytes(self) -> int: ...
+
+    @abstractmethod
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        """Beyond what was in use before it."""
+
+
+def memory_of(device: torch.device, share: float, width: int) -> Memory:
+    return GpuMemory(device, share) if device.type == "cuda" else CpuMemory(share, width)
+
+
+class CpuMemory(Memory):
+    is_shared = True
+
+    def __init__(self, share: float, width: int) -> None:
+        self._width = width
+        own = psutil.virtual_memory().total * share
+        self.default_kv_bytes = min(own * KV_SHARE_OF_HOST, MAX_DEFAULT_HOST_KV_BYTES)
+
+    def room_bytes(self) -> int:
+        return int(psutil.virtual_memory().available * USABLE / self._width)
+
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        # Where the kernel will not forget the last peak, the result only errs on the safe side.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+        before = psutil.Process().memory_info().rss
+        work()
+        (peak_kib,) = re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+        return max(0, int(peak_kib) * 1024 - before)
+
+
+class GpuMemory(Memory):
+    def __init__(self, device: torch.device, share: float) -> None:
+        self._device, self._share = device, share
+        self._foreign_bytes = self._held_bytes()  # another engine in this process may hold some
+
+    def room_bytes(self) -> int:
+        own = self._held_bytes() - self._foreign_bytes
+        free, total = torch.cuda.mem_get_info(self._device)
+        return int(min(total * self._share * USABLE - own, free * USABLE))
+
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        before = self._held_bytes()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        work()
+        peak = torch.cuda.max_memory_reserved(self._device)
+        self._held_bytes()  # which gives back what the work has left
+        return peak - before
+
+    def _held_bytes(self) -> int:
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device)
