@@ -17,7 +17,7 @@ from workers.backends.native.backend import NativeBackend
 from workers.backends.torch_attention import TorchAttention
 from workers.config import WorkerConfig
 from workers.mailbox import Mailbox
-from workers.models.llama import Llama
+from workers.models.decoder import Decoder
 
 SEQUENCES, STEPS = 256, 96
 CONTEXTS = 1000, 32_000
@@ -26,8 +26,8 @@ OWN = "Scheduling, inputs and results"
 PARTS = [
     ("Attention planning", TorchAttention, "plan"),
     ("Sending", Mailbox, "send"),
-    ("The device", Llama, "forward"),
-    ("The device", Llama, "logits"),
+    ("The device", Decoder, "forward"),
+    ("The device", Decoder, "logits"),
     ("The device", NativeBackend, "argmax"),
 ]
 

@@ -3,6 +3,7 @@
 This checks our calls, dtypes and index arithmetic. It says nothing of the kernels themselves.
 """
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,15 +20,21 @@ def pin_memory(tensor):
     return tensor
 
 
-def fused_add_rmsnorm(x, residual, weight, eps, *_):
-    assert x.dim() == 2 and x.dtype == residual.dtype == weight.dtype
-    x.copy_(functional.rms_norm(residual.add_(x).float(), weight.shape, weight.float(), eps))
+def rmsnorm(out, x, weight, eps, _, gemma=False):
+    assert x.dim() in ((2,) if gemma else (2, 3)) and x.stride(-1) == out.stride(-1) == 1
+    assert x.dtype == out.dtype == weight.dtype
+    out.copy_(functional.rms_norm(x.float(), weight.shape, weight.float() + gemma, eps))
 
 
-def silu_and_mul(out, gate_up, *_):
+def fused_add_rmsnorm(x, residual, weight, eps, _, gemma=False):
+    assert x.dim() == 2 and x.dtype == residual.dtype
+    rmsnorm(x, residual.add_(x), weight, eps, _, gemma)
+
+
+def and_mul(activation, out, gate_up, *_):
     assert gate_up.is_contiguous()
     gate, up = gate_up.float().chunk(2, -1)
-    out.copy_(functional.silu(gate) * up)
+    out.copy_(activation(gate) * up)
 
 
 def rope(q, k, q_out, k_out, table, positions, interleave):
@@ -60,14 +67,18 @@ class Recorder:
         return replay
 
 
-def install(monkeypatch):
+def install(monkeypatch, capability=(9, 0)):
     """From now on, engines are built on the FlashInfer back end."""
     kernels = SimpleNamespace(
         plan=lambda *_: [0] * 15,
         paged_run=paged_attention,
         ragged_run=None,
         fused_add_rmsnorm=fused_add_rmsnorm,
-        silu_and_mul=silu_and_mul,
+        rmsnorm=rmsnorm,
+        gemma_rmsnorm=partial(rmsnorm, gemma=True),
+        gemma_fused_add_rmsnorm=partial(fused_add_rmsnorm, gemma=True),
+        silu_and_mul=partial(and_mul, functional.silu),
+        gelu_tanh_and_mul=partial(and_mul, partial(functional.gelu, approximate="tanh")),
         apply_rope_pos_ids_cos_sin_cache=rope,
     )
     spec = mock.Mock(build_and_load=lambda: kernels)
@@ -79,6 +90,7 @@ def install(monkeypatch):
         "torch.cuda.Stream": mock.MagicMock(),
         "torch.cuda.device": mock.MagicMock(),
         "torch.cuda.current_stream": mock.MagicMock(),
+        "torch.cuda.get_device_capability": lambda _: capability,
         "torch.cuda.memory_allocated": lambda _: 0,
         "torch.cuda.mem_get_info": lambda _: (1 << 30, 1 << 30),
         "flashinfer.decode.get_compute_capability": lambda _: (9, 0),

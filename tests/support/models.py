@@ -45,6 +45,17 @@ def llama(**options):
     return transformers.LlamaConfig(**shape | COMMON | options)
 
 
+def family(model_type, **options):
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 96}
+    shape |= {"intermediate_size": 200, "num_hidden_layers": 2}
+    return transformers.AutoConfig.for_model(model_type, **shape | COMMON | options)
+
+
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 24}
+GEMMA = {"sliding_window": 24, "query_pre_attn_scalar": 40}
+GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "num_key_value_heads": 1}
+
 CONFIGS = {
     "neo-8": lambda: neo(8),
     "neo-24": lambda: neo(24),
@@ -53,7 +64,38 @@ CONFIGS = {
     "llama": lambda: llama(tie_word_embeddings=True),
     "llama3": lambda: llama(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True),
     "llama-odd-heads": lambda: llama(head_dim=24),
+    "mistral": lambda: family("mistral", sliding_window=24),
+    "qwen2": lambda: family(
+        "qwen2",
+        max_window_layers=1,
+        rope_parameters=dict(YARN_ROPE),
+        tie_word_embeddings=True,
+        **QWEN_WINDOW,
+    ),
+    "qwen3": lambda: family("qwen3", max_window_layers=1, attention_bias=True, **QWEN_WINDOW),
+    # Caps so low that they matter.
+    "gemma2": lambda: family(
+        "gemma2", attn_logit_softcapping=2.0, final_logit_softcapping=3.0, **GEMMA
+    ),
+    "gemma3": lambda: family(
+        "gemma3_text", rope_scaling={"rope_type": "linear", "factor": 8.0}, **GEMMA3
+    ),
+    "mixtral": lambda: family(
+        "mixtral", num_local_experts=4, intermediate_size=72, sliding_window=24
+    ),
+    "qwen3-moe": lambda: family(
+        "qwen3_moe",
+        num_hidden_layers=3,
+        mlp_only_layers=[1],
+        num_experts=8,
+        num_experts_per_tok=3,
+        moe_intermediate_size=40,
+        **QWEN_WINDOW,
+    ),
 }
+
+
+FAMILIES = "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "mixtral", "qwen3-moe"
 
 
 class TinyModels:
@@ -69,10 +111,11 @@ class TinyModels:
 
 def save_model(config, folder, dtype=torch.float32, **save_options):
     model = transformers.AutoModelForCausalLM.from_config(config)
+    usual_gain = 0.0 if "gemma" in config.model_type else 1.0
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight")
-        parameter.data.normal_(float(is_gain), 0.07, generator=generator)
+        parameter.data.normal_(usual_gain * is_gain, 0.07, generator=generator)
     model.to(dtype).save_pretrained(folder, **save_options)
     byte_tokenizer().save_pretrained(folder)
 

@@ -3,14 +3,17 @@
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TOLERANCE = 1e-3
 
 
 @cache
 def reference_model(model, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    is_capped = getattr(AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    attention = "eager" if is_capped else None  # SDPA has no cap
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
+    return loaded.eval()
 
 
 @torch.inference_mode()

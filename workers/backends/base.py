@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.attention import Attend, Attention, AttentionShape, KVStore
+from workers.backends.experts import Experts, grouped_experts
+from workers.backends.fp8 import Matrix
 from workers.backends.spans import positions_of
 from workers.backends.torch_attention import TorchAttention
 from workers.scheduling.step import Chunk
@@ -32,6 +34,9 @@ class Backend(ABC):
     steps_in_flight: int
     default_batch_tokens: int
     cheap_rows: int  # about as many tokens as a step can take before arithmetic is what limits it
+    # Whether it multiplies FP8 weights as they are. If not, they are widened as they load.
+    has_fp8_linear = False
+    has_fp8_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -84,15 +89,41 @@ class Backend(ABC):
         linear = self.linear(weight, bias)
         return lambda x: self.silu_and_mul(linear(x))
 
+    def experts(self, gate_up: Matrix, down: Matrix) -> Experts:
+        return grouped_experts(gate_up, down, self.silu_and_mul)
+
     def embedding(self, weight: Tensor) -> Embedding:
         return Embedding(lambda tokens: weight[tokens], lambda: self.linear(weight, None))
 
     def zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, plus_one: bool = False) -> Tensor:
+        """With `plus_one`, the gain is one more than `weight`. `x` is used up."""
+        return _rms_norm(x, weight, eps, plus_one)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, plus_one: bool = False
+    ) -> Tensor:
         """Add `x` to `residual` in place, and return the sum normalised. `x` is used up."""
-        return functional.rms_norm(residual.add_(x), weight.shape, weight, eps)
+        return _rms_norm(residual.add_(x), weight, eps, plus_one)
+
+    def norm_heads(
+        self,
+        qkv: Tensor,
+        shape: AttentionShape,
+        heads: range,
+        weight: Tensor,
+        eps: float,
+        plus_one: bool,
+    ) -> None:
+        """Normalise these heads of each row in place."""
+        part = qkv.view(len(qkv), -1, shape.head_dim)[:, heads.start : heads.stop]
+        part.copy_(_rms_norm(part, weight, eps, plus_one))
+
+    def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.gelu(gate, approximate="tanh").mul_(up)
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
@@ -139,3 +170,9 @@ class Backend(ABC):
             return attention.attend(layer, qkv)
 
         return lambda chunks, inputs: forward(inputs, self.upload(positions_of(chunks)), attend)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Tensor:
+    if plus_one:  # in 16 bits, the sum would lose most of a small weight
+        return functional.rms_norm(x.float(), weight.shape, weight.float() + 1, eps).to(x.dtype)
+    return functional.rms_norm(x, weight.shape, weight, eps)

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.base import Backend
+from workers.backends.experts import Experts, dense_experts
+from workers.backends.fp8 import Fp8, Matrix
+from workers.backends.graphs import BATCH_SIZES
 
 USABLE_MEMORY = 0.9
 ACTIVATION_BYTES = 3 << 30
@@ -25,6 +28,11 @@ class CudaBackend(Backend):
         # Another engine in this process may hold memory already.
         self._allocated_before = torch.cuda.memory_allocated(device)
         self._aside = torch.cuda.Stream(device)
+        capability = torch.cuda.get_device_capability(device)
+        # Elsewhere, `grouped_mm` fetches its offsets to the host and loops over the groups.
+        self._groups_on_device = dtype == torch.bfloat16 and capability[0] in (9, 10)
+        self.has_fp8_linear = dtype != torch.float32 and capability >= (8, 9)
+        self.has_fp8_experts = dtype == torch.bfloat16 and capability[0] == 9
 
     @property
     def kernels(self) -> str:
@@ -39,6 +47,15 @@ class CudaBackend(Backend):
         model = torch.cuda.memory_allocated(self.device) - self._allocated_before
         budget = min(total * share * USABLE_MEMORY - model, free * USABLE_MEMORY)
         return int(budget - min(ACTIVATION_BYTES, budget / 2))
+
+    def experts(self, gate_up: Matrix, down: Matrix) -> Experts:
+        grouped = super().experts(gate_up, down)
+        if self._groups_on_device:
+            return grouped
+        assert not isinstance(gate_up, Fp8) and not isinstance(down, Fp8)
+        dense = dense_experts(gate_up, down, self.silu_and_mul)
+        # So only a step that is too large for any graph waits for the device.
+        return lambda x, chosen: (dense if len(x) <= BATCH_SIZES[-1] else grouped)(x, chosen)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # PyTorch reuses pinned memory only after the copy from it has run.

@@ -28,9 +28,35 @@ class FlashInferBackend(CudaBackend):
     def kernels(self) -> str:
         return f"FlashInfer {flashinfer.__version__} (FA2), CUDA graphs"
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, plus_one: bool = False) -> Tensor:
+        out: Tensor = (flashinfer.gemma_rmsnorm if plus_one else flashinfer.rmsnorm)(x, weight, eps)
+        return out
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, plus_one: bool = False
+    ) -> Tensor:
+        norm = flashinfer.gemma_fused_add_rmsnorm if plus_one else flashinfer.fused_add_rmsnorm
+        norm(x, residual, weight, eps)
         return x
+
+    def norm_heads(
+        self,
+        qkv: Tensor,
+        shape: AttentionShape,
+        heads: range,
+        weight: Tensor,
+        eps: float,
+        plus_one: bool,
+    ) -> None:
+        part = qkv.view(len(qkv), -1, shape.head_dim)[:, heads.start : heads.stop]
+        if plus_one:  # whose kernel takes only two dimensions
+            part.copy_(self.rms_norm(part.flatten(0, 1), weight, eps, plus_one).view_as(part))
+        else:
+            flashinfer.rmsnorm(part, weight, eps, out=part)
+
+    def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
+        out: Tensor = flashinfer.gelu_tanh_and_mul(gate_up)
+        return out
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         out: Tensor = flashinfer.silu_and_mul(gate_up)

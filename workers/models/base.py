@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workers.backends.attention import Attend, AttentionShape
-from workers.backends.base import Backend, Forward
+from workers.backends.attention import Attend
+from workers.backends.base import Forward
 from workers.models.weights import Weights
 
 # Is shown each layer's index and the residual stream entering it, which the layer then overwrites.
@@ -16,8 +16,15 @@ Watch = Callable[[int, Tensor], None]
 Embed = Callable[[Tensor], Tensor]
 
 
+class LayerWeights(NamedTuple):
+    """About how many elements the layers' matrices have on one rank."""
+
+    linear: int
+    experts: int
+
+
 class Model(ABC):
-    """A family. `config` is its `ModelConfig`.
+    """A forward pass. `config` is its `ModelConfig`.
 
     It holds one rank's slice. All ranks make the same calls, and each gets the whole result.
     """
@@ -26,16 +33,10 @@ class Model(ABC):
 
     @staticmethod
     @abstractmethod
-    def attention_shape(config: Any) -> AttentionShape:
-        """Raises `StartupError` for an option that the forward pass would ignore."""
-
-    @staticmethod
-    @abstractmethod
-    def layer_weights(config: Any, width: int) -> int:
-        """About how many elements the layers' matrices have on each of this many ranks."""
+    def layer_weights(config: Any, width: int) -> LayerWeights: ...
 
     @abstractmethod
-    def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None: ...
+    def __init__(self, config: Any, weights: Weights, context: int) -> None: ...
 
     @property
     @abstractmethod

@@ -10,6 +10,7 @@ from workers.backends.base import Backend
 from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.base import Embed, Model
+from workers.models.checkpoint import Checkpoint, RandomWeights
 from workers.models.eagle import Eagle3
 from workers.models.eagle_config import EagleConfig
 from workers.models.files import (
@@ -23,7 +24,7 @@ from workers.models.files import (
 from workers.models.loading import ModelSource
 from workers.models.medusa import Medusa, MedusaConfig
 from workers.models.stored import open_heads, open_shards
-from workers.models.weights import Checkpoint, RandomWeights, Weights
+from workers.models.weights import Weights
 
 Kind = Literal["ngram", "model", "eagle3", "medusa"]
 Draft = Model | Eagle3 | Medusa
@@ -120,11 +121,11 @@ class DraftSource:
     def _load_heads(
         self, config: EagleConfig | MedusaConfig, backend: Backend, embed: Embed
     ) -> tuple[Draft, dict[str, str]]:
-        weights: Weights = (
-            RandomWeights(self._target.stored_dtype, backend)
-            if self._settings.random_weights
-            else Checkpoint(open_heads(self._heads_file()), backend)
-        )
+        weights: Weights = RandomWeights(self._target.stored_dtype, backend)
+        if not self._settings.random_weights:
+            stored = open_heads(self._heads_file())
+            stored.pop("t2d", None)  # it only repeats `d2t`
+            weights = Checkpoint(stored, backend)
         heads: Draft
         if isinstance(config, EagleConfig):
             heads = Eagle3(config, weights, backend, embed, self.context_tokens)
@@ -132,9 +133,7 @@ class DraftSource:
         else:
             heads = Medusa(config, weights, self._target.width, self._target.limits.vocab_size)
             identity = {}
-        # Variants add tensors without a word in the config. `t2d` only repeats `d2t`.
-        if isinstance(weights, Checkpoint) and (unread := weights.unread - {"t2d"}):
-            raise StartupError(f"tensor {min(unread)} is not supported")
+        weights.finish()  # variants add tensors without a word in the config
         return heads, identity
 
     @contextmanager

@@ -15,7 +15,7 @@ from workers.backends.base import Backend
 from workers.errors import StartupError
 from workers.models.base import Embed
 from workers.models.eagle_config import EagleConfig
-from workers.models.llama import LlamaLayer
+from workers.models.layers import Layer
 from workers.models.rope import rope_table
 from workers.models.weights import Weights
 
@@ -34,7 +34,7 @@ class Eagle3:
         self.width = 2 * self.hidden
         self._config, self._backend = config, backend
         self._eps: float = layer.rms_norm_eps
-        self._rope = rope_table(layer.rope_parameters, layer.head_dim, context).to(backend.device)
+        self._rope = rope_table(layer.rope(None), config.shape.head_dim, context).to(backend.device)
         self._embed = embed
         if weights.has("embed_tokens.weight") or self.hidden != config.target_width:
             embedding = weights.tensor("embed_tokens.weight", layer.vocab_size, self.hidden)
@@ -42,7 +42,7 @@ class Eagle3:
         self._tapped_width = len(self.taps) * config.target_width
         self._fc = weights.linear({"fc": self.hidden}, self._tapped_width, bias=False)
         name = "layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer"
-        self._layer = LlamaLayer(layer, weights, name, self.width)
+        self._layer = Layer(layer, weights, name, self.width)
         self._hidden_norm = weights.tensor(f"{name}.hidden_norm.weight", self.hidden)
         self._final_norm = weights.tensor("norm.weight", self.hidden)
         self._head = weights.linear({"lm_head": config.draft_vocab_size}, self.hidden, bias=False)
@@ -50,7 +50,7 @@ class Eagle3:
 
     @property
     def identity(self) -> dict[str, str]:
-        rope = json.dumps(self._config.layer.rope_parameters, sort_keys=True)
+        rope = json.dumps(self._config.layer.rope(None), sort_keys=True)
         return {"rope": rope, "eps": str(self._eps), "taps": str(self.taps)}
 
     def fuse(self, tapped: Tensor) -> Tensor:
@@ -65,12 +65,14 @@ class Eagle3:
         backend, layer = self._backend, self._layer
         embedded, hidden = inputs.chunk(2, dim=1)
         normed = self._norm(hidden, self._hidden_norm)
-        qkv = layer.qkv(torch.cat([self._norm(embedded, layer.attention_norm), normed], dim=1))
+        qkv = layer.qkv(
+            torch.cat([self._norm(embedded, layer.attention_norm.weight), normed], dim=1)
+        )
         backend.rope(self._rope, positions, self._config.shape)(qkv)
         skipped = normed if self._config.norm_before_residual else hidden
         residual = skipped.clone(memory_format=torch.contiguous_format)
-        x = backend.add_rms_norm(layer.out(attend(0, qkv)), residual, layer.mlp_norm, self._eps)
-        return residual.add_(layer.down(layer.gated(x)))
+        x = backend.add_rms_norm(layer.out(attend(0, qkv)), residual, *layer.mlp_norm)
+        return residual.add_(layer.mlp(x))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the target's vocabulary, and minus infinity outside the draft's."""

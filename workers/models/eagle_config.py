@@ -3,8 +3,7 @@
 from typing import Any
 
 from workers.errors import StartupError
-from workers.models.configs import LlamaConfig
-from workers.models.llama import Llama
+from workers.models.families.llama import LlamaConfig
 from workers.models.loading import ModelSource
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -29,9 +28,7 @@ class EagleConfig:
         try:
             nested = dict(written.get("eagle_config") or {})
             options = written | (written.get("transformer_layer_config") or {}) | nested
-            self.layer: Any = LlamaConfig.from_dict(
-                written.get("transformer_layer_config", written)
-            )
+            self.layer = LlamaConfig.from_dict(written.get("transformer_layer_config", written))
         except (TypeError, ValueError) as error:
             raise StartupError(f"cannot use its config.json: {error}") from error
         if options.get("use_sliding_window") is False:
@@ -39,7 +36,7 @@ class EagleConfig:
         for name, assumed in ASSUMED.items():
             if options.get(name) not in (None, assumed):
                 raise StartupError(f"{name} {options[name]!r} is not supported in EAGLE-3")
-        self.shape = Llama.attention_shape(self.layer)
+        self.shape = self.layer.shape
         self.target_width: int = options.get("target_hidden_size") or self.layer.hidden_size
         self.draft_vocab_size: int = options.get("draft_vocab_size") or self.layer.vocab_size
         if self.draft_vocab_size not in range(1, self.layer.vocab_size + 1):

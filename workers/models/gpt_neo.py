@@ -1,20 +1,72 @@
 """GPT-Neo: learned positions, unscaled attention, and layers that are global or windowed."""
 
 from functools import partial
-from typing import Any
+from typing import Annotated, Literal, Self
 
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, Strict, model_validator
 from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.attention import Attend, AttentionShape
-from workers.backends.base import Backend
-from workers.errors import StartupError
-from workers.models.base import Model, Watch
+from workers.models.base import LayerWeights, Model, Watch
+from workers.models.configs import ModelConfig
 from workers.models.cuts import even_cut, head_cuts
 from workers.models.weights import Weights
 
 
-def _layer_norm(config: Any, weights: Weights, name: str) -> "partial[Tensor]":
+class GptNeoConfig(ModelConfig):
+    ARCHITECTURE = "GPTNeoForCausalLM"
+
+    vocab_size: PositiveInt = 50_257
+    hidden_size: PositiveInt = 2048
+    intermediate_size: PositiveInt | None = None
+    num_layers: PositiveInt = Field(
+        24, validation_alias=AliasChoices("num_hidden_layers", "num_layers")
+    )
+    num_heads: PositiveInt = Field(
+        16, validation_alias=AliasChoices("num_attention_heads", "num_heads")
+    )
+    window_size: PositiveInt = 256
+    activation_function: Literal["gelu_new"] = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    tie_word_embeddings: bool = True
+    eos_token_id: int | list[int] | None = 50_256
+    attention_layers: list[str] | None = None
+    # The same in short: runs of kinds, and how often each repeats. JSON has no tuples.
+    attention_types: list[Annotated[tuple[list[str], NonNegativeInt], Strict(False)]] | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        runs = [(["global", "local"], 12)] if self.attention_types is None else self.attention_types
+        kinds = self.attention_layers or [kind for run, times in runs for kind in run * times]
+        if len(kinds) != self.num_layers:
+            raise ValueError(
+                f"attention_types names {len(kinds)} layers, and num_layers is {self.num_layers}"
+            )
+        self.attention_layers = kinds
+        return self
+
+    @property
+    def inner_size(self) -> int:
+        return self.intermediate_size or 4 * self.hidden_size
+
+    @property
+    def shape(self) -> AttentionShape:
+        kinds = self.attention_layers or []
+        return AttentionShape(
+            heads=self.num_heads,
+            kv_heads=self.num_heads,
+            head_dim=self.hidden_size // self.num_heads,
+            scale=1.0,
+            windows=tuple(self.window_size if kind == "local" else None for kind in kinds),
+        )
+
+    def tensor_name(self, stored: str) -> str | None:
+        is_mask = stored.endswith((".attn.attention.bias", ".attn.attention.masked_bias"))
+        return None if is_mask else stored
+
+
+def _layer_norm(config: GptNeoConfig, weights: Weights, name: str) -> "partial[Tensor]":
     return partial(
         functional.layer_norm,
         normalized_shape=(config.hidden_size,),
@@ -25,10 +77,10 @@ def _layer_norm(config: Any, weights: Weights, name: str) -> "partial[Tensor]":
 
 
 class _Layer:
-    def __init__(self, config: Any, weights: Weights, name: str) -> None:
+    def __init__(self, config: GptNeoConfig, weights: Weights, name: str) -> None:
         hidden = config.hidden_size
-        inner = even_cut(config.intermediate_size or 4 * hidden, weights.ranks)
-        heads, _ = head_cuts(GptNeo.attention_shape(config), weights.ranks)
+        inner = even_cut(config.inner_size, weights.ranks)
+        heads, _ = head_cuts(config.shape, weights.ranks)
         attn = f"{name}.attn.attention"
         self.attention_norm = _layer_norm(config, weights, f"{name}.ln_1")
         self.qkv = weights.linear({f"{attn}.{x}_proj": heads for x in "qkv"}, hidden, bias=False)
@@ -40,25 +92,11 @@ class _Layer:
 
 class GptNeo(Model):
     @staticmethod
-    def attention_shape(config: Any) -> AttentionShape:
-        if (activation := config.activation_function) != "gelu_new":
-            raise StartupError(f"activation_function {activation!r} is not supported")
-        kinds = config.attention_layers
-        return AttentionShape(
-            heads=config.num_heads,
-            kv_heads=config.num_heads,
-            head_dim=config.hidden_size // config.num_heads,
-            scale=1.0,
-            windows=tuple(config.window_size if kind == "local" else None for kind in kinds),
-        )
+    def layer_weights(config: GptNeoConfig, width: int) -> LayerWeights:
+        rows = 4 * config.hidden_size + 2 * config.inner_size
+        return LayerWeights(config.num_layers * config.hidden_size * rows // width, 0)
 
-    @staticmethod
-    def layer_weights(config: Any, width: int) -> int:
-        hidden: int = config.hidden_size
-        inner: int = config.intermediate_size or 4 * hidden
-        return int(config.num_layers) * hidden * (4 * hidden + 2 * inner) // width
-
-    def __init__(self, config: Any, weights: Weights, backend: Backend, context: int) -> None:
+    def __init__(self, config: GptNeoConfig, weights: Weights, context: int) -> None:
         hidden, positions = config.hidden_size, config.max_position_embeddings
         self.width = hidden
         self._eps = config.layer_norm_epsilon

@@ -1,6 +1,7 @@
 """From a model's folder to its family, its limits and its weights."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -8,17 +9,28 @@ from workers.backends.base import Backend
 from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.base import Model
-from workers.models.configs import GptNeoConfig, LlamaConfig, ModelConfig
+from workers.models.checkpoint import Checkpoint, RandomWeights
+from workers.models.configs import ModelConfig
+from workers.models.decoder import Decoder
+from workers.models.families import gemma, llama, mistral, qwen
 from workers.models.files import locate, read_json
-from workers.models.gpt_neo import GptNeo
-from workers.models.llama import Llama
+from workers.models.gpt_neo import GptNeo, GptNeoConfig
+from workers.models.quantization import read_quantization
 from workers.models.stored import open_shards
-from workers.models.weights import Checkpoint, RandomWeights, Weights
+from workers.models.weights import Weights
 from workers.protocol import ModelLimits
 from workers.ranks.collective import ALONE, Ranks
 
 FAMILIES: dict[str, tuple[type[Model], type[ModelConfig]]] = {
-    "llama": (Llama, LlamaConfig),
+    "llama": (Decoder, llama.LlamaConfig),
+    "mistral": (Decoder, mistral.MistralConfig),
+    "mixtral": (Decoder, mistral.MixtralConfig),
+    "qwen2": (Decoder, qwen.Qwen2Config),
+    "qwen3": (Decoder, qwen.Qwen3Config),
+    "qwen3_moe": (Decoder, qwen.Qwen3MoeConfig),
+    "gemma2": (Decoder, gemma.Gemma2Config),
+    "gemma3_text": (Decoder, gemma.Gemma3TextConfig),
+    "gemma3": (Decoder, gemma.Gemma3Config),
     "gpt_neo": (GptNeo, GptNeoConfig),
 }
 
@@ -30,19 +42,14 @@ class ModelSource:
         self._settings = settings
         self.folder = locate(settings.model, weights=False)
         written = read_json(path := self.folder / "config.json")
-        model_type = written.get("model_type")
-        if not isinstance(model_type, str) or model_type not in FAMILIES:
-            supported = " and ".join(FAMILIES)
-            raise StartupError(f"model_type {model_type!r} is not supported; {supported} are")
-        for name in "quantization_config", "per_layer_config":
-            if written.get(name):
-                raise StartupError(f"{name} is not supported")
-        self._family, schema = FAMILIES[model_type]
+        self._family, schema = _family_of(written)
+        quantization = written.get("quantization_config") or written.get("compression_config")
         try:
-            self._config = config = schema.from_dict(written)
+            self._config = config = schema.from_file(written)
+            self._quantization = read_quantization(quantization) if quantization else None
         except ValueError as error:
             raise StartupError(f"cannot use {path}: {error}") from error
-        self.shape = self._family.attention_shape(config)
+        self.shape = config.shape
         self.width = config.hidden_size
         dtype = vars(torch).get(config.dtype or config.torch_dtype or "")
         self.stored_dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
@@ -61,25 +68,36 @@ class ModelSource:
 
     def weight_bytes(self, backend: Backend, width: int) -> int:
         """About what the weights take on each of this many ranks."""
-        config = self._config
+        config, fp8, size = self._config, self._quantization, backend.dtype.itemsize
         table = config.vocab_size * config.hidden_size // width
-        matrices = self._family.layer_weights(config, width)
-        matrices += 0 if config.tie_word_embeddings else table
-        return table * backend.dtype.itemsize + matrices * backend.weight_size(self.stored_dtype)
+        layers = self._family.layer_weights(config, width)
+        plain = backend.weight_size(self.stored_dtype)
+        linear, expert = size if fp8 else plain, size
+        if fp8 and fp8.inputs:
+            linear = 1 if backend.has_fp8_linear else linear
+            expert = 1 if backend.has_fp8_experts else expert
+        head = 0 if config.tie_word_embeddings else table
+        return table * size + head * plain + layers.linear * linear + layers.experts * expert
 
     def load(self, backend: Backend, ranks: Ranks = ALONE) -> tuple[Model, dict[str, str]]:
         """This rank's slice, and all that identifies the model's KV, the same at every width."""
         self.check_width(ranks.width)
-        weights: Weights = (
-            RandomWeights(self.stored_dtype, backend, ranks)
-            if self._settings.random_weights
-            else Checkpoint(open_shards(self.fetch_weights()), backend, ranks)
-        )
-        model = self._family(self._config, weights, backend, self.limits.context_tokens)
+        if backend.dtype == torch.float16 and not self._config.FITS_FLOAT16:
+            raise StartupError("this model overflows float16; try --dtype bfloat16 or float32")
+        weights = self._weights(backend, ranks)
+        model = self._family(self._config, weights, self.limits.context_tokens)
+        weights.finish()
         return model, model.identity | {"weights": weights.fingerprint()}
 
+    def _weights(self, backend: Backend, ranks: Ranks) -> Weights:
+        if self._settings.random_weights:
+            return RandomWeights(self.stored_dtype, backend, ranks, self._quantization)
+        stored = open_shards(self.fetch_weights())
+        own = {name: stored[key] for key in stored if (name := self._config.tensor_name(key))}
+        return Checkpoint(own, backend, ranks, self._quantization)
+
     def _context(self) -> int:
-        asked, most = self._settings.max_model_len, self._config.max_position_embeddings
+        asked, most = self._settings.max_model_len, self._config.context
         if asked and asked > most:
             raise StartupError(f"max_model_len is {asked}, but the model's context is {most}")
         return asked or most
@@ -93,3 +111,16 @@ class ModelSource:
         return frozenset(
             t for t in tokens if isinstance(t, int) and 0 <= t < self._config.vocab_size
         )
+
+
+def _family_of(written: dict[str, Any]) -> tuple[type[Model], type[ModelConfig]]:
+    model_type, names = written.get("model_type"), written.get("architectures")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        supported = ", ".join(FAMILIES)
+        raise StartupError(f"model_type {model_type!r} is not supported; these are: {supported}")
+    # The first Llamas spell theirs `LLaMAForCausalLM`, and converted models keep another family's.
+    known = {schema.ARCHITECTURE.lower() for _, schema in FAMILIES.values()}
+    if names and not (isinstance(names, list) and any(str(n).lower() in known for n in names)):
+        wanted = FAMILIES[model_type][1].ARCHITECTURE
+        raise StartupError(f"architectures {names!r} is not supported; {wanted} is")
+    return FAMILIES[model_type]

@@ -2,38 +2,89 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workers.errors import StartupError
+# As `rope_parameters` in `config.json`, with `rope_type` and `rope_theta` filled in.
+Rope = dict[str, Any]
+TRAINED = "original_max_position_embeddings"
 
 
-def _llama3(frequencies: Tensor, parameters: dict[str, Any]) -> Tensor:
+def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
     """Slow the low frequencies by `factor`, keep the high ones, and blend those between."""
-    turns = frequencies * (parameters["original_max_position_embeddings"] / (2 * math.pi))
-    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    turns = frequencies * (rope[TRAINED] / (2 * math.pi))
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return torch.lerp(frequencies / parameters["factor"], frequencies, kept)
+    return torch.lerp(frequencies / rope["factor"], frequencies, kept)
 
 
-SCALINGS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
-    "default": lambda frequencies, _: frequencies,
-    "llama3": _llama3,
+def _yarn(frequencies: Tensor, rope: Rope) -> Tensor:
+    """The same, with a blend that is even in the frequency's index."""
+    count = len(frequencies)
+    first, last = (
+        count * math.log(rope[TRAINED] / (2 * math.pi * turns), rope["rope_theta"])
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * count - 1)
+    slowed = ((torch.arange(count) - first) / (last - first or 0.001)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / rope["factor"], slowed)
+
+
+def _yarn_gain(rope: Rope) -> float:
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    usual = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return float(rope.get("attention_factor") or usual)
+
+
+class Scaling(NamedTuple):
+    apply: Callable[[Tensor, Rope], Tensor]
+    needed: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    gain: Callable[[Rope], float] = lambda _: 1.0  # of queries and of keys
+
+
+# Not `dynamic` or `longrope`, whose angles change as a sequence grows, and so spoil cached keys.
+SCALINGS = {
+    "default": Scaling(lambda frequencies, _: frequencies),
+    "linear": Scaling(lambda frequencies, rope: frequencies / rope["factor"], ("factor",)),
+    "llama3": Scaling(_llama3, ("factor", "low_freq_factor", "high_freq_factor", TRAINED)),
+    "yarn": Scaling(
+        _yarn,
+        ("factor", TRAINED),
+        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+        _yarn_gain,
+    ),
 }
 
 
-def check_rope(parameters: dict[str, Any]) -> None:
-    if parameters["rope_type"] not in SCALINGS:
-        raise StartupError(f"rope_type {parameters['rope_type']!r} is not supported")
-    if parameters.get("partial_rotary_factor", 1) != 1:
-        raise StartupError("partial_rotary_factor is not supported")
+def completed(written: Rope, theta: Any, context: int, trained: int | None = None) -> Rope:
+    """With the defaults that stand beside it in the config. Raises `ValueError`."""
+    rope = {"rope_theta": theta, "rope_type": written.get("type", "default")} | written
+    if (kind := str(rope["rope_type"])) not in SCALINGS:
+        raise ValueError(f"rope_type {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("partial_rotary_factor is not supported")
+    needed, optional = ("rope_theta", *SCALINGS[kind].needed), SCALINGS[kind].optional
+    if TRAINED in needed:
+        rope[TRAINED] = trained or rope.get(TRAINED, context)
+    harmless = "rope_type", "type", "partial_rotary_factor", TRAINED, "finetuned"
+    if unheeded := rope.keys() - {*needed, *optional, *harmless}:
+        raise ValueError(f"{min(unheeded)} in rope_parameters is not supported with {kind} RoPE")
+    for name in *needed, *(name for name in optional if rope.get(name)):
+        least = int(name == "rope_theta")
+        if not isinstance(value := rope.get(name), int | float) or not least < value < math.inf:
+            raise ValueError(f"RoPE's {name} is {value!r}, and must be above {least}")
+    return rope
 
 
-def rope_table(parameters: dict[str, Any], head_dim: int, context: int) -> Tensor:
+def rope_table(rope: Rope, head_dim: int, context: int) -> Tensor:
     """For each position, in float32, half a head of cosines and then as many sines."""
-    frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
-    frequencies = SCALINGS[parameters["rope_type"]](frequencies, parameters)
-    angles = torch.outer(torch.arange(context).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+    scaling = SCALINGS[rope["rope_type"]]
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+    angles = torch.outer(torch.arange(context).float(), scaling.apply(frequencies, rope))
+    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(scaling.gain(rope))

@@ -1,9 +1,9 @@
 """Opening the files of a checkpoint."""
 
-import json
 import zipfile
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -11,20 +11,40 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workers.errors import StartupError
+from workers.models.files import read_json
 
-# For each tensor's name, a function that reads it.
+# For each tensor's name, a function that maps it. Its pages are read when they are touched.
 Stored = dict[str, Callable[[], Tensor]]
 
 
 def open_shards(folder: Path) -> Stored:
-    """A whole model, which must be in safetensors."""
+    """A whole model, in safetensors. Only the shard that was last read from stays mapped."""
     index = folder / "model.safetensors.index.json"
-    try:
+    mapped = lru_cache(1)(lambda shard: safe_open(folder / shard, "pt"))
+
+    def read(shard: str, name: str) -> Tensor:
+        with _reading(folder):
+            tensor: Tensor = mapped(shard).get_tensor(name)
+        return tensor
+
+    stored: Stored = {}
+    with _reading(folder):
         shards = {"model.safetensors"}
         if index.is_file():
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        return {k: v for shard in shards for k, v in _open_safetensors(folder / shard).items()}
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+            shards = set(read_json(index)["weight_map"].values())
+        for shard in sorted(shards):
+            names = mapped(shard).keys()
+            if repeated := stored.keys() & names:
+                raise ValueError(f"tensor {min(repeated)} is in {shard} and in another shard")
+            stored |= {name: partial(read, shard, name) for name in names}
+    return stored
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
         raise StartupError(f"cannot read the weights in {folder}: {error}") from error
 
 

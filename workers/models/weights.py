@@ -1,38 +1,39 @@
-"""One rank's slices of tensors by name, from a checkpoint or from a seed."""
+"""One rank's slices of tensors by name, and the layers that the back end makes of them."""
 
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from workers.backends.base import Backend, Linear
+from workers.backends.experts import Experts
+from workers.backends.fp8 import FP8, Fp8, Matrix, scaled_linear, widened
 from workers.errors import StartupError
 from workers.models.checksum import Checksum
-from workers.models.cuts import Cut, Dimension, as_cut, vocabulary_cut
-from workers.models.stored import Stored
-from workers.ranks.collective import ALONE, Ranks
+from workers.models.cuts import ALIGNMENT, Cut, Dimension, as_cut, vocabulary_cut
+from workers.models.quantization import Quantization
+from workers.ranks.collective import Ranks
 
-RANDOM_SCALE = 0.02
+# Layers with the same input, by name, and the size of each. Their outputs lie side by side.
+Outputs = Mapping[str, Dimension]
 
 
 class Weights(ABC):
-    def __init__(self, backend: Backend, ranks: Ranks) -> None:
+    def __init__(self, backend: Backend, ranks: Ranks, quantization: Quantization | None) -> None:
         self.backend, self.ranks = backend, ranks
+        self._quantization = quantization
         self._checksum = Checksum()
 
     def fingerprint(self) -> str:
         """Of every element that any rank has loaded so far. All ranks must ask together."""
         return self._checksum.over(self.ranks, self.backend.device)
 
-    def tensor(self, name: str, *shape: Dimension) -> Tensor:
-        cuts = [as_cut(dimension) for dimension in shape]
-        whole = self._checked(name, tuple(cut.size for cut in cuts))
+    def tensor(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
+        cuts, dtype = [as_cut(dimension) for dimension in shape], dtype or self.backend.dtype
+        whole = self._checked(name, tuple(cut.size for cut in cuts), dtype)
         # A copy, so that nothing stays mapped to a file that may change.
-        tensor = torch.zeros(
-            [cut.length for cut in cuts], dtype=self.backend.dtype, device=self.backend.device
-        )
+        tensor = torch.zeros([cut.length for cut in cuts], dtype=dtype, device=self.backend.device)
         part = tensor[tuple(slice(len(cut.own)) for cut in cuts)]
         part.copy_(whole[tuple(slice(cut.own.start, cut.own.stop) for cut in cuts)])
         if not self.ranks.rank or any(isinstance(d, Cut) and not d.is_repeat for d in shape):
@@ -41,21 +42,36 @@ class Weights(ABC):
 
     def integers(self, name: str, *shape: int) -> Tensor:
         """On the host, and no part of the fingerprint."""
-        return self._checked(name, shape).to("cpu", torch.int64, copy=True)
+        return self._checked(name, shape, torch.int64).to("cpu", torch.int64, copy=True)
 
-    def linear(self, outputs: dict[str, Dimension], inputs: int, bias: bool) -> Linear:
-        """One layer in place of several with the same input, their outputs side by side."""
-        return self.backend.linear(*self._joined(outputs, inputs, bias))
+    def linear(self, outputs: Outputs, inputs: int, bias: bool) -> Linear:
+        return self._linear(self._matrix(outputs, inputs), self._bias(outputs, bias))
 
-    def gated_linear(self, gate: str, up: str, outputs: Cut, inputs: int, bias: bool) -> Linear:
-        return self.backend.gated_linear(*self._joined({gate: outputs, up: outputs}, inputs, bias))
+    def gated_linear(self, gate_up: Outputs, inputs: int, bias: bool, activation: str) -> Linear:
+        backend = self.backend
+        weight, biases = self._matrix(gate_up, inputs), self._bias(gate_up, bias)
+        if activation == "silu" and isinstance(weight, Tensor):
+            return backend.gated_linear(weight, biases)
+        linear = self._linear(weight, biases)
+        gate = backend.silu_and_mul if activation == "silu" else backend.gelu_and_mul
+        return lambda x: gate(linear(x))
 
     def summed_linear(self, name: str, outputs: int, inputs: Cut, bias: bool) -> Linear:
         """From this rank's share of the inputs to the whole result."""
-        weight, biases = self._joined({name: outputs}, inputs, bias)
-        ranks = self.ranks
-        linear = self.backend.linear(weight, None if ranks.rank else biases)
+        ranks, biases = self.ranks, self._bias({name: outputs}, bias)
+        linear = self._linear(self._matrix({name: outputs}, inputs), None if ranks.rank else biases)
         return linear if ranks.width == 1 else lambda x: ranks.sum(linear(x))
+
+    def experts(
+        self, names: list[str], projections: tuple[str, str, str], inner: Cut, hidden: int
+    ) -> Experts:
+        """Their results are still to be summed over the ranks."""
+        gate, up, down = projections
+        gate_ups = ({f"{name}.{gate}": inner, f"{name}.{up}": inner} for name in names)
+        return self.backend.experts(
+            self._stacked([self._matrix(gate_up, hidden) for gate_up in gate_ups]),
+            self._stacked([self._matrix({f"{name}.{down}": hidden}, inner) for name in names]),
+        )
 
     def embedding_and_head(
         self, name: str, vocab_size: int, width: int, tied: bool
@@ -83,55 +99,66 @@ class Weights(ABC):
         """Whether a tensor that is optional is there."""
 
     @abstractmethod
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """All of it. Of a file, only what is then copied is read."""
+    def finish(self) -> None:
+        """Raises `StartupError` if a tensor is left over."""
 
-    def _joined(
-        self, outputs: dict[str, Dimension], inputs: Dimension, bias: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        weights = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return torch.cat(weights), torch.cat(biases) if bias else None
+    @abstractmethod
+    def _is_fp8(self, module: str) -> bool: ...
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._read(name, shape)
+    @abstractmethod
+    def _read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """All of it, fit to become `dtype`. Of a file, only what is then copied is read."""
+
+    def _checked(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = self._read(name, shape, dtype)
         if tensor.shape != shape:
             raise StartupError(f"tensor {name} is {tuple(tensor.shape)}; the config says {shape}")
         return tensor
 
+    def _linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        if isinstance(weight, Fp8):
+            return scaled_linear(weight, bias)
+        return self.backend.linear(weight, bias)
 
-class Checkpoint(Weights):
-    def __init__(self, stored: Stored, backend: Backend, ranks: Ranks = ALONE) -> None:
-        super().__init__(backend, ranks)
-        self._stored = stored
-        self.unread = set(stored)
+    def _bias(self, outputs: Outputs, bias: bool) -> Tensor | None:
+        parts = [self.tensor(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        return torch.cat(parts) if bias else None
 
-    def has(self, name: str) -> bool:
-        return name in self._stored
+    def _matrix(self, outputs: Outputs, inputs: Dimension) -> Matrix:
+        """It stays in FP8 only if the back end can multiply it so."""
+        parts = [self._one_matrix(name, size, inputs) for name, size in outputs.items()]
+        sizes = sum(as_cut(size).length for size in outputs.values()), as_cut(inputs).length
+        is_aligned = not any(size % ALIGNMENT for size in sizes)
+        joined = self._joined(parts, torch.cat, self.backend.has_fp8_linear and is_aligned)
+        if isinstance(joined, Fp8) and joined.input_scale is not None:
+            return joined._replace(input_scale=joined.input_scale.amax(0, keepdim=True))
+        return joined
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._stored:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        self.unread.discard(name)
-        return self._stored[name]()
+    def _stacked(self, parts: list[Matrix]) -> Matrix:
+        return self._joined(parts, torch.stack, self.backend.has_fp8_experts)
 
+    def _joined(
+        self, parts: list[Matrix], join: Callable[[list[Tensor]], Tensor], may_be_fp8: bool
+    ) -> Matrix:
+        fp8 = [part for part in parts if isinstance(part, Fp8)]
+        if not may_be_fp8 or len(fp8) < len(parts):
+            return join([widened(part, self.backend.dtype) for part in parts])
+        static = [part.input_scale for part in fp8 if part.input_scale is not None]
+        values, scales = join([part.values for part in fp8]), join([part.scales for part in fp8])
+        return Fp8(values, scales, join(static) if static else None)
 
-class RandomWeights(Weights):
-    """Seeded by name, so that every worker builds the same model."""
-
-    def __init__(self, stored_as: torch.dtype, backend: Backend, ranks: Ranks = ALONE) -> None:
-        super().__init__(backend, ranks)
-        self._stored_as = stored_as
-
-    def has(self, name: str) -> bool:
-        return False
-
-    def integers(self, name: str, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.int64)
-
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        device = self.backend.device
-        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        values = torch.randn(shape, generator=generator, device=device).mul_(RANDOM_SCALE)
-        is_norm_gain = len(shape) == 1 and name.endswith("weight")
-        return values.add_(float(is_norm_gain)).to(self._stored_as)
+    def _one_matrix(self, name: str, outputs: Dimension, inputs: Dimension) -> Matrix:
+        if not (self._quantization and self._is_fp8(name)):
+            return self.tensor(f"{name}.weight", outputs, inputs)
+        values = self.tensor(f"{name}.weight", outputs, inputs, dtype=FP8)
+        scales = self.tensor(f"{name}.weight_scale", outputs, 1, dtype=torch.float32)[:, 0]
+        matrix = Fp8(values, scales, None)
+        match self._quantization.inputs:
+            case "dynamic":
+                return matrix
+            case "static":
+                return Fp8(
+                    values, scales, self.tensor(f"{name}.input_scale", 1, dtype=torch.float32)
+                )
+            case None:
+                return widened(matrix, self.backend.dtype)

@@ -53,9 +53,28 @@ class NativeBackend(CpuBackend):
         self._launch("clear", rows, out, width)
         return out
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        self._launch("add_rms_norm", len(x), x, residual, weight, len(weight), float(eps))
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, plus_one: bool = False
+    ) -> Tensor:
+        self._launch("add_rms_norm", len(x), x, residual, weight, len(weight), float(eps), plus_one)
         return x
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, plus_one: bool = False) -> Tensor:
+        width = len(weight)
+        self._launch("rms_norm", len(x), x, weight, width, 1, 0, 1, float(eps), plus_one)
+        return x
+
+    def norm_heads(
+        self,
+        qkv: Tensor,
+        shape: AttentionShape,
+        heads: range,
+        weight: Tensor,
+        eps: float,
+        plus_one: bool,
+    ) -> None:
+        parts = shape.head_dim, shape.heads + 2 * shape.kv_heads, heads.start, heads.stop
+        self._launch("rms_norm", len(qkv), qkv, weight, *parts, float(eps), plus_one)
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape

@@ -4,7 +4,7 @@
 
 ROW_KERNEL(clear, 64, element *out; int64_t width) { memset(a.out + row * a.width, 0, a.width * sizeof(element)); }
 
-ROW_KERNEL(add_rms_norm, 8, element *x, *residual; const element *weight; int64_t width; double eps) {
+ROW_KERNEL(add_rms_norm, 8, element *x, *residual; const element *weight; int64_t width; double eps; int64_t plus_one) {
   element *x = a.x + row * a.width, *residual = a.residual + row * a.width;
   float squares = 0;
 #pragma omp simd reduction(+ : squares)
@@ -12,9 +12,22 @@ ROW_KERNEL(add_rms_norm, 8, element *x, *residual; const element *weight; int64_
     residual[i] = rounded(load(residual[i]) + load(x[i]));
     squares += load(residual[i]) * load(residual[i]);
   }
-  float scale = 1 / sqrtf(squares / a.width + (float)a.eps);
+  float scale = 1 / sqrtf(squares / a.width + (float)a.eps), one = a.plus_one;
 #pragma omp simd
-  for (int64_t i = 0; i < a.width; i++) x[i] = rounded(load(residual[i]) * scale * load(a.weight[i]));
+  for (int64_t i = 0; i < a.width; i++) x[i] = rounded(load(residual[i]) * scale * (load(a.weight[i]) + one));
+}
+
+// In place, on parts `first` up to `end` of the `count` in each row.
+ROW_KERNEL(rms_norm, 8, element *x; const element *weight; int64_t width, count, first, end; double eps; int64_t plus_one) {
+  for (int64_t part = a.first; part < a.end; part++) {
+    element *x = a.x + (row * a.count + part) * a.width;
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t i = 0; i < a.width; i++) squares += load(x[i]) * load(x[i]);
+    float scale = 1 / sqrtf(squares / a.width + (float)a.eps), one = a.plus_one;
+#pragma omp simd
+    for (int64_t i = 0; i < a.width; i++) x[i] = rounded(load(x[i]) * scale * (load(a.weight[i]) + one));
+  }
 }
 
 ROW_KERNEL(silu_and_mul, 8, const element *gate_up; element *out; int64_t width) {

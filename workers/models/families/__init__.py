@@ -1,0 +1,1 @@
+"""Each file says how a family's `config.json` reads, and how it differs from Llama."""
