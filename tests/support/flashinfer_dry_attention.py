@@ -4,7 +4,6 @@ from itertools import product
 from math import ceil
 
 import torch
-from torch.nn import functional
 
 HND = 1
 CAUSAL, CUSTOM, MULTI_ITEM = 1, 2, 3
@@ -17,10 +16,11 @@ mask_modes = set()  # those that have run
 def paged_attention(*arguments):
     q, k, v, q_starts, page_starts, pages, last_lengths, out = arguments[3:11]
     mode, layout, window_left = arguments[12:15]
+    soft_cap, scale = arguments[24:26]
     assert layout == HND and k.stride() == v.stride() and q.stride(-1) == 1
     assert q.dtype == k.dtype == out.dtype != torch.float32 and q.shape[-1] in (64, 128, 256, 512)
     assert {t.dtype for t in (q_starts, page_starts, pages, last_lengths)} == {torch.int32}
-    page_size = k.shape[2]
+    page_size, group = k.shape[2], q.shape[1] // k.shape[1]
     mask_modes.add(mode)
     for row, last_length in enumerate(last_lengths.tolist()):
         assert 1 <= last_length <= page_size
@@ -35,11 +35,12 @@ def paged_attention(*arguments):
         if mode == CUSTOM:
             visible &= custom_mask(row, distance.shape, *arguments[16:18])
         if mode == MULTI_ITEM:
-            group = q.shape[1] // k.shape[1]
             visible &= item_mask(row, distance, group, *arguments[19:22], arguments[28])
-        out[rows] = functional.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], visible, scale=arguments[25], enable_gqa=True
-        )[0].transpose(0, 1)
+        scores = queries @ keys.repeat_interleave(group, 0).mT * scale
+        if soft_cap > 0:  # before any mask, as `logits_transform` in prefill.cuh
+            scores = soft_cap * torch.tanh(scores / soft_cap)
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        out[rows] = (weights @ values.repeat_interleave(group, 0)).transpose(0, 1)
 
 
 def custom_mask(row, shape, packed, first_bytes):

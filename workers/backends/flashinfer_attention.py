@@ -58,6 +58,7 @@ class _FlashInferAttention(Attention):
             shape.head_dim,
             size,
             sm_scale=shape.scale,
+            logits_soft_cap=shape.soft_cap,
             q_data_type=dtype,
             kv_data_type=dtype,
             **options,

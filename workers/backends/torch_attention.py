@@ -65,7 +65,10 @@ class TorchAttention(Attention):
         mask = batch.mask
         if mask is not None and batch.open_keys:
             mask = pad(mask, (batch.open_keys, 0))
-        if tokens == batch.sequences:
+        if shape.soft_cap:
+            assert mask is not None
+            out = _capped_attention(q, k, v, mask, shape.scale, shape.soft_cap)
+        elif tokens == batch.sequences:
             # The query heads that share a KV head pose as its tokens, so that it is read once.
             q = q.view(tokens, shape.kv_heads, -1, shape.head_dim)
             out = scaled_dot_product_attention(q, k, v, mask, scale=shape.scale)
@@ -132,7 +135,8 @@ class TorchAttention(Attention):
 
     def _causal_mask(self, pool: PoolId, chunks: list[Chunk], pages: int) -> Tensor | None:
         size, tokens = self._store.block_size, chunks[0].end - chunks[0].start
-        if 1 < tokens <= (pool.window or tokens) and all(chunk.start == 0 for chunk in chunks):
+        is_plain = 1 < tokens <= (pool.window or tokens) and not self._shape.soft_cap
+        if is_plain and all(chunk.start == 0 for chunk in chunks):
             return None
         starts = [chunk.start - chunk.pages[pool].first * size for chunk in chunks]
         queries = self._upload(np.add.outer(starts, np.arange(tokens)))[:, None, :, None]
@@ -154,3 +158,19 @@ class TorchAttention(Attention):
 
     def _as_bias(self, pool: PoolId, hidden: Tensor) -> Tensor:
         return self._store.pools[pool].new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def _capped_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float
+) -> Tensor:
+    """PyTorch's own kernels take no cap. A KV head at a time, so that few scores are in memory."""
+    sequences, kv_heads, keys, dim = k.shape
+    tokens = len(q) // sequences
+    q = q.view(sequences, tokens, kv_heads, -1, dim)
+    out = torch.empty_like(q)
+    for head in range(kv_heads):
+        queries = q[:, :, head].flatten(1, 2).float() * (scale / cap)
+        scores = (queries @ k[:, head].float().mT).view(sequences, tokens, -1, keys)
+        weights = scores.tanh_().mul_(cap).add_(mask.transpose(1, 2)).softmax(-1)
+        out[:, :, head] = (weights.flatten(1, 2) @ v[:, head].float()).unflatten(1, (tokens, -1))
+    return out

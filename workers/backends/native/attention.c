@@ -25,6 +25,11 @@ static inline void attend_block(running *restrict state, const element *keys, in
     scores[token] = score;
     peak = score > peak ? score : peak;
   }
+  if (SOFT_CAP) {
+    cap_scores(scores + from, to - from, 1);
+    peak = state->peak;
+    for (int token = from; token < to; token++) peak = scores[token] > peak ? scores[token] : peak;
+  }
 #pragma omp simd reduction(+ : weight)
   for (int token = from; token < to; token++) weight += scores[token] = exponential(scores[token] - peak);
   float fade = exponential(state->peak - peak);
@@ -73,6 +78,7 @@ static inline void attend_tile(bundle *restrict state, float keys[TILE][DIM],
                                float values[TILE][DIM], lanes scores[restrict TILE]) {
   for (int i = 0; i < DIM; i++)
     for (int key = 0; key < TILE; key++) scores[key] += state->query[i] * keys[key][i];
+  cap_scores((float *)scores, TILE * LANES, 1);
   lanes fade, weights[TILE];
 #pragma omp simd
   for (int lane = 0; lane < LANES; lane++) {

@@ -1,4 +1,4 @@
-// Compiled at start-up for this processor, with BFLOAT16, HEADS, KV_HEADS, DIM and BLOCK defined.
+// Compiled at start-up for this processor, with the constants of `library.py` defined.
 // All sums are in float32, and every array is contiguous.
 
 #include <float.h>
@@ -67,6 +67,20 @@ static inline float exponential(float x) {
   float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (
       1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))))));
   return series * (word){.bits = (uint32_t)((int32_t)twos + 127) << 23}.real;
+}
+
+// SOFT_CAP * tanh(score / SOFT_CAP). Near 0, the exponential's digits would cancel.
+static inline float capped(float score) {
+  float x = score * (float)(1 / SOFT_CAP), square = x * x;
+  float series = x * (1 + square * (-1 / 3.f + square * (2 / 15.f + square * (-17 / 315.f))));
+  return (float)SOFT_CAP * (square < 1 / 32.f ? series : 1 - 2 / (exponential(2 * x) + 1));
+}
+
+// Of scores that are yet to be multiplied by `scale`. A hidden key stays hidden. A cap of 0 is none.
+static inline void cap_scores(float *scores, int count, float scale) {
+  if (!SOFT_CAP) return;
+#pragma omp simd
+  for (int i = 0; i < count; i++) scores[i] = scores[i] == -INFINITY ? -INFINITY : capped(scores[i] * scale) * (1 / scale);
 }
 
 // The keys of one head in one block; their values follow them. `layer` is the start of that

@@ -30,6 +30,7 @@ class Library:
             "KV_HEADS": shape.kv_heads,
             "DIM": shape.head_dim,
             "BLOCK": block_size,
+            "SOFT_CAP": float(shape.soft_cap or 0),
         }
         definitions = [f"-D{name}={value}" for name, value in constants.items()]
         self._built = _build(

@@ -85,6 +85,7 @@ static void attend_token(const element *qkv, element *out, source s, chunk c, co
     __mmask16 seen = 0xFFFF >> (16 - count) & 0xFFFF << (from > first ? from - first : 0), too_high = 0;
     __m512 scores[GROUP];
     score(qkv, keys, later, scores);
+    cap_scores((float *)scores, GROUP * 16, s.scale);
     UNROLLED for (int g = 0; g < GROUP; g++) {
       scores[g] = _mm512_mask_mov_ps(_mm512_set1_ps(-INFINITY), seen, scores[g] * (s.scale * (float)M_LOG2E));
       too_high |= _mm512_cmp_ps_mask(scores[g], peaks[g] + HEADROOM, _CMP_GT_OQ);
@@ -162,6 +163,7 @@ static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chu
     multiply(count, &(product){key_at(s, blocks, first + key), q->tile[0][0], (float *)scores[key],
                                .depth = DIM, .row_stride = DIM, .depth_stride = 1, .sum_stride = COLUMNS});
   }
+  cap_scores((float *)scores, keys * COLUMNS, s.scale);
   if (c.sees || first + keys > c.start + q->top / GROUP + 1 || end - first > s.window)
     hide_unseen(scores, q, s, c, first, keys);
   if (keys % 2) scores[keys][0] = scores[keys][1] = _mm512_set1_ps(-INFINITY), keys++;

@@ -1,0 +1,82 @@
+"""An attention with no model around it, against its definition in float64."""
+
+import random
+from array import array
+
+import torch
+
+from workers.backends.attention import KVStore
+from workers.cache.geometry import blocks_for, first_visible_block
+from workers.cache.table import Pages
+from workers.scheduling.step import Chunk
+from workers.scheduling.tree import ROOT, Tree
+
+WINDOWS = None, 24
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
+# A sequence is its tokens before the tree, how many are cached, and the tree.
+DECODES = [(n, n - 1, None) for n in (1, 16, 17, 75)]
+MIXED = [
+    *DECODES[2:],
+    (20, 0, None),
+    (20, 0, None),
+    (70, 3, None),
+    (45, 40, None),
+    (30, 29, Tree((ROOT, ROOT, 0, 0, 1, 2, 2, 5))),
+    (37, 2, Tree.of_paths([2, 30, 3])),
+]
+
+
+def exact(shape, window, qkv, tree):
+    """Of a whole sequence, which ends in `tree`."""
+    base, group = len(qkv) - len(tree), shape.heads // shape.kv_heads
+    heads = qkv.double().view(len(qkv), -1, shape.head_dim).transpose(0, 1)
+    q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
+    scores = q @ k.repeat_interleave(group, 0).mT * shape.scale
+    if shape.soft_cap:
+        scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
+    hidden = torch.ones(len(qkv), len(qkv), dtype=torch.bool)
+    for slot in range(len(qkv)):
+        path = [base + node for node in tree.path_to(slot - base)] if slot >= base else []
+        seen = [*range(min(slot + 1, base)), *path]
+        hidden[slot, seen[-window:] if window else seen] = False
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    return (weights @ v.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
+
+
+@torch.inference_mode()
+def compare_with_exact(backend, shape, sequences, block_size=16):
+    """One step through the back end's executor, on pools of NaN with blocks in no order."""
+    layouts, blocks = shape.pools("model"), 1024 // block_size
+    like = torch.empty(0, dtype=backend.dtype, device=backend.device)
+    store = KVStore(layouts, {pool.id: blocks for pool in layouts}, block_size, like)
+    for pool in store.pools.values():
+        pool.fill_(torch.nan)
+    width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+
+    def forward(qkv, positions, attend):
+        return torch.cat([attend(layer, qkv) for layer in range(len(shape.windows))], dim=1)
+
+    execute = backend.executor(forward, shape, store, 1024, width)
+    free, draws = random.Random(0).sample(range(blocks), blocks), torch.Generator().manual_seed(0)
+
+    def chunk(table, start, end, tree=None):
+        pages = {}
+        for pool in store.pools:
+            first = first_visible_block(start, pool.window, block_size)
+            pages[pool] = Pages(first, array("i", table[first : blocks_for(end, block_size)]))
+        return Chunk(start, end, [0] * (end - start), pages, tree=tree)
+
+    chunks, inputs, expected = [], [], []
+    for prefix, cached, tree in sequences:
+        end = prefix + len(tree or ())
+        qkv = (2 * torch.randn(end, width, generator=draws)).to(backend.dtype)
+        table = [free.pop() for _ in range(blocks_for(end, block_size))]
+        if cached:
+            execute([chunk(table, 0, cached)], qkv[:cached].to(backend.device))
+        chunks.append(chunk(table, cached, end, tree))
+        inputs.append(qkv[cached:])
+        layers = [exact(shape, window, qkv, tree or Tree(())) for window in shape.windows]
+        expected.append(torch.cat(layers, dim=1)[cached:])
+    result = execute(chunks, torch.cat(inputs).to(backend.device)).cpu().double()
+    tolerance = TOLERANCES[backend.dtype]
+    torch.testing.assert_close(result, torch.cat(expected), atol=tolerance, rtol=tolerance / 4)
