@@ -155,12 +155,11 @@ class _Loaded:
 
     def runner(self, blocks: dict[PoolId, int], relay: Relay) -> Runner:
         backend, model, limits = self.backend, self._model, self.source.limits
-        dtype = torch.float8_e4m3fn if self._is_fp8 else backend.dtype
-        like = torch.empty(0, dtype=dtype, device=backend.device)
+        like = torch.empty(0, dtype=backend.dtype, device=backend.device)
 
         def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
             shape = self.own_shapes[name]
-            store = KVStore(shape.pools(name), blocks, self._config.block_size, like)
+            store = KVStore(shape.pools(name), blocks, self._config.block_size, like, self._is_fp8)
             return store, backend.executor(forward, shape, store, limits.context_tokens, width)
 
         match draft := self.draft:

@@ -26,11 +26,17 @@ MIXED = [
 ]
 
 
-def exact(shape, window, qkv, tree):
+def through_e4m3(x):
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
+
+
+def exact(shape, window, qkv, tree, is_fp8):
     """Of a whole sequence, which ends in `tree`."""
     base, group = len(qkv) - len(tree), shape.heads // shape.kv_heads
     heads = qkv.double().view(len(qkv), -1, shape.head_dim).transpose(0, 1)
     q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
+    if is_fp8:
+        k, v = through_e4m3(k), through_e4m3(v)
     scores = q @ k.repeat_interleave(group, 0).mT * shape.scale
     if shape.soft_cap:
         scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
@@ -44,11 +50,11 @@ def exact(shape, window, qkv, tree):
 
 
 @torch.inference_mode()
-def compare_with_exact(backend, shape, sequences, block_size=16):
+def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16):
     """One step through the back end's executor, on pools of NaN with blocks in no order."""
     layouts, blocks = shape.pools("model"), 1024 // block_size
     like = torch.empty(0, dtype=backend.dtype, device=backend.device)
-    store = KVStore(layouts, {pool.id: blocks for pool in layouts}, block_size, like)
+    store = KVStore(layouts, {pool.id: blocks for pool in layouts}, block_size, like, is_fp8)
     for pool in store.pools.values():
         pool.fill_(torch.nan)
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
@@ -75,7 +81,7 @@ def compare_with_exact(backend, shape, sequences, block_size=16):
             execute([chunk(table, 0, cached)], qkv[:cached].to(backend.device))
         chunks.append(chunk(table, cached, end, tree))
         inputs.append(qkv[cached:])
-        layers = [exact(shape, window, qkv, tree or Tree(())) for window in shape.windows]
+        layers = [exact(shape, window, qkv, tree or Tree(()), is_fp8) for window in shape.windows]
         expected.append(torch.cat(layers, dim=1)[cached:])
     result = execute(chunks, torch.cat(inputs).to(backend.device)).cpu().double()
     tolerance = TOLERANCES[backend.dtype]

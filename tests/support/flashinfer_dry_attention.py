@@ -18,7 +18,9 @@ def paged_attention(*arguments):
     mode, layout, window_left = arguments[12:15]
     soft_cap, scale = arguments[24:26]
     assert layout == HND and k.stride() == v.stride() and q.stride(-1) == 1
-    assert q.dtype == k.dtype == out.dtype != torch.float32 and q.shape[-1] in (64, 128, 256, 512)
+    assert q.dtype == out.dtype in (torch.float16, torch.bfloat16)
+    assert k.dtype == v.dtype in (q.dtype, torch.float8_e4m3fn)
+    assert q.shape[-1] in (64, 128, 256, 512)
     assert {t.dtype for t in (q_starts, page_starts, pages, last_lengths)} == {torch.int32}
     page_size, group = k.shape[2], q.shape[1] // k.shape[1]
     mask_modes.add(mode)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,6 +21,8 @@ from workers.scheduling.step import Chunk
 Upload = Callable[[NDArray[Any]], Tensor]
 # `Attention.attend`, once the step is planned.
 Attend = Callable[[int, Tensor], Tensor]
+FP8 = torch.float8_e4m3fn
+FP8_MAX = torch.finfo(FP8).max
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,11 @@ class KVStore:
         blocks: dict[PoolId, int],
         block_size: int,
         like: Tensor,
+        is_fp8: bool = False,
     ) -> None:
-        self.block_size = block_size
+        self.block_size, self.is_fp8 = block_size, is_fp8
+        self.compute_dtype = like.dtype
+        like = like.to(FP8) if is_fp8 else like
         self.pools = {
             pool.id: like.new_empty(blocks[pool.id] + 1, *pool.block_shape(block_size))
             for pool in layouts
@@ -120,6 +126,8 @@ class Attention(ABC):
         q, new = qkv.split_with_sizes(
             [(h * shape.head_dim) for h in (shape.heads, 2 * shape.kv_heads)], 1
         )
+        if self._store.is_fp8:  # it has no infinity, so a cast may turn what is too large to NaN
+            new = new.clamp(-FP8_MAX, FP8_MAX).to(FP8)
         kv.by_slot.index_put_(self._slots[kv.pool], new.view(-1, 2, shape.kv_heads, shape.head_dim))
         return self._attend(kv, q.view(-1, shape.heads, shape.head_dim))
 

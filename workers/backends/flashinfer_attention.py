@@ -42,7 +42,7 @@ class _FlashInferAttention(Attention):
     def _plan_wrapper(
         self, wrapper: Any, pool: PoolId, chunks: list[Chunk], *queries: Tensor, **options: Any
     ) -> None:
-        shape, size, dtype = self._shape, self._store.block_size, self._store.pools[pool].dtype
+        shape, size = self._shape, self._store.block_size
         blocks, offsets = array("i"), [0]
         for chunk in chunks:
             blocks += chunk.pages[pool].blocks
@@ -59,8 +59,8 @@ class _FlashInferAttention(Attention):
             size,
             sm_scale=shape.scale,
             logits_soft_cap=shape.soft_cap,
-            q_data_type=dtype,
-            kv_data_type=dtype,
+            q_data_type=self._store.compute_dtype,
+            kv_data_type=self._store.pools[pool].dtype,
             **options,
         )
 

@@ -60,7 +60,7 @@ class TorchAttention(Attention):
     def _attend_batch(self, kv: LayerKV, q: Tensor, batch: _Batch) -> Tensor:
         shape, tokens = self._shape, len(q)
         pages = self._store.pools[kv.pool].view(-1, self._store.block_size * shape.head_dim)
-        gathered = pages[2 * kv.depth :].index_select(0, batch.pages)
+        gathered = pages[2 * kv.depth :].index_select(0, batch.pages).to(q.dtype)
         k, v = gathered.view(2, batch.sequences, shape.kv_heads, -1, shape.head_dim).unbind()
         mask = batch.mask
         if mask is not None and batch.open_keys:
@@ -144,7 +144,7 @@ class TorchAttention(Attention):
         hidden = keys > queries
         if pool.window is not None:
             hidden |= keys <= queries - pool.window
-        return self._as_bias(pool, hidden)
+        return self._as_bias(hidden)
 
     def _tree_mask(self, pool: PoolId, spans: list[Span], pages: int) -> tuple[Tensor, int]:
         masks = [(chunk.end, sees) for _, chunk, sees in spans if sees is not None]
@@ -154,10 +154,11 @@ class TorchAttention(Attention):
         for own, (end, sees) in zip(hidden, masks, strict=True):
             end -= open_keys
             own[..., end - sees.shape[1] : end], own[..., end:] = ~sees, True
-        return self._as_bias(pool, self._upload(hidden)), open_keys
+        return self._as_bias(self._upload(hidden)), open_keys
 
-    def _as_bias(self, pool: PoolId, hidden: Tensor) -> Tensor:
-        return self._store.pools[pool].new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    def _as_bias(self, hidden: Tensor) -> Tensor:
+        bias = hidden.new_zeros(hidden.shape, dtype=self._store.compute_dtype)
+        return bias.masked_fill_(hidden, -torch.inf)
 
 
 def _capped_attention(

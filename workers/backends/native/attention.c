@@ -2,12 +2,12 @@
 
 #include "kernels.h"
 
-ROW_KERNEL(store, 8, const element *qkv; element *layer; int64_t layers; const plan *step) {
+ROW_KERNEL(store, 8, const element *qkv; cached *layer; int64_t layers; const plan *step) {
   for (int head = 0; head < KV_HEADS; head++) {
-    element *slot = keys_of(a.layer, a.layers, a.step->blocks[row], head) + a.step->offsets[row] * DIM;
+    cached *slot = keys_of(a.layer, a.layers, a.step->blocks[row], head) + a.step->offsets[row] * DIM;
     const element *key = a.qkv + row * QKV + (HEADS + head) * DIM;
-    memcpy(slot, key, DIM * sizeof(element));
-    memcpy(slot + PAGE, key + KV_HEADS * DIM, DIM * sizeof(element));
+    keep(slot, key);
+    keep(slot + PAGE, key + KV_HEADS * DIM);
   }
 }
 
@@ -16,12 +16,12 @@ ROW_KERNEL(store, 8, const element *qkv; element *layer; int64_t layers; const p
 // A softmax-weighted sum that takes its keys a block at a time.
 typedef struct { float query[DIM], sum[DIM], weight, peak; } running;
 
-static inline void attend_block(running *restrict state, const element *keys, int from, int to) {
+static inline void attend_block(running *restrict state, const cached *keys, int from, int to) {
   float scores[BLOCK], peak = state->peak, weight = 0, sum[DIM];
   for (int token = from; token < to; token++) {
     float score = 0;
 #pragma omp simd reduction(+ : score)
-    for (int i = 0; i < DIM; i++) score += state->query[i] * load(keys[token * DIM + i]);
+    for (int i = 0; i < DIM; i++) score += state->query[i] * recall(keys[token * DIM + i]);
     scores[token] = score;
     peak = score > peak ? score : peak;
   }
@@ -36,17 +36,17 @@ static inline void attend_block(running *restrict state, const element *keys, in
   for (int i = 0; i < DIM; i++) sum[i] = state->sum[i] * fade;
   for (int token = from; token < to; token++)
 #pragma omp simd
-    for (int i = 0; i < DIM; i++) sum[i] += scores[token] * load(keys[PAGE + token * DIM + i]);
+    for (int i = 0; i < DIM; i++) sum[i] += scores[token] * recall(keys[PAGE + token * DIM + i]);
   memcpy(state->sum, sum, sizeof sum);
   state->weight = state->weight * fade + weight;
   state->peak = peak;
 }
 
 // The keys from `start` on. Blocks lie far apart, so the processor cannot guess the next.
-static inline const element *fetch(source s, const int32_t *blocks, int64_t start, int64_t end) {
+static inline const cached *fetch(source s, const int32_t *blocks, int64_t start, int64_t end) {
   const int32_t *block = blocks + start / BLOCK;
   const char *next = (char *)keys_of(s.layer, s.layers, block[start + BLOCK < end], s.head);
-  for (size_t byte = 0; byte < 2 * PAGE * sizeof(element); byte += CACHE_LINE)
+  for (size_t byte = 0; byte < 2 * PAGE * sizeof(cached); byte += CACHE_LINE)
     __builtin_prefetch(next + byte, 0, 2);
   return keys_of(s.layer, s.layers, block[0], s.head);
 }
@@ -58,7 +58,7 @@ static void attend_one(const element *qkv, element *out, source s, chunk c, cons
     for (int i = 0; i < DIM; i++) states[g].query[i] = load(qkv[g * DIM + i]) * s.scale;
   }
   for (int64_t start = 0; start < c.end; start += BLOCK) {
-    const element *keys = fetch(s, blocks, start, c.end);
+    const cached *keys = fetch(s, blocks, start, c.end);
     int64_t left = c.end - start;
     int from = left > s.window ? left - s.window : 0, to = left < BLOCK ? left : BLOCK;
     for (int g = 0; g < GROUP; g++) attend_block(&states[g], keys, from, to);
@@ -120,15 +120,15 @@ static void attend_many(const element *qkv, element *out, source s, chunk c, con
   // Every token sees the keys between these.
   int64_t open_from = c.sees ? 0 : c.end - s.window, open_to = c.sees ? c.end - c.masked : c.start;
   for (int64_t start = 0; start < c.end; start += BLOCK) {
-    const element *page = fetch(s, blocks, start, c.end);
+    const cached *page = fetch(s, blocks, start, c.end);
     int filled = c.end - start < BLOCK ? c.end - start : BLOCK;
     for (int offset = 0; offset < filled; offset += TILE) {
       int size = filled - offset < TILE ? filled - offset : TILE;
       float keys[TILE][DIM], values[TILE][DIM];
       for (int key = 0; key < TILE; key++) {
         // A short tile repeats a key, since what lies past the chunk's end may be NaN.
-        const element *slot = page + (offset + (key < size ? key : 0)) * DIM;
-        for (int i = 0; i < DIM; i++) keys[key][i] = load(slot[i]), values[key][i] = load(slot[PAGE + i]);
+        const cached *slot = page + (offset + (key < size ? key : 0)) * DIM;
+        for (int i = 0; i < DIM; i++) keys[key][i] = recall(slot[i]), values[key][i] = recall(slot[PAGE + i]);
       }
       int64_t first = start + offset;
       int open = size == TILE && open_from <= first && first + TILE <= open_to;
@@ -151,7 +151,7 @@ static void attend_many(const element *qkv, element *out, source s, chunk c, con
 
 // A `window` of 0 is none.
 typedef struct {
-  const element *qkv; element *out, *layer; int64_t layers; const plan *step; int64_t window; double scale;
+  const element *qkv; element *out; cached *layer; int64_t layers; const plan *step; int64_t window; double scale;
 } attention;
 
 int64_t attend_tasks(const attention *a, range rows) { return a->step->count * KV_HEADS; }

@@ -28,7 +28,7 @@ class NativeBackend(CpuBackend):
         self, dtype: torch.dtype, threads: int, shape: AttentionShape, block_size: int
     ) -> None:
         super().__init__(dtype, threads)
-        self._library_for = cache(lambda shape: Library(shape, block_size, dtype))
+        self._library_for = cache(lambda shape, fp8=False: Library(shape, block_size, dtype, fp8))
         self._launcher = Launcher(self._library_for(shape), dtype)  # its norms serve any model
         self._tiles = TileMemory()
         self._calls_replayed = c_int64()
@@ -80,7 +80,7 @@ class NativeBackend(CpuBackend):
     def attention(self, shape: AttentionShape, store: KVStore) -> NativeAttention:
         for pool in store.pools.values():
             prefer_huge_pages(pool)
-        return NativeAttention(shape, store, self._launcher, self._library_for(shape))
+        return NativeAttention(shape, store, self._launcher, self._library_for(shape, store.is_fp8))
 
     def executor(
         self, forward: Forward, shape: AttentionShape, store: KVStore, context: int, width: int = 0

@@ -59,6 +59,32 @@ static inline float load(element x) { return x; }
 static inline element rounded(float x) { return x; }
 #endif
 
+// A key or a value, as a pool keeps it.
+#if FP8
+typedef uint8_t cached;
+#define REBIAS (127 - 7)  // from the exponent of E4M3 to that of float32
+#define SUBNORMALS 512.f  // to a unit; there are 8 of them
+static inline float recall(cached x) {
+  int32_t size = x & 0x7F;
+  word value = {size < 8 ? size * (1 / SUBNORMALS) : (word){.bits = (size + (REBIAS << 3)) << 20}.real};
+  return (word){.bits = value.bits | (uint32_t)(x & 0x80) << 24}.real;
+}
+static inline cached kept(element x) {
+  float size = fabsf(load(x)) < 448 ? fabsf(load(x)) : 448;
+  uint32_t bits = (word){.real = size}.bits;
+  uint32_t normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (REBIAS << 3);  // ties to even
+  return (size < 8 / SUBNORMALS ? (int32_t)rintf(size * SUBNORMALS) : normal) | ((word){load(x)}.bits >> 24 & 0x80);
+}
+static inline void keep(cached *to, const element *from) {
+#pragma omp simd
+  for (int i = 0; i < DIM; i++) to[i] = kept(from[i]);
+}
+#else
+typedef element cached;
+static inline float recall(cached x) { return load(x); }
+static inline void keep(cached *to, const element *from) { memcpy(to, from, DIM * sizeof(element)); }
+#endif
+
 // Within 2e-7 of expf, and unlike it, the compiler can vectorise this.
 static inline float exponential(float x) {
   x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
@@ -85,7 +111,7 @@ static inline void cap_scores(float *scores, int count, float scale) {
 
 // The keys of one head in one block; their values follow them. `layer` is the start of that
 // layer in block 0 of a pool laid out as [block, kv_head, layer, 2, token, dim].
-static inline element *keys_of(element *layer, int64_t layers, int64_t block, int64_t head) {
+static inline cached *keys_of(cached *layer, int64_t layers, int64_t block, int64_t head) {
   return layer + (block * KV_HEADS + head) * layers * 2 * PAGE;
 }
 
@@ -97,7 +123,7 @@ typedef struct { int64_t row, pages, start, end, masked; const uint8_t *sees; } 
 typedef struct { const int64_t *blocks, *offsets; const chunk *chunks; int64_t count; const int32_t *pages; } plan;
 
 // One head of one layer, and how it is attended to.
-typedef struct { element *layer; int64_t layers, head, window; float scale; } source;
+typedef struct { cached *layer; int64_t layers, head, window; float scale; } source;
 
 // Where there is AMX, PyTorch's own products use it.
 #if BFLOAT16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)

@@ -9,7 +9,7 @@
 #define KEYS_AHEAD 32 // that are being fetched, for one token
 #define HEADROOM 8    // by which one token's score may exceed its peak
 
-INLINE const element *key_at(source s, const int32_t *blocks, uint64_t key) {
+INLINE const cached *key_at(source s, const int32_t *blocks, uint64_t key) {
   return keys_of(s.layer, s.layers, blocks[key / BLOCK], s.head) + key % BLOCK * DIM;
 }
 
@@ -20,9 +20,23 @@ INLINE __m512i pairing(int apart) {
   return _mm512_add_epi32(counting() | _mm512_slli_epi32(counting(), 16), _mm512_set1_epi32(apart << 16));
 }
 
+// 32 numbers of a pool, as bfloat16, which holds each of them exactly.
+INLINE __m512i recalled(const cached *from) {
+#if FP8
+  __m512i x = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from)), size = x & _mm512_set1_epi16(0x7F);
+  __m512i normal = _mm512_add_epi16(_mm512_slli_epi16(size, 4), _mm512_set1_epi16(REBIAS << 7));
+  __m512 subnormals = (__m512){0, 1, 2, 3, 4, 5, 6, 7} / SUBNORMALS;
+  __mmask32 is_small = _mm512_cmplt_epi16_mask(size, _mm512_set1_epi16(8));
+  return _mm512_mask_permutexvar_epi16(normal, is_small, size, narrowed(subnormals, subnormals)) |
+         (x & _mm512_set1_epi16(INT16_MIN));
+#else
+  return _mm512_loadu_si512(from);
+#endif
+}
+
 // Two keys' values, as one pair of a tile's depth.
-INLINE void pair_values(const element *first, const element *second, __m512i paired[2]) {
-  __m512i a = _mm512_loadu_si512(first + PAGE), b = _mm512_loadu_si512(second + PAGE);
+INLINE void pair_values(const cached *first, const cached *second, __m512i paired[2]) {
+  __m512i a = recalled(first + PAGE), b = recalled(second + PAGE);
   paired[0] = _mm512_permutex2var_epi16(a, pairing(32), b);
   paired[1] = _mm512_permutex2var_epi16(a, _mm512_add_epi16(pairing(32), _mm512_set1_epi16(16)), b);
 }
@@ -39,7 +53,7 @@ INLINE __m512 folded(__m512 a, __m512 b) {
 }
 
 // Of each query with 16 keys. Meanwhile it fetches 16 later keys.
-INLINE void score(const element *queries, const element *keys, const element *later, __m512 scores[GROUP]) {
+INLINE void score(const element *queries, const cached *keys, const cached *later, __m512 scores[GROUP]) {
   __m512 pending[4][GROUP]; // for 1, 2, 4 and 8 keys
   UNROLLED for (int key = 0; key < 16; key++) {
     UNROLLED for (int d = 0; d < DIM; d += COLUMNS) _mm_prefetch(later + key * DIM + d, _MM_HINT_T1);
@@ -47,7 +61,7 @@ INLINE void score(const element *queries, const element *keys, const element *la
       __m512 sum = _mm512_setzero_ps();
       UNROLLED for (int d = 0; d < DIM; d += COLUMNS)
         sum = _mm512_dpbf16_ps(sum, (__m512bh)_mm512_loadu_si512(queries + g * DIM + d),
-                               (__m512bh)_mm512_loadu_si512(keys + key * DIM + d));
+                               (__m512bh)recalled(keys + key * DIM + d));
       int level = 0;
       UNROLLED for (; key >> level & 1; level++) sum = folded(pending[level][g], sum);
       *(key == 15 ? &scores[g] : &pending[level][g]) = sum;
@@ -56,8 +70,8 @@ INLINE void score(const element *queries, const element *keys, const element *la
 }
 
 // Of 16 keys or fewer. What lies past them may be NaN, so the last stands in for it.
-INLINE void add_values(__m512 sums[GROUP][DIM / 16], const int32_t weights[GROUP][8], const element *keys,
-                       const element *later, int count) {
+INLINE void add_values(__m512 sums[GROUP][DIM / 16], const int32_t weights[GROUP][8], const cached *keys,
+                       const cached *later, int count) {
   for (int key = 0; key < count; key += 2)
     UNROLLED for (int d = 0; d < DIM; d += COLUMNS) {
       __m512i values[2];
@@ -79,8 +93,8 @@ static void attend_token(const element *qkv, element *out, source s, chunk c, co
   for (int64_t first = from / 16 * 16; first < c.end; first += 16) {
     if (is_overtaken(hold)) return;
     // Blocks lie far apart, so the processor cannot guess the next.
-    const element *keys = key_at(s, blocks, first);
-    const element *later = key_at(s, blocks, least(first + KEYS_AHEAD, c.start) / 16 * 16);
+    const cached *keys = key_at(s, blocks, first);
+    const cached *later = key_at(s, blocks, least(first + KEYS_AHEAD, c.start) / 16 * 16);
     int count = least(16, c.end - first);
     __mmask16 seen = 0xFFFF >> (16 - count) & 0xFFFF << (from > first ? from - first : 0), too_high = 0;
     __m512 scores[GROUP];
@@ -151,7 +165,7 @@ static void weigh(queries *q, __m512 scores[][2], int keys, float scale, __m512i
   }
 }
 
-static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chunk c,
+static void attend_span(queries *q, element widened[][DIM], __m512i values[][SPAN / 2][2], source s, chunk c,
                         const int32_t *blocks, int64_t first) {
   int64_t end = c.sees ? c.end : c.start + (q->top + q->count - 1) / GROUP + 1;
   int keys = least(SPAN, end - first);
@@ -160,7 +174,8 @@ static void attend_span(queries *q, __m512i values[][SPAN / 2][2], source s, chu
   __m512i weights[SPAN / 2][2];
   for (int key = 0, count; key < keys; key += count) {
     count = least(least(ROWS, keys - key), BLOCK - (first + key) % BLOCK);
-    multiply(count, &(product){key_at(s, blocks, first + key), q->tile[0][0], (float *)scores[key],
+    const element *rows = FP8 ? widened[key] : (const element *)key_at(s, blocks, first + key);
+    multiply(count, &(product){rows, q->tile[0][0], (float *)scores[key],
                                .depth = DIM, .row_stride = DIM, .depth_stride = 1, .sum_stride = COLUMNS});
   }
   cap_scores((float *)scores, keys * COLUMNS, s.scale);
@@ -191,13 +206,17 @@ void attend_tiled(const element *qkv, element *out, source s, chunk c, const int
   for (int64_t first = c.sees || c.start < s.window ? 0 : c.start + 1 - s.window; first < c.end; first += SPAN) {
     __m512i values[DIM / COLUMNS][SPAN / 2][2];
     for (int64_t key = first; key < least(first + SPAN, c.end); key += 2) {
-      const element *even = key_at(s, blocks, key), *odd = key_at(s, blocks, least(key + 1, c.end - 1));
-      const element *later = key_at(s, blocks, least(key + SPAN, c.end - 1));
+      const cached *even = key_at(s, blocks, key), *odd = key_at(s, blocks, least(key + 1, c.end - 1));
+      const cached *later = key_at(s, blocks, least(key + SPAN, c.end - 1));
       for (int d = 0; d < DIM; d += COLUMNS) pair_values(even + d, odd + d, values[d / COLUMNS][(key - first) / 2]);
       for (int d = 0; d < 2 * DIM; d += COLUMNS)
         _mm_prefetch(later + d, _MM_HINT_T1), _mm_prefetch(later + PAGE + d, _MM_HINT_T1);
     }
-    for (int i = 0; i < count; i++) attend_span(&all[i], values, s, c, blocks, first);
+    element widened[SPAN][DIM];  // 16-bit keys are read where they lie
+    for (int64_t key = first; FP8 && key < least(first + SPAN, c.end); key++)
+      for (int d = 0; d < DIM; d += COLUMNS)
+        _mm512_storeu_si512(widened[key - first] + d, recalled(key_at(s, blocks, key) + d));
+    for (int i = 0; i < count; i++) attend_span(&all[i], widened, values, s, c, blocks, first);
     if (is_overtaken(hold)) return;
   }
   if (!may_write(hold)) return;
