@@ -23,13 +23,15 @@ Argument = Tensor | int | float
 class Library:
     """Takes a second or two. Raises `OSError` where there is no working C compiler."""
 
-    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype) -> None:
+    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype, is_fp8: bool = False) -> None:
         constants = {
             "BFLOAT16": int(dtype == torch.bfloat16),
+            "FP8": int(is_fp8),
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
             "DIM": shape.head_dim,
             "BLOCK": block_size,
+            "SOFT_CAP": float(shape.soft_cap or 0),
         }
         definitions = [f"-D{name}={value}" for name, value in constants.items()]
         self._built = _build(
