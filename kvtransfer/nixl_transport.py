@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from kvtransfer.layout import BlockIds, PoolId
 from kvtransfer.messages import Address
+from kvtransfer.paths import PathFinder, Route, own_machine
 from kvtransfer.transport import AgentReplaced, TransportEvent, TransportFailed, Write, WriteEnded
 
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.05
@@ -34,6 +35,7 @@ class Region(Struct, frozen=True):
 class _Memory(Struct, frozen=True):
     metadata: bytes
     regions: dict[PoolId, Region]
+    machine: str
 
 
 @dataclass
@@ -41,6 +43,7 @@ class _Connection:
     peer: Address
     agent_name: bytes
     regions: dict[PoolId, Region]
+    route: Route
     # By NIXL's handle, each with the time of its start.
     writes: dict[int, tuple[Write, float]] = field(default_factory=dict)
     closing: bool = False  # once its writes have ended, since only they can tell us when
@@ -121,7 +124,9 @@ class NixlTransport:
         for region in self._regions.values():
             extent = (region.address, region.blocks * region.block_bytes, region.gpu or 0, "")
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(region), [extent]), [])
-        self.memory = msgspec.msgpack.encode(_Memory(self._agent.getLocalMD(), self._regions))
+        memory = _Memory(self._agent.getLocalMD(), self._regions, own_machine())
+        self.memory = msgspec.msgpack.encode(memory)
+        self._paths = PathFinder()
 
     def _stop_agent(self) -> None:
         writes = {h: w for c in self.connections.values() for h, (w, _) in c.writes.items()}
@@ -149,6 +154,7 @@ class NixlTransport:
             self._close_connections(write.receiver)
             self._report(WriteEnded(write.id, 0, repr(error)))
         else:
+            self._paths.begin(handle, connection.route, self._bytes(write))
             connection.writes[handle] = write, time.monotonic()
             self._check(connection, handle, self._agent.postXferReq)
 
@@ -161,9 +167,10 @@ class NixlTransport:
             return
         write, start_s = connection.writes.pop(handle)
         self._agent.releaseXferReq(handle)
-        if status == self._nixl.NIXL_SUCCESS:
-            sizes = (len(ids) * self._regions[p].block_bytes for p, ids in write.sources.items())
-            self._report(WriteEnded(write.id, sum(sizes), seconds=time.monotonic() - start_s))
+        seconds, succeeded = time.monotonic() - start_s, status == self._nixl.NIXL_SUCCESS
+        path = self._paths.end(handle, succeeded)
+        if succeeded:
+            self._report(WriteEnded(write.id, self._bytes(write), seconds=seconds, path=path))
         else:
             connection.closing = True
             self._report(WriteEnded(write.id, 0, str(status), may_yet_land=True))
@@ -172,8 +179,13 @@ class NixlTransport:
         self._close_connections(write.receiver)  # they are to an agent that it has replaced
         memory = msgspec.msgpack.decode(write.memory, type=_Memory)
         agent_name = self._agent.loadRemoteMD(memory.metadata)
-        self.connections[write.memory] = _Connection(write.receiver, agent_name, memory.regions)
-        return self.connections[write.memory]
+        route = Route(memory.machine, any(r.gpu is not None for r in memory.regions.values()))
+        connection = _Connection(write.receiver, agent_name, memory.regions, route)
+        self.connections[write.memory] = connection
+        return connection
+
+    def _bytes(self, write: Write) -> int:
+        return sum(len(ids) * self._regions[p].block_bytes for p, ids in write.sources.items())
 
     def _close_connections(self, peer: Address) -> None:
         for connection in self.connections.values():

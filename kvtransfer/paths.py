@@ -1,0 +1,101 @@
+"""What carried a write. UCX falls back to TCP in silence and NIXL cannot be asked, so we watch
+the kernel's counters during a connection's first write."""
+
+import contextlib
+import ctypes
+import os
+import re
+import socket
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvtransfer.processes import own_process
+
+TCP, RDMA, CUDA_IPC, SHARED_MEMORY, UNKNOWN = "tcp", "rdma", "cuda ipc", "shared memory", "unknown"
+RDMA_DEVICES = Path("/sys/class/infiniband")
+MIN_TELLING_BYTES = 4096  # UCX's handshake crosses TCP, whatever carries the write
+
+_TCP_INFO = struct.Struct("B119xQ")  # tcpi_state and tcpi_bytes_acked
+_ESTABLISHED = 1
+# It keeps the interpreter's lock, which a busy engine would be slow to give back after each call.
+_libc = ctypes.PyDLL(None)
+
+
+def own_machine() -> str:
+    return own_process().host.split()[0]
+
+
+@dataclass
+class Route:
+    """The `path` is empty until a write has shown it."""
+
+    machine: str  # the peer's
+    on_gpu: bool
+    path: str = ""
+
+
+@dataclass
+class _Watch:
+    tcp_before: dict[int, int]
+    rdma_before: int
+    rival_bytes: int  # of writes to other peers meanwhile, which the counters also see
+
+
+class PathFinder:
+    """Is told of all of an agent's writes, and reads no counter once their paths are known."""
+
+    def __init__(self) -> None:
+        self._writes: dict[int, tuple[Route, int]] = {}
+        self._watches: dict[int, _Watch] = {}
+
+    def begin(self, handle: int, route: Route, size: int) -> None:
+        for watched, watch in self._watches.items():
+            watch.rival_bytes += size * (self._writes[watched][0] is not route)
+        if not route.path and size >= MIN_TELLING_BYTES:
+            rival_bytes = sum(n for other, n in self._writes.values() if other is not route)
+            self._watches[handle] = _Watch(tcp_bytes_sent(), rdma_bytes_sent(), rival_bytes)
+        self._writes[handle] = route, size
+
+    def end(self, handle: int, succeeded: bool) -> str:
+        route, size = self._writes.pop(handle)
+        watch = self._watches.pop(handle, None)
+        if watch and succeeded and not route.path:
+            route.path = _judge(route, size, watch)
+        return route.path
+
+
+def _judge(route: Route, size: int, watch: _Watch) -> str:
+    sockets = tcp_bytes_sent()
+    if sockets and not any(sockets.values()):
+        return UNKNOWN  # a sandbox's kernel, which does not count
+    tcp_bytes = sum(max(0, sent - watch.tcp_before.get(fd, 0)) for fd, sent in sockets.items())
+    if tcp_bytes >= size:
+        # If the rivals could account for them, a later write must tell.
+        return TCP if tcp_bytes >= watch.rival_bytes + size / 2 else ""
+    if route.machine != own_machine() or rdma_bytes_sent() - watch.rdma_before >= size:
+        return RDMA
+    return CUDA_IPC if route.on_gpu else SHARED_MEMORY
+
+
+def tcp_bytes_sent() -> dict[int, int]:
+    """By each of UCX's connected sockets. Unlike ZeroMQ's and Ray's, they are inheritable."""
+    (slots,) = re.findall(rb"\nFDSize:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    sent = {}
+    for fd in range(int(slots)):
+        info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_int(_TCP_INFO.size)
+        if _libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0:
+            state, acknowledged = _TCP_INFO.unpack(info.raw)
+            with contextlib.suppress(OSError):  # it has just been closed
+                if state == _ESTABLISHED and os.get_inheritable(fd):
+                    sent[fd] = acknowledged
+    return sent
+
+
+def rdma_bytes_sent() -> int:
+    """By the whole machine."""
+    words = 0
+    for counter in RDMA_DEVICES.glob("*/ports/*/counters/port_xmit_data"):
+        with contextlib.suppress(OSError, ValueError):  # not every driver keeps it
+            words += int(counter.read_text())
+    return 4 * words
