@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from cluster.bench.settings import Settings
 from cluster.config import API_KEY_VARIABLE, Config, parse_config, read_api_key, read_config_file
+from cluster.doctor.command import doctor
 from cluster.measuring.flags import flag_of
 from cluster.replay.command import simulate
 from cluster.replay.scenario import Scenario
@@ -20,6 +21,8 @@ from cluster.serve.embedded import confine_ray
 from cluster.serve.preflight import preparing
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
+
+LOCAL_URL = "http://127.0.0.1:8000"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +39,10 @@ def main() -> None:
             _simulate(flags)
         elif command == "bench":
             _bench(flags)
+        elif command == "status":
+            _status(flags)
+        elif command == "doctor":
+            _doctor(flags)
         else:
             _serve(read_arguments(sys.argv[1:]))
     except StartupError as error:
@@ -70,6 +77,21 @@ def _bench(flags: dict[str, Any]) -> None:
         status = bench(**flags)
     except KeyboardInterrupt:
         raise StartupError("stopped before the report was complete") from None
+    if status:
+        sys.exit(status)
+
+
+def _status(flags: dict[str, Any]) -> None:
+    from cluster.status.command import status  # the other commands need not wait for aiohttp
+
+    status(**flags)
+
+
+def _doctor(flags: dict[str, Any]) -> None:
+    try:
+        status = doctor(**flags)
+    except KeyboardInterrupt:
+        raise StartupError("stopped before the checks ended") from None
     if status:
         sys.exit(status)
 
@@ -120,6 +142,15 @@ def _parser() -> argparse.ArgumentParser:
     _add_report_flags(bench)
     for name, field in Settings.model_fields.items():
         _add_flag(bench, name, field)
+
+    add = commands.add_parser("status", help="show a running Baton server", **options).add_argument
+    add("url", nargs="?", default=LOCAL_URL, metavar="URL", help=f"by default {LOCAL_URL}")
+    add("--api-key", metavar="KEY", help=f"by default ${API_KEY_VARIABLE}")
+    add("--json", action="store_true", dest="as_json", help="print all of /status, on one line")
+    add("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
+
+    add = commands.add_parser("doctor", help="check this machine", **options).add_argument
+    add("--json", action="store_true", dest="as_json", help="print the findings as JSON")
     return parser
 
 

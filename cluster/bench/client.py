@@ -9,10 +9,11 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from cluster.bench.endpoint import base_url, describe_failure, list_models, only_model, read_start
+from cluster.bench.endpoint import list_models, only_model
 from cluster.bench.events import EventReader, MalformedStream
 from cluster.bench.outcome import Call, Outcome, Tally
-from cluster.bench.server_text import error_message
+from cluster.measuring.fetching import base_url, describe_failure, read_start
+from cluster.measuring.server_text import error_message
 
 __all__ = ["Call", "Client", "Outcome", "connect"]
 

@@ -14,11 +14,11 @@ from cluster.bench import preflight
 from cluster.bench.client import Outcome, connect
 from cluster.bench.progress import Progress
 from cluster.bench.report import format_figures, summarize
-from cluster.bench.server_text import printable
 from cluster.bench.settings import Settings
 from cluster.bench.traffic import Traffic, plan, send
 from cluster.config import read_api_key
 from cluster.measuring.flags import parse_flags
+from cluster.measuring.server_text import printable
 from workers.errors import StartupError
 
 SOME_FAILED, STOPPED = 2, 130  # exit statuses; a run that cannot start has 1

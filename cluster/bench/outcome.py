@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from cluster.bench.events import Choice, Event
-from cluster.bench.server_text import error_message, printable
+from cluster.measuring.server_text import error_message, printable
 
 Messages = list[dict[str, str]]
 Prompt = list[int] | str | Messages

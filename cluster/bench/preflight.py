@@ -3,11 +3,11 @@
 import secrets
 
 from cluster.bench.client import Call, Client
-from cluster.bench.endpoint import key_error
 from cluster.bench.prompts import Prompts
-from cluster.bench.server_text import printable
 from cluster.bench.settings import Settings
 from cluster.bench.traffic import Traffic, request_fields
+from cluster.measuring.fetching import key_error
+from cluster.measuring.server_text import printable
 from workers.errors import StartupError
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 16, 4

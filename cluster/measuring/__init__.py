@@ -1,1 +1,1 @@
-"""What `baton simulate` and `baton bench` share: traces, flags, percentiles and charts."""
+"""What `baton simulate`, `bench` and `status` share: traces, flags, fetching, figures and charts."""

@@ -8,7 +8,7 @@ import pytest
 
 from cluster.bench.client import Call, connect
 from cluster.bench.events import MAX_LINE_BYTES, EventReader, MalformedStream
-from cluster.bench.server_text import error_message
+from cluster.measuring.server_text import error_message
 from tests.benchmarks.scripted import CUT, HANG, Scripted, event, token, usage
 
 LAST = token("c", finish="length")

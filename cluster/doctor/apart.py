@@ -1,0 +1,75 @@
+"""Running a generator in a process of its own, since drivers and native libraries crash or hang."""
+
+import contextlib
+import json
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from typing import Any, NamedTuple
+
+import msgspec
+import psutil
+
+TIMEOUT_S = 120.0
+
+
+class Outcome(NamedTuple):
+    values: list[Any]  # as far as it got
+    trouble: str | None
+
+
+def run_apart(generator: str, *arguments: object, timeout_s: float = TIMEOUT_S) -> Outcome:
+    """`generator` is written as `module:name`. Its arguments and values cross as JSON."""
+    # Files, since a pipe would stay open for as long as any descendant lives.
+    with tempfile.TemporaryFile() as values, tempfile.TemporaryFile() as log:
+        # With -P, no module is taken from the working directory.
+        command = [sys.executable, "-P", "-m", __name__, generator, json.dumps(arguments)]
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=values, stderr=log)
+        try:
+            trouble = _describe_exit(child.wait(timeout_s))
+        except subprocess.TimeoutExpired:
+            trouble = f"gave no answer in {timeout_s:g} s"
+        finally:
+            _kill(child)
+        values.seek(0)
+        log.seek(0)
+        if trouble and (said := log.read().decode(errors="replace").strip()):
+            trouble += f": {said.splitlines()[-1]}"
+        return Outcome([json.loads(line) for line in values if line.endswith(b"\n")], trouble)
+
+
+def _describe_exit(status: int) -> str | None:
+    if status < 0:
+        return f"crashed ({signal.strsignal(-status)})"
+    return "failed" if status else None
+
+
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    """It does not wait for long: a process that is stuck in a driver may never end."""
+    if child.poll() is None:
+        root = psutil.Process(child.pid)
+        for process in root, *root.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(1)
+
+
+def _run_here(generator: str, arguments: str) -> int:
+    values = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # UCX logs to the standard output
+    try:
+        for value in pkgutil.resolve_name(generator)(*json.loads(arguments)):
+            values.write(msgspec.json.encode(value) + b"\n")
+    except Exception as error:
+        print(*" ".join(traceback.format_exception_only(error)).split(), file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(_run_here(*sys.argv[1:]))  # at once, whatever threads a library has left

@@ -1,0 +1,82 @@
+"""Running the checks, and printing what they find."""
+
+import json
+import os
+import textwrap
+from collections.abc import Iterator
+
+import msgspec
+
+from cluster.doctor.apart import TIMEOUT_S, run_apart
+from cluster.doctor.finding import Finding
+from cluster.measuring.server_text import printable
+
+WIDTH, MARGIN = 100, " " * 22
+# By subject: the generator, its arguments, and what to do if it does not reach its end.
+Check = tuple[str, str, tuple[object, ...], str]
+
+_TORCH = "See that `python -c 'import torch'` and `nvidia-smi` work; reinstall whichever does not."
+_UCX = "Unset the UCX_ variables and try again. If it still fails, reinstall NIXL."
+_GPU: Check = "GPU", "gpu:check", (), _TORCH
+_FOR_GPUS: list[Check] = [
+    ("FlashInfer", "kernels:check_flashinfer", (), "Reinstall Baton with its cuda extra."),
+    ("GPU transfer", "transfer:check", ("GPU transfer", True), _UCX),
+]
+_FOR_CPUS: list[Check] = [
+    ("CPU", "kernels:check_cpu", (), "Unset CC and try again. If it fails, reinstall PyTorch."),
+    ("CPU transfer", "transfer:check", ("CPU transfer", False), _UCX),
+]
+
+
+def doctor(as_json: bool = False) -> int:
+    """Returns the exit status."""
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")  # as `baton serve` does on one machine
+    findings = []
+    for finding in examine():
+        findings.append(finding)
+        if not as_json:
+            print(_format(finding), flush=True)
+    levels = [finding.level for finding in findings]
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(findings), indent=2))
+    elif "fail" in levels:
+        print("\nBaton cannot serve here until what failed is mended.")
+    else:
+        print("\nBaton can serve here" + (", but see the warnings." if "warn" in levels else "."))
+    return int("fail" in levels)
+
+
+def examine() -> Iterator[Finding]:
+    yield from (first := run_check(_GPU))
+    has_gpu = [finding.level for finding in first] == ["ok"]
+    for check in _FOR_GPUS if has_gpu else ():
+        yield from run_check(check)
+    for check in _FOR_CPUS:
+        for finding in run_check(check):
+            is_spared = has_gpu and finding.level == "fail"  # its workers will be on the GPUs
+            yield msgspec.structs.replace(finding, level="warn") if is_spared else finding
+    yield from run_check(("Transports", "obstacles:check", (has_gpu,), "See that /sys is mounted."))
+
+
+def run_check(check: Check, timeout_s: float = TIMEOUT_S) -> list[Finding]:
+    subject, generator, arguments, remedy = check
+    values, trouble = run_apart(f"{__package__}.{generator}", *arguments, timeout_s=timeout_s)
+    findings = msgspec.convert(values, list[Finding])
+    return findings + [Finding("fail", subject, f"The check {trouble}", remedy)] * bool(trouble)
+
+
+def _format(finding: Finding) -> str:
+    label = f"{finding.level:<6}{finding.subject}".ljust(len(MARGIN))
+    parts = (label, finding.text), (f"{MARGIN}-> ", finding.remedy)
+    return "\n".join(
+        line
+        for start, text in parts
+        for line in textwrap.wrap(
+            printable(text),
+            WIDTH,
+            initial_indent=start,
+            subsequent_indent=" " * len(start),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    )

@@ -1,0 +1,77 @@
+"""What is read of the answer to `GET /status`. Other fields are ignored."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=-1e18, le=1e18)]  # so that no sum of them overflows
+
+
+class Pool(Struct):
+    model: str
+    window: Count | None
+    blocks: Count
+    free: Count
+    cached: Count
+    held: Count
+    pinned: Count
+
+
+class Link(Struct):
+    to: str
+    path: str
+    bytes: Count
+    bytes_per_s: Amount | None
+
+
+class Worker(Struct):
+    id: str
+    role: str
+    state: str
+    node: str
+    device: str
+    sequences: Count
+    queued_tokens: Count
+    pools: list[Pool]
+    host_pools: list[Pool]
+    links: list[Link]
+
+
+class Histogram(Struct):
+    bounds: Annotated[list[Amount], Meta(min_length=1)]
+    counts: list[Count]
+
+    def __post_init__(self) -> None:
+        if len(self.counts) != len(self.bounds) + 1:
+            raise ValueError("a histogram has one count more than it has bounds")
+
+
+class Ingress(Struct):
+    waiting: Count
+    running: Count
+    counts: dict[str, Count]
+    outcomes: dict[str, Count]
+    latencies: dict[str, Histogram]
+
+
+class Span(Struct):
+    stage: str
+    seconds: Amount
+
+
+class Request(Struct):
+    id: str
+    label: str | None
+    outcome: str
+    prompt_tokens: Count
+    cached_tokens: Count
+    completion_tokens: Count
+    spans: list[Span]
+
+
+class Status(Struct):
+    model: str
+    workers: list[Worker]
+    ingresses: list[Ingress]
+    requests: list[Request]
