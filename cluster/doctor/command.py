@@ -1,9 +1,9 @@
 """Running the checks, and printing what they find."""
 
 import json
-import os
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,25 +12,26 @@ from cluster.doctor.finding import Finding
 from cluster.measuring.server_text import printable
 
 WIDTH, MARGIN = 100, " " * 22
-# By subject: the generator, its arguments, and what to do if it does not reach its end.
-Check = tuple[str, str, tuple[object, ...], str]
+
+
+class Check(NamedTuple):
+    subject: str
+    generator: str  # of findings, as `module:name` in this package
+    remedy: str  # if it does not reach its end
+    arguments: tuple[object, ...] = ()
+
 
 _TORCH = "See that `python -c 'import torch'` and `nvidia-smi` work; reinstall whichever does not."
 _UCX = "Unset the UCX_ variables and try again. If it still fails, reinstall NIXL."
-_GPU: Check = "GPU", "gpu:check", (), _TORCH
-_FOR_GPUS: list[Check] = [
-    ("FlashInfer", "kernels:check_flashinfer", (), "Reinstall Baton with its cuda extra."),
-    ("GPU transfer", "transfer:check", ("GPU transfer", True), _UCX),
-]
-_FOR_CPUS: list[Check] = [
-    ("CPU", "kernels:check_cpu", (), "Unset CC and try again. If it fails, reinstall PyTorch."),
-    ("CPU transfer", "transfer:check", ("CPU transfer", False), _UCX),
-]
+GPU = Check("GPU", "gpu:check", _TORCH)
+FLASHINFER = Check("FlashInfer", "kernels:check_flashinfer", "Reinstall Baton with its cuda extra.")
+CPU = Check("CPU", "kernels:check_cpu", "Unset CC and try again. If it fails, reinstall PyTorch.")
+GPU_TRANSFER = Check("GPU transfer", "transfer:check", _UCX, ("GPU transfer", True))
+CPU_TRANSFER = Check("CPU transfer", "transfer:check", _UCX, ("CPU transfer", False))
 
 
 def doctor(as_json: bool = False) -> int:
     """Returns the exit status."""
-    os.environ.setdefault("UCX_NET_DEVICES", "lo")  # as `baton serve` does on one machine
     findings = []
     for finding in examine():
         findings.append(finding)
@@ -47,19 +48,21 @@ def doctor(as_json: bool = False) -> int:
 
 
 def examine() -> Iterator[Finding]:
-    yield from (first := run_check(_GPU))
+    yield from (first := run_check(GPU))
     has_gpu = [finding.level for finding in first] == ["ok"]
-    for check in _FOR_GPUS if has_gpu else ():
+    for check in (FLASHINFER, GPU_TRANSFER) if has_gpu else ():
         yield from run_check(check)
-    for check in _FOR_CPUS:
+    for check in CPU, CPU_TRANSFER:
         for finding in run_check(check):
             is_spared = has_gpu and finding.level == "fail"  # its workers will be on the GPUs
             yield msgspec.structs.replace(finding, level="warn") if is_spared else finding
-    yield from run_check(("Transports", "obstacles:check", (has_gpu,), "See that /sys is mounted."))
+    yield from run_check(
+        Check("Transports", "obstacles:check", "See that /sys is mounted.", (has_gpu,))
+    )
 
 
 def run_check(check: Check, timeout_s: float = TIMEOUT_S) -> list[Finding]:
-    subject, generator, arguments, remedy = check
+    subject, generator, remedy, arguments = check
     values, trouble = run_apart(f"{__package__}.{generator}", *arguments, timeout_s=timeout_s)
     findings = msgspec.convert(values, list[Finding])
     return findings + [Finding("fail", subject, f"The check {trouble}", remedy)] * bool(trouble)

@@ -10,9 +10,10 @@ from cluster.doctor.finding import Finding
 
 # What each path is called in UCX_TLS, but for suffixes such as that of `rc_x`.
 _NAMES = {
-    "shared memory": {"sm", "shm", "cma"},
-    "cuda ipc": {"cuda", "cuda_ipc"},
-    "rdma": {"ib", "rc", "dc", "srd"},
+    "shared memory": ["sm", "shm", "cma"],
+    "cuda ipc": ["cuda", "cuda_ipc"],
+    "rdma": ["ib", "rc", "dc", "srd"],
+    "tcp": ["tcp"],
 }
 
 
@@ -24,8 +25,8 @@ def check(has_gpu: bool, root: Path = Path("/")) -> Iterator[Finding]:
     active = [port for port, is_active in ports.items() if is_active]
     yield _shared_memory(root)
     yield _rdma(root, list(ports), active)
-    yield from _transports(["shared memory"] + ["cuda ipc"] * has_gpu + ["rdma"] * bool(active))
-    yield from _devices([*ports, *(p.name for p in root.glob("sys/class/net/*"))], active)
+    yield from _transports(has_gpu, has_rdma=bool(active))
+    yield from _devices([*ports, *sorted(p.name for p in root.glob("sys/class/net/*"))], active)
 
 
 def _shared_memory(root: Path) -> Finding:
@@ -65,15 +66,20 @@ def _rdma(root: Path, ports: list[str], active: list[str]) -> Finding:
     return Finding("ok", "RDMA", f"Up: {', '.join(active)}. No write to another machine was tried.")
 
 
-def _transports(paths: list[str]) -> Iterator[Finding]:
+def _transports(has_gpu: bool, has_rdma: bool) -> Iterator[Finding]:
     setting = os.environ.get("UCX_TLS", "all")
     listed = {name.lstrip("\\").partition(":")[0] for name in setting.lstrip("^").split(",")}
     listed |= {name.partition("_")[0] for name in listed if not name.startswith("cuda")}
     is_ban = setting.startswith("^")
-    barred = [path for path in paths if bool(listed & (_NAMES[path] | {"all"})) == is_ban]
-    if barred:
-        text = f"UCX_TLS={setting} rules out {' and '.join(barred)}."
-        yield Finding("warn", "UCX", text, "Unset it, or let it allow sm, cuda and ib.")
+    barred = {path for path, names in _NAMES.items() if bool(listed & {*names, "all"}) == is_ban}
+    if "tcp" in barred and ("rdma" in barred or not has_rdma):
+        text = f"UCX_TLS={setting} leaves no network, and UCX needs one even on one machine."
+        yield Finding("fail", "UCX", text, "Unset it, or let it allow tcp.")
+    wanted = ["shared memory"] + ["cuda ipc"] * has_gpu + ["rdma"] * has_rdma
+    if lost := [path for path in wanted if path in barred]:
+        text = f"UCX_TLS={setting} rules out {' and '.join(lost)}."
+        names = " and ".join(_NAMES[path][0] for path in lost)
+        yield Finding("warn", "UCX", text, f"Unset it, or let it allow {names}.")
 
 
 def _devices(present: list[str], active: list[str]) -> Iterator[Finding]:
@@ -83,7 +89,8 @@ def _devices(present: list[str], active: list[str]) -> Iterator[Finding]:
     listed = setting.split(",")
     if missing := [name for name in listed if name not in present]:
         text = f"UCX_NET_DEVICES names {', '.join(missing)}, which this machine lacks."
-        yield Finding("warn", "UCX", text, f"Unset it, or choose from {', '.join(present)}.")
-    elif active and setting != "lo" and not set(listed) & set(active):  # lo is for one machine
+        remedy = f"Unset it, or choose from {', '.join(present)}."
+        yield Finding("fail" if missing == listed else "warn", "UCX", text, remedy)
+    elif active and not set(listed) & set(active):
         text = f"UCX_NET_DEVICES={setting} names no RDMA port, so KV would leave by TCP."
         yield Finding("warn", "UCX", text, f"Add {' or '.join(active)}.")

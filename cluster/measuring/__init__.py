@@ -1,1 +1,1 @@
-"""What `baton simulate`, `bench` and `status` share: traces, flags, fetching, figures and charts."""
+"""What `baton simulate`, `bench` and `status` share: traces, flags, fetching and figures."""

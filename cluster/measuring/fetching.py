@@ -68,7 +68,7 @@ def describe_failure(error: Exception) -> str:
 
 async def read_start(response: aiohttp.ClientResponse, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     """The body, within a bound: the URL may be that of something else altogether."""
-    body = b""
+    body = bytearray()
     while part := await response.content.read(max_bytes - len(body)):
         body += part
-    return body
+    return bytes(body)

@@ -31,6 +31,7 @@ class Worker(Struct):
     state: str
     node: str
     device: str
+    ranks: list[int]
     sequences: Count
     queued_tokens: Count
     pools: list[Pool]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import sys
 import time
@@ -26,6 +27,13 @@ def status(
     url: str, api_key: str | None = None, as_json: bool = False, watch: bool = False
 ) -> None:
     url, key = base_url(url).removesuffix("/v1"), read_api_key(api_key)
+    try:
+        _show(url, key, as_json, watch)
+    except BrokenPipeError:  # as into `head`; Python would flush once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _show(url: str, key: SecretStr | None, as_json: bool, watch: bool) -> None:
     text = _look(url, key, as_json)
     while watch:
         if sys.stdout.isatty() and not as_json:
@@ -37,7 +45,7 @@ def status(
             text = _look(url, key, as_json)
         except StartupError as error:  # it has answered before, so it may only be restarting
             text = json.dumps({"error": str(error)}) if as_json else str(error)
-    print(text)
+    print(text, flush=True)
 
 
 def _look(url: str, key: SecretStr | None, as_json: bool) -> str:

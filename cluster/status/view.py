@@ -57,10 +57,15 @@ def _totals(status: Status) -> Iterator[Row]:
 def _workers(workers: list[Worker]) -> list[str]:
     heading = "Worker", "role", "state", "node", "device", "sequences", "queued tokens"
     rows = [
-        (w.id, w.role, w.state, w.node, w.device, f"{w.sequences:,}", f"{w.queued_tokens:,}")
+        (w.id, w.role, w.state, w.node, _device(w), f"{w.sequences:,}", f"{w.queued_tokens:,}")
         for w in workers
     ]
     return _table("<<<<<>>", heading, *rows) or ["No worker answers."]
+
+
+def _device(worker: Worker) -> str:
+    width = len(worker.ranks)
+    return f"{worker.device}, {width} ranks" if width > 1 else worker.device
 
 
 def _pools(workers: list[Worker]) -> list[str]:
@@ -86,9 +91,11 @@ def _links(workers: list[Worker]) -> list[str]:
         (source, link.to, link.path or "unknown", _size(link.bytes), _rate(link.bytes_per_s))
         for source, link in links
     ]
-    lines = _table("<<<>>", ("KV from", "to", "path", "sent", "rate"), *rows)
+    lines = _table("<<<>>", ("KV from", "to", "transport", "sent", "rate"), *rows)
     if any(link.path == TCP for _, link in links):
-        lines.append("KV is crossing tcp, the slowest path: run `baton doctor` on those nodes.")
+        lines.append(
+            "KV is crossing tcp, the slowest transport: run `baton doctor` on those nodes."
+        )
     return lines
 
 

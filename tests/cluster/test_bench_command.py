@@ -9,7 +9,6 @@ import sys
 import threading
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
@@ -17,16 +16,11 @@ from cluster import cli
 from cluster.bench.client import Call, connect
 from tests.benchmarks.scripted import HANG, Scripted, answer, model_list, token, usage
 from tests.support.api import LocalServer, wait_until
+from tests.support.commands import assert_refused, run_baton
 from tests.support.models import prompt_of
 from tests.support.reference import assert_same
 
 SMALL = "--vocab-size 256 --prompt-tokens 20 --output-tokens 4"
-
-
-class Ended(NamedTuple):
-    status: int | str  # text is printed, and the status is then 1
-    out: str
-    err: str
 
 
 @pytest.fixture(scope="module")
@@ -39,27 +33,14 @@ def api(tiny):
 
 @pytest.fixture
 def bench(monkeypatch, capsys, tmp_path):
-    def run(url, flags=""):
-        monkeypatch.setattr(sys, "argv", ["baton", "bench", url, *flags.split()])
-        try:
-            cli.main()
-        except SystemExit as exit:
-            return Ended(exit.code, *capsys.readouterr())
-        return Ended(0, *capsys.readouterr())
-
-    monkeypatch.setattr(cli, "stop_on_signals", lambda: None)
     monkeypatch.delenv("BATON_API_KEY", raising=False)
     monkeypatch.chdir(tmp_path)
-    return run
+    return lambda url, flags="": run_baton(capsys, "bench", url, *flags.split())
 
 
 def figures_of(ended):
     assert ended.status == 0, ended
     return json.loads(ended.out)
-
-
-def assert_refused(ended, message):
-    assert message in ended.status and ended.status.isprintable() and not ended.out, ended
 
 
 def test_an_outcome_has_the_tokens_and_logprobs_of_the_model(api):
