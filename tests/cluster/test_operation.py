@@ -32,12 +32,12 @@ def guarded(tiny):
         "/v1/models",
         "/v1/models/tiny",
         "/status",
-        "/",
+        "/page/../status",
         "/health/../status",
     ],
 )
 @pytest.mark.parametrize("body", [None, b"{}"])
-def test_all_but_health_and_metrics_need_the_key(guarded, path, body):
+def test_all_but_health_metrics_and_the_page_need_the_key(guarded, path, body):
     with contextlib.closing(guarded.open(path, body)) as connection:
         response = connection.getresponse()
         assert (response.status, response.getheader("www-authenticate")) == (401, "Bearer")

@@ -39,7 +39,8 @@ export function timeline(request, fullSeconds = length(request)) {
 
 function row(request, longest) {
   const { id, label, outcome, recoveries } = request;
-  const route = [request.prefill_worker, request.decode_worker].filter(Boolean).join(" → ");
+  const workers = new Set([request.prefill_worker, request.decode_worker].filter(Boolean));
+  const route = [...workers].join(" → ");
   return html("li", {},
     html("div", { class: "who" },
       html("div", { class: "name" },

@@ -27,11 +27,14 @@ export function showWorkers(workers) {
 }
 
 function card(worker, inbound) {
-  const { id, state, node, device, dtype, draft_tokens, quarantined_transfers } = worker;
+  const { id, state, ranks, node, device, dtype, draft_tokens, quarantined_transfers } = worker;
+  // Only sequences that decode are counted, so a prefill worker's load is its queue.
+  const queued = `${plural(worker.queued_tokens, "token")} queued`;
+  const isQueueOnly = worker.role === "prefill" && !worker.sequences;
   const facts = [
-    `${count(worker.queued_tokens)} tokens queued`,
+    !isQueueOnly && queued,
     `${count(worker.prefilled_tokens)} prefilled`,
-    `${count(worker.generated_tokens)} generated`,
+    worker.generated_tokens && `${count(worker.generated_tokens)} generated`,
     draft_tokens && `${percent(worker.accepted_draft_tokens / draft_tokens)} of drafts kept`,
     worker.preemptions && plural(worker.preemptions, "preemption"),
   ].filter(Boolean).join(" · ");
@@ -40,11 +43,13 @@ function card(worker, inbound) {
   return html("article", { class: "worker", "data-id": id, title: `${place}\n${facts}` },
     html("div", { class: "name" },
       html("h4", {}, id),
+      ranks.length > 1 &&
+        html("span", { class: "badge width", title: "Tensor-parallel width" }, `${ranks.length} ranks`),
       state !== "ready" && html("span", { class: "badge" }, state),
       quarantined_transfers &&
         html("span", { class: "badge" }, `${quarantined_transfers} quarantined`),
-      html("span", { class: classes({ load: true, busy: worker.sequences }) },
-        plural(worker.sequences, "sequence"),
+      html("span", { class: classes({ load: true, busy: worker.sequences || worker.queued_tokens }) },
+        isQueueOnly ? queued : plural(worker.sequences, "sequence"),
       ),
     ),
     html("div", { class: "pools" },
@@ -58,7 +63,7 @@ function card(worker, inbound) {
 
 function poolRow(pool, tier) {
   const model = pool.model === "target" ? "" : `${pool.model} `;
-  const name = tier + model + (pool.window === null ? "full" : `window ${pool.window}`);
+  const name = tier + model + (pool.window === null ? "full attention" : `window ${pool.window}`);
   const title = `${BLOCK_STATES.map((state) => `${pool[state]} ${state}`).join(", ")} blocks`;
   const parts = BLOCK_STATES.map((state) =>
     html("i", { class: classes({ [state]: true, some: pool[state] }), style: `flex-grow: ${pool[state]}` }),
