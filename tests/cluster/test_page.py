@@ -158,7 +158,8 @@ def test_wide_workers_and_slow_links_are_marked_and_fit_any_screen(tab, api):
 
 def test_a_conversation(page):
     expect(page.get_by_role("status")).to_have_text("Live")
-    answer, _ = ask(page, MARKUP, structured_outputs={"choice": [MARKUP]})
+    no_thinking = {ord("t"): -100}  # the grammar would let "<" go on as "<think>"
+    answer, _ = ask(page, MARKUP, structured_outputs={"choice": [MARKUP]}, logit_bias=no_thinking)
     expect(answer).to_contain_text(re.compile(r"decode [\d.]+ m?s.* \d+ out"))
     expect(page.locator(".question, .answer .text")).to_have_text([MARKUP, MARKUP])
     expect(page.locator("img")).to_have_count(0)
