@@ -76,7 +76,8 @@ class Choice:
         self.finish = delta.finish = "stop" if self._stops.stopped else finish
         if self._parser:
             delta.message = self._parser.push(delta.text, is_last=bool(delta.finish))
-            delta.chose_to_call = self._may_choose and bool(self._parser.calls)
+            has_whole_calls = bool(self._parser.calls) and not self._parser.is_cut
+            delta.chose_to_call = self._may_choose and has_whole_calls
         return delta
 
     def _text_of(self, token: int) -> str:

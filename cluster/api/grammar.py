@@ -1,12 +1,15 @@
 """From the fields that ask for structured output to a grammar for llguidance."""
 
+import io
 import json
+from subprocess import TimeoutExpired
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.api.errors import ApiError
+from cluster.api.grammar_trial import MAX_COMPILE_S, fault_of
 from cluster.api.nesting import json_object
 from cluster.api.schemas import GenerationBody
 
@@ -44,7 +47,7 @@ def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
     field, kind, value = asked[-1]
     if len(asked) > 1:
         raise ApiError(field, "only one structure can be asked for")
-    _check_size(field, json.dumps(value))
+    _bounded_json(field, value)
     try:
         return field, _grammar_of(kind, value)
     except Exception as error:  # the converters raise many kinds
@@ -52,9 +55,13 @@ def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
 
 
 def checked(field: str, grammar: Grammar) -> str:
-    _check_size(field, text := json.dumps({"grammars": grammar}))
-    if error := LLMatcher.validate_grammar(text):
-        raise ApiError(field, error.strip()[:1000])
+    text = _bounded_json(field, {"grammars": grammar})
+    try:
+        fault = fault_of(text)
+    except TimeoutExpired:
+        fault = f"it did not compile within {MAX_COMPILE_S} s"
+    if fault:
+        raise ApiError(field, fault)
     return text
 
 
@@ -74,6 +81,11 @@ def _grammar_of(kind: str, value: Any) -> Grammar:
             return lark(any_to_lark(value))
 
 
-def _check_size(field: str, text: str) -> None:
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ApiError(field, f"as JSON, it may have {MAX_GRAMMAR_CHARACTERS} characters")
+def _bounded_json(field: str, value: object) -> str:
+    """Piece by piece, so that a huge one is refused early and stalls no stream."""
+    text = io.StringIO()
+    for piece in json.JSONEncoder().iterencode(value):
+        text.write(piece)
+        if text.tell() > MAX_GRAMMAR_CHARACTERS:
+            raise ApiError(field, f"as JSON, it may have {MAX_GRAMMAR_CHARACTERS} characters")
+    return text.getvalue()

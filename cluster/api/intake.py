@@ -1,7 +1,9 @@
 """From the bytes of a body to requests, off the event loop and within a bounded queue."""
 
 import asyncio
+import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,7 +22,6 @@ from cluster.api.validation import (
     under_grammar,
 )
 from cluster.gateway import Gateway
-from workers.deep_threads import deep_threads
 from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
 
@@ -41,7 +42,7 @@ class Intake:
         self._model = model
         self._tokenizer = model.tokenizer
         self._gateway = gateway
-        self._threads = deep_threads(THREADS, "intake")
+        self._threads = ThreadPoolExecutor(THREADS, "intake")
         self._preparing = 0
 
     async def take_generation(
@@ -65,11 +66,7 @@ class Intake:
             return body, build(body, decoders)
 
         self._require_room(self._preparing + 1)  # before the body, which may be large
-        raw = bytearray()
-        async for part in call.stream():
-            raw += part
-            if len(raw) > MAX_BODY_BYTES:
-                raise ApiError(None, f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
+        raw = await _read(call)
         self._require_room(self._preparing + 1)
         self._preparing += 1
         try:
@@ -117,8 +114,22 @@ class Intake:
         return [tokens_of(prompt, "prompt") for prompt in body.prompt]
 
 
+async def _read(call: HttpRequest) -> bytearray:
+    _check_size(int(call.headers.get("content-length", 0)))
+    raw = bytearray()
+    async for part in call.stream():
+        raw += part
+        _check_size(len(raw))
+    return raw
+
+
+def _check_size(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise ApiError(None, f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
+
+
 def _fields(raw: bytearray) -> dict[str, Any]:
     try:
-        return json_object(raw)
+        return json_object(raw.decode(json.detect_encoding(raw)))
     except ValueError as error:
         raise ApiError(None, f"the body cannot be read: {error}") from error

@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import json
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -19,13 +20,21 @@ from cluster.api.errors import ApiError
 from cluster.api.formats import ChatFormat, CompletionFormat, Format
 from cluster.api.intake import Intake, Schema
 from cluster.api.metrics import Metrics
+from cluster.api.openapi import Operation, document
 from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
-from cluster.api.scoring import ScoreResponse
+from cluster.api.scoring import ScoreBody, ScoreResponse
 from cluster.api.served_model import ServedModel
 from cluster.api.status import status_json
 from cluster.api.timekeeping import Timekeeper
-from cluster.api.tokenizing import DetokenizeBody, detokenize, parse_tokenize, tokenize
+from cluster.api.tokenizing import (
+    DetokenizeBody,
+    TokenizeChat,
+    TokenizeText,
+    detokenize,
+    parse_tokenize,
+    tokenize,
+)
 from cluster.api.validation import shared_context
 from cluster.gateway import Gateway
 
@@ -34,20 +43,29 @@ RETRY_AFTER_S = 1
 
 def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = None) -> Starlette:
     api = _Api(model, gateway)
-    guarded = [
-        Route("/v1/completions", api.completions, methods=["POST"]),
-        Route("/v1/chat/completions", api.chat, methods=["POST"]),
-        Route("/v1/score", api.score, methods=["POST"]),
-        Route("/tokenize", api.tokenize, methods=["POST"]),
-        Route("/detokenize", api.detokenize, methods=["POST"]),
-        Route("/v1/models", api.models),
-        Route("/v1/models/{name:path}", api.model),
-        Route("/status", api.status),
+    public = [
+        Operation("/health", api.health, "Whether requests are taken"),
+        Operation("/metrics", api.metrics, "Metrics for Prometheus", answer_type="text/plain"),
     ]
+    operations = [
+        Operation("/v1/completions", api.completions, "Continue prompts", CompletionBody),
+        Operation("/v1/chat/completions", api.chat, "Answer a conversation", ChatBody),
+        Operation("/v1/score", api.score, "Score labels after a query and each item", ScoreBody),
+        Operation("/tokenize", api.tokenize, "Text to tokens", TokenizeText, TokenizeChat),
+        Operation("/detokenize", api.detokenize, "Tokens to text", DetokenizeBody),
+        Operation("/v1/models", api.models, "The model under each of its names"),
+        Operation("/v1/models/{name:path}", api.model, "The model under one name"),
+        Operation("/status", api.status, "Workers, ingresses and recent requests"),
+    ]
+    openapi = json.dumps(document([*operations, *public], operations if key else [], model.names))
+
+    async def describe(_: Request) -> Response:
+        return Response(openapi, media_type="application/json")
+
+    guarded = [*operations, Route("/openapi.json", describe)]
     return Starlette(
         routes=[
-            Route("/health", api.health),
-            Route("/metrics", api.metrics),
+            *public,
             *page.ROUTES,
             *(
                 [Mount("", routes=guarded, middleware=[Middleware(RequireKey, key)])]

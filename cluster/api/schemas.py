@@ -1,7 +1,6 @@
 """Request bodies. An unknown field is ignored, and a null one takes its default."""
 
 import contextlib
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -14,8 +13,10 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from cluster.api.errors import ApiError
+from cluster.api.nesting import json_object
 
 MAX_CHOICES = 128  # of one prompt
 MAX_PROMPTS = 1024
@@ -45,7 +46,7 @@ def _as_parts(value: object) -> object:
 
 def _few_entries(value: object) -> object:
     # Before the entries are checked, since a million bad ones would each get an error.
-    if isinstance(value, list | dict) and len(value) > MAX_TOKEN_IDS:
+    if isinstance(value, dict) and len(value) > MAX_TOKEN_IDS:
         raise ValueError(f"at most {MAX_TOKEN_IDS} tokens may be named")
     return value
 
@@ -66,7 +67,7 @@ def _encodable(text: str) -> str:
     return text
 
 
-_Refused = Annotated[object, AfterValidator(_asks_nothing)]
+_Refused = Annotated[object, AfterValidator(_asks_nothing), SkipJsonSchema()]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -75,10 +76,17 @@ Salt = Annotated[str, AfterValidator(_encodable)]
 TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
 _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
+_Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+_Prompts = Annotated[list[TextOrTokens], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+_Biases = Annotated[
+    dict[TokenKey, Bias],
+    Field(max_length=MAX_TOKEN_IDS, json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}}),
+]
 
 
 class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    # An error that reaches a log must not bring a prompt with it.
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -169,12 +177,10 @@ class GenerationBody(Body):
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[TokenKey, Bias], BeforeValidator(_few_entries)] = {}
+    logit_bias: Annotated[_Biases, BeforeValidator(_few_entries)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[
-        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)
-    ] = []
-    stop_token_ids: Annotated[list[int], BeforeValidator(_few_entries)] = []
+    stop: Annotated[_Stops, BeforeValidator(_as_list, Stop | _Stops)] = []
+    stop_token_ids: list[int] = Field([], max_length=MAX_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -238,11 +244,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        list[TextOrTokens],
-        Field(max_length=MAX_PROMPTS, fail_fast=True),
-        BeforeValidator(_as_prompts),
-    ]
+    prompt: Annotated[_Prompts, BeforeValidator(_as_prompts, TextOrTokens | _Prompts)]
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
     echo: bool = False
@@ -267,13 +269,14 @@ class TextPart(_Object):
     text: str
 
 
+_Parts = Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+
+
 class ChatMessage(_Object):
     model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_parts)
-    ] = []
+    content: Annotated[_Parts, BeforeValidator(_as_parts, str | _Parts)] = []
 
     def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content)
@@ -289,7 +292,7 @@ def _with_parsed_arguments(call: Any) -> Any:
     match call:
         case {"function": {"arguments": str(text)} as function}:
             with contextlib.suppress(ValueError):
-                return call | {"function": function | {"arguments": json.loads(text or "{}")}}
+                return call | {"function": function | {"arguments": json_object(text or "{}")}}
     return call
 
 

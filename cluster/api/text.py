@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 REPLACEMENT = "\ufffd"
+RELEASE_EVERY_TOKENS = 32
+CHARACTER_BYTES = 4  # at most
 
 
 class Detokenizer:
@@ -25,12 +27,30 @@ class Detokenizer:
             if len(self._pending) == 1:
                 self._whole[token] = text
             self._pending, self._shown = [], 0
+        elif len(self._pending) % RELEASE_EVERY_TOKENS == 0:
+            new += self._release(text)
         return new
 
     def flush(self) -> str:
         text = self._continuation(self._pending)[self._shown :]
         self._pending, self._shown = [], 0
         return text
+
+    def _release(self, text: str) -> str:
+        """Lets go of all but the end of a long run, or each token would decode all of it again."""
+        pending, decode = self._pending, self._continuation
+        # A cut inside a character makes more characters of it.
+        length, cut = min(
+            (len(decode(pending[:cut]) + decode(pending[cut:])), cut)
+            for cut in range(-CHARACTER_BYTES, -2 * CHARACTER_BYTES, -1)
+        )
+        shown, self._pending = self._shown, pending[cut:]
+        if length > len(text):  # each token straddles two characters, and only the last is open
+            self._shown = len(decode(self._pending)) - 1
+            return text[shown:-1]
+        head = decode(pending[:cut])
+        self._shown = max(0, shown - len(head))
+        return head[shown:]
 
 
 class StopScanner:

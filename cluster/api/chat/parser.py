@@ -53,6 +53,7 @@ class MessageParser:
     ) -> None:
         """`is_thinking` if the prompt has already opened the reasoning."""
         self.calls = 0
+        self.is_cut = False  # the text ended inside the arguments of a call that is shown
         self._names, self._most_calls = names, most_calls
         self._text, self._at, self._has_ended = "", 0, False
         self._dropped = ""  # the last marker, and the space before it
@@ -154,6 +155,7 @@ class MessageParser:
                 show(self._text[shown:])
                 shown = self._at
                 if not (yield from self._peek()):
+                    self.is_cut = show == self._add_arguments and self.calls <= self._most_calls
                     break
             character = self._text[self._at]
             if is_plain and character in ",]}":
