@@ -73,7 +73,9 @@ def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = Non
                 else guarded
             ),
         ],
-        exception_handlers=dict.fromkeys([ApiError, HTTPException, ClientDisconnect], _on_error),
+        exception_handlers=dict.fromkeys(
+            [ApiError, HTTPException, ClientDisconnect, Exception], _on_error
+        ),
     )
 
 
@@ -153,8 +155,10 @@ async def _on_error(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = error.headers
         error = ApiError(None, error.detail, error.status_code)
-    elif not isinstance(error, ApiError):
+    elif isinstance(error, ClientDisconnect):
         error = ApiError(None, "the client has gone", status=499)
+    elif not isinstance(error, ApiError):  # Starlette raises it again, for the log
+        error = ApiError(None, "the server has a fault, which is in its log", status=500)
     if error.status in (429, 503):
         headers = {"Retry-After": str(RETRY_AFTER_S)}
     elif error.status == 401:

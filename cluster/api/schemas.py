@@ -11,12 +11,13 @@ from pydantic import (
     Field,
     NonNegativeInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
 from cluster.api.errors import ApiError
-from cluster.api.nesting import json_object
+from cluster.api.nesting import MAX_COMPOSITES, json_object
 
 MAX_CHOICES = 128  # of one prompt
 MAX_PROMPTS = 1024
@@ -278,21 +279,33 @@ class ChatMessage(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[_Parts, BeforeValidator(_as_parts, str | _Parts)] = []
 
+    @property
+    def calls(self) -> list[Any]:
+        calls = (self.model_extra or {}).get("tool_calls")
+        return calls if isinstance(calls, list) else []
+
     def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
         message = (self.model_extra or {}) | {"role": role, "content": content}
-        if isinstance(calls := message.pop("tool_calls", None), list) and calls:
-            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        message.pop("tool_calls", None)
+        if self.calls:
+            message["tool_calls"] = list(map(_with_parsed_arguments, self.calls))
         return message
+
+
+def _arguments_text(call: Any) -> str | None:
+    match call:
+        case {"function": {"arguments": str(text)}}:
+            return text or "{}"
+    return None
 
 
 def _with_parsed_arguments(call: Any) -> Any:
     """Clients send them as text, and templates expect the object."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            with contextlib.suppress(ValueError):
-                return call | {"function": function | {"arguments": json_object(text or "{}")}}
+    if text := _arguments_text(call):
+        with contextlib.suppress(ValueError):
+            return call | {"function": call["function"] | {"arguments": json_object(text)}}
     return call
 
 
@@ -307,6 +320,15 @@ class Conversation(Body):
     # Each would change the prompt.
     chat_template: _Refused = None
     documents: _Refused = None
+
+    @field_validator("messages")
+    @classmethod
+    def _few_arguments(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """They are JSON inside strings, which the limits on the body do not look into."""
+        texts = (_arguments_text(call) or "" for message in messages for call in message.calls)
+        if sum(text.count("[") + text.count("{") for text in texts) > MAX_COMPOSITES:
+            raise ValueError(f"the arguments of calls may open {MAX_COMPOSITES} brackets in all")
+        return messages
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -61,8 +61,9 @@ class Tokenizer:
         self._check(text, field)
         # A huge text takes gigabytes to tokenize, and its start is enough to refuse it.
         length = LONG_CHARACTERS_PER_TOKEN * min(most, FIRST_PROBE_TOKENS)
+        far_more = most + min(most, FIRST_PROBE_TOKENS)
         while length < len(text):
-            if len(self._encoding(text[:length], add_special_tokens)) > 2 * most:
+            if len(self._encoding(text[:length], add_special_tokens)) > far_more:
                 raise ApiError(field, f"the text is far longer than the limit of {most} tokens")
             length *= 2
         return list(self._encoding(text, add_special_tokens).ids)

@@ -7,11 +7,13 @@ import openai
 import pytest
 
 from benchmarks.workloads import Workload
+from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.bench.client import connect
 from tests.support.api import CHAT, COMPLETIONS, wait_until
 from tests.support.models import BOS, CONFIGS, CONTEXT, EOS, VOCAB_SIZE, prompt_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
+PLAIN = {"max_tokens": 4, "temperature": 0, "return_token_ids": True}
 
 
 def forcing(text):
@@ -166,15 +168,14 @@ def test_the_official_client_chats_streamed_and_not(api):
         {},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]},
         {"max_tokens": None, "max_completion_tokens": 4},
-        dict.fromkeys(["n", "stop", "seed", "logprobs", "top_p", "stream", "tools", "logit_bias"]),
+        dict.fromkeys(ChatBody.model_fields.keys() - {"messages", *PLAIN}),
         {"never_heard_of": 1, "response_format": {"type": "text"}, "tools": []},
         {"temperature": 1e-30},
         {"top_k": 10**30},
     ],
 )
 def test_ordinary_chat_requests_give_the_plain_result(api, fields):
-    plain = {"messages": HELLO, "max_tokens": 4, "temperature": 0, "return_token_ids": True}
-    (choice,) = api.call(CHAT, plain | fields)[1]["choices"]
+    (choice,) = api.call(CHAT, {"messages": HELLO} | PLAIN | fields)[1]["choices"]
     assert choice["prompt_token_ids"] == [BOS, *b"user: Hello\nassistant:"]
     assert (
         choice["token_ids"]
@@ -182,9 +183,17 @@ def test_ordinary_chat_requests_give_the_plain_result(api, fields):
     )
 
 
+def test_every_optional_field_of_a_completion_may_be_null(api):
+    plain = {"prompt": "a"} | PLAIN
+    nulls = dict.fromkeys([*CompletionBody.model_fields, *CompletionBody.UNSUPPORTED, "best_of"])
+    answers = [api.call(COMPLETIONS, body)[1]["choices"] for body in (plain, nulls | plain)]
+    assert answers[0] == answers[1] and answers[0][0]["prompt_token_ids"] == [BOS, *b"a"]
+
+
 def test_a_message_may_have_null_content_beside_tool_calls(api):
     messages = [{"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}, *HELLO]
-    assert api.call(CHAT, {"messages": messages, "max_tokens": 1})[0] == 200
+    (choice,) = api.call(CHAT, {"messages": messages} | PLAIN)[1]["choices"]
+    assert choice["prompt_token_ids"] == [BOS, *b"assistant: \nuser: Hello\nassistant:"]
 
 
 BAD_COMPLETIONS = [
@@ -193,6 +202,7 @@ BAD_COMPLETIONS = [
         for p in [None, [], [[]], [-1], [VOCAB_SIZE], [1.5], [True], [1, "a"], 5, "\ud800"]
     ),
     {"prompt": [1] * CONTEXT},
+    {"prompt": "a" * 10**6},
     {"prompt": [[1], [10**30]]},
     *({"max_tokens": count} for count in [-1, CONTEXT, "many", 10**30]),
     *({"logit_bias": bias} for bias in [{-1: 1}, {VOCAB_SIZE: 1}, {"a": 1}, {1: 1000}]),
@@ -229,7 +239,10 @@ BAD_CHATS = [
 def test_a_bad_request_gets_a_400_that_names_the_field_and_harms_no_other(api):
     cases = [(COMPLETIONS, bad) for bad in BAD_COMPLETIONS] + [(CHAT, bad) for bad in BAD_CHATS]
     with ThreadPoolExecutor() as pool:
-        neighbour = pool.submit(api.complete, prompt_of(40), max_tokens=300)
+        neighbour = pool.submit(both_ways, api, prompt_of(40), max_tokens=150)
+        api.assert_same(api.complete(prompt_of(9), temperature=1e-30))
+        drawn = [api.complete("a", temperature=1, seed=0, top_k=k) for k in (10**30, None)]
+        assert drawn[0]["choices"][0]["token_ids"] == drawn[1]["choices"][0]["token_ids"]
         for path, bad in cases:
             status, answer = api.call(
                 path, {"prompt": "ab", "messages": HELLO, "stream": True} | bad

@@ -3,13 +3,21 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import openai
 import pytest
 import transformers
 
+from cluster.api.choice import Choice
+from cluster.api.formats import ChatFormat
+from cluster.api.schemas import ChatBody
+from cluster.api.served_model import ServedModel
+from cluster.config import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.grammars import SCHEMA, assert_fits_schema
+from tests.support.models import EOS
+from workers.request import Sample
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [
@@ -100,6 +108,8 @@ def test_any_json_object(api):
     ("fields", "param"),
     [
         ({"guided_json": {"type": "nothing"}}, "guided_json"),
+        ({"guided_json": {"const": -(2**63)}}, "guided_json"),  # these two crash llguidance 1.9
+        ({"guided_grammar": 'start: %json {"type": "integer", "enum": [-1e30]}'}, "guided_grammar"),
         ({"guided_json": "[1]"}, "guided_json"),
         ({"guided_json": {"enum": ["a" * 300_000]}}, "guided_json"),
         ({"guided_regex": "\ud800"}, "guided_regex"),
@@ -168,6 +178,36 @@ def test_a_model_with_no_form_can_be_made_to_call(api):
     (cut,) = api.call(CHAT, body)[1]["choices"]
     start = cut["message"]["tool_calls"][0]["function"]["arguments"]
     assert cut["finish_reason"] == "length" and start and arguments.startswith(start)
+    (stopped,) = api.call(CHAT, body | {"max_tokens": 400, "stop": start[1:]})[1]["choices"]
+    assert stopped["message"]["tool_calls"][0]["function"]["arguments"] == "{"
+    assert stopped["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 1000])
+def test_two_calls_are_the_same_however_they_come_and_a_cut_one_is_no_call(tiny, at_once):
+    config = parse_config({"model": "any", "tool_call_parser": "hermes"})
+    model = ServedModel(config, Path(tiny("neo-24")))
+    first = '<tool_call>{"name": "wait", "arguments": {}}</tool_call>'
+    data = (first + '<tool_call>{"name": "record", "arguments": {"a": "é;"}}</tool_call>').encode()
+
+    def answer(data, finish, **fields):
+        body = ChatBody.parse({"messages": HELLO, "tools": TOOLS, **fields})
+        choice, samples = Choice(0, [1], body, model), list(map(Sample, data))
+        whole = choice.push([], None)
+        while not choice.finish:
+            now, samples = samples[:at_once], samples[at_once:]
+            whole.extend(choice.push(now, None if samples else finish))
+        (shown,) = ChatFormat(body, "any", model.tokenizer).render([whole], None)["choices"]
+        calls = [call["function"]["arguments"] for call in shown["message"]["tool_calls"]]
+        return calls, shown["finish_reason"]
+
+    ended, cut = [*data, EOS], data.partition(b";")[0]
+    assert answer(ended, "stop") == (["{}", '{"a": "é;"}'], "tool_calls")
+    assert answer(cut, "length") == (["{}", '{"a": "é'], "length")
+    assert answer(ended, "stop", stop=";") == (["{}", '{"a": "é'], "stop")
+    assert answer([*cut, EOS], "stop") == (["{}", '{"a": "é'], "stop")
+    assert answer(ended, "stop", stop="</tool_call>") == (["{}"], "tool_calls")
+    assert answer(ended, "stop", stop=";", parallel_tool_calls=False) == (["{}"], "tool_calls")
 
 
 def test_a_grammar_waits_for_the_end_of_the_reasoning(server_of):

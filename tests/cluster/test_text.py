@@ -10,6 +10,7 @@ from cluster.api.choice import Choice
 from cluster.api.errors import ApiError
 from cluster.api.schemas import CompletionBody
 from cluster.api.served_model import ServedModel
+from cluster.api.text import RELEASE_EVERY_TOKENS, Detokenizer
 from cluster.config import parse_config
 from tests.support.models import EOS
 from workers.request import Sample
@@ -75,7 +76,7 @@ def test_the_pieces_join_to_the_whole_text_up_to_its_first_stop(model, seed):
 
 
 def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_its_bytes(tmp_path):
-    pieces = ["a", "▁world", "<0xC3>", "<0xA9>", "!"]
+    pieces = ["a", "▁world", "<0xC3>", "<0xA9>", "!", "<0xEF>", "<0xBF>", "<0xBD>"]
     rust = RustTokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     rust.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
@@ -84,6 +85,33 @@ def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_its_bytes(tmp_path):
     texts, _, _ = stream(model, [1, 2, 3, 1, 2, 3, 2])
     assert texts == [" world", "", "é", " world", "", "é", "\ufffd"]
     assert b"".join(map(model.tokenizer.token_bytes, [1, 2, 3])) == " worldé".encode()
+    assert "".join(stream(model, [5, 6, 7] * 50 + [2, 3])[0]) == "\ufffd" * 50 + "é"
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [b"\xef", b"\xbf", b"\xbd"],
+        ["\ufffd".encode()],
+        [b"\x80"],
+        [b"\xf0", b"\x9f"],
+        [b"\xbf\xbd\xef"],
+        [b"\xb8\x80\xe4"],  # the end of one character and the start of the next
+    ],
+)
+def test_a_long_run_of_replacement_characters_is_not_decoded_again_and_again(pieces):
+    vocabulary, lengths = [*pieces, b"\xf0\x9f", b"\x98", b"\x80"], []
+
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return b"".join(vocabulary[token] for token in tokens).decode(errors="replace")
+
+    for count in range(200, 200 + RELEASE_EVERY_TOKENS):
+        tokens = [at % len(pieces) for at in range(count)] + [-3, -2, -1]
+        whole, detokenizer = decode(tokens), Detokenizer(decode, {})
+        lengths.clear()
+        assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == whole
+        assert max(lengths) <= RELEASE_EVERY_TOKENS
 
 
 def test_a_huge_text_is_refused_by_its_start(model, monkeypatch):

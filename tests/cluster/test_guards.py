@@ -1,0 +1,158 @@
+"""The limits on a call, and what is kept out of the logs."""
+
+import contextlib
+import http.client
+import json
+import logging
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cluster.api import grammar_trial, intake, nesting
+from cluster.api.intake import MAX_BODY_BYTES
+from cluster.api.nesting import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
+from cluster.api.schemas import Body, Structure
+from cluster.api.tokenizer import Tokenizer
+from tests.support.api import CHAT, COMPLETIONS, SCORE
+from tests.support.models import CONTEXT, prompt_of
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SECRET = "zebra"
+
+
+def test_a_declared_size_is_refused_before_the_body_is_sent(api):
+    status, answer = api.call(COMPLETIONS, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})
+    assert (status, answer["error"]["message"]) == (413, "the body is over 16 MiB")
+
+
+def test_a_body_in_chunks_is_refused_before_it_ends(api):
+    with contextlib.closing(http.client.HTTPConnection(api.host, api.port)) as connection:
+        connection.putrequest("POST", COMPLETIONS)
+        connection.putheader("Transfer-Encoding", "chunked")
+        connection.endheaders(b"%x\r\n%b\r\n" % (MAX_BODY_BYTES + 1, b" " * (MAX_BODY_BYTES + 1)))
+        assert connection.getresponse().status == 413
+
+
+def nested(depth):
+    return '{"a": ' * depth + "1" + "}" * depth
+
+
+def listing(value, count):
+    return '{"a": [' + ",".join([value] * count) + "]}"
+
+
+@pytest.mark.parametrize(
+    ("text_of", "most", "reason"),
+    [
+        (nested, MAX_NESTING, "nested more than 64"),
+        (lambda count: listing("null", count), MAX_VALUES - 1, "values"),
+        (lambda count: listing("[]", count), MAX_COMPOSITES - 3, "arrays"),
+        (lambda count: listing('""', count), MAX_COMPOSITES - 3, "strings"),
+    ],
+)
+def test_json_past_a_limit_is_refused_before_it_is_built(monkeypatch, text_of, most, reason):
+    assert json_object(text_of(most))["a"]
+    monkeypatch.delattr(nesting, "_decode")
+    with pytest.raises(ValueError, match=reason):
+        json_object(text_of(most + 1))
+
+
+@pytest.mark.parametrize("slice_characters", [1, 2, 3, 7, 1000])
+def test_brackets_in_strings_do_not_count_wherever_a_slice_ends(monkeypatch, slice_characters):
+    monkeypatch.setattr(nesting, "SLICE_CHARACTERS", slice_characters)
+    monkeypatch.setattr(nesting, "MAX_NESTING", 3)
+    rng = random.Random(0)
+    for _ in range(100):
+        a, b, c = ("".join(rng.choices('\\\\"[]{},\n', k=rng.randrange(8))) for _ in range(3))
+        assert json_object(json.dumps(data := {a: [b, {c: a}]})) == data
+        with pytest.raises(ValueError, match="nested"):
+            json_object(json.dumps({a: [b, {c: [a]}]}))
+
+
+def calling(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value", "limit"),
+    [
+        (COMPLETIONS, "n", 129, 128),
+        (COMPLETIONS, "stop", ["a"] * 65, 64),
+        (COMPLETIONS, "stop", "a" * 1025, 1024),
+        (COMPLETIONS, "prompt", ["a"] * 1025, 1024),
+        (CHAT, "messages", HELLO * 10_001, 10_000),
+        (CHAT, "messages", calling("[" * (MAX_COMPOSITES // 2 + 1)) * 2, MAX_COMPOSITES),
+        (CHAT, "tools", [{"function": {"name": "f"}}] * 513, 512),
+        (CHAT, "guided_json", {"enum": list(range(50_000))}, 262_144),
+        (SCORE, "items", ["a"] * 16_385, 16_384),
+        ("/detokenize", "tokens", [1] * 524_289, 524_288),
+    ],
+    ids=range(10),
+)
+def test_past_a_limit_the_refusal_states_it_and_needs_no_worker(api, path, field, value, limit):
+    body = {"prompt": "a", "messages": HELLO, "query": "a", "label_token_ids": [1], field: value}
+    with api.pause:
+        status, answer = api.call(path, body)
+    assert (status, answer["error"]["param"]) == (400, field)
+    assert f" {limit}" in answer["error"]["message"]
+
+
+def test_a_grammar_has_a_limited_time_to_compile(api, monkeypatch):
+    monkeypatch.setattr(grammar_trial, "MAX_COMPILE_S", 0)
+    status, answer = api.call(COMPLETIONS, {"prompt": "a", "guided_regex": "never seen"})
+    assert status == 400 and "did not compile" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(("owner", "name"), [(intake, "json_object"), (Tokenizer, "_encoding")])
+def test_a_stream_runs_while_another_call_is_parsed_or_tokenized(api, monkeypatch, owner, name):
+    work, is_held, may_go_on = getattr(owner, name), threading.Event(), threading.Event()
+
+    def held(*arguments):
+        if SECRET in str(arguments):
+            is_held.set()
+            may_go_on.wait()
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, name, held)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(api.complete, SECRET)
+        try:
+            assert is_held.wait(60)
+            assert len(api.complete(prompt_of(20), stream=True, max_tokens=5)) == 5
+            assert not slow.done()
+        finally:
+            may_go_on.set()
+        api.assert_same(slow.result())
+
+
+def test_no_prompt_is_logged_or_shown_whatever_becomes_of_it(
+    api, monkeypatch, caplog, capfd, recwarn
+):
+    caplog.set_level(logging.DEBUG)
+    messages = [{"role": "user", "content": SECRET}]
+    plain = {"prompt": SECRET, "messages": messages, "max_tokens": 2, "cache_salt": SECRET}
+    for path, fields, status in [
+        (COMPLETIONS, {"echo": True}, 200),
+        (CHAT, {"stream": True, "guided_choice": [SECRET]}, 200),
+        (SCORE, {"query": SECRET, "items": [SECRET], "label_token_ids": [1]}, 200),
+        ("/tokenize", {}, 200),
+        (COMPLETIONS, {"prompt": SECRET * CONTEXT}, 400),
+        (COMPLETIONS, {"prompt": [SECRET, 1]}, 400),
+        (CHAT, {"messages": [{"role": SECRET}]}, 400),
+        (CHAT, {"guided_regex": f"({SECRET}"}, 400),
+        (CHAT, {"guided_grammar": f"start: <{SECRET}>"}, 400),  # which only a worker finds
+        (CHAT, {"model": SECRET}, 404),
+    ]:
+        assert api.call(path, plain | fields)[0] == status, fields
+    assert api.call(COMPLETIONS, json.dumps(plain)[:-1].encode())[0] == 400
+    api.open(COMPLETIONS, plain | {"max_tokens": 400}).close()
+
+    # A bug of ours, in code that has the prompt in its hands.
+    monkeypatch.setattr(Body, "parse", lambda data: Structure.model_validate({"choice": data}))
+    status, answer = api.call(COMPLETIONS, plain)
+    assert (status, answer["error"]["type"]) == (500, "server_error")
+    shown = [api.call("/status"), api.metrics(), capfd.readouterr(), *map(str, recwarn)]
+    assert "ValidationError" in caplog.text
+    assert SECRET not in caplog.text + str(shown)
