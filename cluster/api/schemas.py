@@ -1,7 +1,6 @@
 """Request bodies. An unknown field is ignored, and a null one takes its default."""
 
 import contextlib
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -12,10 +11,13 @@ from pydantic import (
     Field,
     NonNegativeInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from cluster.api.errors import ApiError
+from cluster.api.nesting import MAX_COMPOSITES, json_object
 
 MAX_CHOICES = 128  # of one prompt
 MAX_PROMPTS = 1024
@@ -45,7 +47,7 @@ def _as_parts(value: object) -> object:
 
 def _few_entries(value: object) -> object:
     # Before the entries are checked, since a million bad ones would each get an error.
-    if isinstance(value, list | dict) and len(value) > MAX_TOKEN_IDS:
+    if isinstance(value, dict) and len(value) > MAX_TOKEN_IDS:
         raise ValueError(f"at most {MAX_TOKEN_IDS} tokens may be named")
     return value
 
@@ -66,7 +68,7 @@ def _encodable(text: str) -> str:
     return text
 
 
-_Refused = Annotated[object, AfterValidator(_asks_nothing)]
+_Refused = Annotated[object, AfterValidator(_asks_nothing), SkipJsonSchema()]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -75,10 +77,17 @@ Salt = Annotated[str, AfterValidator(_encodable)]
 TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
 _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
+_Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+_Prompts = Annotated[list[TextOrTokens], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+_Biases = Annotated[
+    dict[TokenKey, Bias],
+    Field(max_length=MAX_TOKEN_IDS, json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}}),
+]
 
 
 class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    # An error that reaches a log must not bring a prompt with it.
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -169,12 +178,10 @@ class GenerationBody(Body):
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[TokenKey, Bias], BeforeValidator(_few_entries)] = {}
+    logit_bias: Annotated[_Biases, BeforeValidator(_few_entries)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[
-        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_as_list)
-    ] = []
-    stop_token_ids: Annotated[list[int], BeforeValidator(_few_entries)] = []
+    stop: Annotated[_Stops, BeforeValidator(_as_list, Stop | _Stops)] = []
+    stop_token_ids: list[int] = Field([], max_length=MAX_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -238,11 +245,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        list[TextOrTokens],
-        Field(max_length=MAX_PROMPTS, fail_fast=True),
-        BeforeValidator(_as_prompts),
-    ]
+    prompt: Annotated[_Prompts, BeforeValidator(_as_prompts, TextOrTokens | _Prompts)]
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
     echo: bool = False
@@ -267,29 +270,42 @@ class TextPart(_Object):
     text: str
 
 
+_Parts = Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+
+
 class ChatMessage(_Object):
     model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_parts)
-    ] = []
+    content: Annotated[_Parts, BeforeValidator(_as_parts, str | _Parts)] = []
+
+    @property
+    def calls(self) -> list[Any]:
+        calls = (self.model_extra or {}).get("tool_calls")
+        return calls if isinstance(calls, list) else []
 
     def for_template(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
         message = (self.model_extra or {}) | {"role": role, "content": content}
-        if isinstance(calls := message.pop("tool_calls", None), list) and calls:
-            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        message.pop("tool_calls", None)
+        if self.calls:
+            message["tool_calls"] = list(map(_with_parsed_arguments, self.calls))
         return message
+
+
+def _arguments_text(call: Any) -> str | None:
+    match call:
+        case {"function": {"arguments": str(text)}}:
+            return text or "{}"
+    return None
 
 
 def _with_parsed_arguments(call: Any) -> Any:
     """Clients send them as text, and templates expect the object."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            with contextlib.suppress(ValueError):
-                return call | {"function": function | {"arguments": json.loads(text or "{}")}}
+    if text := _arguments_text(call):
+        with contextlib.suppress(ValueError):
+            return call | {"function": call["function"] | {"arguments": json_object(text)}}
     return call
 
 
@@ -304,6 +320,15 @@ class Conversation(Body):
     # Each would change the prompt.
     chat_template: _Refused = None
     documents: _Refused = None
+
+    @field_validator("messages")
+    @classmethod
+    def _few_arguments(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """They are JSON inside strings, which the limits on the body do not look into."""
+        texts = (_arguments_text(call) or "" for message in messages for call in message.calls)
+        if sum(text.count("[") + text.count("{") for text in texts) > MAX_COMPOSITES:
+            raise ValueError(f"the arguments of calls may open {MAX_COMPOSITES} brackets in all")
+        return messages
 
     @property
     def template_variables(self) -> dict[str, Any]:
