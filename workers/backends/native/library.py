@@ -23,7 +23,9 @@ Argument = Tensor | int | float
 class Library:
     """Takes a second or two. Raises `OSError` where there is no working C compiler."""
 
-    def __init__(self, shape: AttentionShape, block_size: int, dtype: torch.dtype, is_fp8: bool = False) -> None:
+    def __init__(
+        self, shape: AttentionShape, block_size: int, dtype: torch.dtype, is_fp8: bool = False
+    ) -> None:
         constants = {
             "BFLOAT16": int(dtype == torch.bfloat16),
             "FP8": int(is_fp8),
