@@ -16,7 +16,7 @@ def widths(prefill, decode):
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])
-@pytest.mark.parametrize("model", ["neo-24"])
+@pytest.mark.parametrize("model", ["neo-24", "gemma3", "qwen3-moe"])
 def test_any_two_widths_match_transformers(make_rig, model, prefill, decode):
     rig = make_rig(model, **widths(prefill, decode))
     forked = {"temperature": 1.0, "seed": 1}

@@ -92,7 +92,8 @@ class RemoteRank:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                self._report(self.rank, self.connection.recv())
+                news = self.connection.recv()
+                self._report(self.rank, news)
         self._report(self.rank, "lost")
 
 
