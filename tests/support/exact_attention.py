@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from dataclasses import replace
 
 import torch
 
@@ -86,3 +87,31 @@ def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16):
     result = execute(chunks, torch.cat(inputs).to(backend.device)).cpu().double()
     tolerance = TOLERANCES[backend.dtype]
     torch.testing.assert_close(result, torch.cat(expected), atol=tolerance, rtol=tolerance / 4)
+
+
+@torch.inference_mode()
+def compare_every_number_in_fp8(backend, shape):
+    """With a window of one, a token's result is its own value, as the cache kept it."""
+    numbers = torch.arange(1 << 16).short().view(torch.bfloat16).float().nan_to_num(0, 1e38, -1e38)
+    if backend.dtype == torch.float32:  # which also has numbers just past each tie
+        numbers = torch.cat([numbers, numbers.nextafter(2 * numbers)])
+    numbers[:2] = torch.tensor([torch.inf, -torch.inf])
+    values = numbers.to(backend.dtype).view(-1, shape.kv_heads, shape.head_dim)
+    each = values.repeat_interleave(shape.heads // shape.kv_heads, 1)
+    qkv = torch.cat([torch.zeros_like(each), values.flip(0), values], 1).flatten(1)
+
+    (pool,), blocks = replace(shape, windows=(1,)).pools("model"), len(qkv) // 16
+    like = torch.empty(0, dtype=backend.dtype, device=backend.device)
+    store = KVStore((pool,), {pool.id: blocks}, 16, like, is_fp8=True)
+    attention = backend.attention(replace(shape, windows=(1,)), store)
+    for tokens in 1, 16:  # which take different kernels
+        store.pools[pool.id].zero_()
+        chunks = [
+            Chunk(at, at + tokens, [], {pool.id: Pages(at // 16, array("i", [at // 16]))})
+            for at in range(0, len(qkv), tokens)
+        ]
+        attention.plan(chunks)
+        result = attention.attend(0, qkv.to(backend.device)).cpu()
+        assert torch.equal(result, through_e4m3(each).flatten(1))
+        kept = store.layers[0].by_slot[:blocks].to(backend.dtype).cpu().flatten(0, 1)
+        assert torch.equal(kept, through_e4m3(torch.stack([values.flip(0), values], 1)))

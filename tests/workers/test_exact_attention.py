@@ -1,12 +1,16 @@
-"""Soft caps and large heads, on every back end that runs without a GPU."""
+"""Soft caps, large heads and FP8 caches, on every back end that runs without a GPU."""
+
+import shlex
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.exact_attention import DECODES, MIXED, WINDOWS, compare_with_exact
+from tests.support.exact_attention import DECODES, MIXED, WINDOWS, compare_every_number_in_fp8, compare_with_exact
 from workers.backends.attention import AttentionShape
 from workers.backends.cpu import CpuBackend
 from workers.backends.native.backend import NativeBackend
+from workers.backends.native.library import Library
 
 BACKENDS = [
     ("plain", torch.float32),
@@ -15,23 +19,40 @@ BACKENDS = [
     ("native", torch.bfloat16),
     ("FlashInfer", torch.float16),
 ]
+CAPPED = AttentionShape(6, 2, 64, 0.11, WINDOWS, soft_cap=5.0)
+# Each gives the native kernels of one kind of processor, whatever this one is.
+EMULATION = Path(__file__).parents[1] / "support" / "emulated_avx512"
+COMPILERS = {
+    "no tiles": "cc -U__AVX512BF16__",
+    "emulated tiles": f"cc -D__AVX512BF16__=1 -U__AMX_BF16__ -I {shlex.quote(str(EMULATION))}",
+}
 
 
 @pytest.fixture
-def compare(monkeypatch):
-    def compare(kernels, dtype, shape):
+def make_backend(monkeypatch):
+    def make(kernels, dtype, shape):
         if kernels == "plain":
-            backend = CpuBackend(dtype, 1)
-        elif kernels == "native":
-            backend = NativeBackend(dtype, 2, shape, 16)
-        else:
-            pytest.importorskip("flashinfer", reason="`make test` installs FlashInfer's Python")
-            if torch.cuda.is_available():
-                pytest.skip("tests/gpu runs the real kernels")
-            from tests.support import flashinfer_dry_run as dry_run
+            return CpuBackend(dtype, 1)
+        if kernels in COMPILERS:
+            monkeypatch.setenv("CC", COMPILERS[kernels])
+            assert Library(shape, 16, dtype).has("attend_tiled") == (kernels == "emulated tiles")
+        if kernels != "FlashInfer":
+            return NativeBackend(dtype, 2, shape, 16)
+        pytest.importorskip("flashinfer", reason="`make test` installs FlashInfer's Python")
+        if torch.cuda.is_available():
+            pytest.skip("tests/gpu runs the real kernels")
+        from tests.support import flashinfer_dry_run as dry_run
 
-            dry_run.install(monkeypatch)
-            backend = dry_run.flashinfer_backend.FlashInferBackend(torch.device("cpu"), dtype)
+        dry_run.install(monkeypatch)
+        return dry_run.flashinfer_backend.FlashInferBackend(torch.device("cpu"), dtype)
+
+    return make
+
+
+@pytest.fixture
+def compare(make_backend):
+    def compare(kernels, dtype, shape):
+        backend = make_backend(kernels, dtype, shape)
         for sequences in DECODES, MIXED:
             compare_with_exact(backend, shape, sequences)
 
@@ -40,7 +61,7 @@ def compare(monkeypatch):
 
 @pytest.mark.parametrize(("kernels", "dtype"), BACKENDS, ids=str)
 def test_scores_are_capped_with_trees_and_windows(compare, kernels, dtype):
-    compare(kernels, dtype, AttentionShape(6, 2, 64, 0.11, WINDOWS, soft_cap=5.0))
+    compare(kernels, dtype, CAPPED)
 
 
 def test_a_cap_far_above_the_scores_costs_no_precision(compare):
@@ -50,3 +71,13 @@ def test_a_cap_far_above_the_scores_costs_no_precision(compare):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_native_kernels_at_the_largest_head_and_group(compare, dtype):
     compare("native", dtype, AttentionShape(16, 1, 256, 1 / 16, WINDOWS, soft_cap=50.0))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), BACKENDS + [(name, torch.bfloat16) for name in COMPILERS], ids=str
+)
+def test_an_fp8_cache_loses_nothing_but_its_rounding(make_backend, kernels, dtype):
+    backend = make_backend(kernels, dtype, CAPPED)
+    for sequences in DECODES, MIXED:
+        compare_with_exact(backend, CAPPED, sequences, is_fp8=True)
+    compare_every_number_in_fp8(backend, CAPPED)

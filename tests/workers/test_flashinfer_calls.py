@@ -5,6 +5,8 @@ pytest.importorskip("flashinfer", reason="`make test` installs FlashInfer's Pyth
 
 from tests.support import flashinfer_dry_run
 from tests.support.comparisons import compare, compare_drafts_beams_and_scores
+from tests.support.flashinfer_dry_attention import CAUSAL, CUSTOM, MULTI_ITEM
+from tests.support.fp8_cache import FP8, round_the_reference
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the real kernels")
 
@@ -26,3 +28,12 @@ def test_our_calls_give_the_results_of_transformers(make_rig, monkeypatch, model
 def test_so_do_drafts_beams_and_scores(make_rig, draft_of, monkeypatch, proposer):
     flashinfer_dry_run.install(monkeypatch)
     compare_drafts_beams_and_scores(make_rig(dtype="bfloat16", draft_model=draft_of[proposer]))
+
+
+def test_and_so_they_do_with_an_fp8_cache(make_rig, draft_of, monkeypatch):
+    flashinfer_dry_run.install(monkeypatch)
+    round_the_reference(monkeypatch)
+    rig = make_rig(dtype="bfloat16", draft_model=draft_of["eagle3"], **FP8)
+    assert {pool.dtype for pool in rig.d._runner.pools.values()} == {torch.float8_e4m3fn}
+    compare_drafts_beams_and_scores(rig)
+    assert flashinfer_dry_run.mask_modes >= {CAUSAL, CUSTOM, MULTI_ITEM}

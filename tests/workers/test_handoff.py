@@ -74,6 +74,7 @@ def edited_copy(folder, tmp_path, config=None, tensor=None):
     ("field", "base", "change"),
     [
         ("dtype", "neo-24", {"dtype": "bfloat16"}),
+        ("kv_cache_dtype", "neo-24", {"kv_cache_dtype": "fp8"}),
         ("block_size", "neo-24", {"block_size": 8}),
         ("windows", "neo-24", {"config": {"window_size": 40}}),
         (

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtransfer.layout import PoolId, PoolLayout
+from workers.backends.fp8 import FP8, LARGEST
 from workers.backends.spans import host_ranges, only_decodes
 from workers.cache.geometry import blocks_for
 from workers.cache.table import Pages
@@ -21,8 +22,6 @@ from workers.scheduling.step import Chunk
 Upload = Callable[[NDArray[Any]], Tensor]
 # `Attention.attend`, once the step is planned.
 Attend = Callable[[int, Tensor], Tensor]
-FP8 = torch.float8_e4m3fn
-FP8_MAX = torch.finfo(FP8).max
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Attention(ABC):
             [(h * shape.head_dim) for h in (shape.heads, 2 * shape.kv_heads)], 1
         )
         if self._store.is_fp8:  # it has no infinity, so a cast may turn what is too large to NaN
-            new = new.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+            new = new.clamp(-LARGEST, LARGEST).to(FP8)
         kv.by_slot.index_put_(self._slots[kv.pool], new.view(-1, 2, shape.kv_heads, shape.head_dim))
         return self._attend(kv, q.view(-1, shape.heads, shape.head_dim))
 
