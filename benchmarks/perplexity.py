@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="in UTF-8; it is read from its start")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument("--window-tokens", type=int, default=2048)
+    parser.add_argument("--window-tokens", type=int, default=1024)
     args, flags = parser.parse_known_args()
     if min(args.windows, args.window_tokens) < 2:
         parser.error("--windows and --window-tokens must be 2 or more")

@@ -1,11 +1,8 @@
 """What the FP8 cache must pass on every device."""
 
-from functools import partial
-
 import torch
 from transformers import DynamicCache
 
-from tests.support import reference
 from tests.support.exact_attention import through_e4m3
 from tests.support.models import prompt_of
 
@@ -14,19 +11,14 @@ FP8 = {"kv_cache_dtype": "fp8"}
 LENGTH = 97
 
 
-class RoundingCache(DynamicCache):
-    def update(self, keys, values, *arguments, **options):
-        return super().update(through_e4m3(keys), through_e4m3(values), *arguments, **options)
-
-
 def round_the_reference(monkeypatch):
     """From now on, `transformers` keeps its KV in FP8 too."""
-    load = reference.reference_model
-    monkeypatch.setattr(
-        reference,
-        "reference_model",
-        lambda *arguments: partial(load(*arguments), past_key_values=RoundingCache()),
-    )
+    update = DynamicCache.update
+
+    def update_rounded(cache, keys, values, *arguments, **options):
+        return update(cache, through_e4m3(keys), through_e4m3(values), *arguments, **options)
+
+    monkeypatch.setattr(DynamicCache, "update", update_rounded)
 
 
 def samples_of(rig, run):

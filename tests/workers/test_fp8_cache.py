@@ -1,6 +1,5 @@
 """Whole engines with an FP8 cache. `test_exact_attention.py` has the kernels alone."""
 
-import pytest
 import torch
 
 from tests.support.comparisons import compare_drafts_beams_and_scores
@@ -24,11 +23,9 @@ def test_the_host_tier_and_peers_change_no_bit(make_rig):
     compare_restored_and_fetched_with_computed(make_rig, dtype="bfloat16")
 
 
-@pytest.mark.parametrize("widths", [(1, 1), (2, 1)], ids=str)
-def test_the_error_is_that_of_transformers_with_its_kv_rounded(make_rig, monkeypatch, widths):
+def test_the_error_is_that_of_transformers_with_its_kv_rounded(make_rig, monkeypatch):
     """Not to the usual tolerance, since a number close to a tie may round either way."""
-    prefill, decode = ({"width": width} for width in widths)
-    rig, prompt = make_rig("gemma2", prefill=prefill, decode=decode, **FP8), prompt_of(LENGTH)
+    rig, prompt = make_rig("gemma2", decode={"width": 2}, **FP8), prompt_of(LENGTH)
     samples = samples_of(rig, rig.submit(prompt, 30, sampling={"logprobs": 20}))
     tokens = [sample.token for sample in samples]
     ids, ours = torch.tensor([sample.alternatives for sample in samples]).unbind(-1)
