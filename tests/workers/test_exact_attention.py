@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.exact_attention import DECODES, MIXED, WINDOWS, compare_every_number_in_fp8, compare_with_exact
+from tests.support.exact_attention import (
+    DECODES,
+    MIXED,
+    WINDOWS,
+    compare_every_number_in_fp8,
+    compare_with_exact,
+)
 from workers.backends.attention import AttentionShape
 from workers.backends.cpu import CpuBackend
 from workers.backends.native.backend import NativeBackend
@@ -20,12 +26,9 @@ BACKENDS = [
     ("FlashInfer", torch.float16),
 ]
 CAPPED = AttentionShape(6, 2, 64, 0.11, WINDOWS, soft_cap=5.0)
-# Each gives the native kernels of one kind of processor, whatever this one is.
-EMULATION = Path(__file__).parents[1] / "support" / "emulated_avx512"
-COMPILERS = {
-    "no tiles": "cc -U__AVX512BF16__",
-    "emulated tiles": f"cc -D__AVX512BF16__=1 -U__AMX_BF16__ -I {shlex.quote(str(EMULATION))}",
-}
+EMULATION = shlex.quote(str(Path(__file__).parents[1] / "support" / "emulated_avx512"))
+WITH_TILES = f"cc -D__AVX512BF16__=1 -U__AMX_BF16__ -I {EMULATION}"
+WITHOUT_TILES = "cc -U__AVX512BF16__"
 
 
 @pytest.fixture
@@ -33,9 +36,10 @@ def make_backend(monkeypatch):
     def make(kernels, dtype, shape):
         if kernels == "plain":
             return CpuBackend(dtype, 1)
-        if kernels in COMPILERS:
-            monkeypatch.setenv("CC", COMPILERS[kernels])
-            assert Library(shape, 16, dtype).has("attend_tiled") == (kernels == "emulated tiles")
+        if kernels == "foreign":  # the native kernels that this processor does not get
+            has_tiles = Library(shape, 16, dtype).has("attend_tiled")
+            monkeypatch.setenv("CC", WITHOUT_TILES if has_tiles else WITH_TILES)
+            assert Library(shape, 16, dtype).has("attend_tiled") != has_tiles
         if kernels != "FlashInfer":
             return NativeBackend(dtype, 2, shape, 16)
         pytest.importorskip("flashinfer", reason="`make test` installs FlashInfer's Python")
@@ -73,11 +77,15 @@ def test_the_native_kernels_at_the_largest_head_and_group(compare, dtype):
     compare("native", dtype, AttentionShape(16, 1, 256, 1 / 16, WINDOWS, soft_cap=50.0))
 
 
-@pytest.mark.parametrize(
-    ("kernels", "dtype"), BACKENDS + [(name, torch.bfloat16) for name in COMPILERS], ids=str
-)
+@pytest.mark.parametrize(("kernels", "dtype"), [*BACKENDS, ("foreign", torch.bfloat16)], ids=str)
 def test_an_fp8_cache_loses_nothing_but_its_rounding(make_backend, kernels, dtype):
     backend = make_backend(kernels, dtype, CAPPED)
     for sequences in DECODES, MIXED:
         compare_with_exact(backend, CAPPED, sequences, is_fp8=True)
     compare_every_number_in_fp8(backend, CAPPED)
+
+
+def test_fp8_blocks_that_are_widened_in_parts():
+    shape = AttentionShape(2, 1, 24, 0.2, WINDOWS)
+    backend = NativeBackend(torch.float32, 2, shape, 40)
+    compare_with_exact(backend, shape, MIXED, is_fp8=True, block_size=40)

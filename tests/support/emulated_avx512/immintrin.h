@@ -11,8 +11,8 @@ VECTOR(u16s, uint16_t, 64) VECTOR(u32s, uint32_t, 64)
 typedef uint16_t __mmask16;
 typedef uint32_t __mmask32;
 
-// Left out of line and unoptimised, or the unrolled kernels would take long to compile.
-#define EMULATED static __attribute__((noinline, unused, optimize("O0")))
+#pragma GCC optimize("O0")  // or the unrolled kernels would take long to compile
+#define EMULATED static __attribute__((noinline, unused))
 #define EACH(type, lane) { type r; for (size_t i = 0; i < sizeof r / sizeof r[0]; i++) r[i] = (lane);
 #define FLOATS(lane) EACH(__m512, lane) return r; }
 #define WORDS(lane) EACH(u16s, lane) return (__m512i)r; }

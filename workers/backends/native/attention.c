@@ -16,12 +16,21 @@ ROW_KERNEL(store, 8, const element *qkv; cached *layer; int64_t layers; const pl
 // A softmax-weighted sum that takes its keys a block at a time.
 typedef struct { float query[DIM], sum[DIM], weight, peak; } running;
 
-static inline void attend_block(running *restrict state, const cached *keys, int from, int to) {
+#if FP8
+typedef float operand;  // widened once, for all the heads of a group
+#define WIDENED 16      // tokens at a time, since a large block would not fit on the stack
+#define operand_value(x) (x)
+#else
+typedef element operand;  // read where it lies
+#define operand_value load
+#endif
+
+static inline void attend_block(running *restrict state, const operand *keys, const operand *values, int from, int to) {
   float scores[BLOCK], peak = state->peak, weight = 0, sum[DIM];
   for (int token = from; token < to; token++) {
     float score = 0;
 #pragma omp simd reduction(+ : score)
-    for (int i = 0; i < DIM; i++) score += state->query[i] * recall(keys[token * DIM + i]);
+    for (int i = 0; i < DIM; i++) score += state->query[i] * operand_value(keys[token * DIM + i]);
     scores[token] = score;
     peak = score > peak ? score : peak;
   }
@@ -36,7 +45,7 @@ static inline void attend_block(running *restrict state, const cached *keys, int
   for (int i = 0; i < DIM; i++) sum[i] = state->sum[i] * fade;
   for (int token = from; token < to; token++)
 #pragma omp simd
-    for (int i = 0; i < DIM; i++) sum[i] += scores[token] * recall(keys[PAGE + token * DIM + i]);
+    for (int i = 0; i < DIM; i++) sum[i] += scores[token] * operand_value(values[token * DIM + i]);
   memcpy(state->sum, sum, sizeof sum);
   state->weight = state->weight * fade + weight;
   state->peak = peak;
@@ -61,7 +70,18 @@ static void attend_one(const element *qkv, element *out, source s, chunk c, cons
     const cached *keys = fetch(s, blocks, start, c.end);
     int64_t left = c.end - start;
     int from = left > s.window ? left - s.window : 0, to = left < BLOCK ? left : BLOCK;
-    for (int g = 0; g < GROUP; g++) attend_block(&states[g], keys, from, to);
+#if FP8
+    for (int count; from < to; from += count) {
+      operand wide_keys[WIDENED * DIM], wide_values[WIDENED * DIM];
+      count = least(WIDENED, to - from);
+#pragma omp simd
+      for (int i = 0; i < count * DIM; i++)
+        wide_keys[i] = recall(keys[from * DIM + i]), wide_values[i] = recall(keys[PAGE + from * DIM + i]);
+      for (int g = 0; g < GROUP; g++) attend_block(&states[g], wide_keys, wide_values, 0, count);
+    }
+#else
+    for (int g = 0; g < GROUP; g++) attend_block(&states[g], keys, keys + PAGE, from, to);
+#endif
   }
   for (int g = 0; g < GROUP; g++)
     for (int i = 0; i < DIM; i++) out[g * DIM + i] = rounded(states[g].sum[i] / states[g].weight);

@@ -63,14 +63,16 @@ static inline element rounded(float x) { return x; }
 #if FP8
 typedef uint8_t cached;
 #define REBIAS (127 - 7)  // from the exponent of E4M3 to that of float32
+#define LARGEST 448       // it has no infinity, so what is larger is kept as this
 #define SUBNORMALS 512.f  // to a unit; there are 8 of them
 static inline float recall(cached x) {
-  int32_t size = x & 0x7F;
-  word value = {size < 8 ? size * (1 / SUBNORMALS) : (word){.bits = (size + (REBIAS << 3)) << 20}.real};
+  float normal = (word){.bits = ((x & 0x7F) + (REBIAS << 3)) << 20}.real;
+  float subnormal = 2 * normal - 8 / SUBNORMALS;  // which is the less only where the exponent is 0
+  word value = {subnormal < normal ? subnormal : normal};
   return (word){.bits = value.bits | (uint32_t)(x & 0x80) << 24}.real;
 }
 static inline cached kept(element x) {
-  float size = fabsf(load(x)) < 448 ? fabsf(load(x)) : 448;
+  float size = fabsf(load(x)) < LARGEST ? fabsf(load(x)) : LARGEST;
   uint32_t bits = (word){.real = size}.bits;
   uint32_t normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (REBIAS << 3);  // ties to even
   return (size < 8 / SUBNORMALS ? (int32_t)rintf(size * SUBNORMALS) : normal) | ((word){load(x)}.bits >> 24 & 0x80);
