@@ -91,8 +91,6 @@ def install(monkeypatch, capability=(9, 0)):
         "torch.cuda.device": mock.MagicMock(),
         "torch.cuda.current_stream": mock.MagicMock(),
         "torch.cuda.get_device_capability": lambda _: capability,
-        "torch.cuda.memory_allocated": lambda _: 0,
-        "torch.cuda.mem_get_info": lambda _: (1 << 30, 1 << 30),
         "flashinfer.decode.get_compute_capability": lambda _: (9, 0),
         "flashinfer.prefill._gen_batch_prefill_primary_module": lambda *_: spec,
         "flashinfer.prefill._gen_batch_prefill_independent_paged_module": lambda *_: spec,

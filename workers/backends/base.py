@@ -53,13 +53,6 @@ class Backend(ABC):
         """It rises during a step, and any thread may read it."""
         return self.layers_run
 
-    @abstractmethod
-    def free_bytes(self) -> int: ...
-
-    @abstractmethod
-    def kv_bytes(self, share: float) -> int:
-        """How much of this share of the device's memory can go to KV, once the model is loaded."""
-
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)
 

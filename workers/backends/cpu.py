@@ -2,14 +2,11 @@
 
 from collections import Counter
 
-import psutil
 import torch
 from torch import Tensor
 
 from workers.backends.base import Backend, Linear
 
-KV_SHARE_OF_MEMORY = 0.25
-MAX_DEFAULT_KV_BYTES = 4 << 30  # more than a CPU worker can decode from
 # Every bfloat16 weight of ordinary size survives float16 but for this much: half its least step.
 FLOAT16_ROUNDING = 2.0**-25
 
@@ -38,13 +35,6 @@ class CpuBackend(Backend):
     def kernels(self) -> str:
         ((linear, _),) = self._linears.most_common(1)
         return f"{linear}, {self.OTHER_KERNELS}, threads={torch.get_num_threads()}"
-
-    def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
-
-    def kv_bytes(self, share: float) -> int:
-        budget = psutil.virtual_memory().total * KV_SHARE_OF_MEMORY * share
-        return int(min(budget, MAX_DEFAULT_KV_BYTES))
 
     def weight_size(self, stored: torch.dtype) -> int:
         return 2 if stored.itemsize == 2 and _has_fbgemm() else super().weight_size(stored)

@@ -13,8 +13,6 @@ from workers.backends.experts import Experts, dense_experts
 from workers.backends.fp8 import Fp8, Matrix
 from workers.backends.graphs import BATCH_SIZES
 
-USABLE_MEMORY = 0.9
-ACTIVATION_BYTES = 3 << 30
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
@@ -25,8 +23,6 @@ class CudaBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        # Another engine in this process may hold memory already.
-        self._allocated_before = torch.cuda.memory_allocated(device)
         self._aside = torch.cuda.Stream(device)
         capability = torch.cuda.get_device_capability(device)
         # Elsewhere, `grouped_mm` fetches its offsets to the host and loops over the groups.
@@ -37,16 +33,6 @@ class CudaBackend(Backend):
     @property
     def kernels(self) -> str:
         return "PyTorch"
-
-    def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
-
-    def kv_bytes(self, share: float) -> int:
-        free, total = self.free_bytes(), torch.cuda.mem_get_info(self.device)[1]
-        model = torch.cuda.memory_allocated(self.device) - self._allocated_before
-        budget = min(total * share * USABLE_MEMORY - model, free * USABLE_MEMORY)
-        return int(budget - min(ACTIVATION_BYTES, budget / 2))
 
     def experts(self, gate_up: Matrix, down: Matrix) -> Experts:
         grouped = super().experts(gate_up, down)
