@@ -48,9 +48,11 @@ class Scaling(NamedTuple):
     gain: Callable[[Rope], float] = lambda _: 1.0  # of queries and of keys
 
 
-# Not `dynamic` or `longrope`, whose angles change as a sequence grows, and so spoil cached keys.
+# Not `longrope`, whose angles change as a sequence grows, and so spoil cached keys.
 SCALINGS = {
     "default": Scaling(lambda frequencies, _: frequencies),
+    # Its angles change only past `max_position_embeddings`, which is where the context ends.
+    "dynamic": Scaling(lambda frequencies, _: frequencies, ("factor",)),
     "linear": Scaling(lambda frequencies, rope: frequencies / rope["factor"], ("factor",)),
     "llama3": Scaling(_llama3, ("factor", "low_freq_factor", "high_freq_factor", TRAINED)),
     "yarn": Scaling(

@@ -13,6 +13,7 @@ from torch import Tensor
 from workers.errors import StartupError
 from workers.models.files import read_json
 
+WHOLE = "model.safetensors"
 # For each tensor's name, a function that maps it. Its pages are read when they are touched.
 Stored = dict[str, Callable[[], Tensor]]
 
@@ -29,8 +30,9 @@ def open_shards(folder: Path) -> Stored:
 
     stored: Stored = {}
     with _reading(folder):
-        shards = {"model.safetensors"}
-        if index.is_file():
+        shards = {WHOLE}
+        # As in `transformers`, a whole file wins over an index, which may be a leftover.
+        if index.is_file() and not (folder / WHOLE).is_file():
             shards = set(read_json(index)["weight_map"].values())
         for shard in sorted(shards):
             names = mapped(shard).keys()

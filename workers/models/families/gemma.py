@@ -86,6 +86,8 @@ class Gemma3Config(Gemma3TextConfig):
 
     ARCHITECTURE = "Gemma3ForConditionalGeneration"
 
+    final_logit_softcapping: None = None  # `transformers` heeds it only in a model for text alone
+
     @classmethod
     def from_file(cls, written: dict[str, Any]) -> Self:
         if not isinstance(text := written.get("text_config") or {}, dict):
