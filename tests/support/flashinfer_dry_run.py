@@ -3,6 +3,7 @@
 This checks our calls, dtypes and index arithmetic. It says nothing of the kernels themselves.
 """
 
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,9 @@ from torch.nn import functional
 
 from tests.support.flashinfer_dry_attention import mask_modes, paged_attention
 from workers.backends import flashinfer_backend, graphs
+
+
+products = Counter()  # the calls of each FP8 product
 
 
 def pin_memory(tensor):
@@ -43,6 +47,24 @@ def rope(q, k, q_out, k_out, table, positions, interleave):
     for x, out in (q, q_out), (k, k_out):
         first, second = x.float().chunk(2, -1)
         out.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+
+def as_on_cuda(product, *arguments, **options):
+    """For tensors without data, PyTorch checks the layouts and dtypes that CUDA's kernel needs."""
+    bare = (torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in arguments)
+    products[product.__name__] += 1
+    return product(*bare, **options)
+
+
+def scaled_mm(product, a, b, a_scales, b_scales, out_dtype):
+    as_on_cuda(product, a, b, a_scales, b_scales, out_dtype=out_dtype)
+    return (a.float() @ b.float() * a_scales * b_scales).to(out_dtype)
+
+
+def scaled_grouped_mm(product, a, b, a_scales, b_scales, ends, out_dtype):
+    as_on_cuda(product, a, b, a_scales, b_scales, ends, out_dtype=out_dtype)
+    out = functional.grouped_mm(a.float(), b.float() * b_scales[:, None], offs=ends)
+    return (out * a_scales[:, None]).to(out_dtype)
 
 
 class Recorder:
@@ -86,6 +108,8 @@ def install(monkeypatch, capability=(9, 0)):
     patches = {
         "torch.empty": lambda *size, pin_memory=False, **options: empty(*size, **options),
         "torch.Tensor.pin_memory": pin_memory,
+        "torch._scaled_mm": partial(scaled_mm, torch._scaled_mm),
+        "torch._scaled_grouped_mm": partial(scaled_grouped_mm, torch._scaled_grouped_mm),
         "torch.cuda.Event": mock.MagicMock(),
         "torch.cuda.Stream": mock.MagicMock(),
         "torch.cuda.device": mock.MagicMock(),
@@ -106,6 +130,7 @@ def install(monkeypatch, capability=(9, 0)):
     monkeypatch.setattr(flashinfer_backend, "GraphRecorder", Recorder)
     monkeypatch.setattr(Recorder, "replays", 0)
     mask_modes.clear()
+    products.clear()
     assert flashinfer.__version__ == "0.7.8", "the patches name its private functions"
 
 

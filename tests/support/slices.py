@@ -1,14 +1,16 @@
 """A model's logits over one prompt, from each of its ranks, with no engine."""
 
 from array import array
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from tests.support.ranks import on_ranks
+from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
 from workers.backends.cpu import CpuBackend
-from workers.cache.geometry import blocks_for
+from workers.cache.geometry import blocks_for, first_visible_block
 from workers.cache.table import Pages
 from workers.config import WorkerConfig
 from workers.models.loading import ModelSource
@@ -26,21 +28,53 @@ def plain_backend(shape):
     return CpuBackend(torch.float32, 1)
 
 
-def run_prompt(folder, prompt, width=1, make_backend=plain_backend, **settings):
+def run_prompt(folder, prompt, width=1, make_backend=plain_backend, decoded=0, **settings):
+    """The last `decoded` tokens each have a step of their own."""
     source = ModelSource(WorkerConfig(model=str(folder), **settings))
     shape, blocks = source.shape.part(width), blocks_for(len(prompt), BLOCK)
     pools = shape.pools("target")
     backends = [make_backend(shape) for _ in range(width)]
+
+    def chunk(start, end):
+        firsts = {pool.id: first_visible_block(start, pool.id.window, BLOCK) for pool in pools}
+        last = blocks_for(end, BLOCK)
+        pages = {id: Pages(first, array("i", range(first, last))) for id, first in firsts.items()}
+        return Chunk(start, end, prompt[start:end], pages)
 
     def run(ranks):
         backend = backends[ranks.rank]
         model, identity = source.load(backend, ranks)
         like = torch.empty(0, dtype=backend.dtype, device=backend.device)
         store = KVStore(pools, {pool.id: blocks for pool in pools}, BLOCK, like)
-        pages = {pool.id: Pages(0, array("i", range(blocks))) for pool in pools}
+        for pool in store.pools.values():
+            pool.zero_()
         execute = backend.executor(model.forward, shape, store, len(prompt))
         tokens = torch.tensor(prompt, device=backend.device)
-        hidden = execute([Chunk(0, len(prompt), prompt, pages)], tokens)
+        steps = pairwise([0, *range(len(prompt) - decoded, len(prompt) + 1)])
+        hidden = torch.cat(
+            [execute([chunk(a, b)], tokens[a:b]).clone() for a, b in steps]
+        )
         return Result(model.logits(hidden).float().log_softmax(-1).cpu(), identity)
 
     return on_ranks(width, run)
+
+
+def exact_logprobs(folder, prompt, dtype=torch.float32):
+    """Those of `transformers`, after each token."""
+    return reference_logprobs(str(folder), prompt[:1], [*prompt[1:], 0], dtype)
+
+
+def assert_exact(folder, prompt, results):
+    expected = exact_logprobs(folder, prompt)
+    for result in results:
+        torch.testing.assert_close(result.logprobs, expected, atol=TOLERANCE, rtol=0)
+
+
+def assert_as_accurate(ours, theirs, exact, decoded):
+    """In the prompt and after it, our error may be twice theirs.
+
+    In the median token, since rounding now and then sends one to another expert.
+    """
+    for rows in slice(-decoded), slice(-decoded, None):
+        own, allowed = ((x - exact)[rows].abs().mean(1).median() for x in (ours, theirs))
+        assert own <= 2 * allowed

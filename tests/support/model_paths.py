@@ -1,0 +1,83 @@
+"""Checks of the families, the experts and FP8, which the dry run and a real GPU both make."""
+
+import torch
+from torch.nn import functional
+
+from tests.support.fp8_checkpoints import (
+    FP8,
+    LARGEST,
+    logprobs_with_rounded_inputs,
+    rounded_to_fp8,
+)
+from tests.support.models import prompt_of
+from tests.support.slices import assert_as_accurate, exact_logprobs, run_prompt
+from workers.backends.fp8 import Fp8, scaled_linear
+
+PROMPT, DECODED = prompt_of(60), 12
+EXPERTS, WIDTH, INNER = 5, 64, 32
+
+
+def check_family(folder, backend):
+    (result,) = run_prompt(folder, PROMPT, 1, lambda _: backend, DECODED)
+    theirs, exact = (exact_logprobs(folder, PROMPT, d) for d in (backend.dtype, torch.float32))
+    assert_as_accurate(result.logprobs, theirs, exact, DECODED)
+
+
+def check_fp8_checkpoint(quantized, backend):
+    (result,) = run_prompt(quantized.folder, PROMPT, 1, lambda _: backend, DECODED)
+    theirs = logprobs_with_rounded_inputs(quantized, PROMPT)
+    assert_as_accurate(result.logprobs, theirs, exact_logprobs(quantized.twin, PROMPT), DECODED)
+
+
+def check_fp8_linear(backend, is_static):
+    weight, exact = _fp8_matrix(backend, 48, WIDTH, is_static=is_static)
+    bias = _draw(backend, 48)
+    for rows in 1, 7, 300:
+        x = _draw(backend, rows, WIDTH)
+        expected = rounded_to_fp8(x.float(), weight.input_scale) @ exact.T + bias
+        _assert_near(scaled_linear(weight, bias)(x), expected, 0.01)
+    assert torch.equal(scaled_linear(weight, bias)(torch.zeros_like(x))[0], bias)
+
+
+def check_experts(backend, fp8=None):
+    """`fp8` is `static`, `dynamic` or `None`. One expert is never chosen."""
+    shapes = (EXPERTS, 2 * INNER, WIDTH), (EXPERTS, WIDTH, INNER)
+    matrices = [_fp8_matrix(backend, *shape, is_static=fp8 == "static") for shape in shapes]
+    plain = [exact.to(backend.dtype) for _, exact in matrices]
+    experts = backend.experts(*([weight for weight, _ in matrices] if fp8 else plain))
+
+    def product(x, which, chosen):
+        weight, exact = matrices[which]
+        if fp8:
+            scale = weight.input_scale[chosen] if fp8 == "static" else None
+            x = rounded_to_fp8(x.to(backend.dtype).float(), scale)
+        return (exact[chosen] @ x[..., None])[..., 0]
+
+    for rows in 1, 7, 300:  # the last is too many for a graph
+        x = _draw(backend, rows, WIDTH)
+        chosen = _draw(backend, rows, EXPERTS - 1).topk(2).indices
+        chosen += chosen >= 2
+        gate, up = product(x.float()[:, None].expand(-1, 2, -1), 0, chosen).chunk(2, -1)
+        expected = product(functional.silu(gate) * up, 1, chosen)
+        # An inner value that is a little off may round to FP8's next step, an eighth away.
+        _assert_near(experts(x, chosen), expected, 0.1 if fp8 else 0.03)
+
+
+def _draw(backend, *shape):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values.to(backend.device, backend.dtype)
+
+
+def _fp8_matrix(backend, *shape, is_static):
+    """It, and its values in float32."""
+    values = (_draw(backend, *shape) * 100).clamp(-LARGEST, LARGEST).to(FP8)
+    scales = (_draw(backend, *shape[:-1]).float().abs() + 0.5) / 1000
+    # So low that the largest inputs are clipped.
+    static = (_draw(backend, *shape[:-2], 1).float().abs() + 1) / LARGEST if is_static else None
+    return Fp8(values, scales, static), values.float() * scales[..., None]
+
+
+def _assert_near(result, expected, share):
+    """Each row, to this share of its length."""
+    assert result.shape == expected.shape
+    assert ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max() <= share
