@@ -104,6 +104,8 @@ def install(monkeypatch, capability=(9, 0)):
         apply_rope_pos_ids_cos_sin_cache=rope,
     )
     spec = mock.Mock(build_and_load=lambda: kernels)
+    with torch.device("meta"):  # whose first use notes for good which function `torch.empty` is
+        torch.empty(0)
     empty = torch.empty
     patches = {
         "torch.empty": lambda *size, pin_memory=False, **options: empty(*size, **options),

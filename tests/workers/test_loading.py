@@ -10,7 +10,7 @@ from tests.support.rig import Rig
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
-from workers.models.loading import FAMILIES
+from workers.models.gpt_neo import GptNeoConfig
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def start(folder, **settings):
         ({"model_type": "t5"}, "model_type 't5'"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_act": "relu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "linear"),
+        ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}, "longrope"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 100}, "gate_proj"),
@@ -48,31 +48,18 @@ def test_a_config_that_we_would_serve_wrongly_is_refused_by_name(folder, change,
         start(folder)
 
 
-OLD_ROPE = {"type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
 @pytest.mark.parametrize(
-    ("family", "written"),
+    "written",
     [
-        ("llama", {}),
-        ("llama", {"num_attention_heads": 8, "head_dim": None, "eos_token_id": [1, 2]}),
-        ("llama", {"rope_theta": 100_000, "rope_scaling": None, "partial_rotary_factor": 0.5}),
-        ("llama", {"rope_theta": 5.0, "rope_parameters": LLAMA3_ROPE}),
-        ("llama", {"rope_theta": 5.0, "rope_scaling": OLD_ROPE, "rope_parameters": LLAMA3_ROPE}),
-        ("llama", {"rope_scaling": LLAMA3_ROPE, "original_max_position_embeddings": 32}),
-        ("gpt_neo", {}),
-        ("gpt_neo", {"num_layers": 3, "attention_types": [[["local"], 2], [["global"], 1]]}),
-        ("gpt_neo", {"num_attention_heads": 4, "attention_layers": ["local"] * 24}),
+        {},
+        {"num_layers": 3, "attention_types": [[["local"], 2], [["global"], 1]]},
+        {"num_attention_heads": 4, "attention_layers": ["local"] * 24},
     ],
 )
-def test_a_config_is_read_as_transformers_reads_it(tmp_path, family, written):
-    (tmp_path / "config.json").write_text(json.dumps(written | {"model_type": family}))
+def test_gpt_neos_config_is_read_as_transformers_reads_it(tmp_path, written):
+    (tmp_path / "config.json").write_text(json.dumps(written | {"model_type": "gpt_neo"}))
     theirs = transformers.AutoConfig.from_pretrained(tmp_path)
-    if family == "llama":
-        theirs.standardize_rope_params()  # as its model does
-    merged = {"torch_dtype", "attention_types", "original_max_position_embeddings"}
-    merged |= {"rope_scaling", "rope_theta", "partial_rotary_factor"}
-    ours = FAMILIES[family][1].from_dict(written).model_dump(exclude=merged)
+    ours = GptNeoConfig.from_dict(written).model_dump(exclude={"torch_dtype", "attention_types"})
     assert ours == {name: getattr(theirs, name) for name in ours}
 
 

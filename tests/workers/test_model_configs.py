@@ -69,6 +69,15 @@ ROPES = {
 }
 READABLE = PUBLISHED | {name: {"model_type": "llama", "rope_scaling": r} for name, r in ROPES.items()}
 READABLE |= {f"{name}'s defaults": {"model_type": name} for name in FAMILIES if name != "gpt_neo"}
+NEW_ROPE = LLAMA3 | {"rope_type": "llama3", "rope_theta": 1e4, TRAINED: 64}
+RIVALS = {
+    "no head size": {"num_attention_heads": 8, "head_dim": None},
+    "two bases": {"rope_theta": 5.0, "rope_parameters": NEW_ROPE},
+    "two scalings": {"rope_theta": 5.0, "rope_scaling": LLAMA3 | {"type": "llama3"}}
+    | {"rope_parameters": NEW_ROPE},
+    "two trained lengths": {"rope_scaling": NEW_ROPE, TRAINED: 32},
+}
+READABLE |= {name: {"model_type": "llama"} | options for name, options in RIVALS.items()}
 READABLE["Gemma 3 with other bases"] = GEMMA_27B | {"rope_theta": 5e5, "rope_local_base_freq": 5e3}
 
 
@@ -84,6 +93,7 @@ def test_old_and_new_spellings_give_the_model_of_transformers(tmp_path, name):
     whole = transformers.AutoConfig.from_pretrained(tmp_path)
     theirs = whole.get_text_config()
     with torch.device("meta"):
+        assert torch.empty(0).is_meta, "these models are too large to build in memory"
         model = transformers.AutoModelForCausalLM.from_config(theirs)
     attentions = [layer.self_attn for layer in model.model.layers]
     kinds = getattr(theirs, "layer_types", None) or [None] * len(attentions)
@@ -97,6 +107,7 @@ def test_old_and_new_spellings_give_the_model_of_transformers(tmp_path, name):
         assert shape.heads == shape.kv_heads * first.num_key_value_groups
         assert shape.soft_cap == getattr(theirs, "attn_logit_softcapping", None)
         assert ours.design.logit_cap == getattr(theirs, "final_logit_softcapping", None)
+        assert ours.eos_token_id == theirs.eos_token_id
         for field in "rms_norm_eps", "tie_word_embeddings", "max_position_embeddings":
             assert getattr(ours, field) == getattr(theirs, field)
         for kind, own in set(zip(kinds, windows, strict=True)):
