@@ -46,6 +46,7 @@ class PathFinder:
     """Is told of all of an agent's writes, and reads no counter once their paths are known."""
 
     def __init__(self) -> None:
+        self._foreign = tcp_bytes_sent().keys()  # older than the agent, as those of Gloo are
         self._writes: dict[int, tuple[Route, int]] = {}
         self._watches: dict[int, _Watch] = {}
 
@@ -54,22 +55,24 @@ class PathFinder:
             watch.rival_bytes += size * (self._writes[watched][0] is not route)
         if not route.path and size >= MIN_TELLING_BYTES:
             rival_bytes = sum(n for other, n in self._writes.values() if other is not route)
-            self._watches[handle] = _Watch(tcp_bytes_sent(), rdma_bytes_sent(), rival_bytes)
+            self._watches[handle] = _Watch(self._own_sockets(), rdma_bytes_sent(), rival_bytes)
         self._writes[handle] = route, size
 
     def end(self, handle: int, succeeded: bool) -> str:
         route, size = self._writes.pop(handle)
         watch = self._watches.pop(handle, None)
         if watch and succeeded and not route.path:
-            route.path = _judge(route, size, watch)
+            route.path = _judge(route, size, watch, self._own_sockets())
         return route.path
 
+    def _own_sockets(self) -> dict[int, int]:
+        return {inode: sent for inode, sent in tcp_bytes_sent().items() if inode not in self._foreign}
 
-def _judge(route: Route, size: int, watch: _Watch) -> str:
-    sockets = tcp_bytes_sent()
+
+def _judge(route: Route, size: int, watch: _Watch, sockets: dict[int, int]) -> str:
     if sockets and not any(sockets.values()):
         return UNKNOWN  # a sandbox's kernel, which does not count
-    tcp_bytes = sum(max(0, sent - watch.tcp_before.get(fd, 0)) for fd, sent in sockets.items())
+    tcp_bytes = sum(sent - watch.tcp_before.get(inode, 0) for inode, sent in sockets.items())
     if tcp_bytes >= size:
         # If the rivals could account for them, a later write must tell.
         return TCP if tcp_bytes >= watch.rival_bytes + size / 2 else ""
@@ -79,7 +82,7 @@ def _judge(route: Route, size: int, watch: _Watch) -> str:
 
 
 def tcp_bytes_sent() -> dict[int, int]:
-    """By each of UCX's connected sockets. Unlike ZeroMQ's and Ray's, they are inheritable."""
+    """By the inode of each inheritable connection. UCX's are, and ZeroMQ's and Ray's are not."""
     (slots,) = re.findall(rb"\nFDSize:\s*(\d+)", Path("/proc/self/status").read_bytes())
     sent = {}
     for fd in range(int(slots)):
@@ -88,7 +91,7 @@ def tcp_bytes_sent() -> dict[int, int]:
             state, acknowledged = _TCP_INFO.unpack(info.raw)
             with contextlib.suppress(OSError):  # it has just been closed
                 if state == _ESTABLISHED and os.get_inheritable(fd):
-                    sent[fd] = acknowledged
+                    sent[os.fstat(fd).st_ino] = acknowledged
     return sent
 
 

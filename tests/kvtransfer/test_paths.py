@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -41,14 +42,15 @@ def test_the_other_sockets_of_the_process_are_not_counted():
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as client,
     ):
-        assert client.fileno() not in tcp_bytes_sent()
+        inode = os.fstat(client.fileno()).st_ino
+        assert inode not in tcp_bytes_sent()
         client.set_inheritable(True)
-        assert client.fileno() in tcp_bytes_sent()
+        assert inode in tcp_bytes_sent()
 
 
 @pytest.fixture
 def sockets(monkeypatch, tmp_path):
-    sockets = {3: 1}
+    sockets = {}
     monkeypatch.setattr(paths, "tcp_bytes_sent", sockets.copy)
     monkeypatch.setattr(paths, "RDMA_DEVICES", tmp_path)
     return sockets
@@ -59,10 +61,18 @@ def test_another_peer_s_tcp_is_not_taken_for_this_one_s(sockets, rival_first):
     finder, route, rival = PathFinder(), Route(own_machine(), False), Route("far", False, "tcp")
     for handle in (1, 0) if rival_first else (0, 1):
         finder.begin(handle, (route, rival)[handle], SIZE)
-    sockets[3] += SIZE
+    sockets[3] = SIZE
     assert (finder.end(1, True), finder.end(0, True)) == ("tcp", "")
     finder.begin(2, route, SIZE)
     assert finder.end(2, True) == "shared memory"
+
+
+def test_the_ranks_own_traffic_is_not_taken_for_a_write(sockets):
+    sockets[3] = 1
+    finder = PathFinder()
+    finder.begin(0, Route(own_machine(), False), SIZE)
+    sockets.update({3: 2 * SIZE, 4: 100})
+    assert finder.end(0, True) == "shared memory"
 
 
 def test_two_peers_that_both_fell_back_are_found_at_once(sockets):
@@ -86,11 +96,11 @@ def test_two_peers_that_both_fell_back_are_found_at_once(sockets):
 def test_a_write_from_a_gpu_that_no_socket_saw(
     sockets, tmp_path, is_near, rdma_bytes, succeeded, counts, path
 ):
-    sockets[3] = int(counts)
     counter = tmp_path / "mlx5_0/ports/1/counters/port_xmit_data"
     counter.parent.mkdir(parents=True)
     counter.write_text("7\n")
     finder = PathFinder()
+    sockets[3] = int(counts)
     finder.begin(0, Route(own_machine() if is_near else "far", True), SIZE)
     counter.write_text(f"{7 + rdma_bytes // 4}\n")
     assert finder.end(0, succeeded) == path

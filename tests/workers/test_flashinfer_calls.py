@@ -37,3 +37,11 @@ def test_and_so_they_do_with_an_fp8_cache(make_rig, draft_of, monkeypatch):
     assert {pool.dtype for pool in rig.d._runner.pools.values()} == {torch.float8_e4m3fn}
     compare_drafts_beams_and_scores(rig)
     assert flashinfer_dry_run.mask_modes >= {CAUSAL, CUSTOM, MULTI_ITEM}
+
+
+def test_and_so_they_do_on_two_ranks(make_rig, monkeypatch):
+    flashinfer_dry_run.install(monkeypatch)
+    rig = make_rig("llama3", dtype="bfloat16", decode={"width": 2})
+    warm_up_replays = flashinfer_dry_run.Recorder.replays
+    compare(rig)
+    assert flashinfer_dry_run.Recorder.replays > warm_up_replays
