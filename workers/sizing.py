@@ -96,6 +96,7 @@ class Sizer:
         remedies += ["--kv-cache-dtype fp8"] * (not self.layout.is_fp8)
         if is_short_of_memory:
             remedies += ["a lower --max-batch-tokens"]
+            remedies += ["a higher --typical-context-tokens"] * self._has_several_windows()
             remedies += ["a higher --tensor-parallel"] * (not memory.is_shared)
         else:
             remedies.append(f"--kv-cache-tokens {whole}")
@@ -107,6 +108,9 @@ class Sizer:
         if is_short_of_memory and (self.config.max_model_len or tokens < self.batch_tokens):
             raise StartupError(f"{shortfall}; {advice}")
         logger.warning("Requests past %d tokens will be refused: %s; %s", tokens, shortfall, advice)
+
+    def _has_several_windows(self) -> bool:
+        return len({pool.id.window for pool in self.layout.pools}) > 1
 
     def _most_blocks_in(self, budget: float) -> int:
         useful = MAX_SEQUENCES * blocks_for(self.context, self.layout.block_size)

@@ -22,7 +22,8 @@ def test_any_two_widths_match_transformers(make_rig, model, prefill, decode):
     forked = {"temperature": 1.0, "seed": 1}
     runs = [rig.submit(prompt_of(100), 20), rig.submit(prompt_of(41), n=2, sampling=forked)]
     rig.assert_same(*runs)
-    assert (rig.p.status.prefilled_tokens, rig.d.status.prefilled_tokens) == (139, 2)
+    # Each choice computes its prompt's last token where it decodes.
+    assert (rig.p.status.prefilled_tokens, rig.d.status.prefilled_tokens) == (139, 3)
     assert rig.same(prompt_of(100)).cached_tokens == 96
     rig.until(lambda: rig.blocks_in_use() == 0)
 

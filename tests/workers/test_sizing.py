@@ -70,13 +70,13 @@ def test_ranks_agree_on_what_the_tightest_can_hold():
 
 def test_a_context_that_does_not_fit_is_refused_with_one_that_does(caplog):
     numbers = (
-        "131072 tokens needs 25.45 GiB of KV, and the weights leave 12.00 GiB, of which a step"
+        "131072 tokens needs 25.44 GiB of KV, and the weights leave 12.00 GiB, of which a step"
     )
     with pytest.raises(StartupError, match=numbers) as refusal:
         gemma_pools(12, max_model_len=131_072)
-    assert "--kv-cache-dtype fp8" in str(refusal.value) and "--tensor-parallel" in str(
-        refusal.value
-    )
+    for flag in "--kv-cache-dtype fp8", "--tensor-parallel", "--typical-context-tokens":
+        assert flag in str(refusal.value)
+    assert gemma_pools(15, max_model_len=131_072, typical_context_tokens=131_072)[0][None] > 131_072
     (shorter,) = map(int, re.findall(r"--max-model-len (\d+)", str(refusal.value)))
     assert gemma_pools(12, max_model_len=shorter)[0][None] >= shorter
     assert not caplog.text
@@ -118,7 +118,8 @@ def test_a_worker_that_is_short_of_memory_measures_a_step_and_serves(
 
     monkeypatch.setattr(CpuMemory, "room_bytes", lambda _: 256 << 20)
     monkeypatch.setattr(CpuMemory, "peak_bytes", measure)
-    rig = make_rig(prefill=None, kv_cache_tokens=None, width=width, draft_model=draft_of["eagle3"])
+    settings = {"kv_cache_tokens": None, "typical_context_tokens": 256, "width": width}
+    rig = make_rig(prefill=None, draft_model=draft_of["eagle3"], **settings)
     assert len(peaks) == width
     assert 15 << 20 < sum(pool.nbytes for pool in rig.d._runner.pools.values()) < 17 << 20
     full, window = (pool.blocks for pool in rig.d.status.pools if pool.model == "target")
