@@ -66,7 +66,9 @@ class PathFinder:
         return route.path
 
     def _own_sockets(self) -> dict[int, int]:
-        return {inode: sent for inode, sent in tcp_bytes_sent().items() if inode not in self._foreign}
+        return {
+            inode: sent for inode, sent in tcp_bytes_sent().items() if inode not in self._foreign
+        }
 
 
 def _judge(route: Route, size: int, watch: _Watch, sockets: dict[int, int]) -> str:

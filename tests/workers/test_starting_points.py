@@ -41,7 +41,11 @@ def test_each_role_holds_a_whole_context(tmp_path, name):
         batch_tokens = config.max_batch_tokens or CudaBackend.default_batch_tokens
         sizer = Sizer(config.worker, layout, config.max_model_len, batch_tokens)
         room = Room(card_gib * USABLE - weights_gib)
-        tokens = 16 * sizer.count_blocks(room, ALONE, lambda: STEP_GIB * GIB)[PoolId("target", None)]
+        tokens = (
+            16 * sizer.count_blocks(room, ALONE, lambda: STEP_GIB * GIB)[PoolId("target", None)]
+        )
         assert tokens >= config.max_model_len
-        figures = f"{settings.workers} × {settings.width} | {weights_gib:.1f} | {tokens // 1000:,},000"
+        figures = (
+            f"{settings.workers} of {settings.width} | {weights_gib:.1f} | {tokens // 1000:,},000"
+        )
         assert f"| {role} | {figures} |" in (ROOT / "docs/sizing.md").read_text()
