@@ -67,8 +67,11 @@ ROPES = {
     "yarn with a gain": YARN | {"attention_factor": 1.5, "finetuned": True},
     "yarn with mscale": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
 }
-READABLE = PUBLISHED | {name: {"model_type": "llama", "rope_scaling": r} for name, r in ROPES.items()}
+READABLE = PUBLISHED | {
+    name: {"model_type": "llama", "rope_scaling": r} for name, r in ROPES.items()
+}
 READABLE |= {f"{name}'s defaults": {"model_type": name} for name in FAMILIES if name != "gpt_neo"}
+READABLE["ministral's defaults"]["head_dim"] = 128  # `transformers` cannot build it with none
 NEW_ROPE = LLAMA3 | {"rope_type": "llama3", "rope_theta": 1e4, TRAINED: 64}
 RIVALS = {
     "no head size": {"num_attention_heads": 8, "head_dim": None},

@@ -24,6 +24,7 @@ from workers.ranks.collective import ALONE, Ranks
 FAMILIES: dict[str, tuple[type[Model], type[ModelConfig]]] = {
     "llama": (Decoder, llama.LlamaConfig),
     "mistral": (Decoder, mistral.MistralConfig),
+    "ministral": (Decoder, mistral.MinistralConfig),
     "mixtral": (Decoder, mistral.MixtralConfig),
     "qwen2": (Decoder, qwen.Qwen2Config),
     "qwen3": (Decoder, qwen.Qwen3Config),

@@ -25,6 +25,12 @@ class MistralConfig(_Defaults):
         return Design(windows=self.windows_of(self.sliding_window, self.layer_types, every))
 
 
+class MinistralConfig(MistralConfig):
+    """The name under which `transformers` saves a Mistral that has `layer_types`."""
+
+    ARCHITECTURE = "MinistralForCausalLM"
+
+
 class MixtralConfig(_Defaults):
     ARCHITECTURE = "MixtralForCausalLM"
 
