@@ -1,15 +1,18 @@
 """Every family gives the results of `transformers`, with prompts past its windows."""
 
 import json
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.model_paths import check_family
 from tests.support.models import CONFIGS, FAMILIES, family, prompt_of, save_model
-from tests.support.slices import BLOCK, assert_exact, run_prompt
+from tests.support.slices import BLOCK, assert_exact, plain_backend, run_prompt
 from workers.backends.native.backend import NativeBackend
 from workers.config import WorkerConfig
 from workers.models.loading import ModelSource
@@ -41,6 +44,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 LISTED = {"sliding_window": 8, "layer_types": [FULL, SLIDING]}
 OPTIONS = {
     "mistral with listed layers": ("mistral", LISTED),
+    "ministral": ("ministral", LISTED),
     "qwen2 with listed layers": ("qwen2", LISTED | {"use_sliding_window": True}),
     "qwen3 tied": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3_moe renormalised": (
@@ -71,12 +75,25 @@ def test_a_head_in_the_checkpoint_wins_over_a_config_that_ties_it(tmp_path):
     assert_exact(tmp_path, PROMPT, run_prompt(tmp_path, PROMPT))
 
 
+def test_a_head_that_repeats_a_tied_embedding_is_not_kept_twice(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")
+    tensors = load_file(Path(tiny("qwen2"), "model.safetensors"))
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
+    save_file(tensors | head, folder / "model.safetensors")
+    backend = plain_backend(None)
+    backend.embedding, backend.linear = Mock(wraps=backend.embedding), Mock(wraps=backend.linear)
+    assert_exact(tiny("qwen2"), PROMPT, run_prompt(folder, PROMPT, 1, lambda _: backend))
+    assert backend.linear.call_args_list[0].args[0] is backend.embedding.call_args.args[0]
+
+
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
 def test_the_text_part_of_a_gemma_3_that_can_see(tmp_path, prefix):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8}
     text = CONFIGS["gemma3"]()
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
     save_model(config, tmp_path, save_original_format=prefix.startswith("language"))
     names = load_file(tmp_path / "model.safetensors").keys()
     assert f"{prefix}norm.weight" in names and any("vision_tower" in name for name in names)

@@ -78,12 +78,15 @@ class Weights(ABC):
     ) -> tuple[Callable[[Tensor], Tensor], Linear]:
         """Each gives the whole result."""
         ranks, cut = self.ranks, vocabulary_cut(vocab_size, self.ranks)
-        embedding = self.backend.embedding(self.tensor(f"{name}.weight", cut, width))
+        table = self.tensor(f"{name}.weight", cut, width)
+        embedding, own = self.backend.embedding(table), None
         # `transformers` prefers a head in the checkpoint to a config that says it is tied.
-        if tied and not self.has("lm_head.weight"):
+        if not tied or self.has("lm_head.weight"):
+            own = self._matrix({"lm_head": cut}, width)
+        if own is None or (tied and isinstance(own, Tensor) and torch.equal(own, table)):
             head = embedding.as_linear()
         else:
-            head = self.linear({"lm_head": cut}, width, bias=False)
+            head = self._linear(own, None)
         if ranks.width == 1:
             return embedding.look_up, head
 
