@@ -15,7 +15,6 @@ from torch.nn import functional
 from tests.support.flashinfer_dry_attention import mask_modes, paged_attention
 from workers.backends import flashinfer_backend, graphs
 
-
 products = Counter()  # the calls of each FP8 product
 
 
@@ -51,7 +50,9 @@ def rope(q, k, q_out, k_out, table, positions, interleave):
 
 def as_on_cuda(product, *arguments, **options):
     """For tensors without data, PyTorch checks the layouts and dtypes that CUDA's kernel needs."""
-    bare = (torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in arguments)
+    bare = (
+        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in arguments
+    )
     products[product.__name__] += 1
     return product(*bare, **options)
 

@@ -51,9 +51,7 @@ def run_prompt(folder, prompt, width=1, make_backend=plain_backend, decoded=0, *
         execute = backend.executor(model.forward, shape, store, len(prompt))
         tokens = torch.tensor(prompt, device=backend.device)
         steps = pairwise([0, *range(len(prompt) - decoded, len(prompt) + 1)])
-        hidden = torch.cat(
-            [execute([chunk(a, b)], tokens[a:b]).clone() for a, b in steps]
-        )
+        hidden = torch.cat([execute([chunk(a, b)], tokens[a:b]).clone() for a, b in steps])
         return Result(model.logits(hidden).float().log_softmax(-1).cpu(), identity)
 
     return on_ranks(width, run)

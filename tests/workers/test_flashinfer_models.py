@@ -79,7 +79,7 @@ def test_a_checkpoint_stays_in_fp8_where_the_card_can_multiply_it(
 def test_experts_never_make_the_host_wait(
     tiny, tmp_path, backend_on, monkeypatch, card, dtype, is_fp8
 ):
-    """Fake tensors have no values to wait for, and their `grouped_mm` takes only what CUDA's does."""
+    """Fake tensors have no values to wait for, and their `grouped_mm` is as strict as CUDA's."""
     real = {name: getattr(torch, name) for name in ("_scaled_mm", "_scaled_grouped_mm")}
     backend = backend_on(card, dtype)
     for name, product in real.items():
