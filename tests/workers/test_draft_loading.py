@@ -243,7 +243,7 @@ def test_a_draft_model_has_its_own_family_and_context(tiny, tmp_path):
     save_model(config, tmp_path)
     loaded = Loaded(tiny("neo-24"), tmp_path, max_model_len=200)
     assert (loaded.source.kind, loaded.source.context_tokens) == ("model", 100)
-    assert set(loaded.identity) == {"draft_rope", "draft_eps", "draft_weights"}
+    assert set(loaded.identity) == {"draft_rope", "draft_eps", "draft_design", "draft_weights"}
     hidden = loaded.sequence(loaded.draft.forward, loaded.source.shape)(0, torch.tensor(TOKENS))
     assert_close(hidden, reference_states(str(tmp_path), [TOKENS])[-1][0])
     assert source_of(tiny("neo-24"), tmp_path, max_model_len=50).context_tokens == 50
@@ -294,7 +294,7 @@ def test_random_weights_need_only_a_config_and_agree_between_workers(
         ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers 2"),
         ("eagle3", {"model_type": "qwen3"}, "model_type 'qwen3'"),
         ("eagle3", {"hidden_act": "relu"}, "hidden_act"),
-        ("eagle3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear"),
+        ("eagle3", {"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}, "longrope"),
         ("eagle3", {"norm_output": True}, "norm_output"),
         ("eagle3", {"sliding_window": 8}, "sliding_window"),
         ("eagle3", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -318,7 +318,7 @@ def test_a_config_that_we_would_misread_is_refused_at_once(tiny, tmp_path, kind,
 @pytest.mark.parametrize(
     ("kind", "name", "tensor", "reason"),
     [
-        ("eagle3", "fc.bias", torch.ones(96), "tensor fc.bias is not supported"),
+        ("eagle3", "fc.bias", torch.ones(96), "tensor fc.bias has no place"),
         ("eagle3", "fc.weight", torch.ones(96, 96), r"fc.weight is \(96, 96\)"),
         ("eagle3", "d2t", None, "no tensor d2t"),
         ("eagle3", "d2t", torch.full((DRAFT_VOCAB_SIZE,), 200), "d2t does not"),
@@ -327,7 +327,7 @@ def test_a_config_that_we_would_misread_is_refused_at_once(tiny, tmp_path, kind,
         ("medusa", "0.1.weight", torch.ones(VOCAB_SIZE, 64), "hidden size of 64"),
         ("medusa", "0.1.weight", None, "no matrix 0.1.weight"),
         ("medusa", "3.1.weight", None, "no tensor 3.1.weight"),
-        ("medusa", "0.1.bias", torch.ones(VOCAB_SIZE), "tensor 0.1.bias is not supported"),
+        ("medusa", "0.1.bias", torch.ones(VOCAB_SIZE), "tensor 0.1.bias has no place"),
     ],
 )
 def test_a_tensor_that_we_would_misread_is_refused(tiny, tmp_path, kind, name, tensor, reason):
