@@ -54,15 +54,17 @@ def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
         raise ApiError(field, f"the {kind} cannot be read: {error}") from error
 
 
-def checked(field: str, grammar: Grammar) -> str:
-    text = _bounded_json(field, {"grammars": grammar})
+def as_text(field: str, grammar: Grammar) -> str:
+    return _bounded_json(field, {"grammars": grammar})
+
+
+def check_compiles(field: str, text: str) -> None:
     try:
         fault = fault_of(text)
     except TimeoutExpired:
         fault = f"it did not compile within {MAX_COMPILE_S} s"
     if fault:
         raise ApiError(field, fault)
-    return text
 
 
 def _grammar_of(kind: str, value: Any) -> Grammar:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request as HttpRequest
 
 from cluster.api.errors import ApiError
+from cluster.api.grammar import check_compiles
 from cluster.api.nesting import json_object
 from cluster.api.schemas import Body, ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
@@ -26,13 +27,13 @@ from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
 
 MAX_BODY_BYTES = 16 << 20
+LARGE_BODY_BYTES = 256 << 10
 MAX_CHOICES_PER_CALL = 4096
 THREADS = 4
 
 Schema = type[CompletionBody] | type[ChatBody]
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
-R = TypeVar("R", bound=Request)
 Parse = Callable[[dict[str, Any]], B]
 Build = Callable[[B, list[WorkerInfo]], T]
 
@@ -43,6 +44,9 @@ class Intake:
         self._tokenizer = model.tokenizer
         self._gateway = gateway
         self._threads = ThreadPoolExecutor(THREADS, "intake")
+        # These can take many seconds, which a plain call must not wait out.
+        self._for_large_bodies = ThreadPoolExecutor(THREADS, "large")
+        self._for_grammars = ThreadPoolExecutor(THREADS, "grammars")
         self._preparing = 0
 
     async def take_generation(
@@ -51,11 +55,18 @@ class Intake:
         def parse(data: dict[str, Any]) -> CompletionBody | ChatBody:
             return schema.parse(self._model.with_defaults(data))
 
-        return await self._take_requests(call, parse, self._generation_requests)
+        body, built = await self.take(call, parse, self._generation_requests)
+        requests, grammar = built
+        if grammar:
+            await self._prepare(self._for_grammars, partial(check_compiles, *grammar))
+        self._admit(len(requests))
+        return body, requests
 
     async def take_scoring(self, call: HttpRequest) -> tuple[ScoreBody, list[ScoreRequest]]:
         build = partial(score_requests, self._tokenizer)
-        return await self._take_requests(call, ScoreBody.parse, build)
+        body, requests = await self.take(call, ScoreBody.parse, build)
+        self._admit(len(requests))
+        return body, requests
 
     async def take(self, call: HttpRequest, parse: Parse[B], build: Build[B, T]) -> tuple[B, T]:
         def prepare(decoders: list[WorkerInfo]) -> tuple[B, T]:
@@ -68,20 +79,19 @@ class Intake:
         self._require_room(self._preparing + 1)  # before the body, which may be large
         raw = await _read(call)
         self._require_room(self._preparing + 1)
+        threads = self._for_large_bodies if len(raw) > LARGE_BODY_BYTES else self._threads
+        return await self._prepare(threads, partial(prepare, self._gateway.workers("decode")))
+
+    async def _prepare(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         self._preparing += 1
         try:
-            job = self._threads.submit(prepare, self._gateway.workers("decode"))
-            return await asyncio.wrap_future(job)
+            return await asyncio.wrap_future(threads.submit(work))
         finally:
             self._preparing -= 1
 
-    async def _take_requests(
-        self, call: HttpRequest, parse: Parse[B], build: Build[B, list[R]]
-    ) -> tuple[B, list[R]]:
-        body, requests = await self.take(call, parse, build)
+    def _admit(self, requests: int) -> None:
         if not self._gateway.queue_is_empty:  # or a long list of prompts could never get in
-            self._require_room(len(requests))
-        return body, requests
+            self._require_room(requests)
 
     def _require_room(self, requests: int) -> None:
         if not self._gateway.has_room_for(requests):
@@ -89,14 +99,15 @@ class Intake:
 
     def _generation_requests(
         self, body: CompletionBody | ChatBody, decoders: list[WorkerInfo]
-    ) -> list[Request]:
+    ) -> tuple[list[Request], tuple[str, str] | None]:
+        """With any grammar, which is yet to be tried, and the field that asks for it."""
         prompts = self._prompts(body, shared_context(decoders))
         check_echo(body, prompts)
         most = self._model.default_max_tokens
         requests = [build_request(prompt, body, decoders, most) for prompt in prompts]
         if asked := self._model.grammar_for(body, prompts[0]):
-            return [under_grammar(request, *asked, decoders[0].limits) for request in requests]
-        return requests
+            requests = [under_grammar(request, *asked, decoders[0].limits) for request in requests]
+        return requests, asked
 
     def _prompts(self, body: CompletionBody | ChatBody, context: int) -> list[list[int]]:
         keep, tokenizer = tokens_to_keep(body, context), self._tokenizer

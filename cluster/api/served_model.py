@@ -5,7 +5,7 @@ from typing import Any
 
 from cluster.api.chat.style import ChatStyle
 from cluster.api.errors import ApiError
-from cluster.api.grammar import asked_for, checked
+from cluster.api.grammar import as_text, asked_for
 from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.config import Config
@@ -52,4 +52,4 @@ class ServedModel:
             raise ApiError(field, "this needs a tokenizer.json, which the model lacks")
         if isinstance(body, ChatBody):
             grammar = self.style.after_reasoning(grammar, prompt)
-        return field, checked(field, grammar)
+        return field, as_text(field, grammar)

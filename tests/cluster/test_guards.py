@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.api import grammar_trial, intake, nesting
+from cluster.api import grammar, grammar_trial, intake, nesting
 from cluster.api.intake import MAX_BODY_BYTES
 from cluster.api.nesting import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
 from cluster.api.schemas import Body, Structure
@@ -103,6 +103,34 @@ def test_a_grammar_has_a_limited_time_to_compile(api, monkeypatch):
     monkeypatch.setattr(grammar_trial, "MAX_COMPILE_S", 0)
     status, answer = api.call(COMPLETIONS, {"prompt": "a", "guided_regex": "never seen"})
     assert status == 400 and "did not compile" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fields"),
+    [
+        (grammar, "fault_of", {"guided_regex": SECRET}),
+        (intake, "json_object", {"padding": SECRET * 60_000}),
+    ],
+    ids=["grammar", "large body"],
+)
+def test_calls_that_are_slow_to_prepare_hold_up_no_plain_one(api, monkeypatch, owner, name, fields):
+    work, are_held, may_go_on = getattr(owner, name), threading.Semaphore(0), threading.Event()
+
+    def held(text):
+        if SECRET in text:
+            are_held.release()
+            may_go_on.wait()
+        return work(text)
+
+    monkeypatch.setattr(owner, name, held)
+    with ThreadPoolExecutor(intake.THREADS + 1) as pool:
+        slow = [pool.submit(api.complete, "a", **fields) for _ in range(intake.THREADS)]
+        try:
+            assert all(are_held.acquire(timeout=60) for _ in slow)
+            api.assert_same(pool.submit(api.complete, "a").result(timeout=120))
+        finally:
+            may_go_on.set()
+    assert all(call.result()["usage"]["completion_tokens"] for call in slow)
 
 
 @pytest.mark.parametrize(("owner", "name"), [(intake, "json_object"), (Tokenizer, "_encoding")])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.api.grammar import checked, lark, of_schema
+from cluster.api.grammar import as_text, lark, of_schema
 from tests.support.api import wait_until
 from tests.support.grammars import SCHEMA, assert_fits_schema
 from tests.support.models import CONTEXT, EOS, VOCAB_SIZE, prompt_of
@@ -13,7 +13,7 @@ from workers.decoding.grammars import Grammars, MatcherGuide
 from workers.protocol import ModelLimits
 from workers.scheduling.sequence import Sequence
 
-GRAMMAR = checked("schema", of_schema(SCHEMA))
+GRAMMAR = as_text("schema", of_schema(SCHEMA))
 SEEDS = range(3)
 
 
@@ -70,7 +70,7 @@ def test_a_rejected_draft_leaves_no_mask_behind(tiny):
         Grammars(Path(tiny("neo-24")), limits, lambda: None),
         Sequence([], 0, "", 9),
     )
-    grammar = checked("grammar", lark('start: "a" M "b" | "x" M "c"\nM: /[0-9]+/'))
+    grammar = as_text("grammar", lark('start: "a" M "b" | "x" M "c"\nM: /[0-9]+/'))
     (guide,) = grammars.new_guides(grammar, [sequence])
     wait_until(lambda: guide.is_ready)
 
