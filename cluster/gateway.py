@@ -47,6 +47,7 @@ class Gateway:
         self._mailbox = Mailbox[Mail](f"ingress-{secrets.token_hex(4)}", host, Mail, deliver)
         self._door = f"{host} {config.port}" if has_port else "Serve's proxies"
         self._census = Census(self._mailbox.send, self._own_status)
+        self._peers: set[Address] = set()
         self.tracer = None
         if config.otlp_traces_endpoint:
             from cluster.telemetry.tracing import Tracer  # most ingresses can do without its memory
@@ -95,9 +96,10 @@ class Gateway:
         answers = await asyncio.gather(*queries, return_exceptions=True)
         workers = zip(views, answers, strict=True)
         answered = [(view, status) for view, status in workers if isinstance(status, WorkerStatus)]
-        peers = {peer for _, status in answered for peer in status.ingresses}
-        peers.discard(self._mailbox.address)
-        return Survey(answered, await self._census.take(peers, STATUS_TIMEOUT_S))
+        if answered:  # only workers know the other ingresses, which outlive them
+            self._peers = {peer for _, status in answered for peer in status.ingresses}
+            self._peers.discard(self._mailbox.address)
+        return Survey(answered, await self._census.take(self._peers, STATUS_TIMEOUT_S))
 
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[Dispatcher]:

@@ -158,6 +158,18 @@ def test_each_address_gives_its_own_part_of_the_metrics_whichever_ingress_answer
     assert "ingresses" not in first.workers()[0]
 
 
+def test_an_address_still_speaks_for_all_its_ingresses_when_no_worker_answers(make_server, tiny):
+    first = make_server(tiny("neo-24"))
+    first.add_ingress().complete(prompt_of(50), max_tokens=4)
+    before = first.metrics()["vllm:generation_tokens_total"]
+    assert sorted(before.values()) == [0, 4]
+    for engine in first.engines:
+        first.loop.call_soon_threadsafe(first.gateway.remove_worker, engine.info.address)
+    wait_until(lambda: not first.answering_workers())
+    first.size = 0
+    assert first.metrics()["vllm:generation_tokens_total"] == before
+
+
 def test_the_dashboard_draws_only_series_that_exist(api):
     api.complete(prompt_of(50, "dashboard"))
     drawn = set(re.findall(r"(?:vllm:|baton_)\w+", (CHART / "files/dashboard.json").read_text()))
