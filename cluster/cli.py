@@ -1,6 +1,7 @@
 """The `baton` command."""
 
 import argparse
+import difflib
 import os
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,16 @@ LOCAL_URL = "http://127.0.0.1:8000"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """Each command refuses what is left, since only it knows its own flags."""
+        parsed, left = super().parse_known_args(args, namespace)
+        if left:
+            given = left[0].partition("=")[0]
+            nearest = difflib.get_close_matches(given, self._option_string_actions, 1, cutoff=0.75)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            self.error(f"unrecognized arguments: {' '.join(left)}{hint}")
+        return parsed, left
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -212,10 +213,23 @@ def _check_adaptive_roles(config: Config) -> None:
         raise StartupError("adaptive_roles would leave workers idle when disaggregate is never")
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML allows a tab at the end of a line, and PyYAML does not."""
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            blanks = next(at for at in count() if self.peek(at) not in " \t")
+            if self.peek(blanks) not in "#\r\n\0":
+                return
+            self.forward(blanks)
+            super().scan_to_next_token()
+
+
 def read_config_file(path: Path) -> Mapping[Any, Any]:
     try:
         with path.open("rb") as file:
-            settings = yaml.safe_load(file)
+            settings = yaml.load(file, _Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise StartupError(f"cannot read the config file: {error}") from error
     if not isinstance(settings, dict | None):
