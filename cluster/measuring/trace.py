@@ -75,6 +75,7 @@ def read_trace(path: Path) -> list[Row]:
 
 
 def _mooncake_row(number: int, line: str) -> Row:
+    line = line.replace('-length"', '_length"').replace('-ids"', '_ids"')
     row = msgspec.json.decode(line, type=_MooncakeRow, strict=False)
     tokens, ids = row.input_length, tuple(row.hash_ids)
     wanted = -(-tokens // ID_TOKENS)
@@ -89,7 +90,7 @@ def _mooncake_row(number: int, line: str) -> Row:
 class _AzureColumns:
     def __init__(self, header: str) -> None:
         self._delimiter = max(",;\t", key=header.count)
-        names = [name.lower() for name in self._cells(header)]
+        names = [re.sub("[-_]", "", name.lower()) for name in self._cells(header)]
         if wrong := [name for name in AZURE_COLUMNS if names.count(name.lower()) != 1]:
             raise ValueError(
                 "expected a JSON object on each line (Mooncake), or a CSV header with one column "

@@ -53,6 +53,8 @@ def simulate(trace, monkeypatch, capsys, tmp_path):
         "\ufeff" + MOONCAKE.replace("\n", "\r\n\r\n"),
         "\ufeff\n" + AZURE.replace("\n", "\r\n,,\r\n"),
         "\n".join(reversed(MOONCAKE.splitlines())),
+        MOONCAKE.replace("_", "-"),
+        AZURE.replace("ContextTokens,GeneratedTokens", "context_tokens,generated-tokens"),
         AZURE.replace(",", ";"),
         AZURE.replace(",", "\t").replace("1300", "1300.0").replace("700", "7.00E+02"),
         'generatedtokens, Note, "TIMESTAMP", ContextTokens\n'
