@@ -29,6 +29,9 @@ def status(
     url, key = base_url(url).removesuffix("/v1"), read_api_key(api_key)
     try:
         _show(url, key, as_json, watch)
+    except KeyboardInterrupt:
+        if not watch:  # which has no other end
+            raise
     except BrokenPipeError:  # as into `head`; Python would flush once more as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -190,5 +190,5 @@ def test_watching_outlasts_a_restart(answer, status):
 
         with mock.patch("cluster.status.command.time", sleep=pass_time):
             ended = status(server.url, "--watch", "--json")
-    first, down, last = map(json.loads, ended.out.splitlines()[:3])
+    first, down, last = map(json.loads, ended.out.splitlines())
     assert first == last == answer and "not ready" in down["error"] and ended.status == 0
