@@ -153,6 +153,10 @@ class WorkerCore:
         return self._outbound.draining and not busy
 
     @property
+    def awaits_last_writes(self) -> bool:
+        return self._sender.awaits_last_writes
+
+    @property
     def may_stay_silent(self) -> bool:
         """Nothing is due but news of the load and the cache, and a short step will bring that."""
         return self.scheduler.only_streams and self._outbox == Outbox() and not self.host_tier.pools

@@ -23,6 +23,7 @@ from workers.protocol import Role, ToWorker, WorkerInfo
 from workers.scheduling.step import StepResult
 
 IDLE_TICK_S = 0.1
+LINGER_SHARE = 0.1  # of the step before
 
 
 class EngineFailed(Exception):
@@ -118,9 +119,12 @@ class Engine:
         if not step or len(self._in_flight) == self._backend.steps_in_flight:
             # Blocks are staged for sending only here, after their kernels have run.
             result, ended_s = self._in_flight.popleft()(), time.monotonic()
-            self.core.on_step(result, ended_s - self._step_began_s)
+            seconds, was_waiting = ended_s - self._step_began_s, self.core.awaits_last_writes
+            self.core.on_step(result, seconds)
             self._step_began_s = ended_s  # of the next, if it is in flight
             self._flush()
+            if self.core.awaits_last_writes and not was_waiting:  # a slow link is not waited for
+                self._linger(ended_s + LINGER_SHARE * seconds)
         return True
 
     def close(self) -> None:
@@ -128,6 +132,13 @@ class Engine:
         self.transport.close()
         self._host_memory.close()
         self._grammars.close()
+
+    def _linger(self, until_s: float) -> None:
+        """Or a hand-off's end, and so its first token, would wait for the next step."""
+        with contextlib.suppress(queue.Empty):
+            while self.core.awaits_last_writes and (left_s := until_s - time.monotonic()) > 0:
+                self._events.get(timeout=left_s)()
+        self._flush()
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)

@@ -28,6 +28,7 @@ from workers.request import Request, ScoreRequest
 
 MAX_BODY_BYTES = 16 << 20
 LARGE_BODY_BYTES = 256 << 10
+MAX_HELD_BYTES = 512 << 20  # of all bodies that are being read or prepared
 MAX_CHOICES_PER_CALL = 4096
 THREADS = 4
 
@@ -47,7 +48,7 @@ class Intake:
         # These can take many seconds, which a plain call must not wait out.
         self._for_large_bodies = ThreadPoolExecutor(THREADS, "large")
         self._for_grammars = ThreadPoolExecutor(THREADS, "grammars")
-        self._preparing = 0
+        self._preparing = self._held_bytes = 0
 
     async def take_generation(
         self, call: HttpRequest, schema: Schema
@@ -77,10 +78,23 @@ class Intake:
             return body, build(body, decoders)
 
         self._require_room(self._preparing + 1)  # before the body, which may be large
-        raw = await _read(call)
-        self._require_room(self._preparing + 1)
-        threads = self._for_large_bodies if len(raw) > LARGE_BODY_BYTES else self._threads
-        return await self._prepare(threads, partial(prepare, self._gateway.workers("decode")))
+        raw = bytearray()
+        try:
+            await self._read(call, raw)
+            self._require_room(self._preparing + 1)
+            threads = self._for_large_bodies if len(raw) > LARGE_BODY_BYTES else self._threads
+            return await self._prepare(threads, partial(prepare, self._gateway.workers("decode")))
+        finally:
+            self._held_bytes -= len(raw)
+
+    async def _read(self, call: HttpRequest, raw: bytearray) -> None:
+        _check_size(int(call.headers.get("content-length", 0)))
+        async for part in call.stream():
+            raw += part
+            self._held_bytes += len(part)
+            _check_size(len(raw))
+            if len(raw) > LARGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
+                raise ApiError(None, "too many large bodies are waiting", status=429)
 
     async def _prepare(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         self._preparing += 1
@@ -123,15 +137,6 @@ class Intake:
         if len(body.prompt) * body.n > MAX_CHOICES_PER_CALL:
             raise ApiError("n", f"one call may have {MAX_CHOICES_PER_CALL} choices in all")
         return [tokens_of(prompt, "prompt") for prompt in body.prompt]
-
-
-async def _read(call: HttpRequest) -> bytearray:
-    _check_size(int(call.headers.get("content-length", 0)))
-    raw = bytearray()
-    async for part in call.stream():
-        raw += part
-        _check_size(len(raw))
-    return raw
 
 
 def _check_size(body_bytes: int) -> None:

@@ -184,3 +184,26 @@ def test_no_prompt_is_logged_or_shown_whatever_becomes_of_it(
     shown = [api.call("/status"), api.metrics(), capfd.readouterr(), *map(str, recwarn)]
     assert "ValidationError" in caplog.text
     assert SECRET not in caplog.text + str(shown)
+
+
+def test_large_bodies_share_a_budget_which_each_gives_back(api, monkeypatch):
+    monkeypatch.setattr(intake, "LARGE_BODY_BYTES", 1000)
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 3000)
+    entered, release, encode = threading.Event(), threading.Event(), Tokenizer.encode
+
+    def hold_the_first(*arguments):
+        if not entered.is_set():
+            entered.set()
+            release.wait(120)
+        return encode(*arguments)
+
+    def tokenize(characters):
+        return api.call("/tokenize", {"prompt": "a" * characters})[0]
+
+    monkeypatch.setattr(Tokenizer, "encode", hold_the_first)
+    with ThreadPoolExecutor(1) as threads:
+        held = threads.submit(tokenize, 2500)
+        assert entered.wait(120)
+        statuses = tokenize(2500), tokenize(900)
+        release.set()
+        assert (*statuses, held.result(), tokenize(2500)) == (429, 200, 200, 200)

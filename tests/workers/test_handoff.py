@@ -223,3 +223,12 @@ def test_a_message_of_another_version_costs_one_hand_off_and_deafens_nobody(make
             and rig.d.status.kv_bytes_received
         )
     )
+
+
+def test_a_busy_worker_ends_a_hand_off_before_its_next_step(make_rig, monkeypatch):
+    monkeypatch.setattr("workers.engine.LINGER_SHARE", 1e5)  # so that no machine is too slow
+    rig = make_rig()
+    runs = [rig.submit(prompt_of(321, seed)) for seed in range(2)]
+    rig.until(lambda: rig.p.status.prefilled_tokens >= 320)
+    assert (rig.p.status.prefilled_tokens, rig.p.status.transfers_done) == (320, 1)
+    rig.assert_same(*runs)
