@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.api import grammar_trial, intake, nesting
+from cluster.api import grammar, grammar_trial, intake, nesting
 from cluster.api.intake import MAX_BODY_BYTES
 from cluster.api.nesting import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
 from cluster.api.schemas import Body, Structure
@@ -105,6 +105,34 @@ def test_a_grammar_has_a_limited_time_to_compile(api, monkeypatch):
     assert status == 400 and "did not compile" in answer["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "fields"),
+    [
+        (grammar, "fault_of", {"guided_regex": SECRET}),
+        (intake, "json_object", {"padding": SECRET * 60_000}),
+    ],
+    ids=["grammar", "large body"],
+)
+def test_calls_that_are_slow_to_prepare_hold_up_no_plain_one(api, monkeypatch, owner, name, fields):
+    work, are_held, may_go_on = getattr(owner, name), threading.Semaphore(0), threading.Event()
+
+    def held(text):
+        if SECRET in text:
+            are_held.release()
+            may_go_on.wait()
+        return work(text)
+
+    monkeypatch.setattr(owner, name, held)
+    with ThreadPoolExecutor(intake.THREADS + 1) as pool:
+        slow = [pool.submit(api.complete, "a", **fields) for _ in range(intake.THREADS)]
+        try:
+            assert all(are_held.acquire(timeout=60) for _ in slow)
+            api.assert_same(pool.submit(api.complete, "a").result(timeout=120))
+        finally:
+            may_go_on.set()
+    assert all(call.result()["usage"]["completion_tokens"] for call in slow)
+
+
 @pytest.mark.parametrize(("owner", "name"), [(intake, "json_object"), (Tokenizer, "_encoding")])
 def test_a_stream_runs_while_another_call_is_parsed_or_tokenized(api, monkeypatch, owner, name):
     work, is_held, may_go_on = getattr(owner, name), threading.Event(), threading.Event()
@@ -156,3 +184,26 @@ def test_no_prompt_is_logged_or_shown_whatever_becomes_of_it(
     shown = [api.call("/status"), api.metrics(), capfd.readouterr(), *map(str, recwarn)]
     assert "ValidationError" in caplog.text
     assert SECRET not in caplog.text + str(shown)
+
+
+def test_large_bodies_share_a_budget_which_each_gives_back(api, monkeypatch):
+    monkeypatch.setattr(intake, "LARGE_BODY_BYTES", 1000)
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 3000)
+    entered, release, encode = threading.Event(), threading.Event(), Tokenizer.encode
+
+    def hold_the_first(*arguments):
+        if not entered.is_set():
+            entered.set()
+            release.wait(120)
+        return encode(*arguments)
+
+    def tokenize(characters):
+        return api.call("/tokenize", {"prompt": "a" * characters})[0]
+
+    monkeypatch.setattr(Tokenizer, "encode", hold_the_first)
+    with ThreadPoolExecutor(1) as threads:
+        held = threads.submit(tokenize, 2500)
+        assert entered.wait(120)
+        statuses = tokenize(2500), tokenize(900)
+        release.set()
+        assert (*statuses, held.result(), tokenize(2500)) == (429, 200, 200, 200)
