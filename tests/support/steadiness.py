@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 from msgspec.structs import replace
 
-from kvtransfer.transport import WriteEnded
+from kvtransfer.transport import TransportFailed, WriteEnded
 from workers.links import HEARTBEAT_S, Disconnected, Links, M
 
 MOST_TICKS_IN_TRANSIT = 3
@@ -68,6 +68,8 @@ class Transit:
         def on_report(*arguments):
             if isinstance(news := arguments[-1], WriteEnded | float | Exception):
                 self._arrive(writes if isinstance(news, WriteEnded) else copies)
+            elif isinstance(news, TransportFailed):  # the engine's next tick says why
+                self._departures[writes].clear()
 
         _on_call(transport, "write", before=lambda _: self._depart(writes))
         _on_call(copier, start_copy, before=lambda _: self._depart(copies))
