@@ -70,8 +70,9 @@ class Sizer:
                 )
         if config.kv_cache_tokens:
             return self._blocks(wanted)
-        blocks = ranks.least(min(wanted, self._most_blocks_in(room - step)))
-        self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
+        blocks = ranks.least(own := min(wanted, self._most_blocks_in(room - step)))
+        if own == blocks:  # the figures of a rank with more room would not explain it
+            self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
         return self._blocks(blocks)
 
     def count_host_blocks(self, width: int) -> int:

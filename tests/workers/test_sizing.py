@@ -68,6 +68,11 @@ def test_ranks_agree_on_what_the_tightest_can_hold():
     assert sizes == [gemma_pools(30)] * 2
 
 
+def test_only_the_tightest_rank_explains_a_context_that_does_not_fit(caplog):
+    on_ranks(2, lambda ranks: gemma_pools([12, 42][ranks.rank], ranks))
+    assert re.findall(r"the weights leave (\S+)", caplog.text) == ["12.00"]
+
+
 def test_a_context_that_does_not_fit_is_refused_with_one_that_does(caplog):
     numbers = (
         "131072 tokens needs 25.44 GiB of KV, and the weights leave 12.00 GiB, of which a step"
