@@ -90,9 +90,12 @@ class Sizer:
     def _check_context(
         self, blocks: int, left: str, memory: Memory, is_short_of_memory: bool
     ) -> None:
-        tokens, whole = blocks * self.layout.block_size, self.context
-        if tokens >= whole:
+        size, whole = self.layout.block_size, self.context
+        windows = (pool.id.window for pool in self.layout.pools if pool.id.model == TARGET)
+        least = max(Footprint(whole).peak_blocks(w, size, self.batch_tokens) for w in windows)
+        if blocks >= least:
             return
+        tokens = blocks * size
         remedies = [f"--max-model-len {tokens}"] * bool(tokens)
         remedies += ["--kv-cache-dtype fp8"] * (not self.layout.is_fp8)
         if is_short_of_memory:
@@ -100,8 +103,8 @@ class Sizer:
             remedies += ["a higher --typical-context-tokens"] * self._has_several_windows()
             remedies += ["a higher --tensor-parallel"] * (not memory.is_shared)
         else:
-            remedies.append(f"--kv-cache-tokens {whole}")
-        needed = _gib(self._bytes(blocks_for(whole, self.layout.block_size)))
+            remedies.append(f"--kv-cache-tokens {min(whole, least * size)}")
+        needed = _gib(self._bytes(least))
         why = left if is_short_of_memory else f"the pools' default size is {tokens} tokens"
         shortfall = f"a context of {whole} tokens needs {needed} of KV, and {why}"
         advice = f"try {', or '.join(remedies)}"

@@ -33,12 +33,10 @@ class Room(Memory):
         raise NotImplementedError
 
 
-def gemma_pools(room_gib, ranks=ALONE, step_gib=2, **settings):
+def gemma_pools(room_gib, ranks=ALONE, step_gib=2, shape=GEMMA3_27B, **settings):
     """Their tokens, and the GiB that they take."""
     config = WorkerConfig(model="m", **settings)
-    layout = Layout(
-        "bfloat16", 16, GEMMA3_27B.pools("target"), {}, is_fp8="kv_cache_dtype" in settings
-    )
+    layout = Layout("bfloat16", 16, shape.pools("target"), {}, is_fp8="kv_cache_dtype" in settings)
     sizer = Sizer(config, layout, config.max_model_len or 131_072, 4096)
     blocks = sizer.count_blocks(Room(room_gib), ranks, lambda: step_gib * GIB)
     size = sum(16 * blocks[pool] * each for pool, each in layout.token_bytes().items())
@@ -87,6 +85,14 @@ def test_a_context_that_does_not_fit_is_refused_with_one_that_does(caplog):
     assert not caplog.text
     assert gemma_pools(12)[0][None] == shorter
     assert f"Requests past {shorter} tokens will be refused" in caplog.text
+
+
+def test_a_model_of_windows_alone_needs_no_room_for_its_whole_context(caplog):
+    mistral = {"shape": AttentionShape(32, 8, 128, 1, (4096,) * 32), "max_model_len": 32_768}
+    assert gemma_pools(3.5, **mistral)[0] == {4096: 12_288}
+    assert not caplog.text
+    with pytest.raises(StartupError, match=r"32768 tokens needs 1\.00 GiB of KV"):
+        gemma_pools(2.75, **mistral)
 
 
 def test_a_step_that_leaves_no_room_is_refused():
