@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import psutil
@@ -96,7 +96,8 @@ class Sizer:
         if blocks >= least:
             return
         tokens = blocks * size
-        remedies = [f"--max-model-len {tokens}"] * bool(tokens)
+        shorter = self._longest_context_in(self._bytes(blocks))
+        remedies = [f"--max-model-len {shorter}"] * bool(shorter)
         remedies += ["--kv-cache-dtype fp8"] * (not self.layout.is_fp8)
         if is_short_of_memory:
             remedies += ["a lower --max-batch-tokens"]
@@ -115,6 +116,14 @@ class Sizer:
 
     def _has_several_windows(self) -> bool:
         return len({pool.id.window for pool in self.layout.pools}) > 1
+
+    def _longest_context_in(self, budget: int) -> int:
+        """A shorter context has shorter typical requests, and so gives more to the windows."""
+        size = self.layout.block_size
+        counts = range(1, blocks_for(self.context, size))
+        return size * bisect_right(
+            counts, budget, key=lambda count: replace(self, context=count * size)._bytes(count)
+        )
 
     def _most_blocks_in(self, budget: float) -> int:
         useful = MAX_SEQUENCES * blocks_for(self.context, self.layout.block_size)

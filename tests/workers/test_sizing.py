@@ -87,6 +87,14 @@ def test_a_context_that_does_not_fit_is_refused_with_one_that_does(caplog):
     assert f"Requests past {shorter} tokens will be refused" in caplog.text
 
 
+@pytest.mark.parametrize("room_gib", [4, 5, 6, 7])
+def test_the_advised_context_fits_though_it_moves_memory_to_the_windows(room_gib):
+    with pytest.raises(StartupError) as refusal:
+        gemma_pools(room_gib, max_model_len=131_072)
+    (shorter,) = map(int, re.findall(r"--max-model-len (\d+)", str(refusal.value)))
+    assert gemma_pools(room_gib, max_model_len=shorter)[0][None] >= shorter
+
+
 def test_a_model_of_windows_alone_needs_no_room_for_its_whole_context(caplog):
     mistral = {"shape": AttentionShape(32, 8, 128, 1, (4096,) * 32), "max_model_len": 32_768}
     assert gemma_pools(3.5, **mistral)[0] == {4096: 12_288}
