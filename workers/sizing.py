@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 import psutil
+import torch
 
 from kvtransfer.layout import Layout, PoolId
 from workers.cache.capacity import DRAFT, TARGET
@@ -61,7 +62,13 @@ class Sizer:
         room, step = memory.room_bytes(), 0
         ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
         if ranks.least(room - self._bytes(wanted) - ample) < 0:
-            step = step_bytes()
+            try:
+                step = step_bytes()
+            except torch.OutOfMemoryError as error:
+                raise StartupError(
+                    f"the weights leave {_gib(room)}, and a step of {self.batch_tokens} tokens"
+                    " needs more; try a lower --max-batch-tokens, or a higher --tensor-parallel"
+                ) from error
         left = f"the weights leave {_gib(room)}, of which a step takes {_gib(step)}"
         for name, blocks in ("draft_kv_cache_tokens", 0), ("kv_cache_tokens", wanted):
             if (tokens := getattr(config, name)) and self._bytes(blocks) > room - step:

@@ -108,6 +108,16 @@ def test_a_step_that_leaves_no_room_is_refused():
         gemma_pools(12, step_gib=13)
 
 
+def test_so_is_a_step_that_runs_out_of_memory_as_it_is_measured():
+    def step_bytes():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    layout = Layout("bfloat16", 16, GEMMA3_27B.pools("target"), {})
+    sizer = Sizer(WorkerConfig(model="m"), layout, 131_072, 65_536)
+    with pytest.raises(StartupError, match=r"leave 3\.00 GiB, .* 65536 tokens .*--max-batch-t"):
+        sizer.count_blocks(Room(3), ALONE, step_bytes)
+
+
 def test_weights_that_do_not_fit_are_refused_with_the_width_that_would():
     config, need = WorkerConfig(model="m"), r"65\.50 GiB on each of 2 ranks, .* room for 21\.00 GiB"
     with pytest.raises(StartupError, match=need + "; try --tensor-parallel 8$"):
