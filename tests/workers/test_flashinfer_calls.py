@@ -7,6 +7,7 @@ from tests.support import flashinfer_dry_run
 from tests.support.comparisons import compare, compare_drafts_beams_and_scores
 from tests.support.flashinfer_dry_attention import CAUSAL, CUSTOM, MULTI_ITEM
 from tests.support.fp8_cache import FP8, round_the_reference
+from workers.backends.flashinfer_backend import FlashInferBackend
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the real kernels")
 
@@ -45,3 +46,9 @@ def test_and_so_they_do_on_two_ranks(make_rig, monkeypatch):
     warm_up_replays = flashinfer_dry_run.Recorder.replays
     compare(rig)
     assert flashinfer_dry_run.Recorder.replays > warm_up_replays
+
+
+def test_a_new_back_end_holds_no_memory_that_sizing_would_miss(monkeypatch):
+    flashinfer_dry_run.install(monkeypatch)
+    backend = FlashInferBackend(torch.device("cpu"), torch.bfloat16)
+    assert not [name for name, value in vars(backend).items() if torch.is_tensor(value)]

@@ -1,6 +1,7 @@
 """CUDA in 16 bits: FlashInfer's kernels, and CUDA graphs for steps that only decode."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import flashinfer
 import torch
@@ -19,10 +20,11 @@ WORKSPACE_BYTES = 384 << 20
 class FlashInferBackend(CudaBackend):
     """A draft with another size of head gets PyTorch's rope and attention, and no graphs."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        # All wrappers share this: it holds nothing from one kernel's run to the next.
-        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+    # Not made with the back end, since sizing takes what is held by then for another engine's.
+    @cached_property
+    def _workspace(self) -> Tensor:
+        """All wrappers share it: it holds nothing from one kernel's run to the next."""
+        return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
 
     @property
     def kernels(self) -> str:
