@@ -55,6 +55,9 @@ def embedded_ray() -> Iterator[None]:
 
     # Ray's workers import from its working directory, where `workers` could be anything.
     with tempfile.TemporaryDirectory(prefix="baton-") as private, contextlib.chdir(private):
+        # Its processes are killed, and cannot remove their own files. Its logs stay outside.
+        os.environ.setdefault("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
+        os.environ["TMPDIR"] = private
         try:
             # No option leaves these out. One machine needs no autoscaler, and all that the API
             # server does without a dashboard is to ask the clouds' metadata services where it runs.

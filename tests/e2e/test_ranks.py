@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from tests.support.clusters import assert_stops_and_leaves_nothing, descendants
 from tests.support.faults import PROMPT, TOKENS, assert_replaced_and_clean, cluster
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
+from workers.ranks.follower import SOCKET
 
 
 @pytest.fixture(scope="module")
@@ -44,5 +46,10 @@ def test_a_stream_outlives_one_rank(api, number):
     assert_replaced_and_clean(api, victim)
 
 
-def test_sigterm_ends_every_rank(api):
+def test_sigterm_ends_every_rank_and_removes_their_folder(api):
+    (decode,) = api.workers("decode")
+    paths = (Path(c.laddr) for c in psutil.Process(decode["pid"]).net_connections("unix"))
+    (folder,) = (path.parent for path in paths if path.name == SOCKET)
+    assert folder.is_dir()
     assert_stops_and_leaves_nothing(api.server, api.server.process.terminate)
+    assert not folder.exists()
