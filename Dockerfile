@@ -64,11 +64,13 @@ from flashinfer.jit.attention.modules import _gen_batch_prefill_primary_module
 from flashinfer.jit.norm import gen_norm_module
 from flashinfer.jit.rope import gen_rope_module
 
-specs = [gen_norm_module(), gen_rope_module(), gen_act_and_mul_module("silu")]
+specs = [gen_norm_module(), gen_rope_module(), *map(gen_act_and_mul_module, ("silu", "gelu_tanh"))]
+# Only Gemma 2 caps its scores, and it does not run in float16.
+kinds = (torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, False)
 # Decoding on tensor cores, masks and multi-item scoring are all in the prefill module.
-for dtype, dim, window in product((torch.bfloat16, torch.float16), (64, 128, 256), (False, True)):
-    types = dtype, dtype, dtype, torch.int32
-    specs.append(_gen_batch_prefill_primary_module("fa2", *types, dim, dim, 0, window, False, False))
+for (dtype, cap), dim, window, fp8 in product(kinds, (64, 128, 256), (False, True), (False, True)):
+    types = dtype, torch.float8_e4m3fn if fp8 else dtype, dtype, torch.int32
+    specs.append(_gen_batch_prefill_primary_module("fa2", *types, dim, dim, 0, window, cap, False))
 build_jit_specs(specs, verbose=True)
 for spec in specs:
     spec.aot_path.parent.mkdir(parents=True)

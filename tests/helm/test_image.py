@@ -95,13 +95,15 @@ def use_every_kernel(monkeypatch):
     for module, name in [*finders, (flashinfer.decode, "get_batch_prefill_module")]:
         monkeypatch.setattr(module, name, real[name])
 
-    for dtype, dim in product((torch.bfloat16, torch.float16), FLASHINFER_HEAD_DIMS):
+    kinds = (torch.bfloat16, None), (torch.bfloat16, 50.0), (torch.float16, None)
+    for (dtype, cap), dim, is_fp8 in product(kinds, FLASHINFER_HEAD_DIMS, (False, True)):
         backend = FlashInferBackend(torch.device("cpu"), dtype)
-        shape, x = AttentionShape(1, 1, dim, 1.0, (None, 8)), torch.zeros(1, 3 * dim, dtype=dtype)
-        pools = shape.pools("target")
-        store = KVStore(pools, {pool.id: 1 for pool in pools}, 16, x)
+        shape = AttentionShape(1, 1, dim, 1.0, (None, 8), cap)
+        pools, x = shape.pools("target"), torch.zeros(1, 3 * dim, dtype=dtype)
+        store = KVStore(pools, {pool.id: 1 for pool in pools}, 16, x, is_fp8)
         backend.add_rms_norm(x, x, x[0], 1e-6)
         backend.silu_and_mul(x)
+        backend.gelu_and_mul(x)
         backend.rope(torch.zeros(1, dim), torch.zeros(1, dtype=torch.int64), shape)(x)
         decode = DecodeAttention(shape, store, backend.upload, backend._workspace, 1, 16)
         for attention in backend.attention(shape, store), decode:
