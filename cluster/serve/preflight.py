@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import math
 import multiprocessing
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from cluster.config import Config
+from cluster.serve.resources import require_room
 from workers.errors import StartupError
 from workers.models.files import local_folder
 
@@ -51,23 +53,27 @@ def prepare(config: Config) -> Prepared:
     from workers.models.drafts import DraftSource
     from workers.models.loading import ModelSource
 
+    resolved: dict[str, object] = {"served_model_name": config.model_names}
+    # Before the hub is asked for what may be a gated model, or hundreds of gigabytes.
+    if not config.address and config.device != "cpu":
+        if torch.cuda.is_available():
+            require_room(config, {"CPU": math.inf, "GPU": torch.cuda.device_count()})
+        elif config.device == "cuda":
+            raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
+        else:
+            resolved["device"] = "cpu"
     source = ModelSource(config.worker)
     for settings in config.roles.values():
         source.check_width(settings.width)
     draft = DraftSource(config.worker, source) if config.draft_model else None
     with without_torch():
         tokenizer = ServedModel(config, source.folder).tokenizer
-    resolved: dict[str, object] = {"served_model_name": config.model_names}
     if config.address:
         # Each node fetches a hub model for itself. A folder must be at the same path on all.
         resolved["model"] = str(local_folder(config.model) or config.model)
         if draft and draft.kind != "ngram":
             resolved["draft_model"] = str(local_folder(draft.name) or draft.name)
     else:
-        if not torch.cuda.is_available():
-            if config.device == "cuda":
-                raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
-            resolved["device"] = "cpu"
         resolved["model"] = str(source.fetch_weights())
         if draft and (folder := draft.fetch_weights()):
             resolved["draft_model"] = str(folder)
