@@ -63,8 +63,9 @@ def prepare(config: Config) -> Prepared:
         else:
             resolved["device"] = "cpu"
     source = ModelSource(config.worker)
-    for settings in config.roles.values():
-        source.check_width(settings.width)
+    for role, settings in config.roles.items():
+        own = f"{role}_tensor_parallel"
+        source.check_width(settings.width, own if getattr(config, own) else "tensor_parallel")
     draft = DraftSource(config.worker, source) if config.draft_model else None
     with without_torch():
         tokenizer = ServedModel(config, source.folder).tokenizer

@@ -59,11 +59,11 @@ class ModelSource:
     def fetch_weights(self) -> Path:
         return locate(self._settings.model, weights=not self._settings.random_weights)
 
-    def check_width(self, width: int) -> None:
+    def check_width(self, width: int, setting: str = "tensor_parallel") -> None:
         if not (shape := self.shape).divides(width):
             widths = ", ".join(str(w) for w in range(1, shape.heads + 1) if shape.divides(w))
             raise StartupError(
-                f"tensor_parallel is {width}, which cannot divide the model's {shape.heads} heads"
+                f"{setting} is {width}, which cannot divide the model's {shape.heads} heads"
                 f" and {shape.kv_heads} KV heads; these can: {widths}"
             )
 
