@@ -33,6 +33,7 @@ class Supervisor:
     """Owns an actor for each rank. They start in this replica's placement group and die with it."""
 
     async def __init__(self, config: Config, role: Role, allotment: Allotment) -> None:  # type: ignore[misc]
+        self._folder = tempfile.TemporaryDirectory(prefix="baton-")
         # Only here is it known: `serve run` and RayService can add autoscaling after `build`.
         autoscales = serve.get_replica_context()._deployment_config.autoscaling_config
         if config.adaptive_roles and autoscales:
@@ -49,16 +50,21 @@ class Supervisor:
         options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
         actor: Any = ray.remote(EngineActor)
         names = [new_engine_name(config.model), *[None] * (allotment.width - 1)]
-        self._folder = tempfile.TemporaryDirectory(prefix="baton-")
         self._ranks = [
             actor.options(name=name, **options).remote(worker, share, role) for name in names
         ]
         pids, gpus = zip(
             *await asyncio.gather(*(r.process.remote() for r in self._ranks)), strict=True
         )
-        self._processes = list(map(psutil.Process, pids))  # they are on this node
+        processes = list(map(psutil.Process, pids))  # they are on this node
         seats = [Seat(rank, len(names), Path(self._folder.name)) for rank in range(len(names))]
-        await asyncio.gather(*(self._ranks[seat.rank].start.remote(seat, gpus) for seat in seats))
+        try:
+            await asyncio.gather(*(self._ranks[s.rank].start.remote(s, gpus) for s in seats))
+        except ActorDiedError as error:
+            raise StartupError(
+                f"a rank of a {role} worker died as it started, perhaps for want of host memory"
+            ) from error
+        self._processes = processes
 
     async def check_health(self) -> None:
         leader, *followers = self._ranks
@@ -77,9 +83,9 @@ class Supervisor:
         return {DEMAND: fmean(self._demands)}
 
     async def __del__(self) -> None:
-        if not hasattr(self, "_processes"):  # it failed to start
-            return
         with self._folder, contextlib.suppress(RayError, TimeoutError):
+            if not hasattr(self, "_processes"):  # it failed to start, and the leader may not answer
+                return
             await self._ranks[0].drain.remote()
             while True:  # until it has gone; it would die with us
                 await self.check_health()

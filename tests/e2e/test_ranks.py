@@ -1,12 +1,15 @@
 """Workers of several ranks under real Ray, with one rank killed or frozen."""
 
+import contextlib
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
+from benchmarks.server import serving
 from tests.support.api import wait_until
 from tests.support.clusters import assert_stops_and_leaves_nothing, descendants
 from tests.support.faults import PROMPT, TOKENS, assert_replaced_and_clean, cluster
@@ -53,3 +56,18 @@ def test_sigterm_ends_every_rank_and_removes_their_folder(api):
     assert folder.is_dir()
     assert_stops_and_leaves_nothing(api.server, api.server.process.terminate)
     assert not folder.exists()
+
+
+def test_a_rank_that_dies_as_it_starts_stops_the_server_with_a_reason(tiny, tmp_path):
+    def starting_ranks():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [p for p in descendants(server) if "EngineActor.start" in " ".join(p.cmdline())]
+        return []
+
+    flags = "--device", "cpu", "--prefill", "0", "--tensor-parallel", "2"
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(tiny("neo-24"), *flags, wait=False, stdout=log, stderr=subprocess.STDOUT) as server,
+    ):
+        assert_stops_and_leaves_nothing(server, wait_until(starting_ranks)[0].kill)
+    assert "error: a rank of a decode worker died as it started" in (tmp_path / "log").read_text()
