@@ -10,7 +10,7 @@ from workers.backends.cpu import CpuBackend
 from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.loading import FAMILIES, ModelSource
-from workers.models.rope import rope_table
+from workers.models.rope import completed, rope_table
 
 
 def sized(model_type, hidden, inner, layers, heads, kv_heads, vocab, context, **options):
@@ -125,6 +125,15 @@ def test_old_and_new_spellings_give_the_model_of_transformers(tmp_path, name):
 @pytest.mark.parametrize(("name", "context"), [("Qwen2.5", 32_768), ("Qwen2.5 with YaRN", 131_072)])
 def test_yarn_lengthens_the_context(tmp_path, name, context):
     assert source_of(tmp_path, PUBLISHED[name]).limits.context_tokens == context
+
+
+def test_yarns_attn_factor_multiplies_its_gain():
+    """DeepSeek-R1-0528-Qwen3-8B has the one that cancels the gain."""
+
+    def table(**gain):
+        return rope_table(completed(YARN | gain, 1e6, 131_072), 128, 200)
+
+    torch.testing.assert_close(table(attn_factor=0.8782488562869419), table(attention_factor=1.0))
 
 
 def test_a_gemma_3_that_can_see_has_its_stop_tokens_and_dtype_outside(tmp_path):

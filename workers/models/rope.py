@@ -10,6 +10,7 @@ from torch import Tensor
 # As `rope_parameters` in `config.json`, with `rope_type` and `rope_theta` filled in.
 Rope = dict[str, Any]
 TRAINED = "original_max_position_embeddings"
+YARN_GAINS = "attention_factor", "attn_factor", "mscale", "mscale_all_dim"
 
 
 def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
@@ -38,7 +39,8 @@ def _yarn_gain(rope: Rope) -> float:
     growth = 0.1 * math.log(max(rope["factor"], 1))
     above, below = rope.get("mscale"), rope.get("mscale_all_dim")
     usual = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
-    return float(rope.get("attention_factor") or usual)
+    # `attn_factor` is vLLM's, and the checkpoints that have it count on it.
+    return float(rope.get("attention_factor") or usual * (rope.get("attn_factor") or 1))
 
 
 class Scaling(NamedTuple):
@@ -58,7 +60,7 @@ SCALINGS = {
     "yarn": Scaling(
         _yarn,
         ("factor", TRAINED),
-        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+        ("beta_fast", "beta_slow", "truncate", *YARN_GAINS),
         _yarn_gain,
     ),
 }
