@@ -78,10 +78,14 @@ class Weights(ABC):
     ) -> tuple[Callable[[Tensor], Tensor], Linear]:
         """Each gives the whole result."""
         ranks, cut = self.ranks, vocabulary_cut(vocab_size, self.ranks)
+        has_head = self.has("lm_head.weight")
+        # Of two tied tensors, `safetensors` keeps the first by name.
+        if tied and has_head and not self.has(f"{name}.weight"):
+            name, has_head = "lm_head", False
         table = self.tensor(f"{name}.weight", cut, width)
         embedding, own = self.backend.embedding(table), None
         # `transformers` prefers a head in the checkpoint to a config that says it is tied.
-        if not tied or self.has("lm_head.weight"):
+        if not tied or has_head:
             own = self._matrix({"lm_head": cut}, width)
         if own is None or (tied and isinstance(own, Tensor) and torch.equal(own, table)):
             head = embedding.as_linear()
