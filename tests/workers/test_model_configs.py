@@ -82,6 +82,8 @@ RIVALS = {
 }
 READABLE |= {name: {"model_type": "llama"} | options for name, options in RIVALS.items()}
 READABLE["Gemma 3 with other bases"] = GEMMA_27B | {"rope_theta": 5e5, "rope_local_base_freq": 5e3}
+FULL_LAYERS = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+READABLE["Mixtral with layers listed"] = {"model_type": "mixtral"} | FULL_LAYERS
 
 
 def source_of(folder, written, **settings):
@@ -162,6 +164,8 @@ def test_a_gemma_3_that_can_see_has_its_stop_tokens_and_dtype_outside(tmp_path):
         ("llama", {"sliding_window": 4096}, "sliding_window"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("mixtral", {"layer_types": ["sliding_attention"] * 32}, "layer_types"),
+        ("mixtral", FULL_LAYERS | {"sliding_window": 8}, "layer_types"),
+        ("qwen3_moe", FULL_LAYERS | {"use_sliding_window": True}, "layer_types"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),

@@ -55,7 +55,8 @@ class ModelConfig(BaseModel):
         if options.get("use_sliding_window") is False:
             options["sliding_window"] = None
         kinds = options.get("layer_types")
-        if isinstance(kinds, list) and all(kind == "full_attention" for kind in kinds):
+        lists_no_window = isinstance(kinds, list) and all(k == "full_attention" for k in kinds)
+        if lists_no_window and not any(config.shape.windows):
             options["layer_types"] = None
         for name in CONSEQUENTIAL:
             if options.get(name) and name not in cls.model_fields:
