@@ -84,6 +84,8 @@ READABLE |= {name: {"model_type": "llama"} | options for name, options in RIVALS
 READABLE["Gemma 3 with other bases"] = GEMMA_27B | {"rope_theta": 5e5, "rope_local_base_freq": 5e3}
 FULL_LAYERS = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
 READABLE["Mixtral with layers listed"] = {"model_type": "mixtral"} | FULL_LAYERS
+READABLE["Gemma 3 with no pattern"] = GEMMA_27B | FULL_LAYERS | {"sliding_window_pattern": None}
+READABLE["swish"] = {"model_type": "llama", "hidden_act": "swish"}
 
 
 def source_of(folder, written, **settings):

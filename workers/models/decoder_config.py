@@ -51,7 +51,7 @@ class DecoderConfig(ModelConfig):
     num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    hidden_act: Literal["silu"] = "silu"
+    hidden_act: Literal["silu", "swish"] = "silu"  # two names for one function
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = 2

@@ -66,11 +66,11 @@ class Gemma3TextConfig(_Gemma):
     # Earlier ways to write those and `layer_types`.
     rope_theta: Any = 1_000_000.0
     rope_local_base_freq: Any = 10_000.0
-    sliding_window_pattern: PositiveInt = 6
+    sliding_window_pattern: PositiveInt | None = None
 
     @property
     def design(self) -> Design:
-        return self._design(self.sliding_window_pattern)._replace(head_norms=True)
+        return self._design(self.sliding_window_pattern or 6)._replace(head_norms=True)
 
     def rope(self, window: int | None) -> Rope:
         kinds, context = self.rope_parameters or {}, self.max_position_embeddings
