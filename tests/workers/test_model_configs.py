@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from workers.backends.cpu import CpuBackend
+from workers.backends.selection import cuda_dtype
 from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.loading import FAMILIES, ModelSource
@@ -180,6 +181,23 @@ def test_what_we_would_ignore_is_refused_by_name(tmp_path, model_type, options, 
         source_of(tmp_path, {"model_type": model_type} | options)
 
 
-def test_gemma_is_refused_in_float16(tmp_path):
+def test_gemma_is_refused_in_float16_before_its_weights_are_fetched(tmp_path):
     with pytest.raises(StartupError, match="--dtype bfloat16"):
-        source_of(tmp_path, {"model_type": "gemma2"}).load(CpuBackend(torch.float16, 1))
+        source_of(tmp_path, {"model_type": "gemma2"}, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stored", "has_bfloat16", "expected"),
+    [
+        ("llama", "float32", True, torch.bfloat16),
+        ("llama", "float16", True, torch.float16),
+        ("llama", "bfloat16", False, torch.float16),
+        ("gemma2", "float16", True, torch.bfloat16),
+        ("gemma2", "bfloat16", False, torch.float32),
+    ],
+)
+def test_auto_is_a_dtype_that_suits_the_gpu_and_the_model(
+    tmp_path, model_type, stored, has_bfloat16, expected
+):
+    source = source_of(tmp_path, {"model_type": model_type, "dtype": stored})
+    assert cuda_dtype(source.stored_dtype, source.fits_float16, has_bfloat16) == expected

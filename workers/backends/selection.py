@@ -19,7 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 def select_backend(
-    config: WorkerConfig, share: Share, shape: AttentionShape, stored_dtype: torch.dtype
+    config: WorkerConfig,
+    share: Share,
+    shape: AttentionShape,
+    stored_dtype: torch.dtype,
+    fits_float16: bool = True,
 ) -> Backend:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
@@ -27,9 +31,8 @@ def select_backend(
     if not torch.cuda.is_available():
         raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
     torch.set_num_threads(share.threads)
-    if dtype is None:
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if has_bfloat16 and stored_dtype != torch.float16 else torch.float16
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = dtype or cuda_dtype(stored_dtype, fits_float16, has_bfloat16)
     device = torch.device("cuda", torch.cuda.current_device())
     if dtype == torch.float32 or shape.head_dim not in FLASHINFER_HEAD_DIMS:
         return CudaBackend(device, dtype)
@@ -41,6 +44,13 @@ def select_backend(
     from workers.backends.flashinfer_backend import FlashInferBackend
 
     return FlashInferBackend(device, dtype)
+
+
+def cuda_dtype(stored: torch.dtype, fits_float16: bool, has_bfloat16: bool) -> torch.dtype:
+    """What `auto` stands for."""
+    if fits_float16 and (stored == torch.float16 or not has_bfloat16):
+        return torch.float16
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def _cpu_backend(

@@ -41,6 +41,7 @@ class DraftSource:
         self.name = settings.draft_model
         self.kind: Kind = "ngram"
         self.shape: AttentionShape | None = None
+        self.fits_float16 = True
         self.context_tokens = target.limits.context_tokens
         self._settings, self._target = settings, target
         with self._named():
@@ -95,7 +96,7 @@ class DraftSource:
         else:
             own = self._settings.model_copy(update={"model": self.name, "max_model_len": None})
             self._spec = model = ModelSource(own)
-            self.shape = model.shape
+            self.shape, self.fits_float16 = model.shape, model.fits_float16
             self.context_tokens = min(self.context_tokens, model.limits.context_tokens)
             self._check_sizes(model.limits.vocab_size)
 

@@ -50,6 +50,9 @@ class ModelSource:
             self._quantization = read_quantization(quantization) if quantization else None
         except ValueError as error:
             raise StartupError(f"cannot use {path}: {error}") from error
+        self.fits_float16 = config.FITS_FLOAT16
+        if settings.dtype == "float16" and not self.fits_float16:
+            raise StartupError("this model overflows float16; try --dtype bfloat16 or float32")
         self.shape = config.shape
         self.width = config.hidden_size
         dtype = vars(torch).get(config.dtype or config.torch_dtype or "")
@@ -83,8 +86,6 @@ class ModelSource:
     def load(self, backend: Backend, ranks: Ranks = ALONE) -> tuple[Model, dict[str, str]]:
         """This rank's slice, and all that identifies the model's KV, the same at every width."""
         self.check_width(ranks.width)
-        if backend.dtype == torch.float16 and not self._config.FITS_FLOAT16:
-            raise StartupError("this model overflows float16; try --dtype bfloat16 or float32")
         weights = self._weights(backend, ranks)
         model = self._family(self._config, weights, self.limits.context_tokens)
         weights.finish()
