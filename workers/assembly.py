@@ -135,9 +135,8 @@ class _Loaded:
         if drafts and drafts.shape:
             self.shapes[DRAFT] = drafts.shape
         self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
-        fits_float16 = source.fits_float16 and (not drafts or drafts.fits_float16)
         own = self.own_shapes[TARGET]
-        backend = select_backend(config, share, own, source.stored_dtype, fits_float16)
+        backend = select_backend(config, share, own, source.stored_dtype, source.fits_float16)
         self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
         widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
         weight_bytes = partial(source.weight_bytes, backend)

@@ -181,6 +181,11 @@ def test_what_we_would_ignore_is_refused_by_name(tmp_path, model_type, options, 
         source_of(tmp_path, {"model_type": model_type} | options)
 
 
+def test_gemma_is_refused_in_float16(tmp_path):
+    with pytest.raises(StartupError, match="--dtype bfloat16"):
+        source_of(tmp_path, {"model_type": "gemma2"}).load(CpuBackend(torch.float16, 1))
+
+
 def test_gemma_is_refused_in_float16_before_its_weights_are_fetched(tmp_path):
     with pytest.raises(StartupError, match="--dtype bfloat16"):
         source_of(tmp_path, {"model_type": "gemma2"}, dtype="float16")

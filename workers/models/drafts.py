@@ -41,7 +41,6 @@ class DraftSource:
         self.name = settings.draft_model
         self.kind: Kind = "ngram"
         self.shape: AttentionShape | None = None
-        self.fits_float16 = True
         self.context_tokens = target.limits.context_tokens
         self._settings, self._target = settings, target
         with self._named():
@@ -96,7 +95,7 @@ class DraftSource:
         else:
             own = self._settings.model_copy(update={"model": self.name, "max_model_len": None})
             self._spec = model = ModelSource(own)
-            self.shape, self.fits_float16 = model.shape, model.fits_float16
+            self.shape = model.shape
             self.context_tokens = min(self.context_tokens, model.limits.context_tokens)
             self._check_sizes(model.limits.vocab_size)
 
