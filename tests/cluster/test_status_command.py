@@ -18,7 +18,7 @@ KEY = "sesame"
 
 @pytest.fixture(scope="module")
 def slow(tiny):
-    """It has served a prompt of 100 tokens twice."""
+    """It has served a prompt of 100 tokens twice, and stands still so that all looks agree."""
     with mock.patch.dict(os.environ, UCX_TLS="tcp"):
         server = LocalServer(tiny("neo-24"), {"api_key": KEY})
     try:
@@ -28,7 +28,8 @@ def slow(tiny):
                 server.complete(prompt_of(100), {"X-Request-Id": label}, max_tokens=5)
             )
         server.wait_until_clean()
-        yield server
+        with server.pause:
+            yield server
     finally:
         server.close()
 
