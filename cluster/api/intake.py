@@ -29,6 +29,7 @@ from workers.request import Request, ScoreRequest
 MAX_BODY_BYTES = 16 << 20
 LARGE_BODY_BYTES = 256 << 10
 MAX_HELD_BYTES = 512 << 20  # of all bodies that are being read or prepared
+MAX_SILENCE_S = 60  # within a body, or an upload that stalls would keep its share for good
 MAX_CHOICES_PER_CALL = 4096
 THREADS = 4
 
@@ -89,12 +90,20 @@ class Intake:
 
     async def _read(self, call: HttpRequest, raw: bytearray) -> None:
         _check_size(int(call.headers.get("content-length", 0)))
-        async for part in call.stream():
-            raw += part
-            self._held_bytes += len(part)
-            _check_size(len(raw))
-            if len(raw) > LARGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
-                raise ApiError(None, "too many large bodies are waiting", status=429)
+        try:
+            async with asyncio.timeout(MAX_SILENCE_S) as silence:
+                async for part in call.stream():
+                    silence.reschedule(asyncio.get_running_loop().time() + MAX_SILENCE_S)
+                    self._hold(raw, part)
+        except TimeoutError:
+            raise ApiError(None, f"the body stalled for {MAX_SILENCE_S} s", status=408) from None
+
+    def _hold(self, raw: bytearray, part: bytes) -> None:
+        raw += part
+        self._held_bytes += len(part)
+        _check_size(len(raw))
+        if len(raw) > LARGE_BODY_BYTES and self._held_bytes > MAX_HELD_BYTES:
+            raise ApiError(None, "too many large bodies are waiting", status=429)
 
     async def _prepare(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         self._preparing += 1

@@ -5,6 +5,7 @@ import http.client
 import json
 import logging
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,6 +34,19 @@ def test_a_body_in_chunks_is_refused_before_it_ends(api):
         connection.putheader("Transfer-Encoding", "chunked")
         connection.endheaders(b"%x\r\n%b\r\n" % (MAX_BODY_BYTES + 1, b" " * (MAX_BODY_BYTES + 1)))
         assert connection.getresponse().status == 413
+
+
+def test_a_body_that_stalls_is_refused_and_gives_its_share_back(api, monkeypatch):
+    monkeypatch.setattr(intake, "LARGE_BODY_BYTES", 1000)
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 3000)
+    with monkeypatch.context() as impatient, socket.create_connection((api.host, api.port)) as wire:
+        impatient.setattr(intake, "MAX_SILENCE_S", 0.1)
+        wire.sendall(
+            b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 2501\r\n\r\n" + bytes(2500)
+        )
+        wire.settimeout(120)
+        assert wire.makefile("rb").read().startswith(b"HTTP/1.1 408")  # read until it is closed
+    assert api.call("/tokenize", {"prompt": "a" * 2500})[0] == 200
 
 
 def nested(depth):
