@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Mapping
 from functools import partial
 
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -26,7 +25,7 @@ from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.scoring import ScoreBody, ScoreResponse
 from cluster.api.served_model import ServedModel
 from cluster.api.status import status_json
-from cluster.api.timekeeping import Timekeeper
+from cluster.api.timekeeping import REQUEST_ID, Timekeeper, label_of
 from cluster.api.tokenizing import (
     DetokenizeBody,
     TokenizeChat,
@@ -150,17 +149,19 @@ class _Api:
         }
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
-    headers: Mapping[str, str] | None = None
+async def _on_error(call: Request, error: Exception) -> Response:
+    headers = {REQUEST_ID: label} if (label := label_of(call.headers)) else {}
     if isinstance(error, HTTPException):
-        headers = error.headers
+        headers |= error.headers or {}
         error = ApiError(None, error.detail, error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(None, "the client has gone", status=499)
     elif not isinstance(error, ApiError):  # Starlette raises it again, for the log
         error = ApiError(None, "the server has a fault, which is in its log", status=500)
     if error.status in (429, 503):
-        headers = {"Retry-After": str(RETRY_AFTER_S)}
+        headers["Retry-After"] = str(RETRY_AFTER_S)
     elif error.status == 401:
-        headers = {"WWW-Authenticate": "Bearer"}
+        headers["WWW-Authenticate"] = "Bearer"
+    elif error.status == 408:
+        headers["Connection"] = "close"
     return Response(error.to_json(), error.status, headers, media_type="application/json")

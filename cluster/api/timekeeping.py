@@ -12,7 +12,14 @@ from cluster.gateway import Gateway
 from cluster.telemetry.stopwatch import Stopwatch
 from cluster.telemetry.timeline import Outcome, Timeline
 
+REQUEST_ID = "x-request-id"
 MAX_LABEL_CHARACTERS = 128
+
+
+def label_of(headers: Mapping[str, str]) -> str | None:
+    """The client's own name for its call, made safe to repeat."""
+    given = headers.get(REQUEST_ID, "")[:MAX_LABEL_CHARACTERS]
+    return re.sub("[^ -~]", "?", given).strip() or None
 
 
 class Timekeeper:
@@ -27,9 +34,8 @@ class Timekeeper:
 
     @contextmanager
     def timing(self, id: str, prompt_tokens: dict[str, int]) -> Iterator[list[Stopwatch]]:
-        given = self._headers.get("x-request-id", "")[:MAX_LABEL_CHARACTERS]
-        label = re.sub("[^ -~]", "?", given).strip() or None
-        self.reply_headers["x-request-id"] = label or id
+        label = label_of(self._headers)
+        self.reply_headers[REQUEST_ID] = label or id
         for request, tokens in prompt_tokens.items():
             timeline = Timeline(id, label, self._began_at, tokens)
             self.watches[request] = Stopwatch(timeline, self._gateway.tally, self._began_s)

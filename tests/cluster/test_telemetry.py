@@ -111,6 +111,13 @@ def test_a_clients_request_id_is_echoed_and_kept_as_a_label(api, stream, sent, l
     assert "secret" not in str(api.call("/status"))
 
 
+@pytest.mark.parametrize(("path", "status"), [(COMPLETIONS, 400), ("/health", 405), ("/no", 404)])
+def test_an_error_repeats_the_clients_request_id(api, path, status):
+    with contextlib.closing(api.open(path, {}, {"X-Request-ID": "mine é"})) as connection:
+        response = connection.getresponse()
+    assert (response.status, response.getheader("x-request-id")) == (status, "mine ?")
+
+
 def test_a_disconnect_counts_as_an_abort_and_not_as_a_quick_answer(api):
     before = api.metrics()["vllm:e2e_request_latency_seconds_count"]
     with api.pause:
