@@ -28,7 +28,7 @@ class EagleConfig:
         try:
             nested = dict(written.get("eagle_config") or {})
             options = written | (written.get("transformer_layer_config") or {}) | nested
-            self.layer = LlamaConfig.from_dict(written.get("transformer_layer_config", written))
+            self.layer = LlamaConfig.from_file(written.get("transformer_layer_config", written))
         except (TypeError, ValueError) as error:
             raise StartupError(f"cannot use its config.json: {error}") from error
         if options.get("use_sliding_window") is False:
