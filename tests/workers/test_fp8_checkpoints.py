@@ -83,6 +83,16 @@ def test_tensors_that_do_not_suit_the_scheme_are_refused(tiny, tmp_path, change,
         run_prompt(folder, PROMPT)
 
 
+def test_a_head_in_fp8_cannot_stand_for_its_tied_embedding(tiny, tmp_path):
+    folder = quantize(tiny("gemma3"), tmp_path).folder
+    tensors = load_file(folder / "model.safetensors")
+    head = tensors.pop("model.embed_tokens.weight").to(torch.float8_e4m3fn)
+    tensors |= {"lm_head.weight": head, "lm_head.weight_scale": torch.ones(1)}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=r"no tensor model\.embed_tokens\.weight"):
+        run_prompt(folder, PROMPT)
+
+
 def test_fp8_is_never_read_without_its_scales(tiny, tmp_path):
     folder, twin, _ = quantize(tiny("llama"), tmp_path)
     (folder / "config.json").write_text((twin / "config.json").read_text())

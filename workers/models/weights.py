@@ -80,7 +80,7 @@ class Weights(ABC):
         ranks, cut = self.ranks, vocabulary_cut(vocab_size, self.ranks)
         has_head = self.has("lm_head.weight")
         # Of two tied tensors, `safetensors` keeps the first by name.
-        if tied and has_head and not self.has(f"{name}.weight"):
+        if tied and has_head and not (self.has(f"{name}.weight") or self._is_fp8("lm_head")):
             name, has_head = "lm_head", False
         table = self.tensor(f"{name}.weight", cut, width)
         embedding, own = self.backend.embedding(table), None
