@@ -1,7 +1,7 @@
 """`config.json`, read as `transformers` reads it, which takes seconds to import."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
@@ -22,6 +22,10 @@ CONSEQUENTIAL = (
     "use_bidirectional_attention",
     "use_mrope",
 )
+# Names for one function. Plain `gelu` is another.
+TanhGelu = Literal[
+    "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"
+]
 
 
 class ModelConfig(BaseModel):

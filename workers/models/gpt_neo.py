@@ -1,7 +1,7 @@
 """GPT-Neo: learned positions, unscaled attention, and layers that are global or windowed."""
 
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, Strict, model_validator
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from workers.backends.attention import Attend, AttentionShape
 from workers.models.base import LayerWeights, Model, Watch
-from workers.models.configs import ModelConfig
+from workers.models.configs import ModelConfig, TanhGelu
 from workers.models.cuts import even_cut, head_cuts
 from workers.models.weights import Weights
 
@@ -27,7 +27,7 @@ class GptNeoConfig(ModelConfig):
         16, validation_alias=AliasChoices("num_attention_heads", "num_heads")
     )
     window_size: PositiveInt = 256
-    activation_function: Literal["gelu_new"] = "gelu_new"
+    activation_function: TanhGelu = "gelu_new"
     layer_norm_epsilon: float = 1e-5
     tie_word_embeddings: bool = True
     eos_token_id: int | list[int] | None = 50_256

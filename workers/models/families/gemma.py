@@ -1,10 +1,11 @@
 """Gemma 2 caps its scores. Gemma 3 has norms on the heads, and a RoPE for each kind of layer."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import PositiveFloat, PositiveInt
 
+from workers.models.configs import TanhGelu
 from workers.models.decoder_config import DecoderConfig, Design, LayerType
 from workers.models.rope import Rope, completed
 
@@ -19,7 +20,7 @@ class _Gemma(DecoderConfig):
     num_key_value_heads: PositiveInt = 4
     head_dim: PositiveInt = 256
     hidden_act: Any = None  # a leftover in published configs, which the next one replaces
-    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    hidden_activation: TanhGelu = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     eos_token_id: int | list[int] | None = 1
     attention_bias: bool = False
