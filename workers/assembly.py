@@ -129,14 +129,16 @@ class _Loaded:
         self._config = config
         self.source = source = ModelSource(config)
         source.check_width(seat.width)
-        has_draft = config.draft_model and seat.rank == 0
-        self.drafts = drafts = DraftSource(config, source) if has_draft else None
+        drafts = DraftSource(config, source) if config.draft_model else None
+        # The draft has a say on every rank, since all must choose the same dtype.
+        fits_float16 = source.fits_float16 and (not drafts or drafts.fits_float16)
+        self.drafts = drafts = None if seat.rank else drafts
         self.shapes = {TARGET: source.shape}
         if drafts and drafts.shape:
             self.shapes[DRAFT] = drafts.shape
         self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
         own = self.own_shapes[TARGET]
-        backend = select_backend(config, share, own, source.stored_dtype, source.fits_float16)
+        backend = select_backend(config, share, own, source.stored_dtype, fits_float16)
         self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
         widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
         weight_bytes = partial(source.weight_bytes, backend)

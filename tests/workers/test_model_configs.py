@@ -1,15 +1,20 @@
 """`config.json` means to us what it means to `transformers`, or is refused by name."""
 
 import json
+from typing import get_args
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from transformers.activations import ACT2FN
 
+from workers.assembly import assemble
+from workers.backends import selection
 from workers.backends.cpu import CpuBackend
-from workers.backends.selection import cuda_dtype
-from workers.config import WorkerConfig
+from workers.config import Seat, Share, WorkerConfig
 from workers.errors import StartupError
+from workers.models.configs import TanhGelu
 from workers.models.loading import FAMILIES, ModelSource
 from workers.models.rope import completed, rope_table
 
@@ -181,28 +186,48 @@ def test_what_we_would_ignore_is_refused_by_name(tmp_path, model_type, options, 
         source_of(tmp_path, {"model_type": model_type} | options)
 
 
-def test_gemma_is_refused_in_float16(tmp_path):
-    with pytest.raises(StartupError, match="--dtype bfloat16"):
-        source_of(tmp_path, {"model_type": "gemma2"}).load(CpuBackend(torch.float16, 1))
-
-
 def test_gemma_is_refused_in_float16_before_its_weights_are_fetched(tmp_path):
     with pytest.raises(StartupError, match="--dtype bfloat16"):
         source_of(tmp_path, {"model_type": "gemma2"}, dtype="float16")
 
 
+@pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize(
-    ("model_type", "stored", "has_bfloat16", "expected"),
+    ("target", "draft", "stored", "has_bfloat16", "expected"),
     [
-        ("llama", "float32", True, torch.bfloat16),
-        ("llama", "float16", True, torch.float16),
-        ("llama", "bfloat16", False, torch.float16),
-        ("gemma2", "float16", True, torch.bfloat16),
-        ("gemma2", "bfloat16", False, torch.float32),
+        ("llama", None, "float32", True, torch.bfloat16),
+        ("llama", None, "float16", True, torch.float16),
+        ("llama", "llama", "bfloat16", False, torch.float16),
+        ("gemma2", None, "float16", True, torch.bfloat16),
+        ("gemma2", None, "bfloat16", False, torch.float32),
+        ("llama", "gemma2", "float16", True, torch.bfloat16),
+        ("llama", "gemma2", "bfloat16", False, torch.float32),
     ],
 )
-def test_auto_is_a_dtype_that_suits_the_gpu_and_the_model(
-    tmp_path, model_type, stored, has_bfloat16, expected
+def test_auto_is_a_dtype_that_suits_the_gpu_the_model_and_its_draft(
+    tmp_path, monkeypatch, rank, target, draft, stored, has_bfloat16, expected
 ):
-    source = source_of(tmp_path, {"model_type": model_type, "dtype": stored})
-    assert cuda_dtype(source.stored_dtype, source.fits_float16, has_bfloat16) == expected
+    def folder_of(model_type):
+        (folder := tmp_path / model_type).mkdir(exist_ok=True)
+        sizes = {"vocab_size": 256, "head_dim": 16}  # which FlashInfer does not serve
+        source_of(folder, {"model_type": model_type, "dtype": stored} | sizes)
+        return str(folder)
+
+    config = WorkerConfig(model=folder_of(target), draft_model=draft and folder_of(draft))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(
+        selection, "CudaBackend", backend := mock.Mock(side_effect=InterruptedError)
+    )
+    with pytest.raises(InterruptedError):
+        assemble(config, Share(), Seat(rank, 2, tmp_path))
+    backend.assert_called_once_with(torch.device("cuda", 0), expected)
+
+
+@pytest.mark.parametrize("name", get_args(TanhGelu))
+def test_each_name_of_the_tanh_gelu_is_that_function(tmp_path, name):
+    x = torch.linspace(-6, 6, 99)
+    torch.testing.assert_close(ACT2FN[name](x), torch.nn.functional.gelu(x, approximate="tanh"))
+    source_of(tmp_path, {"model_type": "gemma2", "hidden_activation": name})
+    source_of(tmp_path, {"model_type": "gpt_neo", "activation_function": name})

@@ -42,6 +42,7 @@ class DraftSource:
         self.kind: Kind = "ngram"
         self.shape: AttentionShape | None = None
         self.context_tokens = target.limits.context_tokens
+        self.fits_float16 = True
         self._settings, self._target = settings, target
         with self._named():
             if self.name != "ngram":
@@ -95,7 +96,7 @@ class DraftSource:
         else:
             own = self._settings.model_copy(update={"model": self.name, "max_model_len": None})
             self._spec = model = ModelSource(own)
-            self.shape = model.shape
+            self.shape, self.fits_float16 = model.shape, model.fits_float16
             self.context_tokens = min(self.context_tokens, model.limits.context_tokens)
             self._check_sizes(model.limits.vocab_size)
 

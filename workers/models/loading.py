@@ -51,8 +51,8 @@ class ModelSource:
         except ValueError as error:
             raise StartupError(f"cannot use {path}: {error}") from error
         self.fits_float16 = config.FITS_FLOAT16
-        if settings.dtype == "float16":
-            self._check_float16()
+        if settings.dtype == "float16" and not self.fits_float16:
+            raise StartupError("this model overflows float16; try --dtype bfloat16 or float32")
         self.shape = config.shape
         self.width = config.hidden_size
         dtype = vars(torch).get(config.dtype or config.torch_dtype or "")
@@ -86,16 +86,10 @@ class ModelSource:
     def load(self, backend: Backend, ranks: Ranks = ALONE) -> tuple[Model, dict[str, str]]:
         """This rank's slice, and all that identifies the model's KV, the same at every width."""
         self.check_width(ranks.width)
-        if backend.dtype == torch.float16:  # a draft gets the dtype that its target chose
-            self._check_float16()
         weights = self._weights(backend, ranks)
         model = self._family(self._config, weights, self.limits.context_tokens)
         weights.finish()
         return model, model.identity | {"weights": weights.fingerprint()}
-
-    def _check_float16(self) -> None:
-        if not self.fits_float16:
-            raise StartupError("this model overflows float16; try --dtype bfloat16 or float32")
 
     def _weights(self, backend: Backend, ranks: Ranks) -> Weights:
         if self._settings.random_weights:
