@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict, deque
+from math import inf
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from kvtransfer.transport import TransportFailed, WriteEnded
 from workers.links import HEARTBEAT_S, Disconnected, Links, M
 
 MOST_TICKS_IN_TRANSIT = 3
+MOST_TICKS_IN_COPY = 1  # or a small pool would evict a block before it was saved
 LOST_AFTER_S = 60
 
 
@@ -42,8 +44,8 @@ class Transit:
     def __init__(self, mailbox):
         self._ticks = 0
         self._mailboxes = {}
-        # By who takes the outcome, and from where: the tick on which each thing set out.
-        self._departures = defaultdict(deque)
+        # By who takes the outcome, and from where: the tick by which each thing must arrive.
+        self._due = defaultdict(deque)
         self._follow_mail(mailbox)
 
     def follow(self, engine):
@@ -56,9 +58,9 @@ class Transit:
     def wait_for_stragglers(self):
         """Call it once for each tick."""
         self._ticks += 1
-        due, deadline_s = self._ticks - MOST_TICKS_IN_TRANSIT, time.monotonic() + LOST_AFTER_S
-        for way, departures in list(self._departures.items()):
-            while min(departures.copy(), default=self._ticks) <= due and self._is_open(way):
+        deadline_s = time.monotonic() + LOST_AFTER_S
+        for way, due in list(self._due.items()):
+            while min(due.copy(), default=inf) <= self._ticks and self._is_open(way):
                 assert time.monotonic() < deadline_s, f"nothing has reached {way[0]} from {way[1]}"
                 time.sleep(0.0002)
 
@@ -69,18 +71,18 @@ class Transit:
             if isinstance(news := arguments[-1], WriteEnded | float | Exception):
                 self._arrive(writes if isinstance(news, WriteEnded) else copies)
             elif isinstance(news, TransportFailed):  # the engine's next tick says why
-                self._departures[writes].clear()
+                self._due[writes].clear()
 
         _on_call(transport, "write", before=lambda _: self._depart(writes))
-        _on_call(copier, start_copy, before=lambda _: self._depart(copies))
+        _on_call(copier, start_copy, before=lambda _: self._depart(copies, MOST_TICKS_IN_COPY))
         for reporter in {transport, copier}:
             _on_call(reporter, "_report", after=on_report)
 
     def _follow_mail(self, mailbox):
         def on_delivered(peer, message):
             if isinstance(message, Disconnected):  # the rest are lost
-                self._departures[mailbox.address, peer].clear()
-                self._departures[peer, mailbox.address].clear()
+                self._due[mailbox.address, peer].clear()
+                self._due[peer, mailbox.address].clear()
             else:
                 self._arrive((mailbox.address, peer))
 
@@ -88,12 +90,12 @@ class Transit:
         _on_call(mailbox, "send", before=lambda to, _: self._depart((to, mailbox.address)))
         _on_call(mailbox._links, "_deliver", after=on_delivered)
 
-    def _depart(self, way):
-        self._departures[way].append(self._ticks)
+    def _depart(self, way, ticks=MOST_TICKS_IN_TRANSIT):
+        self._due[way].append(self._ticks + ticks)
 
     def _arrive(self, way):
         with contextlib.suppress(IndexError):  # it had been taken for lost
-            self._departures[way].popleft()
+            self._due[way].popleft()
 
     def _is_open(self, way):
         ends = [self._mailboxes[end] for end in way if end in self._mailboxes]
