@@ -1,5 +1,6 @@
 """Starting, running and stopping `baton serve`."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -84,11 +85,12 @@ class TestTwoWorkersOfEachRole:
 
     def test_only_serves_own_authenticated_port_listens_beyond_loopback(self, server):
         for process in descendants(server):
-            listening = (c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
-            exposed = [
-                ip for ip in listening if not ip_address(ip.removeprefix("::ffff:")).is_loopback
-            ]
-            assert len(exposed) <= process.name().startswith("ray::ServeRepl"), process
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers
+                listening = (c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
+                exposed = [
+                    ip for ip in listening if not ip_address(ip.removeprefix("::ffff:")).is_loopback
+                ]
+                assert len(exposed) <= process.name().startswith("ray::ServeRepl"), process
 
     def test_ctrl_c_ends_it_with_a_stream_open(self, server, api):
         body = {"prompt": [1], "n": 64, "max_tokens": 500, "ignore_eos": True, "stream": True}
