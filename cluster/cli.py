@@ -113,6 +113,7 @@ def _serve(config: Config) -> None:
     listen(config.host, config.port, shared=False).close()
     print(f"Preparing {config.model}", flush=True)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would hold a load's progress back until later
     if not config.address:
         confine_ray()
     with preparing(config) as wait:
