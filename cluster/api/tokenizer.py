@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -163,6 +164,8 @@ def without_torch() -> Iterator[None]:
     if "transformers" in sys.modules:
         yield
         return
+    # Or it would tell the operator that PyTorch is missing, and that no model can run.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     torch = sys.modules.get("torch")
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:

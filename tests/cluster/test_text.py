@@ -1,4 +1,7 @@
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -122,3 +125,14 @@ def test_a_huge_text_is_refused_by_its_start(model, monkeypatch):
     with pytest.raises(ApiError, match="far longer"):
         model.tokenizer.encode("word " * 3_000_000, True, "prompt", most=512)
     assert lengths == [16 * 512]
+
+
+def test_hiding_pytorch_from_transformers_prints_no_warning():
+    script = (
+        "from cluster.api.tokenizer import without_torch\n"
+        "with without_torch(): import transformers\n"
+        "print(transformers.is_torch_available())"
+    )
+    env = {name: v for name, v in os.environ.items() if not name.startswith("TRANSFORMERS_")}
+    ended = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert ended.stdout == "False\n" and "PyTorch" not in ended.stderr
