@@ -164,6 +164,8 @@ def test_a_gemma_3_that_can_see_has_its_stop_tokens_and_dtype_outside(tmp_path):
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, "rope_type 'mrope'"),
         ("qwen2", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("qwen2", {"rope_scaling": YARN | {"attention_factor": 0}}, "attention_factor is 0"),
+        ("qwen2", {"rope_scaling": YARN | {"attn_factor": 0.0}}, "attn_factor is 0.0"),
         ("qwen3_moe", {"num_experts": 4}, "num_experts_per_tok"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

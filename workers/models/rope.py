@@ -11,6 +11,7 @@ from torch import Tensor
 Rope = dict[str, Any]
 TRAINED = "original_max_position_embeddings"
 YARN_GAINS = "attention_factor", "attn_factor", "mscale", "mscale_all_dim"
+MAY_BE_ZERO = "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"  # as unset, or off
 
 
 def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
@@ -79,7 +80,8 @@ def completed(written: Rope, theta: Any, context: int, trained: int | None = Non
     harmless = "rope_type", "type", "partial_rotary_factor", TRAINED, "finetuned"
     if unheeded := rope.keys() - {*needed, *optional, *harmless}:
         raise ValueError(f"{min(unheeded)} in rope_parameters is not supported with {kind} RoPE")
-    for name in *needed, *(name for name in optional if rope.get(name)):
+    given = (name for name in optional if rope.get(name) is not None)
+    for name in *needed, *(name for name in given if rope[name] or name not in MAY_BE_ZERO):
         least = int(name == "rope_theta")
         if not isinstance(value := rope.get(name), int | float) or not least < value < math.inf:
             raise ValueError(f"RoPE's {name} is {value!r}, and must be above {least}")
