@@ -21,8 +21,8 @@ from workers.memory import memory_of
 from workers.models.base import Model
 from workers.models.drafts import Draft, DraftSource
 from workers.models.eagle import Eagle3
-from workers.models.loading import ModelSource
 from workers.models.medusa import Medusa
+from workers.models.sources import Sources
 from workers.protocol import ModelLimits
 from workers.ranks.collective import ALONE, Ranks, join
 from workers.ranks.relay import Relay
@@ -127,18 +127,16 @@ class _Loaded:
 
     def __init__(self, config: WorkerConfig, share: Share, seat: Seat) -> None:
         self._config = config
-        self.source = source = ModelSource(config)
+        sources = Sources(config)
+        self.source = source = sources.target
         source.check_width(seat.width)
-        drafts = DraftSource(config, source) if config.draft_model else None
-        # The draft has a say on every rank, since all must choose the same dtype.
-        fits_float16 = source.fits_float16 and (not drafts or drafts.fits_float16)
-        self.drafts = drafts = None if seat.rank else drafts
+        self.drafts = drafts = None if seat.rank else sources.draft
         self.shapes = {TARGET: source.shape}
         if drafts and drafts.shape:
             self.shapes[DRAFT] = drafts.shape
         self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
         own = self.own_shapes[TARGET]
-        backend = select_backend(config, share, own, source.stored_dtype, fits_float16)
+        backend = select_backend(config, share, own, source.stored_dtype, sources.fits_float16)
         self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
         widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
         weight_bytes = partial(source.weight_bytes, backend)

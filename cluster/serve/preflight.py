@@ -50,8 +50,7 @@ def prepare(config: Config) -> Prepared:
 
     from cluster.api.served_model import ServedModel
     from cluster.api.tokenizer import without_torch
-    from workers.models.drafts import DraftSource
-    from workers.models.loading import ModelSource
+    from workers.models.sources import Sources
 
     resolved: dict[str, object] = {"served_model_name": config.model_names}
     # Before the hub is asked for what may be a gated model, or hundreds of gigabytes.
@@ -62,11 +61,11 @@ def prepare(config: Config) -> Prepared:
             raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
         else:
             resolved["device"] = "cpu"
-    source = ModelSource(config.worker)
+    sources = Sources(config.worker)
+    source, draft = sources.target, sources.draft
     for role, settings in config.roles.items():
         own = f"{role}_tensor_parallel"
         source.check_width(settings.width, own if getattr(config, own) else "tensor_parallel")
-    draft = DraftSource(config.worker, source) if config.draft_model else None
     with without_torch():
         tokenizer = ServedModel(config, source.folder).tokenizer
     if config.address:

@@ -9,7 +9,7 @@ from tests.support.comparisons import (
     compare_restored_and_fetched,
     mixed_traffic,
 )
-from tests.support.models import prompt_of
+from tests.support.models import CONFIGS, prompt_of, save_model
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
 from workers.core import Host, WorkerCore
@@ -35,6 +35,14 @@ def test_matches_transformers_across_the_split(make_rig, model, dtype):
 def test_drafts_beams_and_scores(make_rig, draft_of, proposer):
     rig = make_rig(device="cuda", dtype="bfloat16", draft_model=draft_of[proposer])
     compare_drafts_beams_and_scores(rig)
+
+
+@pytest.mark.parametrize("draft", ["llama", "gemma2"])
+def test_auto_is_the_stored_float16_unless_the_draft_overflows_it(tiny, tmp_path, draft):
+    save_model(CONFIGS["llama"](), tmp_path, torch.float16)
+    config = WorkerConfig(model=str(tmp_path), draft_model=tiny(draft), device="cuda")
+    backend = assemble(config, Share(memory=0.3)).backend
+    assert (backend.dtype == torch.float16) == (draft == "llama")
 
 
 def test_restored_and_fetched_kv_matches_transformers(make_rig):

@@ -2,21 +2,20 @@
 
 import json
 from typing import get_args
-from unittest import mock
 
 import pytest
 import torch
 import transformers
 from transformers.activations import ACT2FN
 
-from workers.assembly import assemble
-from workers.backends import selection
 from workers.backends.cpu import CpuBackend
-from workers.config import Seat, Share, WorkerConfig
+from workers.backends.selection import cuda_dtype
+from workers.config import WorkerConfig
 from workers.errors import StartupError
 from workers.models.configs import TanhGelu
 from workers.models.loading import FAMILIES, ModelSource
 from workers.models.rope import completed, rope_table
+from workers.models.sources import Sources
 
 
 def sized(model_type, hidden, inner, layers, heads, kv_heads, vocab, context, **options):
@@ -193,7 +192,6 @@ def test_gemma_is_refused_in_float16_before_its_weights_are_fetched(tmp_path):
         source_of(tmp_path, {"model_type": "gemma2"}, dtype="float16")
 
 
-@pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize(
     ("target", "draft", "stored", "has_bfloat16", "expected"),
     [
@@ -207,24 +205,16 @@ def test_gemma_is_refused_in_float16_before_its_weights_are_fetched(tmp_path):
     ],
 )
 def test_auto_is_a_dtype_that_suits_the_gpu_the_model_and_its_draft(
-    tmp_path, monkeypatch, rank, target, draft, stored, has_bfloat16, expected
+    tmp_path, target, draft, stored, has_bfloat16, expected
 ):
     def folder_of(model_type):
         (folder := tmp_path / model_type).mkdir(exist_ok=True)
-        sizes = {"vocab_size": 256, "head_dim": 16}  # which FlashInfer does not serve
-        source_of(folder, {"model_type": model_type, "dtype": stored} | sizes)
+        source_of(folder, {"model_type": model_type, "dtype": stored, "vocab_size": 256})
         return str(folder)
 
     config = WorkerConfig(model=folder_of(target), draft_model=draft and folder_of(draft))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(
-        selection, "CudaBackend", backend := mock.Mock(side_effect=InterruptedError)
-    )
-    with pytest.raises(InterruptedError):
-        assemble(config, Share(), Seat(rank, 2, tmp_path))
-    backend.assert_called_once_with(torch.device("cuda", 0), expected)
+    sources = Sources(config)
+    assert cuda_dtype(sources.target.stored_dtype, sources.fits_float16, has_bfloat16) == expected
 
 
 @pytest.mark.parametrize("name", get_args(TanhGelu))

@@ -32,7 +32,7 @@ def select_backend(
         raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
     torch.set_num_threads(share.threads)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = dtype or _cuda_dtype(stored_dtype, fits_float16, has_bfloat16)
+    dtype = dtype or cuda_dtype(stored_dtype, fits_float16, has_bfloat16)
     device = torch.device("cuda", torch.cuda.current_device())
     if dtype == torch.float32 or shape.head_dim not in FLASHINFER_HEAD_DIMS:
         return CudaBackend(device, dtype)
@@ -46,7 +46,7 @@ def select_backend(
     return FlashInferBackend(device, dtype)
 
 
-def _cuda_dtype(stored: torch.dtype, fits_float16: bool, has_bfloat16: bool) -> torch.dtype:
+def cuda_dtype(stored: torch.dtype, fits_float16: bool, has_bfloat16: bool) -> torch.dtype:
     """What `auto` stands for."""
     if fits_float16 and (stored == torch.float16 or not has_bfloat16):
         return torch.float16
