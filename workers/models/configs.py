@@ -55,19 +55,23 @@ class ModelConfig(BaseModel):
     @classmethod
     def from_file(cls, written: dict[str, Any]) -> Self:
         """`from_dict` for a whole `config.json`, none of whose options may go unheeded."""
-        config, options = cls.from_dict(written), dict(written)
+        config = cls.from_dict(written)
+        config.refuse_unheeded(written, cls.ARCHITECTURE)
+        return config
+
+    def refuse_unheeded(self, written: dict[str, Any], architecture: str) -> None:
+        options = dict(written)
         if options.get("use_sliding_window") is False:
             options["sliding_window"] = None
         kinds = options.get("layer_types")
         lists_no_window = isinstance(kinds, list) and all(k == "full_attention" for k in kinds)
-        if lists_no_window and not any(config.shape.windows):
+        if lists_no_window and not any(self.shape.windows):
             options["layer_types"] = None
         for name in CONSEQUENTIAL:
-            if options.get(name) and name not in cls.model_fields:
-                raise ValueError(f"{name} is not supported in {cls.ARCHITECTURE}")
+            if options.get(name) and name not in type(self).model_fields:
+                raise ValueError(f"{name} is not supported in {architecture}")
         if options.get("is_causal") is False:
             raise ValueError("is_causal is false, and only causal models are supported")
-        return config
 
     @property
     @abstractmethod

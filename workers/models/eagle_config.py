@@ -12,6 +12,8 @@ ASSUMED = {
     "model_type": "llama",
     "num_hidden_layers": 1,
     "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_mtp_layernorm": False,
     "norm_before_fc": False,
     "fc_norm": False,
     "norm_output": False,
@@ -28,14 +30,11 @@ class EagleConfig:
         try:
             nested = dict(written.get("eagle_config") or {})
             options = written | (written.get("transformer_layer_config") or {}) | nested
-            self.layer = LlamaConfig.from_file(written.get("transformer_layer_config", written))
+            _refuse_unassumed(options)
+            self.layer = LlamaConfig.from_dict(written.get("transformer_layer_config", written))
+            self.layer.refuse_unheeded(options, "EAGLE-3")
         except (TypeError, ValueError) as error:
             raise StartupError(f"cannot use its config.json: {error}") from error
-        if options.get("use_sliding_window") is False:
-            options["sliding_window"] = None
-        for name, assumed in ASSUMED.items():
-            if options.get(name) not in (None, assumed):
-                raise StartupError(f"{name} {options[name]!r} is not supported in EAGLE-3")
         self.shape = self.layer.shape
         self.target_width: int = options.get("target_hidden_size") or self.layer.hidden_size
         self.draft_vocab_size: int = options.get("draft_vocab_size") or self.layer.vocab_size
@@ -46,6 +45,14 @@ class EagleConfig:
         # SpecForge nests its ids, which name layers by their output. Elsewhere it is by the input.
         ids, shift = (nested[TAPS], 1) if nested.get(TAPS) else (written.get(TAPS), 0)
         self.taps = _taps(ids, shift, len(target.shape.windows))
+
+
+def _refuse_unassumed(options: dict[str, Any]) -> None:
+    if options.get("use_sliding_window") is False:
+        options = options | {"sliding_window": None}
+    for name, assumed in ASSUMED.items():
+        if options.get(name) not in (None, assumed):
+            raise ValueError(f"{name} {options[name]!r} is not supported in EAGLE-3")
 
 
 def _taps(ids: object, shift: int, layers: int) -> tuple[int, ...]:
