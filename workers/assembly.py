@@ -136,7 +136,7 @@ class _Loaded:
             self.shapes[DRAFT] = drafts.shape
         self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
         own = self.own_shapes[TARGET]
-        backend = select_backend(config, share, own, source.stored_dtype, sources.fits_float16)
+        backend = select_backend(config, share, own, source.stored_dtype, sources.all_fit_float16)
         self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
         widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
         weight_bytes = partial(source.weight_bytes, backend)

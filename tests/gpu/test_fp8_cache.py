@@ -42,7 +42,7 @@ ON_GPU = {"device": "cuda", "dtype": "bfloat16"}
 def test_the_kernels_lose_nothing_but_the_rounding(dtype, head_dim, soft_cap):
     shape = AttentionShape(6, 2, head_dim, head_dim**-0.5, WINDOWS, soft_cap)
     config = WorkerConfig(model="unused", device="cuda", dtype=dtype)
-    backend = select_backend(config, Share(), shape, torch.float32)
+    backend = select_backend(config, Share(), shape, torch.float32, fits_float16=True)
     assert ("FlashInfer" in backend.kernels) == (dtype != "float32")
     for sequences in DECODES, MIXED:
         compare_with_exact(backend, shape, sequences, is_fp8=True)

@@ -30,7 +30,8 @@ MIXTURES = "mixtral", "qwen3-moe"
 def backend_in(tiny):
     def make(dtype):
         config = WorkerConfig(model=tiny("mistral"), device="cuda", dtype=dtype)
-        backend = select_backend(config, Share(), ModelSource(config).shape, torch.float32)
+        shape = ModelSource(config).shape
+        backend = select_backend(config, Share(), shape, torch.float32, fits_float16=True)
         assert "FlashInfer" in backend.kernels
         return backend
 

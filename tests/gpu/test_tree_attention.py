@@ -20,7 +20,7 @@ pytestmark = [
 def bench_on_gpu(folder, dtype):
     config = WorkerConfig(model=folder, device="cuda", dtype=dtype)
     source = ModelSource(config)
-    backend = select_backend(config, Share(), source.shape, source.stored_dtype)
+    backend = select_backend(config, Share(), source.shape, source.stored_dtype, fits_float16=True)
     assert ("FlashInfer" in backend.kernels) == (dtype != "float32")
     return Bench(folder, backend)
 

@@ -214,7 +214,8 @@ def test_auto_is_a_dtype_that_suits_the_gpu_the_model_and_its_draft(
 
     config = WorkerConfig(model=folder_of(target), draft_model=draft and folder_of(draft))
     sources = Sources(config)
-    assert cuda_dtype(sources.target.stored_dtype, sources.fits_float16, has_bfloat16) == expected
+    chosen = cuda_dtype(sources.target.stored_dtype, sources.all_fit_float16, has_bfloat16)
+    assert chosen == expected
 
 
 @pytest.mark.parametrize("name", get_args(TanhGelu))

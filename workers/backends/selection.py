@@ -23,7 +23,7 @@ def select_backend(
     share: Share,
     shape: AttentionShape,
     stored_dtype: torch.dtype,
-    fits_float16: bool = True,
+    fits_float16: bool,
 ) -> Backend:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):

@@ -11,6 +11,6 @@ class Sources:
         self.draft = DraftSource(config, self.target) if config.draft_model else None
 
     @property
-    def fits_float16(self) -> bool:
+    def all_fit_float16(self) -> bool:
         """The draft counts on the ranks that do not run it too, since all must share a dtype."""
         return self.target.fits_float16 and (not self.draft or self.draft.fits_float16)
