@@ -28,6 +28,12 @@ TanhGelu = Literal[
 ]
 
 
+def without_unused_window(written: dict[str, Any]) -> dict[str, Any]:
+    """A copy. Configs state a window even where they turn it off."""
+    is_off = written.get("use_sliding_window") is False
+    return written | ({"sliding_window": None} if is_off else {})
+
+
 class ModelConfig(BaseModel):
     model_config = ConfigDict(strict=True)
 
@@ -60,9 +66,7 @@ class ModelConfig(BaseModel):
         return config
 
     def refuse_unheeded(self, written: dict[str, Any], architecture: str) -> None:
-        options = dict(written)
-        if options.get("use_sliding_window") is False:
-            options["sliding_window"] = None
+        options = without_unused_window(written)
         kinds = options.get("layer_types")
         lists_no_window = isinstance(kinds, list) and all(k == "full_attention" for k in kinds)
         if lists_no_window and not any(self.shape.windows):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from workers.errors import StartupError
+from workers.models.configs import without_unused_window
 from workers.models.families.llama import LlamaConfig
 from workers.models.loading import ModelSource
 
@@ -30,7 +31,7 @@ class EagleConfig:
         try:
             nested = dict(written.get("eagle_config") or {})
             options = written | (written.get("transformer_layer_config") or {}) | nested
-            _refuse_unassumed(options)
+            _refuse_unassumed(without_unused_window(options))
             self.layer = LlamaConfig.from_dict(written.get("transformer_layer_config", written))
             self.layer.refuse_unheeded(options, "EAGLE-3")
         except (TypeError, ValueError) as error:
@@ -48,8 +49,6 @@ class EagleConfig:
 
 
 def _refuse_unassumed(options: dict[str, Any]) -> None:
-    if options.get("use_sliding_window") is False:
-        options = options | {"sliding_window": None}
     for name, assumed in ASSUMED.items():
         if options.get(name) not in (None, assumed):
             raise ValueError(f"{name} {options[name]!r} is not supported in EAGLE-3")

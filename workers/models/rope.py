@@ -80,10 +80,12 @@ def completed(written: Rope, theta: Any, context: int, trained: int | None = Non
     harmless = "rope_type", "type", "partial_rotary_factor", TRAINED, "finetuned"
     if unheeded := rope.keys() - {*needed, *optional, *harmless}:
         raise ValueError(f"{min(unheeded)} in rope_parameters is not supported with {kind} RoPE")
-    given = (name for name in optional if rope.get(name) is not None)
-    for name in *needed, *(name for name in given if rope[name] or name not in MAY_BE_ZERO):
+    for name in *needed, *optional:
+        value = rope.get(name)
+        if (value is None and name in optional) or (not value and name in MAY_BE_ZERO):
+            continue
         least = int(name == "rope_theta")
-        if not isinstance(value := rope.get(name), int | float) or not least < value < math.inf:
+        if not isinstance(value, int | float) or not least < value < math.inf:
             raise ValueError(f"RoPE's {name} is {value!r}, and must be above {least}")
     return rope
 
