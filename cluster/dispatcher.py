@@ -216,13 +216,12 @@ class Dispatcher:
         suspicion = stream.suspicion
         if self._now_s < suspicion.not_before_s:
             return False
-        is_on_trial = suspicion.strikes >= STRIKES_TO_RUN_ALONE
+        may_split = suspicion.strikes < STRIKES_TO_RUN_ALONE  # or it could take two workers a try
         job = Job.of(stream.request, stream.outputs)
         if stream.request.DECODES:
-            # Split, a request on trial could take two workers a try.
-            route = self.router.place(job, stream.attempts > 0, not is_on_trial)
+            route = self.router.place(job, stream.attempts > 0, may_split)
         else:
-            route = self.router.place_scoring(job, stream.request.footprint, is_on_trial)
+            route = self.router.place_scoring(job, stream.request.footprint)
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)

@@ -79,7 +79,8 @@ class WorkerCore:
         scheduler.own_source = self._warmer if tier.pools else None
         lender = Lender(scheduler, tier, self._sender)
         self._drafter = drafter_for(scheduler)
-        self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter)
+        self._probation = probation = Probation(self._start)
+        self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter, probation)
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
         self._new_guides = host.new_guides
         self._meter = PaceMeter()
@@ -87,7 +88,6 @@ class WorkerCore:
         self._role: Role | None = None
         self._answers: dict[str, Answer] = {}
         self._owners: dict[str, Address] = {}
-        self._probation = Probation(self._start)
         self._generated_tokens = 0
         self._open_choices = 0  # of all the answers
 
@@ -139,9 +139,10 @@ class WorkerCore:
         self._receiver.on_tick(now_s)
         if self._outbound.on_tick(now_s):
             self._receiver.replace_agent()  # nothing less ends a write
+        self._probation.on_tick(now_s)
         # A request that has ended may still have a step in flight, which could yet kill us.
-        may_start = bool(self._probation) and not any(g.finished for g in self.scheduler.running)
-        self._probation.on_tick(now_s, may_start)
+        if self._probation and not any(group.finished for group in self.scheduler.running):
+            self._probation.start_those_due(self._outbound.prefills_for_suspect)
 
     def drain(self) -> None:
         """Refuse prefills, and have the ingresses send nothing new and move what they can."""
@@ -205,7 +206,8 @@ class WorkerCore:
         answer.seen_tokens = message.seen_tokens
         wanted_tokens = len(answer.lead.tokens) - 1
         if message.prefill_on and scheduler.hit(answer) < wanted_tokens:
-            answer.source = PeerSource(self._inbound, message.prefill_on, message.loan)
+            is_suspect = message.strikes > 0
+            answer.source = PeerSource(self._inbound, message.prefill_on, message.loan, is_suspect)
         else:
             answer.source = self._warmer.source_for(answer, message.loan)
         self._answers[request.id] = answer

@@ -21,19 +21,28 @@ class _Suspect:
     message: Generate
     running: bool = False
 
+    @property
+    def runs_alone(self) -> bool:
+        return self.message.strikes >= STRIKES_TO_RUN_ALONE
+
 
 class Probation:
     def __init__(self, start: Callable[[Address, Generate], None]) -> None:
         self._start = start
         self._suspects: dict[str, _Suspect] = {}
-        self._recess_is_due = False
-        self._recess_ends_s = float("-inf")
+        self._in_recess = False
+        self._recess_ends_s: float | None = None
 
     def __len__(self) -> int:
         return len(self._suspects)
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._suspects
+
+    @property
+    def has_trial(self) -> bool:
+        """One is waiting or running, or its ingress may yet blame a death on it."""
+        return self._in_recess or any(suspect.runs_alone for suspect in self._suspects.values())
 
     def admit(self, ingress: Address, message: Generate) -> None:
         if message.strikes:
@@ -52,23 +61,25 @@ class Probation:
                 self.release(request_id)
 
     def on_ingress_lost(self, ingress: Address) -> None:
-        self._recess_is_due |= any(
-            s.ingress == ingress and s.running and s.message.strikes >= STRIKES_TO_RUN_ALONE
-            for s in self._suspects.values()
-        )
+        if any(
+            s.ingress == ingress and s.running and s.runs_alone for s in self._suspects.values()
+        ):
+            self._in_recess, self._recess_ends_s = True, None
 
-    def on_tick(self, now_s: float, may_start: bool) -> None:
-        if self._recess_is_due:  # timed from here: the last tick may be a long step ago
-            self._recess_is_due, self._recess_ends_s = False, now_s + RECESS_S
-        if may_start and now_s >= self._recess_ends_s:
-            self._start_those_due()
+    def on_tick(self, now_s: float) -> None:
+        if self._in_recess:
+            if self._recess_ends_s is None:  # timed from here: the last tick may be a long step ago
+                self._recess_ends_s = now_s + RECESS_S
+            self._in_recess = now_s < self._recess_ends_s
 
-    def _start_those_due(self) -> None:
+    def start_those_due(self, prefills_for_suspect: bool) -> None:
         """In order of arrival, so those that run are always the first."""
-        most_strikes = 0
+        if self._in_recess:
+            return
+        one_runs_alone = False
         for place, suspect in enumerate(self._suspects.values()):
-            most_strikes = max(most_strikes, suspect.message.strikes)
-            if place and most_strikes >= STRIKES_TO_RUN_ALONE:
+            one_runs_alone |= suspect.runs_alone
+            if one_runs_alone and (place or prefills_for_suspect):
                 return
             if not suspect.running:
                 suspect.running = True

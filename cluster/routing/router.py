@@ -116,12 +116,10 @@ class Router:
         choice = self._choose_prefiller(forecast, past)
         return self._book(choice, None, 0, past) if choice else None
 
-    def place_scoring(self, job: Job, footprint: Footprint, is_on_trial: bool) -> Route | None:
+    def place_scoring(self, job: Job, footprint: Footprint) -> Route | None:
         """It is all prefill, so it goes where it stalls no stream if there is such a worker."""
-        prefillers = self.able("prefill", footprint) if self._disaggregate != "never" else []
-        decoders = self.able("decode", footprint)
-        # A prefill worker also computes other suspects' prompts, any of which may kill it.
-        if not (workers := (decoders or prefillers) if is_on_trial else (prefillers or decoders)):
+        workers = self.able("prefill", footprint) if self._disaggregate != "never" else []
+        if not (workers := workers or self.able("decode", footprint)):
             return None
         forecast, past = self._forecast(job)
         choice = prefill_options(forecast, workers, self.now_s).choose(past.uses)

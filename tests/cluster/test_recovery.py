@@ -6,7 +6,7 @@ from cluster.telemetry.tally import Counts
 from tests.support.dispatching import Cluster
 from workers.links import Disconnected
 from workers.protocol import Abort, Generate, Load, TrialBegan
-from workers.request import Output, Request, Sample, ScoreRequest
+from workers.request import Output, Request, Sample
 
 
 class Streams(Cluster):
@@ -88,20 +88,6 @@ def test_a_stream_waits_for_a_replacement_up_to_the_deadline():
     streams.wait(2)
     assert streams.failures() == [Failure("no worker could go on for 60 s", 503)]
     assert streams.dispatcher.tally.counts == Counts(unsplit=2, recoveries=2)
-
-
-def test_a_scoring_is_tried_where_no_other_suspect_has_its_prompt_computed():
-    streams = Streams(prefill=3, decode=1)
-    request = ScoreRequest("a", [1, 2], 1, items=[[3]], labels=[1])
-    streams.dispatcher.submit(request, streams.events.append)
-    streams.follow()
-    for _ in range(2):
-        worker, message = streams.attempts["a"]
-        assert worker.startswith("p")
-        streams.dispatcher.on_message(streams.infos[worker].address, TrialBegan(message.request.id))
-        streams.kill(worker)
-        streams.wait(BACKOFF_S)
-    assert (streams.worker_of("a"), streams.attempts["a"][1].strikes) == ("d0", 2)
 
 
 def test_only_a_death_during_its_own_trial_condemns_a_request():

@@ -5,17 +5,55 @@ import pytest
 from cluster.dispatcher import Failure
 from cluster.suspicion import BACKOFF_S
 from kvtransfer.layout import Layout, PoolLayout
-from kvtransfer.messages import Address, Process
+from kvtransfer.messages import Address, Ask, Cancel, Offer, Process, Stopped
 from tests.support.dispatching import Cluster
-from tests.support.views import FULL, WINDOW
+from tests.support.views import FULL, WINDOW, worker_info
 from workers.core import Host, WorkerCore
 from workers.links import SILENCE_S, Disconnected
-from workers.protocol import Abort, Generate, TrialBegan
+from workers.probation import RECESS_S
+from workers.protocol import Abort, Cleared, Generate, TrialBegan
 from workers.request import Request, Sample
 from workers.scheduling.step import Drawn
 
 INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
+PEER = Address("peer", "", b"")
 LAYOUT = Layout("float32", 16, tuple(PoolLayout(pool, (0,), 1, 1) for pool in (FULL, WINDOW)), {})
+
+
+class Bench:
+    """One worker, and all that it has sent."""
+
+    def __init__(self):
+        host = Host(b"", Process("host", 1), lambda _: False)
+        self.core = WorkerCore("d2", LAYOUT, worker_info("d2", "decode").capacity, host)
+        self.sent = []
+
+    def step(self, now_s=0):
+        self.sent += step(self.core, now_s)
+
+    def submit(self, id, strikes, prefill_on=None):
+        self.core.on_message(
+            INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, prefill_on, strikes)
+        )
+
+    def ask(self, transfer, is_suspect, tokens=2):
+        self.core.on_message(PEER, Ask(transfer, LAYOUT, [3] * tokens, "", is_suspect=is_suspect))
+
+    def takes_prompt(self, is_suspect, now_s=0):
+        self.ask(transfer := f"transfer-{len(self.sent)}", is_suspect)
+        self.step(now_s)
+        (answer,) = (m for to, m in self.sent if to == PEER and m.transfer == transfer)
+        return {Offer: True, Stopped: False}[type(answer)]
+
+    def has_begun(self, id):
+        return (INGRESS, TrialBegan(id)) in self.sent
+
+
+def step(core, now_s):
+    core.on_tick(now_s)
+    if planned := core.scheduler.schedule():
+        core.scheduler.apply([Drawn([Sample(1)], []) for c in planned["target"] if c.reading])
+    return core.take_outbox().messages
 
 
 class Court(Cluster):
@@ -32,8 +70,7 @@ class Court(Cluster):
             self.add(f"d{number + 1}")
             self.wait(BACKOFF_S)
         self.worker = self.infos["d2"].address
-        host = Host(b"", Process("host", 1), lambda _: False)
-        self.core = WorkerCore("d2", LAYOUT, self.infos["d2"].capacity, host)
+        self.core = Bench().core
         self.to_worker()
         self.core.on_message(OTHER_INGRESS, Generate(Request("killer", [3], 5), {0: []}, None, 2))
         self.on_their_way = []
@@ -47,12 +84,7 @@ class Court(Cluster):
 
     def step(self, times=1):
         for _ in range(times):
-            self.core.on_tick(self.now_s)
-            if step := self.core.scheduler.schedule():
-                self.core.scheduler.apply(
-                    [Drawn([Sample(1)], []) for c in step["target"] if c.reading]
-                )
-            for to, message in self.core.take_outbox().messages:
+            for to, message in step(self.core, self.now_s):
                 self.killer_began |= message == TrialBegan("killer")
                 if to == INGRESS:
                     self.on_their_way.append(message)
@@ -127,3 +159,62 @@ def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
     court.dispatcher.on_message(court.worker, Disconnected())
     court.wait(3)
     assert court.death_condemns()
+
+
+@pytest.mark.parametrize("strikes", [0, 1])
+def test_a_prefill_worker_is_told_whether_a_prompt_is_that_of_a_suspect(strikes):
+    bench = Bench()
+    bench.submit("r", strikes, prefill_on=PEER)
+    bench.step()
+    assert [ask.is_suspect for to, ask in bench.sent if to == PEER] == [bool(strikes)]
+
+
+def test_a_worker_computes_no_prompt_for_another_suspect_during_a_trial():
+    bench = Bench()
+    bench.submit("one strike", 1)
+    assert bench.takes_prompt(is_suspect=True)
+    bench.core.on_message(INGRESS, Abort("one strike"))
+    bench.submit("on trial", 2)
+    bench.step()
+    assert bench.has_begun("on trial")
+    assert not bench.takes_prompt(is_suspect=True)
+    assert bench.takes_prompt(is_suspect=False)
+    bench.core.on_message(INGRESS, Cleared("on trial"))
+    assert bench.takes_prompt(is_suspect=True)
+
+
+def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial():
+    bench = Bench()
+    bench.submit("on trial", 2)
+    bench.step()
+    bench.core.on_message(INGRESS, Disconnected())
+    assert not bench.takes_prompt(is_suspect=True)
+    assert not bench.takes_prompt(is_suspect=True, now_s=RECESS_S - 1)
+    bench.step(RECESS_S)
+    assert bench.takes_prompt(is_suspect=True, now_s=RECESS_S)
+
+
+def test_a_trial_waits_for_the_prompts_of_suspects_that_came_before_it_and_for_no_later_one():
+    bench = Bench()
+    bench.ask("earlier", is_suspect=True, tokens=200)
+    bench.ask("innocent", is_suspect=False, tokens=2000)
+    bench.submit("on trial", 2)
+    assert not bench.takes_prompt(is_suspect=True)
+    while bench.core.scheduler.prefilled_tokens < 199:
+        assert not bench.has_begun("on trial")
+        bench.step()
+    bench.step()
+    assert bench.has_begun("on trial")
+
+
+def test_a_trial_waits_for_the_step_that_a_cancelled_prompt_has_in_flight():
+    bench = Bench()
+    bench.ask("earlier", is_suspect=True, tokens=200)
+    assert bench.core.scheduler.schedule()
+    bench.submit("on trial", 2)
+    bench.core.on_message(PEER, Cancel("earlier"))
+    bench.step()
+    assert not bench.has_begun("on trial")
+    bench.core.scheduler.apply([])
+    bench.step()
+    assert bench.has_begun("on trial")

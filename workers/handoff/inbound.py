@@ -58,11 +58,14 @@ class PeerSource:
 
     only_warms = False
 
-    def __init__(self, inbound: Inbound, sender: Address, loan: Loan | None) -> None:
+    def __init__(
+        self, inbound: Inbound, sender: Address, loan: Loan | None, is_suspect: bool
+    ) -> None:
         self.sender = sender
         self.refusals = 0
         self._inbound = inbound
         self._loan = loan
+        self._is_suspect = is_suspect
 
     def reach(self, group: Group) -> int:
         return len(group.lead.tokens) - 1
@@ -75,7 +78,7 @@ class PeerSource:
         landing = inbound.landings[group] = Landing(inbound, self, group, demand)
         tokens, salt = list(group.lead.tokens), group.lead.salt
         extras = self._loan, group.seen_tokens, landing.with_draft, group.arrival.priority
-        ask = Ask(landing.transfer, inbound.layout, tokens, salt, *extras)
+        ask = Ask(landing.transfer, inbound.layout, tokens, salt, *extras, self._is_suspect)
         inbound.receiver.ask(self.sender, ask, landing)
         return True
 

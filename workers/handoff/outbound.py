@@ -7,13 +7,16 @@ from workers.cache.capacity import DRAFT
 from workers.cache.geometry import Footprint, blocks_for
 from workers.handoff.lending import Lender
 from workers.handoff.warming import Warmer
+from workers.probation import Probation
 from workers.scheduling.drafter import Drafter
 from workers.scheduling.group import Group, Turn
 from workers.scheduling.sequence import Sequence
 
 
 class Outbound:
-    def __init__(self, warmer: Warmer, sender: Sender, lender: Lender, drafter: Drafter) -> None:
+    def __init__(
+        self, warmer: Warmer, sender: Sender, lender: Lender, drafter: Drafter, probation: Probation
+    ) -> None:
         self.drafter = drafter
         self.sender = sender
         self.prefills: dict[str, RemotePrefill] = {}
@@ -21,6 +24,11 @@ class Outbound:
         self._warmer = warmer
         self._scheduler = warmer.inbound.scheduler
         self._lender = lender
+        self._probation = probation
+
+    @property
+    def prefills_for_suspect(self) -> bool:
+        return any(prefill.is_suspect for prefill in self.prefills.values())
 
     def on_message(self, receiver: Address, message: ToSender) -> None:
         match message:
@@ -66,6 +74,8 @@ class Outbound:
             self.stop(ask.transfer, f"the workers do not match: {mismatch}")
         elif isinstance(ask, Borrow):
             self._lender.lend(ask)
+        elif ask.is_suspect and self._probation.has_trial:
+            self.stop(ask.transfer, "the sender has another suspect on trial")
         else:
             self._prefill(ask)
 
@@ -88,6 +98,7 @@ class RemotePrefill(Group):
         if ask.with_draft:
             self.drafter = outbound.drafter
         self.seen_tokens = ask.seen_tokens
+        self.is_suspect = ask.is_suspect
         self._transfer = ask.transfer
         self._outbound = outbound
         self._staged_blocks: dict[str, int] = {}
