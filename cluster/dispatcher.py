@@ -239,6 +239,7 @@ class Dispatcher:
             suspicion.strikes,
             route.loan,
             route.seen_tokens,
+            suspicion.follows_loss,
         )
         self.outbox.send(route.decode.address, message)
         return True

@@ -40,6 +40,10 @@ class Suspicion:
         """The attempt under way was sent before the news of a death."""
         return self.strikes > self._strikes_sent
 
+    @property
+    def follows_loss(self) -> bool:
+        return bool(self._lost_on)
+
     def on_attempt(self, open_choices: Iterable[int]) -> None:
         # A suspect may be kept waiting, and then a death says nothing about it.
         self._strikes_sent, self._at_stake = self.strikes, 0 if self.strikes else 1

@@ -57,7 +57,7 @@ class Ask(Message):
     seen_tokens: int = 0  # that an earlier request had too
     with_draft: bool = False  # the draft's KV too, if the sender has room for it
     priority: int = 0
-    is_suspect: bool = False  # a worker has died under its request
+    is_suspect: bool = False  # its request has lost a worker, and may have killed it
 
 
 class Borrow(Message):

@@ -142,7 +142,7 @@ class WorkerCore:
         self._probation.on_tick(now_s)
         # A request that has ended may still have a step in flight, which could yet kill us.
         if self._probation and not any(group.finished for group in self.scheduler.running):
-            self._probation.start_those_due(self._outbound.prefills_for_suspect)
+            self._probation.start_those_due()
 
     def drain(self) -> None:
         """Refuse prefills, and have the ingresses send nothing new and move what they can."""
@@ -197,6 +197,8 @@ class WorkerCore:
         if self.scheduler.capacity.fits(request.footprint):
             self._owners[request.id] = ingress
             self._probation.admit(ingress, message)
+            if self._probation.has_trial:
+                self._outbound.stop_suspects()
         else:
             self._outbox.send(ingress, Rejected(request.id, "it does not fit the KV cache"))
 
@@ -206,7 +208,8 @@ class WorkerCore:
         answer.seen_tokens = message.seen_tokens
         wanted_tokens = len(answer.lead.tokens) - 1
         if message.prefill_on and scheduler.hit(answer) < wanted_tokens:
-            is_suspect = message.strikes > 0
+            # A strike may come while the prompt is out, and its recall could then be too late.
+            is_suspect = message.follows_loss
             answer.source = PeerSource(self._inbound, message.prefill_on, message.loan, is_suspect)
         else:
             answer.source = self._warmer.source_for(answer, message.loan)

@@ -72,14 +72,14 @@ class Probation:
                 self._recess_ends_s = now_s + RECESS_S
             self._in_recess = now_s < self._recess_ends_s
 
-    def start_those_due(self, prefills_for_suspect: bool) -> None:
+    def start_those_due(self) -> None:
         """In order of arrival, so those that run are always the first."""
         if self._in_recess:
             return
         one_runs_alone = False
         for place, suspect in enumerate(self._suspects.values()):
             one_runs_alone |= suspect.runs_alone
-            if one_runs_alone and (place or prefills_for_suspect):
+            if place and one_runs_alone:
                 return
             if not suspect.running:
                 suspect.running = True

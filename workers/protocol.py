@@ -31,6 +31,7 @@ class Generate(Message):
     strikes: int = 0  # workers that have died under it since it was last cleared
     loan: Loan | None = None  # for whichever worker prefills
     seen_tokens: int = 0  # that an earlier request had too, whether or not they are still cached
+    follows_loss: bool = False  # of a worker, which is known before that worker's death
 
 
 class Abort(Message):

@@ -5,7 +5,7 @@ import pytest
 from cluster.dispatcher import Failure
 from cluster.suspicion import BACKOFF_S
 from kvtransfer.layout import Layout, PoolLayout
-from kvtransfer.messages import Address, Ask, Cancel, Offer, Process, Stopped
+from kvtransfer.messages import Address, Ask, Offer, Process, Stopped
 from tests.support.dispatching import Cluster
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.core import Host, WorkerCore
@@ -20,7 +20,7 @@ PEER = Address("peer", "", b"")
 LAYOUT = Layout("float32", 16, tuple(PoolLayout(pool, (0,), 1, 1) for pool in (FULL, WINDOW)), {})
 
 
-class Bench:
+class Harness:
     """One worker, and all that it has sent."""
 
     def __init__(self):
@@ -31,10 +31,8 @@ class Bench:
     def step(self, now_s=0):
         self.sent += step(self.core, now_s)
 
-    def submit(self, id, strikes, prefill_on=None):
-        self.core.on_message(
-            INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, prefill_on, strikes)
-        )
+    def submit(self, id, strikes):
+        self.core.on_message(INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, None, strikes))
 
     def ask(self, transfer, is_suspect, tokens=2):
         self.core.on_message(PEER, Ask(transfer, LAYOUT, [3] * tokens, "", is_suspect=is_suspect))
@@ -70,7 +68,7 @@ class Court(Cluster):
             self.add(f"d{number + 1}")
             self.wait(BACKOFF_S)
         self.worker = self.infos["d2"].address
-        self.core = Bench().core
+        self.core = Harness().core
         self.to_worker()
         self.core.on_message(OTHER_INGRESS, Generate(Request("killer", [3], 5), {0: []}, None, 2))
         self.on_their_way = []
@@ -161,60 +159,82 @@ def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
     assert court.death_condemns()
 
 
-@pytest.mark.parametrize("strikes", [0, 1])
-def test_a_prefill_worker_is_told_whether_a_prompt_is_that_of_a_suspect(strikes):
-    bench = Bench()
-    bench.submit("r", strikes, prefill_on=PEER)
-    bench.step()
-    assert [ask.is_suspect for to, ask in bench.sent if to == PEER] == [bool(strikes)]
+def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_trial():
+    cluster = Cluster(prefill=1, decode=4, disaggregate="always")
+    cluster.dispatcher.submit(Request("r", [1, 2], 50), cluster.events.append)
+
+    def attempt():
+        *_, (worker, message) = (sent for sent in cluster.sent() if isinstance(sent[1], Generate))
+        harness = Harness()
+        harness.core.on_message(INGRESS, message)
+        harness.step()
+        asks = [ask.is_suspect for _, ask in harness.sent if isinstance(ask, Ask)]
+        return cluster.infos[worker].address, message, asks
+
+    first, _, asks = attempt()
+    assert asks == [False]
+    cluster.dispatcher.on_message(first, Disconnected())
+    _, message, asks = attempt()
+    assert (message.strikes, asks) == (0, [True])
+    cluster.dispatcher.remove_worker(first)
+    second, message, asks = attempt()
+    assert (message.strikes, asks) == (1, [True])
+    cluster.dispatcher.on_message(second, TrialBegan(message.request.id))
+    cluster.dispatcher.remove_worker(second)
+    cluster.dispatcher.on_tick(BACKOFF_S)
+    _, message, asks = attempt()
+    assert (message.strikes, asks) == (2, [])
 
 
-def test_a_worker_computes_no_prompt_for_another_suspect_during_a_trial():
-    bench = Bench()
-    bench.submit("one strike", 1)
-    assert bench.takes_prompt(is_suspect=True)
-    bench.core.on_message(INGRESS, Abort("one strike"))
-    bench.submit("on trial", 2)
-    bench.step()
-    assert bench.has_begun("on trial")
-    assert not bench.takes_prompt(is_suspect=True)
-    assert bench.takes_prompt(is_suspect=False)
-    bench.core.on_message(INGRESS, Cleared("on trial"))
-    assert bench.takes_prompt(is_suspect=True)
+def test_a_worker_computes_no_prompt_for_another_suspect_while_it_has_a_trial():
+    harness = Harness()
+    harness.submit("one strike", 1)
+    assert harness.takes_prompt(is_suspect=True)
+    harness.submit("on trial", 2)
+    assert not harness.takes_prompt(is_suspect=True)
+    harness.core.on_message(INGRESS, Abort("one strike"))
+    harness.step()
+    assert harness.has_begun("on trial")
+    open_transfers = harness.core.status().open_transfers
+    assert not harness.takes_prompt(is_suspect=True)
+    assert harness.core.status().open_transfers == open_transfers
+    assert harness.takes_prompt(is_suspect=False)
+    harness.core.on_message(INGRESS, Cleared("on trial"))
+    assert harness.takes_prompt(is_suspect=True)
 
 
 def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial():
-    bench = Bench()
-    bench.submit("on trial", 2)
-    bench.step()
-    bench.core.on_message(INGRESS, Disconnected())
-    assert not bench.takes_prompt(is_suspect=True)
-    assert not bench.takes_prompt(is_suspect=True, now_s=RECESS_S - 1)
-    bench.step(RECESS_S)
-    assert bench.takes_prompt(is_suspect=True, now_s=RECESS_S)
+    harness = Harness()
+    for now_s in 0, 100:
+        harness.submit(f"on trial at {now_s}", 2)
+        harness.step(now_s)
+        harness.core.on_message(INGRESS, Disconnected())
+        assert not harness.takes_prompt(is_suspect=True, now_s=now_s)
+        harness.step(now_s + RECESS_S - 1)
+        assert not harness.takes_prompt(is_suspect=True, now_s=now_s + RECESS_S - 1)
+        harness.step(now_s + RECESS_S)
+        assert harness.takes_prompt(is_suspect=True, now_s=now_s + RECESS_S)
 
 
-def test_a_trial_waits_for_the_prompts_of_suspects_that_came_before_it_and_for_no_later_one():
-    bench = Bench()
-    bench.ask("earlier", is_suspect=True, tokens=200)
-    bench.ask("innocent", is_suspect=False, tokens=2000)
-    bench.submit("on trial", 2)
-    assert not bench.takes_prompt(is_suspect=True)
-    while bench.core.scheduler.prefilled_tokens < 199:
-        assert not bench.has_begun("on trial")
-        bench.step()
-    bench.step()
-    assert bench.has_begun("on trial")
+def test_an_ingress_whose_trial_had_not_begun_can_blame_nothing_on_it():
+    harness = Harness()
+    harness.submit("one strike", 1)
+    harness.submit("next", 2)
+    harness.step()
+    harness.core.on_message(INGRESS, Disconnected())
+    assert harness.takes_prompt(is_suspect=True)
 
 
-def test_a_trial_waits_for_the_step_that_a_cancelled_prompt_has_in_flight():
-    bench = Bench()
-    bench.ask("earlier", is_suspect=True, tokens=200)
-    assert bench.core.scheduler.schedule()
-    bench.submit("on trial", 2)
-    bench.core.on_message(PEER, Cancel("earlier"))
-    bench.step()
-    assert not bench.has_begun("on trial")
-    bench.core.scheduler.apply([])
-    bench.step()
-    assert bench.has_begun("on trial")
+def test_a_trial_ends_the_prompts_of_suspects_and_waits_only_for_their_step_in_flight():
+    harness = Harness()
+    for transfer, is_suspect in {"running": True, "queued": True, "innocent": False}.items():
+        harness.ask(transfer, is_suspect, tokens=200)
+    assert harness.core.scheduler.schedule()
+    harness.submit("on trial", 2)
+    harness.core.on_tick(0)
+    harness.sent += harness.core.take_outbox().messages
+    assert [m.transfer for _, m in harness.sent if isinstance(m, Stopped)] == ["running", "queued"]
+    assert not harness.has_begun("on trial")
+    harness.core.scheduler.apply([])
+    harness.step()
+    assert harness.has_begun("on trial")

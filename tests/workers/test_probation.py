@@ -14,7 +14,7 @@ def test_a_request_with_two_strikes_runs_apart_from_other_suspects_and_delays_no
             probation.release(id)
         for id, choice in stopped:
             probation.on_stopped(id, choice)
-        probation.start_those_due(prefills_for_suspect=False)
+        probation.start_those_due()
         return [started.pop(0) for _ in list(started)]
 
     assert after() == [("new", 0, 1), ("a", 0, 1), ("b", 0, 1)]

@@ -12,6 +12,8 @@ from workers.scheduling.drafter import Drafter
 from workers.scheduling.group import Group, Turn
 from workers.scheduling.sequence import Sequence
 
+_ON_TRIAL = "the sender has another suspect on trial"
+
 
 class Outbound:
     def __init__(
@@ -25,10 +27,6 @@ class Outbound:
         self._scheduler = warmer.inbound.scheduler
         self._lender = lender
         self._probation = probation
-
-    @property
-    def prefills_for_suspect(self) -> bool:
-        return any(prefill.is_suspect for prefill in self.prefills.values())
 
     def on_message(self, receiver: Address, message: ToSender) -> None:
         match message:
@@ -57,6 +55,10 @@ class Outbound:
             self.stop(transfer, "the receiver was lost")
         self.sender.links.pop(receiver, None)
 
+    def stop_suspects(self) -> None:
+        for transfer in [t for t, prefill in self.prefills.items() if prefill.is_suspect]:
+            self.stop(transfer, _ON_TRIAL)
+
     def stop(self, transfer: str, reason: str) -> None:
         self.sender.stop(transfer, reason)
         self._end_prefill(transfer)
@@ -75,7 +77,7 @@ class Outbound:
         elif isinstance(ask, Borrow):
             self._lender.lend(ask)
         elif ask.is_suspect and self._probation.has_trial:
-            self.stop(ask.transfer, "the sender has another suspect on trial")
+            self.stop(ask.transfer, _ON_TRIAL)
         else:
             self._prefill(ask)
 
