@@ -31,7 +31,8 @@ def test_other_block_and_chunk_sizes(make_rig, kernels, block_size, chunk):
     compare(make_rig(block_size=block_size, max_batch_tokens=chunk))
 
 
-def test_a_sharded_16_bit_checkpoint_is_exact_in_float32(tmp_path):
+def test_a_sharded_16_bit_checkpoint_is_exact_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -U__F16C__")  # or this processor might get tiles
     save_model(llama(), tmp_path, torch.bfloat16, max_shard_size="100KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     rig = Rig(str(tmp_path))

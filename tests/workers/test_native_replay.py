@@ -21,11 +21,11 @@ from workers.scheduling.step import Chunk
 BLOCK, BLOCKS, SEQUENCES = 16, 32, 8
 
 
-def executor_of(folder, threads, build=NativeBackend.executor, taps=()):
+def executor_of(folder, threads, build=NativeBackend.executor, taps=(), dtype=torch.bfloat16):
     source = ModelSource(WorkerConfig(model=folder))
-    backend = NativeBackend(torch.bfloat16, threads, source.shape, BLOCK)
+    backend = NativeBackend(dtype, threads, source.shape, BLOCK)
     (layout,) = source.shape.pools("target")
-    like = torch.empty(0, dtype=torch.bfloat16)
+    like = torch.empty(0, dtype=dtype)
     store = KVStore((layout,), {layout.id: SEQUENCES * BLOCKS}, BLOCK, like)
     forward = source.load(backend)[0].tapped(taps)
     return backend, layout.id, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
@@ -36,13 +36,13 @@ def chunk_of(pool, sequence, start, end, unread=0):
     return Chunk(start, end, [], {pool: Pages(0, blocks)}, unread=unread)
 
 
-def read_rows(pool, execute, seed):
+def read_rows(pool, execute, seed, sizes=(1, 1, 7, 40, 100)):
     """The states that are read, over steps of mixed chunks."""
     rng, ends, states = random.Random(seed), [0] * SEQUENCES, []
     for _ in range(5):
         chunks, is_read = [], []
         for sequence, start in enumerate(ends):
-            tokens = rng.choice([1, 1, 7, 40, 100])
+            tokens = rng.choice(sizes)
             ends[sequence] += tokens
             unread = rng.choice([0, tokens - 1, tokens])
             chunks.append(chunk_of(pool, sequence, start, start + tokens, unread))

@@ -20,6 +20,10 @@ def has_bfloat16_instructions() -> bool:
     return _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
 
 
+def survives_float16(weight: Tensor) -> bool:
+    return bool((weight.half().float() - weight).abs_().max() <= FLOAT16_ROUNDING)
+
+
 class CpuBackend(Backend):
     OTHER_KERNELS = "PyTorch attention and norms"
     steps_in_flight = 1  # a step is computed as it is launched, so a second would only add delay
@@ -47,7 +51,7 @@ class CpuBackend(Backend):
         return wide if self.dtype == torch.float32 else lambda x: wide(x.float()).to(self.dtype)
 
     def _float32_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if _has_fbgemm() and (weight.half().float() - weight).abs_().max() <= FLOAT16_ROUNDING:
+        if _has_fbgemm() and survives_float16(weight):
             self._linears["FBGEMM float32 on 16-bit weights"] += 1
             return fbgemm_linear(weight, bias)
         if _has_onednn():

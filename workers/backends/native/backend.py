@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.base import Embedding, Executor, Forward, Linear
-from workers.backends.cpu import CpuBackend
+from workers.backends.cpu import CpuBackend, survives_float16
 from workers.backends.native.attention import NativeAttention
 from workers.backends.native.huge_pages import prefer_huge_pages
 from workers.backends.native.launcher import Launcher, NotRecordable
@@ -126,7 +126,11 @@ class NativeBackend(CpuBackend):
     def _tiled(
         self, weight: Tensor, bias: Tensor | None = None, is_gated: bool = False
     ) -> TiledLinear | None:
-        if not self._launcher.library.has("linear") or weight.shape[1] % 2:
+        is_wide = self.dtype == torch.float32
+        if not self._launcher.library.has("linear"):
             return None
-        self._linears["native bfloat16 tiles"] += 1
+        if not (survives_float16(weight) if is_wide else weight.shape[1] % 2 == 0):
+            return None
+        self._linears[f"native {'float32 on 16-bit' if is_wide else 'bfloat16'} tiles"] += 1
+        weight = weight.half() if is_wide else weight
         return TiledLinear(self._launcher, self._tiles, weight, bias, is_gated)

@@ -11,6 +11,9 @@
 #define QKV ((HEADS + 2 * KV_HEADS) * DIM)
 #define PAGE (BLOCK * DIM)
 #define CACHE_LINE 64
+#define COLUMNS 32 // of a tile
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct { int64_t first, end; } range;
 
@@ -131,5 +134,9 @@ typedef struct { cached *layer; int64_t layers, head, window; float scale; } sou
 #if BFLOAT16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
 #define TILED_LINEAR 1
 #define TILED_ATTENTION (DIM % 32 == 0)
+#endif
+// With AVX-512, FBGEMM's products use vectors twice as wide as these would.
+#if !BFLOAT16 && defined(__AVX2__) && defined(__F16C__) && defined(__FMA__) && !defined(__AVX512F__)
+#define FLOAT16_LINEAR 1
 #endif
 void attend_tiled(const element *qkv, element *out, source s, chunk c, const int32_t *blocks, claim *hold);

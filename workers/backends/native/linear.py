@@ -1,4 +1,7 @@
-"""Linear layers and embeddings whose weights lie in tiles: `[column // 32, depth // 2, 32, 2]`."""
+"""Linear layers and embeddings whose weights lie in tiles of 32 columns.
+
+A tile is `[depth // 2, 32, 2]` in bfloat16, and `[depth, 32]` in float16.
+"""
 
 import torch
 from torch import Tensor
@@ -12,7 +15,7 @@ ARENA_ELEMENTS = 1 << 27  # only what is written takes memory
 
 
 class TileMemory:
-    """Weights end to end, since most are smaller than a huge page."""
+    """16-bit weights end to end, since most are smaller than a huge page."""
 
     def __init__(self) -> None:
         self._spare = torch.empty(0, dtype=torch.bfloat16)
@@ -22,7 +25,7 @@ class TileMemory:
             size = max(ARENA_ELEMENTS, tensor.numel())
             self._spare = prefer_huge_pages(self._spare.new_empty(size))
         own, self._spare = self._spare[: tensor.numel()], self._spare[tensor.numel() :]
-        return own.view(tensor.shape).copy_(tensor)
+        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 class TiledLinear:
@@ -39,8 +42,9 @@ class TiledLinear:
         self._launcher, self._is_gated = launcher, is_gated
         parts = 1 + is_gated
         self._width, self._depth = len(weight) // parts, weight.shape[1]
-        pairs = _in_tiles(weight, parts).view(-1, COLUMNS, self._depth // 2, 2)
-        self._tiles = memory.copy_of(pairs.transpose(1, 2))
+        together = 2 if weight.dtype == torch.bfloat16 else 1
+        tiles = _in_tiles(weight, parts).view(-1, COLUMNS, self._depth // together, together)
+        self._tiles = memory.copy_of(tiles.transpose(1, 2))
         self._bias = 0 if bias is None else _in_tiles(bias.float()[:, None], parts)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-// Linear layers and embeddings whose weights lie in tiles.
+// Linear layers and embeddings whose weights lie in bfloat16 tiles.
 
 #include "kernels.h"
 
@@ -7,24 +7,9 @@
 
 #include "tiles.h"
 
-#define MOST_ROWS 192 // of the input at a time, so that they stay in the cache
+typedef element stored;
 
-typedef struct {
-  const element *x; element *out; const element *tiles; const float *bias; int64_t depth, width, is_gated;
-} layer;
-
-// The rows that are multiplied with a tile in one task.
-INLINE int64_t slab_of(range rows) {
-  int64_t count = rows.end - rows.first;
-  return parts(parts(count, parts(count, MOST_ROWS)), ROWS) * ROWS;
-}
-
-// A gated tile has 16 gates, and then the 16 columns that they multiply.
-INLINE int64_t outputs_of(const layer *a) { return a->is_gated ? COLUMNS / 2 : COLUMNS; }
-
-int64_t linear_tasks(const layer *a, range rows) {
-  return rows.end > rows.first ? parts(rows.end - rows.first, slab_of(rows)) * parts(a->width, outputs_of(a)) : 0;
-}
+#include "linear.h"
 
 // A row's result does not depend on the rows beside it.
 void linear(const layer *a, range all, int64_t task, claim *hold) {

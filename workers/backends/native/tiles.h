@@ -3,10 +3,7 @@
 
 #include <immintrin.h>
 
-#define COLUMNS 32
 #define ROWS 8 // in a product; the addresses of more would not stay in registers
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 INLINE __m512i narrowed(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
 
