@@ -5,4 +5,3 @@ prefill: 2  # a prompt is bound by arithmetic, so narrow workers waste none on c
 decode: 1
 decode_tensor_parallel: 2  # a token is bound by reading the weights, which two ranks halve
 max_model_len: 65536
-typical_context_tokens: 4096  # five layers in six see only 1,024 tokens, and get less memory

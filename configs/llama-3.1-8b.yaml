@@ -1,6 +1,7 @@
-# Four GPUs of 40 GiB or more. The model is gated: set HF_TOKEN.
+# Four GPUs of 40 GB or more, joined by NVLink. The model is gated: set HF_TOKEN.
 model: meta-llama/Llama-3.1-8B-Instruct
 device: cuda
-prefill: 2
-decode: 2
+prefill: 1
+decode: 1
+tensor_parallel: 2  # one copy of the weights on two GPUs leaves more for KV than two copies
 max_model_len: 32768

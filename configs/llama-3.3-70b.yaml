@@ -4,5 +4,4 @@ device: cuda
 prefill: 1
 decode: 1
 tensor_parallel: 4  # on two, the weights would leave almost nothing for KV
-max_batch_tokens: 8192
 max_model_len: 131072

@@ -1,8 +1,7 @@
 # A mixture of experts, on four GPUs of 80 GB.
 model: Qwen/Qwen3-30B-A3B
 device: cuda
-prefill: 2
-decode: 1
-decode_tensor_parallel: 2
-max_batch_tokens: 8192  # each expert gets one token in 16, so it takes more to keep them busy
+prefill: 0  # a prompt computes few of its weights, so a prefill worker would mostly wait
+decode: 2
+tensor_parallel: 2  # on one GPU, the weights would leave little for KV
 max_model_len: 32768

@@ -1,7 +1,7 @@
 """One replay: the part of the ingress, between a trace and the modelled workers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from cluster.measuring.trace import Row
@@ -27,11 +27,12 @@ class Result:
     prefill_workers: list[tuple[float, int]]  # from each time on
 
 
-def replay(rows: Sequence[Row], scenario: Scenario) -> Result:
+def replay(rows: Sequence[Row], scenario: Scenario, prefillers: Scenario | None = None) -> Result:
+    """`prefillers` gives the prefill workers of a split another cache and timing."""
     if scenario.workers:
         rows = [row._replace(output_tokens=1) for row in rows]
     _check_fit(rows, scenario)
-    return _Replay(scenario).run(rows)
+    return _Replay(scenario, prefillers or scenario).run(rows)
 
 
 def _check_fit(rows: Sequence[Row], scenario: Scenario) -> None:
@@ -49,10 +50,11 @@ def _check_fit(rows: Sequence[Row], scenario: Scenario) -> None:
 
 
 class _Replay:
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, prefillers: Scenario) -> None:
         self._scenario = scenario
         self._router = make_router(scenario)
         site = Site(scenario, self._router)
+        sites = {"prefill": replace(site, scenario=prefillers), "decode": site}
         self._clock = site.clock
         self._alone: dict[Address, PrefillOnlyWorker] = {}
         self._split: dict[Address, SplitWorker] = {}
@@ -63,7 +65,7 @@ class _Replay:
                 self._alone[alone.view.address] = alone
             else:
                 role: Role = "prefill" if number < scenario.prefill else "decode"
-                split = SplitWorker(site, name, role, self._split)
+                split = SplitWorker(sites[role], name, role, self._split)
                 self._split[split.view.address] = split
         self._workers: Mapping[Address, Worker] = self._alone or self._split
         targets = Targets(scenario.ttft_target_s, scenario.tbt_target_s)

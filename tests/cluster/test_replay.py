@@ -52,6 +52,17 @@ def test_small_caches_still_hit_on_the_conversation_trace(on_mooncake):
     assert on_mooncake(kv_cache_tokens=400_000)["hit_rate"] >= 0.17
 
 
+def test_prefill_workers_may_have_a_timing_and_a_cache_of_their_own():
+    decoders = Scenario(disaggregate="always")
+    prefillers = Scenario(kv_cache_tokens=2048, timing=Timing(token_us=64))
+    rows = [Row(1, 0, 1001, 10), Row(2, 10, 4000, 10)]
+    alike, _ = replay(rows, decoders).outcomes
+    slower, too_long = replay(rows, decoders, prefillers).outcomes
+    assert slower.ttft_s - alike.ttft_s == pytest.approx(1000 * 32e-6)
+    assert slower.tbt_s == pytest.approx(alike.tbt_s)
+    assert slower.is_split and not too_long.is_split
+
+
 def test_the_azure_trace_is_read_whole_and_shares_no_prefix():
     rows = public_trace("AzureLLMInferenceTrace_conv.csv")
     assert len(rows) == 19_366
