@@ -303,6 +303,8 @@ def test_random_weights_need_only_a_config_and_agree_between_workers(
         ("eagle3", {"layer_types": ["sliding_attention"], "sliding_window": 8}, "window 8.*EAGLE"),
         ("eagle3", {"eagle_config": {"attn_logit_softcapping": 5.0}}, "softcapping.*EAGLE"),
         ("eagle3", {"eagle_config": {"is_causal": False}}, "is_causal"),
+        ("eagle3", {"eagle_config": {"is_causal": None}, "is_causal": False}, "is_causal"),
+        ("eagle3", {"eagle_config": {"hidden_act": "relu"}}, "hidden_act"),
         ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, "use_mtp_layernorm"),
         ("eagle3", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),

@@ -29,10 +29,12 @@ ASSUMED = {
 class EagleConfig:
     def __init__(self, written: dict[str, Any], target: ModelSource) -> None:
         try:
-            nested = dict(written.get("eagle_config") or {})
+            given = dict(written.get("eagle_config") or {})
+            nested = {name: value for name, value in given.items() if value is not None}
             options = written | (written.get("transformer_layer_config") or {}) | nested
             _refuse_unassumed(without_unused_window(options))
-            self.layer = LlamaConfig.from_dict(written.get("transformer_layer_config", written))
+            layer = written.get("transformer_layer_config", written)
+            self.layer = LlamaConfig.from_dict(layer | nested)
             self.layer.refuse_unheeded(options, "EAGLE-3")
         except (TypeError, ValueError) as error:
             raise StartupError(f"cannot use its config.json: {error}") from error
