@@ -1,7 +1,7 @@
-# Four GPUs of 80 GB. The model is gated: set HF_TOKEN.
+# Four GPUs of 80 GB, joined by NVLink. The model is gated: set HF_TOKEN.
 model: google/gemma-3-27b-it
 device: cuda
-prefill: 2  # a prompt is bound by arithmetic, so narrow workers waste none on collectives
+prefill: 2  # one worker of two ranks does as well
 decode: 1
-decode_tensor_parallel: 2  # a token is bound by reading the weights, which two ranks halve
+decode_tensor_parallel: 2  # on one GPU, the weights would leave little for KV
 max_model_len: 65536

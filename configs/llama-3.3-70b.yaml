@@ -1,4 +1,4 @@
-# One node with eight GPUs of 80 GB. The model is gated: set HF_TOKEN.
+# One node with eight GPUs of 80 GB, joined by NVLink. The model is gated: set HF_TOKEN.
 model: meta-llama/Llama-3.3-70B-Instruct
 device: cuda
 prefill: 1

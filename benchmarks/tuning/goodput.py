@@ -42,6 +42,8 @@ class Goodput(NamedTuple):
 
 
 def goodput(point: Point, config: Config, traffic: Traffic, efficiency: Efficiency) -> Goodput:
+    # A real worker holds any one request, however small a share of it the windows keep.
+    longest = max(row.prompt_tokens + row.output_tokens for row in traffic.rows) + BLOCK_SIZE
     scenarios = {}
     for role, settings in config.roles.items():
         estimate = Estimate(point, config, settings.width)
@@ -49,7 +51,7 @@ def goodput(point: Point, config: Config, traffic: Traffic, efficiency: Efficien
             {
                 "prefill": config.prefill,
                 "decode": config.decode,
-                "kv_cache_tokens": estimate.kv_cache_tokens(traffic.rows),
+                "kv_cache_tokens": max(longest, estimate.kv_cache_tokens(traffic.rows)),
                 "block_size": BLOCK_SIZE,
                 "max_batch_tokens": estimate.batch_tokens,
                 "ttft_target_s": traffic.ttft_target_s,

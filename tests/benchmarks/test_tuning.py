@@ -126,6 +126,14 @@ def test_goodput_lies_under_what_the_arithmetic_allows_and_is_zero_if_no_rate_wo
     assert goodput(LLAMA_8B, config, traffic._replace(ttft_target_s=0.01), PEAK) == (0, 0)
 
 
+def test_a_long_request_among_short_ones_fits_as_it_would_a_real_worker():
+    config = next(c for c in layouts(GEMMA) if shape_of(c) == ((3, 1), (1, 1)))
+    rows = [Row(line, 0, 500, 2) for line in range(300)] + [Row(300, 0, 50_000, 2)]
+    assert Estimate(GEMMA, config, 1).kv_cache_tokens(rows) < 50_000
+    traffic = Traffic(rows, 2, 1).within(config.max_model_len)
+    assert goodput(GEMMA, config, traffic, PEAK).requests_per_s > 1
+
+
 def test_the_command_prints_the_best_split_and_the_best_colocated_config(tmp_path):
     row = {"timestamp": 0, "input_length": 500, "output_length": 5, "hash_ids": []}
     (trace := tmp_path / "trace.jsonl").write_text(f"{json.dumps(row)}\n" * 5)
