@@ -48,13 +48,13 @@ class Suspicion:
         # A suspect may be kept waiting, and then a death says nothing about it.
         self._strikes_sent, self._at_stake = self.strikes, 0 if self.strikes else 1
         tokens = TRIAL_GROWTH ** max(0, self._deaths - 1)
-        self._owed = dict.fromkeys(open_choices, tokens) if self._lost_on else None
+        self._owed = dict.fromkeys(open_choices, tokens) if self.follows_loss else None
 
     def on_trial_began(self) -> None:
         self._at_stake = self._strikes_sent + 1
 
     def on_loss(self, worker: Address, now_s: float) -> None:
-        if self._lost_on:
+        if self.follows_loss:
             self.not_before_s = now_s + BACKOFF_S
         self._lost_on[worker] = self._at_stake, now_s
 
