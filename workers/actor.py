@@ -1,6 +1,5 @@
 """The Ray actor around each rank. Ray finds it, watches it and asks its status; no token passes."""
 
-import ctypes
 import gc
 import logging
 import os
@@ -88,20 +87,15 @@ class EngineActor:
         gc.disable()
         from workers.assembly import assemble
         from workers.engine import Engine
+        from workers.memory import return_freed_memory
         from workers.ranks.follower import Follower
 
         gc.freeze()  # or each full collection would stall a step to walk the libraries
         gc.enable()
         assembly, host = assemble(self._config, self._share, seat), ray.util.get_node_ip_address()
         rank = Follower(assembly) if seat.rank else Engine(assembly, self._role, host)
-        _return_freed_memory()
+        return_freed_memory()  # what loading the weights took
         return rank
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what was freed while the weights were loaded."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _start_thread(work: Callable[[], object]) -> None:

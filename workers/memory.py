@@ -1,6 +1,7 @@
 """How much of its device's memory a rank may still take, and how much some work needs."""
 
 import contextlib
+import ctypes
 import gc
 import re
 from abc import ABC, abstractmethod
@@ -31,6 +32,13 @@ def memory_of(device: torch.device, share: float, width: int) -> Memory:
     return GpuMemory(device, share) if device.type == "cuda" else CpuMemory(share, width)
 
 
+def return_freed_memory() -> None:
+    """The process holds its garbage until a collection, and glibc keeps what was freed."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class CpuMemory(Memory):
     is_shared = True
 
@@ -43,6 +51,7 @@ class CpuMemory(Memory):
         return int(psutil.virtual_memory().available * USABLE / self._width)
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
+        return_freed_memory()  # or the work would reuse it, and seem to need less
         # Where the kernel will not forget the last peak, the result only errs on the safe side.
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
