@@ -53,6 +53,8 @@ class Engine:
         )
         wake = partial(self._events.put, lambda: None)
         self._grammars = grammars = Grammars(assembly.folder, assembly.limits, wake)
+        if backend.device.type == "cuda":
+            grammars.warm_up()
         pids = tuple(follower.pid for follower in followers)
         memory, process = self._transports.memory, replace(own_process(), followers=pids)
         here = Host(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)

@@ -1,5 +1,6 @@
 """Under a grammar, nothing that happens to a request changes its tokens."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from workers.scheduling.sequence import Sequence
 
 GRAMMAR = as_text("schema", of_schema(SCHEMA))
 SEEDS = range(3)
+LIMITS = ModelLimits(VOCAB_SIZE, CONTEXT, frozenset([EOS]))
 
 
 def submit(rig, seed):
@@ -64,15 +66,31 @@ def test_the_loss_of_the_decode_worker_halfway(make_rig, calm):
     assert 0 < rig.p.status.generated_tokens < sum(map(len, calm))
 
 
+def ready_guide(grammars, grammar, sequence):
+    (guide,) = grammars.new_guides(grammar, [sequence])
+    wait_until(lambda: guide.is_ready)
+    return guide
+
+
+def test_a_warm_up_needs_no_vocabulary_and_keeps_one_that_it_finds(tiny, tmp_path):
+    grammars = Grammars(tmp_path, LIMITS, lambda: None)
+    grammars.warm_up()
+    assert "No such file" in ready_guide(grammars, GRAMMAR, Sequence([], 0, "", 9)).error
+    copy = Path(shutil.copy(Path(tiny("neo-24"), "tokenizer.json"), tmp_path))
+    grammars.warm_up()
+    copy.unlink()
+    mask = ready_guide(grammars, GRAMMAR, Sequence([], 0, "", 9)).mask_after([])
+    assert int.from_bytes(mask, "little") == 1 << ord("{")
+    grammars.close()
+
+
 def test_a_rejected_draft_leaves_no_mask_behind(tiny):
-    limits = ModelLimits(VOCAB_SIZE, CONTEXT, frozenset([EOS]))
     grammars, sequence = (
-        Grammars(Path(tiny("neo-24")), limits, lambda: None),
+        Grammars(Path(tiny("neo-24")), LIMITS, lambda: None),
         Sequence([], 0, "", 9),
     )
     grammar = as_text("grammar", lark('start: "a" M "b" | "x" M "c"\nM: /[0-9]+/'))
-    (guide,) = grammars.new_guides(grammar, [sequence])
-    wait_until(lambda: guide.is_ready)
+    guide = ready_guide(grammars, grammar, sequence)
 
     def letters(unseen):
         bits = int.from_bytes(guide.mask_after(list(unseen)), "little")

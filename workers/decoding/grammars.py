@@ -1,7 +1,7 @@
 """Guides on llguidance. Compiling, and catching up with a resumed output, have their own thread."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +19,11 @@ class Grammars:
         self._folder, self._limits, self._on_ready = folder, limits, on_ready
         self._thread = deep_threads(1, "grammars")
 
+    def warm_up(self) -> None:
+        """Reading the vocabulary holds the interpreter's lock, and so stops every stream."""
+        # A model that has none still serves, and the API refuses its grammars.
+        wait([self._thread.submit(lambda: self._vocabulary)])
+
     def new_guides(self, grammar: str, sequences: list[Sequence]) -> list[Guide]:
         # Copies share a lexer, whose failure is for good. So no two requests share a grammar.
         compiled = self._thread.submit(lambda: LLMatcher(self._vocabulary, grammar, log_level=0))
@@ -35,7 +40,7 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        """It takes tens of megabytes, which most servers need never spend."""
+        """It takes tens of megabytes, which most CPU workers need never spend."""
         tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
         tokenizer.no_padding()
         tokenizer.no_truncation()
