@@ -1,9 +1,11 @@
 """Drafts never change a stream. Every rig has two windows, and a real transfer."""
 
+import re
 from collections import Counter
 
 import pytest
 
+from cluster.api.grammar import as_text, lark
 from tests.support.heads import reference_drafts
 from tests.support.models import CONTEXT, neo, prompt_of, save_model
 from tests.support.predictable import predictable_model
@@ -267,6 +269,20 @@ def test_briefly_trained_heads_get_their_drafts_accepted(make_rig, tmp_path, kin
         assert all(bool(run.cached_tokens) == cached for run in runs)
         assert counts.accepted > 0.3 * counts.drafted > 30
         print(f"{kind}: {counts.accepted} of {counts.drafted} accepted")
+
+    counts = Counts(rig.d)
+    assert text_with_forced_capitals(rig) == text_with_forced_capitals(make_rig(target))
+    assert counts.drafted > counts.accepted > 10
+
+
+def text_with_forced_capitals(rig):
+    """The model never writes one, so its heads' drafts run into the grammar's refusal."""
+    pattern = "([a-z]{11}[A-Z]){8}"
+    grammar = as_text("regex", lark(f"start: /{pattern}/"))
+    rig.finish(run := rig.submit(prompt_of(30), 96, grammar=grammar))
+    text = bytes(run.tokens()).decode()
+    assert re.fullmatch(pattern, text)
+    return text
 
 
 def test_eagle_lowers_the_targets_hit_by_a_step_at_most(make_rig, draft_of):
