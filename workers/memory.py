@@ -14,6 +14,12 @@ import torch
 USABLE = 0.9  # the rest is for fragments, and for what libraries take behind PyTorch's back
 KV_SHARE_OF_HOST = 0.25
 MAX_DEFAULT_HOST_KV_BYTES = 4 << 30  # more than a CPU worker can decode from
+CGROUP = Path("/sys/fs/cgroup")  # inside a container, the container's own
+# Of cgroups 2 and 1: the limit, the use, and the prefix of the statistics that include children.
+_CGROUP_NAMES = (
+    ("memory.max", "memory.current", ""),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
+)
 
 
 class Memory(ABC):
@@ -32,6 +38,18 @@ def memory_of(device: torch.device, share: float, width: int) -> Memory:
     return GpuMemory(device, share) if device.type == "cuda" else CpuMemory(share, width)
 
 
+def available_host_bytes() -> int:
+    """Past a container's limit the kernel kills, however much the machine has left."""
+    available: int = psutil.virtual_memory().available
+    for limit, use, prefix in _CGROUP_NAMES:
+        with contextlib.suppress(OSError, ValueError):  # it is the other version, or "max"
+            unused = int((CGROUP / limit).read_text()) - int((CGROUP / use).read_text())
+            statistics = (CGROUP / use).with_name("memory.stat").read_text()
+            page_cache = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", statistics, re.M)
+            available = min(available, unused + sum(map(int, page_cache)))
+    return max(0, available)
+
+
 def return_freed_memory() -> None:
     """The process holds its garbage until a collection, and glibc keeps what was freed."""
     gc.collect()
@@ -48,7 +66,7 @@ class CpuMemory(Memory):
         self.default_kv_bytes = min(own * KV_SHARE_OF_HOST, MAX_DEFAULT_HOST_KV_BYTES)
 
     def room_bytes(self) -> int:
-        return int(psutil.virtual_memory().available * USABLE / self._width)
+        return int(available_host_bytes() * USABLE / self._width)
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
         return_freed_memory()  # or the work would reuse it, and seem to need less

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-import psutil
 import torch
 
 from kvtransfer.layout import Layout, PoolId
@@ -14,7 +13,7 @@ from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.geometry import Footprint, blocks_for
 from workers.config import WorkerConfig
 from workers.errors import StartupError
-from workers.memory import Memory
+from workers.memory import Memory, available_host_bytes
 from workers.ranks.collective import Ranks
 
 logger = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ class Sizer:
         return self._blocks(blocks)
 
     def count_host_blocks(self, width: int) -> int:
-        asked, free = self.config.host_cache_gib, psutil.virtual_memory().available / 2**30
+        asked, free = self.config.host_cache_gib, available_host_bytes() / 2**30
         sizes = [size for pool, size in self.layout.token_bytes().items() if pool.model == TARGET]
         block_gib = sum(sizes) * self.layout.block_size * width / 2**30
         if asked > free:

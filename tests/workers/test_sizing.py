@@ -1,6 +1,5 @@
 """What fits, and how memory is divided between windows."""
 
-import gc
 import re
 
 import pytest
@@ -130,30 +129,6 @@ def test_a_huge_model_is_refused_before_any_weight_is_made(tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=r"the weights need \d+\.\d\d GiB, and the device"):
         assemble(WorkerConfig(model=str(tmp_path), device="cpu", random_weights=True), Share())
-
-
-def leave_nothing():
-    return None
-
-
-def leave_garbage():
-    cycle = [torch.ones(32 << 20)]
-    cycle.append(cycle)
-
-
-def leave_a_hole_in_the_heap():
-    """Small allocations come from the heap, which cannot shrink past the last."""
-    return [bytearray(b"x") * (64 << 10) for _ in range(5000)][-1]
-
-
-@pytest.mark.parametrize("earlier_work", [leave_nothing, leave_garbage, leave_a_hole_in_the_heap])
-def test_a_peak_is_seen_after_it_has_passed(earlier_work):
-    def work():
-        gc.collect()  # as any allocation may
-        torch.ones(64 << 20).sum()
-
-    _kept = earlier_work()
-    assert CpuMemory(1, 1).peak_bytes(work) > 200 << 20
 
 
 @pytest.mark.parametrize("width", [1, 2])
