@@ -22,12 +22,15 @@ class Check(NamedTuple):
 
 
 _TORCH = "See that `python -c 'import torch'` and `nvidia-smi` work; reinstall whichever does not."
-_UCX = "Unset the UCX_ variables and try again. If it still fails, reinstall NIXL."
+_NIXL = (
+    "Unset the UCX_ variables and try again. If it still fails, reinstall NIXL and PyTorch with"
+    " pip: conda-forge's PyTorch brings a protobuf that crashes NIXL."
+)
 GPU = Check("GPU", "gpu:check", _TORCH)
 FLASHINFER = Check("FlashInfer", "kernels:check_flashinfer", "Reinstall Baton with its cuda extra.")
 CPU = Check("CPU", "kernels:check_cpu", "Unset CC and try again. If it fails, reinstall PyTorch.")
-GPU_TRANSFER = Check("GPU transfer", "transfer:check", _UCX, ("GPU transfer", True))
-CPU_TRANSFER = Check("CPU transfer", "transfer:check", _UCX, ("CPU transfer", False))
+GPU_TRANSFER = Check("GPU transfer", "transfer:check", _NIXL, ("GPU transfer", True))
+CPU_TRANSFER = Check("CPU transfer", "transfer:check", _NIXL, ("CPU transfer", False))
 
 
 def doctor(as_json: bool = False) -> int:

@@ -109,8 +109,8 @@ def _keep_to_loopback() -> None:
 
 
 def _cuda_major(on_gpu: bool) -> int:
-    if not on_gpu:
-        return 12  # that build serves host memory too, and PyTorch need not be loaded
+    """It loads PyTorch before NIXL, as a worker does, since their libraries can clash."""
     import torch
 
-    return int(str(torch.version.cuda).partition(".")[0])
+    # The build for 12 serves host memory too.
+    return int(str(torch.version.cuda).partition(".")[0]) if on_gpu else 12

@@ -62,7 +62,8 @@ class Supervisor:
             await asyncio.gather(*(self._ranks[s.rank].start.remote(s, gpus) for s in seats))
         except ActorDiedError as error:
             raise StartupError(
-                f"a rank of a {role} worker died as it started, perhaps for want of host memory"
+                f"a rank of a {role} worker died as it started, perhaps for want of host memory;"
+                " `baton doctor` finds other causes"
             ) from error
         self._processes = processes
 

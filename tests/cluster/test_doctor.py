@@ -48,6 +48,18 @@ def test_the_transfer_stays_on_loopback_where_ucx_is_set_up_for_rdma(transports)
     assert transfer.level == "ok" and transfer.text.endswith("by shared memory.")
 
 
+def test_a_pytorch_after_which_nixl_cannot_load_is_found(tmp_path):
+    clash = (
+        "import os, sys\n"
+        "sys.addaudithook(lambda event, a: event == 'import' and 'nixl' in a[0] and os.abort())"
+    )
+    write_files(tmp_path, {"torch.py": clash})
+    os.environ["PYTHONPATH"] = str(tmp_path)
+    *_, transfer = run_check(CPU_TRANSFER)
+    assert (transfer.level, transfer.text) == ("fail", "The check crashed (Aborted)")
+    assert "conda-forge's PyTorch" in transfer.remedy
+
+
 def test_a_check_that_crashes_or_hangs_is_reported():
     assert run_apart("signal:raise_signal", 9) == ([], "crashed (Killed)")
     assert run_apart("signal:pause", timeout_s=0.1) == ([], "gave no answer in 0.1 s")
