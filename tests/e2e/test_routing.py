@@ -30,6 +30,12 @@ def assert_shared(api, before):
     assert min(shares) >= 0.25 * sum(shares)
 
 
+def even_out(api, seed):
+    """The router makes up for uneven recent work, so an earlier test's would skew the shares."""
+    for number in range(32):  # an earlier test that passed left them at most 30 requests apart
+        api.complete(prompt_of(200, ("even", seed, number)), max_tokens=2)
+
+
 def test_a_burst_on_one_system_prompt_spreads(api):
     system, before = prompt_of(64, "burst"), prefilled(api)
     with ThreadPoolExecutor(60) as pool:
@@ -42,6 +48,7 @@ def test_a_burst_on_one_system_prompt_spreads(api):
 
 @pytest.mark.parametrize("clients", [1, 2])
 def test_interleaved_conversations_hit_what_they_could_and_share_the_workers(api, clients):
+    even_out(api, clients)
     system, before = prompt_of(64, clients), prefilled(api)
     histories = [system] * 12
     hit = possible = 0
