@@ -50,13 +50,13 @@ def test_the_transfer_stays_on_loopback_where_ucx_is_set_up_for_rdma(transports)
 
 def test_a_pytorch_after_which_nixl_cannot_load_is_found(tmp_path):
     clash = (
-        "import os, sys\n"
-        "sys.addaudithook(lambda event, a: event == 'import' and 'nixl' in a[0] and os.abort())"
+        "import signal, sys\n"
+        "sys.addaudithook(lambda e, a: e == 'import' and 'nixl' in a[0] and signal.raise_signal(9))"
     )
     write_files(tmp_path, {"torch.py": clash})
     os.environ["PYTHONPATH"] = str(tmp_path)
     *_, transfer = run_check(CPU_TRANSFER)
-    assert (transfer.level, transfer.text) == ("fail", "The check crashed (Aborted)")
+    assert (transfer.level, transfer.text) == ("fail", "The check crashed (Killed)")
     assert "conda-forge's PyTorch" in transfer.remedy
 
 

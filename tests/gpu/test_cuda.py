@@ -49,6 +49,10 @@ def test_restored_and_fetched_kv_matches_transformers(make_rig):
     compare_restored_and_fetched(make_rig(device="cuda", kv_cache_tokens=512, host_cache_gib=0.01))
 
 
+def test_no_stream_has_to_wait_for_the_grammars_vocabulary(make_rig):
+    assert "_vocabulary" in vars(make_rig(prefill=None, device="cuda").d._grammars)
+
+
 def test_one_engine_under_preemption(make_rig):
     rig = make_rig(prefill=None, device="cuda", kv_cache_tokens=256)
     rig.assert_same(*mixed_traffic(rig))
