@@ -87,12 +87,13 @@ def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Asse
         runner.run_worst_step(batch_tokens, MAX_SEQUENCES, context)
 
     step_bytes = partial(loaded.memory.peak_bytes, try_worst_step)
+    blocks = sizer.count_blocks(loaded.memory, loaded.ranks, step_bytes)
     capacity = Capacity(
         config.block_size,
-        sizer.count_blocks(loaded.memory, loaded.ranks, step_bytes),
+        blocks,
         dict.fromkeys(loaded.shapes, batch_tokens),
         MAX_SEQUENCES,
-        sizer.count_host_blocks(seat.width),
+        sizer.count_host_blocks(loaded.memory, blocks, seat.width),
         _speculation(loaded.drafts, loaded.draft, backend) if loaded.drafts else None,
     )
     runner = loaded.runner(capacity.blocks, loaded.relay)

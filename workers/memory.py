@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import gc
-import re
+import resource
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -11,15 +11,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from workers.cgroups import bytes_under_each_limit
+
 USABLE = 0.9  # the rest is for fragments, and for what libraries take behind PyTorch's back
 KV_SHARE_OF_HOST = 0.25
 MAX_DEFAULT_HOST_KV_BYTES = 4 << 30  # more than a CPU worker can decode from
-CGROUP = Path("/sys/fs/cgroup")  # inside a container, the container's own
-# Of cgroups 2 and 1: the limit, the use, and the prefix of the statistics that include children.
-_CGROUP_NAMES = (
-    ("memory.max", "memory.current", ""),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
-)
 
 
 class Memory(ABC):
@@ -40,14 +36,7 @@ def memory_of(device: torch.device, share: float, width: int) -> Memory:
 
 def available_host_bytes() -> int:
     """Past a container's limit the kernel kills, however much the machine has left."""
-    available: int = psutil.virtual_memory().available
-    for limit, use, prefix in _CGROUP_NAMES:
-        with contextlib.suppress(OSError, ValueError):  # it is the other version, or "max"
-            unused = int((CGROUP / limit).read_text()) - int((CGROUP / use).read_text())
-            statistics = (CGROUP / use).with_name("memory.stat").read_text()
-            page_cache = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", statistics, re.M)
-            available = min(available, unused + sum(map(int, page_cache)))
-    return max(0, available)
+    return max(0, min([psutil.virtual_memory().available, *bytes_under_each_limit()]))
 
 
 def return_freed_memory() -> None:
@@ -75,8 +64,7 @@ class CpuMemory(Memory):
             Path("/proc/self/clear_refs").write_text("5")
         before = psutil.Process().memory_info().rss
         work()
-        (peak_kib,) = re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
-        return max(0, int(peak_kib) * 1024 - before)
+        return max(0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before)
 
 
 class GpuMemory(Memory):

@@ -13,7 +13,7 @@ from workers.cache.capacity import DRAFT, TARGET
 from workers.cache.geometry import Footprint, blocks_for
 from workers.config import WorkerConfig
 from workers.errors import StartupError
-from workers.memory import Memory, available_host_bytes
+from workers.memory import USABLE, Memory, available_host_bytes
 from workers.ranks.collective import Ranks
 
 logger = logging.getLogger(__name__)
@@ -81,12 +81,18 @@ class Sizer:
             self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
         return self._blocks(blocks)
 
-    def count_host_blocks(self, width: int) -> int:
-        asked, free = self.config.host_cache_gib, available_host_bytes() / 2**30
+    def count_host_blocks(self, memory: Memory, blocks: dict[PoolId, int], width: int) -> int:
+        """The pools have these `blocks`, and have yet to take their memory."""
+        pools = self._bytes_of(blocks) * width if memory.is_shared else 0
+        asked = self.config.host_cache_gib
+        free = max(0, available_host_bytes() * USABLE - pools) / 2**30
         sizes = [size for pool, size in self.layout.token_bytes().items() if pool.model == TARGET]
         block_gib = sum(sizes) * self.layout.block_size * width / 2**30
         if asked > free:
-            raise StartupError(f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free")
+            raise StartupError(
+                f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free"
+                + f" beside {_gib(pools)} of pools" * bool(pools)
+            )
         if 0 < asked < block_gib:
             raise StartupError(
                 f"host_cache_gib is {asked:g}, and one block takes {block_gib:.2g} GiB"
@@ -136,8 +142,11 @@ class Sizer:
         return bisect_right(range(1, useful + 1), budget, key=self._bytes)
 
     def _bytes(self, blocks: int) -> int:
+        return self._bytes_of(self._blocks(blocks))
+
+    def _bytes_of(self, blocks: dict[PoolId, int]) -> int:
         sizes = self.layout.token_bytes()
-        return self.layout.block_size * sum(n * sizes[p] for p, n in self._blocks(blocks).items())
+        return self.layout.block_size * sum(n * sizes[pool] for pool, n in blocks.items())
 
     def _blocks(self, blocks: int) -> dict[PoolId, int]:
         """Each pool's, for this many blocks of context. A draft has as many, unless it is told."""

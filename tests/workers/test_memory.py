@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from workers import memory
+from workers import cgroups
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
 from workers.errors import StartupError
@@ -40,13 +40,15 @@ def test_a_peak_is_seen_after_it_has_passed(earlier_work):
     assert CpuMemory(1, 1).peak_bytes(work) > 200 << 20
 
 
-def cgroup_2(limit, use=3 * GIB, files=GIB):
-    statistics = f"file {2 * files}\nshmem {files}\ninactive_file {files - 5}\nactive_file 5\n"
-    return {"memory.max": limit, "memory.current": use, "memory.stat": statistics}
+def cgroup_2(limit, folder="."):
+    """2 GiB of its 3 in use cannot be reclaimed."""
+    statistics = f"file {2 * GIB}\nshmem {GIB}\ninactive_file {GIB - 5}\nactive_file 5"
+    files = {"max": limit, "current": 3 * GIB, "stat": statistics}
+    return {f"{folder}/memory.{name}": text for name, text in files.items()}
 
 
 def cgroup_1(limit):
-    statistics = f"inactive_file 7\ntotal_inactive_file {GIB - 5}\ntotal_active_file 5\n"
+    statistics = f"inactive_file 7\ntotal_inactive_file {GIB - 5}\ntotal_active_file 5"
     files = {"limit_in_bytes": limit, "usage_in_bytes": 3 * GIB, "stat": statistics}
     return {f"memory/memory.{name}": text for name, text in files.items()}
 
@@ -55,11 +57,12 @@ def cgroup_1(limit):
 def enter_container(tmp_path, monkeypatch):
     """On a machine with 100 GiB available."""
 
-    def enter(files):
-        (tmp_path / "memory").mkdir()
-        for name, text in files.items():
+    def enter(memberships, files):
+        for name, text in (files | {"memberships": memberships}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        monkeypatch.setattr(memory, "CGROUP", tmp_path)
+        monkeypatch.setattr(cgroups, "MOUNTS", tmp_path)
+        monkeypatch.setattr(cgroups, "MEMBERSHIPS", tmp_path / "memberships")
         machine = SimpleNamespace(total=128 * GIB, available=100 * GIB)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
 
@@ -67,18 +70,20 @@ def enter_container(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "gib"),
+    ("memberships", "files", "gib"),
     [
-        (cgroup_2(4 * GIB), 2),
-        (cgroup_1(4 * GIB), 2),
-        (cgroup_2(GIB), 0),
-        (cgroup_2("max"), 100),
-        (cgroup_1(2**63 - 4096), 100),
-        ({}, 100),
+        ("0::/", cgroup_2(4 * GIB), 2),
+        ("0::/", cgroup_2(GIB), 0),
+        ("0::/", cgroup_2("max"), 100),
+        ("0::/pod/own", cgroup_2(4 * GIB, "pod/own") | cgroup_2(9 * GIB, "pod"), 2),
+        ("0::/pod/own", cgroup_2("max", "pod/own") | cgroup_2(9 * GIB, "pod"), 7),
+        ("5:cpu:/\n4:memory:/mounted/as/the/root\n0::/", cgroup_1(4 * GIB), 2),
+        ("4:memory:/", cgroup_1(2**63 - 4096), 100),
+        ("0::/", {}, 100),
     ],
 )
-def test_a_container_has_its_limit_less_what_cannot_be_reclaimed(enter_container, files, gib):
-    enter_container(files)
+def test_a_container_has_what_its_tightest_limit_leaves(enter_container, memberships, files, gib):
+    enter_container(memberships, files)
     assert available_host_bytes() == gib * GIB
 
 
@@ -87,11 +92,15 @@ def test_a_container_has_its_limit_less_what_cannot_be_reclaimed(enter_container
     [
         (1000, {}, "the weights need"),
         (GIB, {"kv_cache_tokens": 1 << 20}, "kv_cache_tokens of 1048576 needs .* leave 0.90 GiB"),
-        (GIB, {"host_cache_gib": 2}, "host_cache_gib is 2, and the host has 1.0 GiB free"),
+        (
+            10 * GIB,
+            {"kv_cache_tokens": 1 << 20, "host_cache_gib": 6},
+            "host_cache_gib is 6, and the host has 5.0 GiB free beside 4.00 GiB of pools",
+        ),
     ],
 )
 def test_what_would_pass_its_limit_is_refused(enter_container, tiny, left_bytes, settings, refusal):
     config = WorkerConfig(model=tiny("neo-24"), device="cpu", dtype="float32", **settings)
-    enter_container(cgroup_2(3 * GIB + left_bytes, files=5, use=3 * GIB + 5))
+    enter_container("0::/", cgroup_2(2 * GIB + left_bytes))
     with pytest.raises(StartupError, match=refusal):
         assemble(config, Share())
