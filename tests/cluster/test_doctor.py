@@ -13,6 +13,7 @@ from cluster.doctor.apart import run_apart
 from cluster.doctor.command import CPU_TRANSFER, Check, run_check
 from cluster.doctor.finding import Finding
 from tests.support.commands import run_baton
+from tests.support.files import write_files
 
 
 @pytest.fixture(autouse=True)
@@ -21,13 +22,6 @@ def own_environment():
         for name in "UCX_TLS", "UCX_NET_DEVICES", "CUDA_VISIBLE_DEVICES":
             os.environ.pop(name, None)
         yield
-
-
-def write_files(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-        (root / name).chmod(0o755)
 
 
 def test_it_finds_a_slow_transport_and_a_missing_compiler_and_names_their_cures(capsys):

@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 
+from tests.support.files import write_files
 from workers import cgroups
 from workers.assembly import assemble
 from workers.config import Share, WorkerConfig
@@ -58,9 +59,8 @@ def enter_container(tmp_path, monkeypatch):
     """On a machine with 100 GiB available."""
 
     def enter(memberships, files):
-        for name, text in (files | {"memberships": memberships}).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(f"{text}\n")
+        texts = files | {"memberships": memberships}
+        write_files(tmp_path, {name: f"{text}\n" for name, text in texts.items()})
         monkeypatch.setattr(cgroups, "MOUNTS", tmp_path)
         monkeypatch.setattr(cgroups, "MEMBERSHIPS", tmp_path / "memberships")
         machine = SimpleNamespace(total=128 * GIB, available=100 * GIB)
