@@ -64,6 +64,7 @@ class CpuMemory(Memory):
             Path("/proc/self/clear_refs").write_text("5")
         before = psutil.Process().memory_info().rss
         work()
+        # Not VmHWM, which gVisor lacks. This is at least the parent's size, which errs safely too.
         return max(0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before)
 
 
