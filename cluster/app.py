@@ -1,18 +1,23 @@
 """The Ray Serve application: `cluster.app:build`, for `serve run` and RayService."""
 
+import logging
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import ray
 from ray import serve
 
 from cluster.config import API_KEY_VARIABLE, Config, parse_config
+from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.ingress import Exposure, Ingress
+from cluster.serve.overrides import overridden_deployments
 from cluster.serve.resources import Resources, allot
 from cluster.serve.scaling import replica_options
 from cluster.serve.supervisor import Supervisor
 from workers.protocol import Role
+
+logger = logging.getLogger("ray.serve")  # the one whose lines Serve shows
 
 # Serve's own default is 5, and each open stream is a request.
 MAX_OPEN_REQUESTS = 100_000
@@ -23,7 +28,11 @@ BALANCER_NOTICE_S = 5
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the keys of a config file. With a `port`, the ingress also listens there."""
-    return application(parse_config(args))
+    config = parse_config(args)
+    if colocates_by_default(config, cluster_nodes) and not _overrides_workers(args):
+        logger.info("Serving colocated: the GPUs hold one worker. `prefill: 1` asks for a split.")
+        config = colocated(config)
+    return application(config)
 
 
 def application(config: Config, launched_on: str | None = None) -> serve.Application:
@@ -54,7 +63,7 @@ def application(config: Config, launched_on: str | None = None) -> serve.Applica
 
 
 def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Application:
-    allotment = allot(config, role, _nodes)
+    allotment = allot(config, role, cluster_nodes)
     return serve.deployment(
         Supervisor,
         name=role,
@@ -68,7 +77,13 @@ def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Ap
     ).bind(config, role, allotment)
 
 
-def _nodes() -> list[Resources]:
+def _overrides_workers(args: Mapping[str, Any]) -> bool:
+    """True if the Serve config has its own settings, such as a count, for a role's deployment."""
+    return not overridden_deployments(args).isdisjoint(get_args(Role))
+
+
+def cluster_nodes() -> list[Resources]:
+    """The resources of each live node."""
     if ray.is_initialized():
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
     # `serve run` builds the application before it connects.

@@ -3,21 +3,24 @@
 import json
 import shlex
 
+from cluster.serve.colocation import colocation_notice
 from cluster.serve.preflight import Prepared
 from workers.cache.capacity import DRAFT
 from workers.protocol import WorkerInfo
 
 
-def banner(prepared: Prepared, workers: list[WorkerInfo]) -> str:
+def banner(prepared: Prepared, workers: list[WorkerInfo], is_colocated_by_default: bool) -> str:
     config = prepared.config
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
     route, body = _example(prepared)
     request = json.dumps({"model": config.model_names[0], **body, "max_tokens": 32})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if config.api_key else ""
+    notices = [f"\n{colocation_notice(config)}"] if is_colocated_by_default else []
     return "\n".join(
         [
             *map(_describe, workers),
+            *notices,
             f"\nBaton is ready at {url}. Try:\n",
             f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json'"
             f"{key} -d {shlex.quote(request)}\n",

@@ -41,7 +41,11 @@ class RoleSettings(NamedTuple):
 
 
 class Config(WorkerConfig):
-    prefill: NonNegativeInt = Field(1, description="prefill workers; 0 is colocated serving")
+    prefill: NonNegativeInt = Field(
+        1,
+        description="prefill workers; 0 is colocated serving, which is chosen when no count is"
+        " given and the GPUs hold only one worker",
+    )
     decode: PositiveInt = Field(1, description="decode workers")
     tensor_parallel: _Width = Field(1, description="ranks of each worker, each with a GPU or cores")
     prefill_tensor_parallel: _Width | None = Field(None, description="the same for prefill alone")

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import ray
 from ray import serve
 
-from cluster.app import application
+from cluster.app import application, cluster_nodes
 from cluster.banner import banner
 from cluster.config import Config
+from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.embedded import embedded_ray
 from cluster.serve.preflight import Prepared
 from cluster.serve.resources import require_room
@@ -27,11 +28,15 @@ _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 
 def launch(prepared: Prepared) -> None:
     config = prepared.config
-    print(f"Starting {config.prefill} prefill and {config.decode} decode workers", flush=True)
+    print(f"Joining Ray at {config.address}" if config.address else "Starting Ray", flush=True)
     name = f"baton-{secrets.token_hex(4)}"
     with _joined_ray(config.address, name) if config.address else embedded_ray():
         stop_on_signals()  # again, as Ray has put in its own handler
-        print(banner(prepared, _deploy(config, name)), flush=True)
+        is_colocated_by_default = colocates_by_default(config, cluster_nodes)
+        if is_colocated_by_default:
+            config = colocated(config)
+        print(f"Starting {config.prefill} prefill and {config.decode} decode workers", flush=True)
+        print(banner(prepared, _deploy(config, name), is_colocated_by_default), flush=True)
         while name in serve.status().applications:
             time.sleep(WATCH_INTERVAL_S)
         raise StartupError(f"the Serve application {name} is gone")

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from cluster.config import Config
+from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.resources import require_room
 from workers.errors import StartupError
 from workers.models.files import local_folder
@@ -53,17 +54,21 @@ def prepare(config: Config) -> Prepared:
     from workers.models.sources import Sources
 
     resolved: dict[str, object] = {"served_model_name": config.model_names}
+    expected = config  # the workers to check; `launch` settles them, from the GPUs that Ray finds
     # Before the hub is asked for what may be a gated model, or hundreds of gigabytes.
     if not config.address and config.device != "cpu":
         if torch.cuda.is_available():
-            require_room(config, {"CPU": math.inf, "GPU": torch.cuda.device_count()})
+            machine = {"CPU": math.inf, "GPU": torch.cuda.device_count()}
+            if colocates_by_default(config, lambda: [machine]):
+                expected = colocated(config)
+            require_room(expected, machine)
         elif config.device == "cuda":
             raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
         else:
             resolved["device"] = "cpu"
     sources = Sources(config.worker)
     source, draft = sources.target, sources.draft
-    for role, settings in config.roles.items():
+    for role, settings in expected.roles.items():
         own = f"{role}_tensor_parallel"
         source.check_width(settings.width, own if getattr(config, own) else "tensor_parallel")
     with without_torch():

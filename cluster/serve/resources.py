@@ -71,21 +71,23 @@ def require_room(config: Config, machine: Resources) -> None:
             )
 
 
+def workers_fit(widths: list[int], places: list[int]) -> bool:
+    """Whether each worker finds a node with a place for every one of its ranks."""
+    left = list(places)
+    for width in sorted(widths, reverse=True):
+        left[left.index(max(left))] -= width
+    return min(left) >= 0
+
+
 def _cores_for_each_rank(widths: list[int], nodes: Sequence[Resources]) -> float:
     cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
     if not cores:
         raise StartupError("the Ray cluster has no CPUs for workers")
     for whole in range(max(cores), 0, -1):
-        if _fit(widths, [count // whole for count in cores]):
+        if workers_fit(widths, [count // whole for count in cores]):
             return whole
-    return _one_in(next(n for n in itertools.count(2) if _fit(widths, [c * n for c in cores])))
-
-
-def _fit(widths: list[int], places: list[int]) -> bool:
-    """Whether each worker finds a node with a place for every one of its ranks."""
-    for width in sorted(widths, reverse=True):
-        places[places.index(max(places))] -= width
-    return min(places) >= 0
+    parts = (n for n in itertools.count(2) if workers_fit(widths, [count * n for count in cores]))
+    return _one_in(next(parts))
 
 
 def _one_in(parts: int) -> float:
