@@ -1,120 +1,207 @@
-"""Times a whole engine, from the request's message to the report with its token."""
+"""Drives a whole engine, from the request's message to the report with its token."""
 
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import msgspec
-from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.device.roofline import StepLoad
 from kvtransfer.messages import Address
 from workers.assembly import assemble
+from workers.cache.capacity import TARGET
 from workers.config import Share, WorkerConfig
 from workers.engine import Engine
+from workers.errors import StartupError
 from workers.mailbox import Mailbox
 from workers.protocol import Abort, Generate, ToIngress
 from workers.request import Request, SamplingParams
+from workers.scheduling.step import Chunk, Step, StepResult
 
 GREEDY = SamplingParams()
-RUNS = 5
+WARM_UP_STEPS = 3
+STALL_S = 120  # with no step to run, while a request is open
 
 
 class Driver:
     """Steps an engine on this thread. Its reports go to a mailbox in the same process."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self.engine = Engine(assemble(config, Share(memory=1)), "decode", "127.0.0.1")
+        assembly = assemble(config, Share(memory=1))
+        self.backend = assembly.backend
+        self.engine = Engine(assembly, "decode", "127.0.0.1")
+        self._runner = assembly.runner
         self._ingress = Mailbox[ToIngress]("ingress", "127.0.0.1", ToIngress, lambda *_: None)
         self._ids = map(str, count())
+        self._open_ids: list[str] = []
         self._random = random.Random(0)
 
+    @property
+    def kv_cache_tokens(self) -> int:
+        capacity = self.engine.info.capacity
+        blocks = min(n for pool, n in capacity.blocks.items() if pool.model == TARGET)
+        return blocks * capacity.block_size
+
     def first_token_s(self, tokens: int, prefill_on: Address | None = None) -> float:
-        times_s = []
-        for _ in range(RUNS + 1):
-            message = self._generate(tokens, 1, GREEDY, prefill_on)
-            start_s = time.perf_counter()
-            self.engine.deliver(self._ingress.address, message)
-            self._run_until(self._generated(1))
-            times_s.append(time.perf_counter() - start_s)
-        return statistics.median(times_s[1:])
+        """Of a prompt that no cache has seen."""
+        prompt = self._new_prompt(tokens)
+        start_s = time.perf_counter()
+        self._submit(prompt, 1, GREEDY, prefill_on)
+        self._run_until(self._generated(1))
+        return time.perf_counter() - start_s
 
     @contextmanager
     def decoding(
         self, sequences: int, tokens: int, sampling: SamplingParams = GREEDY, alike: bool = False
     ) -> Iterator[None]:
-        """Within it, each tick is one step of that many sequences.
+        """Within it, that many sequences decode after prompts of `tokens`, for as many again.
 
         Prompts that are `alike` share all but their ends, which lie all over a block.
         """
-        messages = [self._generate(tokens, tokens, sampling) for _ in range(sequences)]
+        prompts = [self._recurring_prompt(index, tokens) for index in range(sequences)]
         size = self.engine.info.capacity.block_size
-        for message in messages[1:] if alike else ():
-            prompt = message.request.prompt
-            prompt[:-size] = messages[0].request.prompt[:-size]
+        for prompt in prompts[1:] if alike else ():
+            prompt[:-size] = prompts[0][:-size]
             del prompt[tokens - self._random.randrange(size) :]
-        for message in messages:
-            self.engine.deliver(self._ingress.address, message)
-        status = self.engine.core.status
-        self._run_until(lambda: status().sequences == sequences and not status().queued_tokens)
-        self._run_until(self._generated(3 * sequences))
+        for prompt in prompts:
+            self._submit(prompt, tokens, sampling)
+        self._run_until_decoding(sequences)
         yield
-        for message in messages:
-            self.engine.deliver(self._ingress.address, Abort(message.request.id))
-        while self.engine.tick():
-            pass
+        self._abort_all()
+
+    @contextmanager
+    def fully_loaded(self, sequences: int, tokens: int) -> Iterator[Callable[[], None]]:
+        """The steady state of that many clients, whose requests have `tokens` in and out.
+
+        It starts with their outputs at evenly spread lengths, so that no ramp has to be waited out.
+        Call the result before each tick, to replace the requests that have ended.
+        """
+        outputs = [index * tokens // sequences for index in range(sequences)]
+        prompts = [self._recurring_prompt(i, tokens + done) for i, done in enumerate(outputs)]
+        # Cached first, or the early ones would decode for as long as the others took to prefill.
+        for prompt in prompts:
+            self._submit(prompt, 1, GREEDY)
+        self._run_until(self._generated(sequences))
+        for prompt, done in zip(prompts, outputs, strict=True):
+            self._submit(prompt, tokens - done, GREEDY)
+        scheduler = self.engine.core.scheduler
+
+        def refill() -> None:
+            for _ in range(sequences - len(scheduler.running) - len(scheduler.waiting)):
+                self._submit(self._new_prompt(tokens), tokens, GREEDY)
+
+        self.engine.tick()  # which hands the requests to the scheduler, where `refill` counts them
+        self.run_steps(WARM_UP_STEPS, refill)
+        yield refill
+        self._abort_all()
+
+    @contextmanager
+    def recording(self) -> Iterator[list[StepLoad]]:
+        """The list gains the load of each step as it is launched."""
+        loads: list[StepLoad] = []
+        launch = self._runner.launch
+
+        def record_and_launch(step: Step) -> Callable[[], StepResult]:
+            loads.append(load_of(step.get(TARGET, [])))
+            return launch(step)
+
+        with mock.patch.object(self._runner, "launch", record_and_launch):
+            yield loads
+
+    def run_steps(
+        self, steps: int, before_tick: Callable[[], None] | None = None
+    ) -> list[StepLoad]:
+        """Launches this many. That can take more ticks, since drafts wait for the last result."""
+        with self.recording() as loads:
+            while len(loads) < steps:
+                if before_tick:
+                    before_tick()
+                if not self.engine.tick():
+                    raise RuntimeError(f"the requests ended after {len(loads)} of {steps} steps")
+        return loads
 
     def step_s(self, steps: int) -> float:
+        """The mean of this many ticks, with nothing recorded. Without drafts, each is one step."""
         start_s = time.perf_counter()
         for _ in range(steps):
             stepped = self.engine.tick()
             assert stepped
         return (time.perf_counter() - start_s) / steps
 
-    def busy_share(self, steps: int) -> float:
-        """The part of the time in which the GPU runs a kernel or a copy."""
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            self.step_s(steps)
-        spans = sorted(
-            (event.time_range.start, event.time_range.end)
-            for event in trace.events()
-            if event.device_type.name == "CUDA"
-        )
-        busy, reached = 0.0, spans[0][0]
-        for start, end in spans:
-            busy += max(0, end - max(start, reached))
-            reached = max(reached, end)
-        return float(busy / (reached - spans[0][0]))
-
     def close(self) -> None:
         self._ingress.close()
         self.engine.close()
 
-    def _generate(
+    def _new_prompt(self, tokens: int) -> list[int]:
+        return self._random.choices(range(self.engine.info.limits.vocab_size), k=tokens)
+
+    def _recurring_prompt(self, index: int, tokens: int) -> list[int]:
+        """It starts the same for the same `index`, so the prefix cache spares later set-ups."""
+        source = random.Random(f"prompt {index}")
+        return source.choices(range(self.engine.info.limits.vocab_size), k=tokens)
+
+    def _submit(
         self,
-        tokens: int,
+        prompt: list[int],
         max_tokens: int,
         sampling: SamplingParams,
         prefill_on: Address | None = None,
-    ) -> Generate:
-        prompt = self._random.choices(range(self.engine.info.limits.vocab_size), k=tokens)
+    ) -> None:
         seeded = msgspec.structs.replace(sampling, seed=self._random.getrandbits(32))
-        return Generate(Request(next(self._ids), prompt, max_tokens, seeded), {0: []}, prefill_on)
+        request = Request(next(self._ids), prompt, max_tokens, seeded)
+        self._open_ids.append(request.id)
+        self.engine.deliver(self._ingress.address, Generate(request, {0: []}, prefill_on))
+
+    def _abort_all(self) -> None:
+        while self._open_ids:
+            self.engine.deliver(self._ingress.address, Abort(self._open_ids.pop()))
+        while self.engine.tick():
+            pass
 
     def _generated(self, tokens: int) -> Callable[[], bool]:
         goal = self.engine.status.generated_tokens + tokens
         return lambda: self.engine.status.generated_tokens >= goal
 
+    def _run_until_decoding(self, sequences: int) -> None:
+        status = self.engine.core.status
+        self._run_until(lambda: status().sequences == sequences and not status().queued_tokens)
+        self.run_steps(WARM_UP_STEPS)
+
     def _run_until(self, condition: Callable[[], bool]) -> None:
+        stepped_s = time.monotonic()
         while not condition():
-            if not self.engine.tick():
+            if self.engine.tick():
+                stepped_s = time.monotonic()
+            elif time.monotonic() - stepped_s > STALL_S:
+                raise RuntimeError(f"the engine has had no step to run for {STALL_S} s")
+            else:
                 self.engine.wait()
 
 
+def load_of(chunks: list[Chunk]) -> StepLoad:
+    tokens = context_tokens = pairs = sampled_rows = drafts = depth = 0
+    for chunk in chunks:
+        rows, own_drafts = chunk.end - chunk.start, chunk.drafts
+        tokens += rows
+        context_tokens += chunk.end
+        pairs += rows * (chunk.start + chunk.end + 1) // 2
+        if chunk.reading:
+            sampled_rows += 1 + own_drafts
+            drafts += own_drafts
+            depth = max(depth, own_drafts)
+    return StepLoad(len(chunks), tokens, context_tokens, pairs, sampled_rows, drafts, depth)
+
+
 def serve_prefills(parent: Connection, config: WorkerConfig) -> None:
-    engine = Engine(assemble(config, Share(memory=1)), "prefill", "127.0.0.1")
-    parent.send(engine.info.address)
-    engine.run()
+    """Sends the parent its address, or the reason why it cannot start."""
+    try:
+        engine = Engine(assemble(config, Share(memory=1)), "prefill", "127.0.0.1")
+    except StartupError as error:
+        parent.send(error)
+    else:
+        parent.send(engine.info.address)
+        engine.run()

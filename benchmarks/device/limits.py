@@ -1,10 +1,14 @@
-"""What this device can do at best."""
+"""Measures what this device can do at best."""
 
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
+
+from workers.backends.fp8 import FP8
+
+ROUNDS, CALLS_PER_ROUND = 7, 5
 
 
 def copy_bytes_per_s(device: torch.device, size: int) -> float:
@@ -18,12 +22,23 @@ def matrix_flops_per_s(device: torch.device, dtype: torch.dtype, side: int) -> f
     return 2 * side**3 / _median_s(device, lambda: a @ b.T)
 
 
-def _median_s(device: torch.device, work: Callable[[], object], calls: int = 5) -> float:
+def fp8_matrix_flops_per_s(device: torch.device, side: int) -> float:
+    """With one scale for each matrix and fast accumulation, which is the card's quickest form."""
+    a, b = torch.randn(2, side, side, device=device, dtype=torch.bfloat16).to(FP8)
+    one = torch.ones((), device=device)
+
+    def multiply() -> torch.Tensor:
+        return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    return 2 * side**3 / _median_s(device, multiply)
+
+
+def _median_s(device: torch.device, work: Callable[[], object]) -> float:
     times_s = []
-    for _ in range(7):
+    for _ in range(ROUNDS):
         start_s = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(CALLS_PER_ROUND):
             work()
         torch.get_device_module(device).synchronize()
-        times_s.append((time.perf_counter() - start_s) / calls)
+        times_s.append((time.perf_counter() - start_s) / CALLS_PER_ROUND)
     return statistics.median(times_s)

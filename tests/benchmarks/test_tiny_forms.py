@@ -16,8 +16,19 @@ def table(*command):
 
 
 def test_the_device_benchmark_prints_every_measure():
-    names = [row[0] for row in table("benchmarks.device", "--shape", "tiny")]
-    assert {"Decode, batch 8", "First token of 32, split", "Transfer of 128 tokens"} < set(names)
+    rows = {row[0]: row[1:] for row in table("benchmarks.device", "--shape", "tiny")}
+    for name in [
+        "Tiny dense: decode, batch 8, context 32, temperature 1",
+        "Tiny dense: decode, batch 8, context 32, top-p with a penalty",
+        "Tiny dense: first token of 256",
+        "Tiny dense: full load, 32 tokens in and out",
+        "Tiny dense with EAGLE-3: decode, batch 1, context 32, greedy",
+        "Tiny mixture: decode, batch 1, context 32, greedy",
+        "Tiny dense: transfer of 128 tokens",
+        "Tiny dense: first token of 32, split",
+    ]:
+        assert "% of the" in rows[name][1]
+    assert any(name.startswith("Tiny dense in FP8") for name in rows)
 
 
 def test_the_routing_benchmark_prints_every_cluster():
