@@ -2,25 +2,32 @@
 
 import contextlib
 import importlib
+import inspect
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
+from kvtransfer.cuda_ipc import UctError, set_up_cuda_ipc
 from kvtransfer.layout import BlockIds, PoolId, Slice, Slices
 from kvtransfer.messages import Address
 from kvtransfer.paths import PathFinder, Route, own_machine
 from kvtransfer.transport import AgentReplaced, TransportEvent, TransportFailed, Write, WriteEnded
 
+logger = logging.getLogger(__name__)
+
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.05
 PROGRESS_SLEEP_US = 100_000
+MAX_GPU_COPY_WAIT_S = 1.0
 
 
 class Region(Struct, frozen=True):
@@ -41,6 +48,7 @@ class _Memory(Struct, frozen=True):
     metadata: bytes
     regions: dict[PoolId, Region]
     machine: str
+    ipc_keys: dict[PoolId, bytes]  # for the pools that a peer on this machine can map
 
 
 @dataclass
@@ -50,6 +58,7 @@ class _Connection:
     agent_name: bytes
     regions: dict[PoolId, Region]
     route: Route
+    mappings: contextlib.ExitStack  # of the peer's GPU pools, which stay allocated until it closes
     # By NIXL's handle, each with the time of its start.
     writes: dict[int, tuple[Write, float]] = field(default_factory=dict)
     closing: bool = False  # once its writes have ended, since only they can tell us when
@@ -70,6 +79,7 @@ class NixlTransport:
         self._agent_names = (f"{name}/{number}" for number in count())
         self._regions = regions
         self._report = report
+        self._cuda_ipc = set_up_cuda_ipc(Path(inspect.getfile(self._nixl)).parent)
         self._start_agent()
         self.connections: dict[bytes, _Connection] = {}  # by the peer's `memory`
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -119,6 +129,7 @@ class NixlTransport:
                 # NIXL drops a peer by itself when a write finds it dead.
                 with contextlib.suppress(self._nixl.nixlNotFoundError):
                     self._agent.invalidateRemoteMD(connection.agent_name)
+                connection.mappings.close()
 
     def _start_agent(self) -> None:
         config = self._nixl.nixlAgentConfig()
@@ -130,20 +141,33 @@ class NixlTransport:
         for region in self._regions.values():
             extent = (region.address, region.blocks * region.block_bytes, region.gpu or 0, "")
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(region), [extent]), [])
-        memory = _Memory(self._agent.getLocalMD(), self._regions, own_machine())
+        memory = _Memory(self._agent.getLocalMD(), self._regions, own_machine(), self._ipc_keys())
         self.memory = msgspec.msgpack.encode(memory)
         self._paths = PathFinder()
+
+    def _wait_for_gpu_copies(self) -> None:
+        """UCX never unmaps a pool if its agent is stopped during a copy to that pool."""
+        deadline_s = time.monotonic() + MAX_GPU_COPY_WAIT_S
+        while time.monotonic() < deadline_s and any(
+            connection.writes and connection.route.on_gpu
+            for connection in self.connections.values()
+        ):
+            time.sleep(MIN_POLL_S)
+            self._poll()
 
     def _stop_agent(self) -> None:
         writes = {h: w for c in self.connections.values() for h, (w, _) in c.writes.items()}
         for handle in writes:
             self._agent.releaseXferReq(handle)
-        self.connections = {}
+        connections, self.connections = self.connections, {}
         self._agent = None  # the last reference: this closes its sockets and ends its thread
+        for connection in connections.values():
+            connection.mappings.close()
         for write in writes.values():
             self._report(WriteEnded(write.id, 0, "the agent was stopped", may_yet_land=True))
 
     def _replace_agent(self) -> None:
+        self._wait_for_gpu_copies()
         self._stop_agent()
         self._start_agent()
         self._report(AgentReplaced(self.memory))
@@ -187,9 +211,32 @@ class NixlTransport:
         memory = msgspec.msgpack.decode(write.memory, type=_Memory)
         agent_name = self._agent.loadRemoteMD(memory.metadata)
         route = Route(memory.machine, any(r.gpu is not None for r in memory.regions.values()))
-        connection = _Connection(write.receiver, write.rank, agent_name, memory.regions, route)
+        connection = _Connection(
+            write.receiver, write.rank, agent_name, memory.regions, route, self._map_pools(memory)
+        )
         self.connections[write.memory] = connection
         return connection
+
+    def _ipc_keys(self) -> dict[PoolId, bytes]:
+        keys: dict[PoolId, bytes] = {}
+        for pool, region in self._regions.items():
+            if self._cuda_ipc and region.gpu is not None:
+                try:
+                    size = region.blocks * region.block_bytes
+                    keys[pool] = self._cuda_ipc.export(region.address, size)
+                except UctError as error:
+                    logger.warning("A KV pool cannot be shared by CUDA IPC: %s", error)
+        return keys
+
+    def _map_pools(self, peer: _Memory) -> contextlib.ExitStack:
+        """Map a neighbour's GPU pools once, or UCX would map and unmap them for every write."""
+        mappings = contextlib.ExitStack()
+        if self._cuda_ipc and peer.machine == own_machine():
+            for pool, key in peer.ipc_keys.items():
+                # UCX takes another path to a GPU that this one cannot reach.
+                with contextlib.suppress(UctError):
+                    mappings.enter_context(self._cuda_ipc.mapped(key, peer.regions[pool].address))
+        return mappings
 
     def _bytes(self, write: Write) -> int:
         slices = (write.slices.get(pool, self._regions[pool].slice) for pool in write.sources)

@@ -69,7 +69,7 @@ class Transport(Protocol):
         """Drop the connection to a peer that is gone."""
 
     def replace_agent(self) -> None:
-        """Return at once, and later report `AgentReplaced`. Our own writes under way fail."""
+        """Return at once, and later report `AgentReplaced`. Our writes under way may fail."""
 
     def close(self) -> None: ...
 

@@ -19,7 +19,7 @@ from workers.core import Host, WorkerCore
 from workers.decoding.grammars import Grammars
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
-from workers.protocol import Role, ToWorker, WorkerInfo
+from workers.protocol import PeerLost, Role, ToWorker, WorkerInfo
 from workers.ranks.follower import News, lead
 from workers.scheduling.step import StepResult
 
@@ -145,7 +145,14 @@ class Engine:
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)
         if isinstance(message, Disconnected):
-            self._transports.forget(peer)
+            self._forget(peer)
+        elif isinstance(message, PeerLost):
+            self._forget(message.peer)
+
+    def _forget(self, peer: Address) -> None:
+        """Close every rank's connection to a lost peer, which lets its GPU pools be freed."""
+        self._flush()  # or a write that is still in the outbox would connect again
+        self._transports.forget(peer)
 
     def _post_news(self, rank: int, news: News) -> None:
         self._events.put(partial(self._on_news, rank, news))
