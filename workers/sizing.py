@@ -28,8 +28,10 @@ def require_room_for_weights(
     config: WorkerConfig, weight_bytes: Callable[[int], int], widths: list[int], memory: Memory
 ) -> None:
     """`widths` are the present one, and then each greater one that the model allows."""
-    width, room = widths[0], memory.room_bytes()
-    if (needed := weight_bytes(width)) <= room:
+    width = widths[0]
+    needed = weight_bytes(width)
+    room = memory.wait_for_room(needed)
+    if needed <= room:
         return
     fitting = (n for n in widths[1:] if weight_bytes(n) <= room)
     remedies = [f"--tensor-parallel {n}" for n in islice(fitting, 1) if not memory.is_shared]
@@ -58,8 +60,8 @@ class Sizer:
         wanted = blocks_for(config.kv_cache_tokens or 0, size) or max(
             1, self._most_blocks_in(memory.default_kv_bytes)
         )
-        room, step = memory.room_bytes(), 0
         ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
+        room, step = memory.wait_for_room(self._bytes(wanted) + ample), 0
         if ranks.least(room - self._bytes(wanted) - ample) < 0:
             try:
                 step = step_bytes()
