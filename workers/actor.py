@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 import ray
 
+from workers.allocator import use_ipc_capable_allocator
 from workers.config import ONLY_SEAT, Seat, Share, WorkerConfig
 from workers.protocol import Role, WorkerInfo, WorkerStatus
 from workers.watchdog import wait_for_stall
@@ -83,6 +84,7 @@ class EngineActor:
         os._exit(0)
 
     def _load(self, seat: Seat) -> "Engine | Follower":
+        use_ipc_capable_allocator()
         # Imported here, so that a process which only holds a handle never loads PyTorch.
         gc.disable()
         from workers.assembly import assemble

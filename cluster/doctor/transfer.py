@@ -13,6 +13,7 @@ import numpy as np
 from cluster.doctor.apart import TIMEOUT_S, run_apart
 from cluster.doctor.finding import Finding
 from kvtransfer.paths import TCP, UNKNOWN, PathFinder, Route, own_machine
+from workers.allocator import use_ipc_capable_allocator
 
 BYTES, WRITES = 32 << 20, 5
 WRITER_TIMEOUT_S = TIMEOUT_S / 2
@@ -58,6 +59,7 @@ class _Side:
 def check(subject: str, on_gpu: bool) -> Iterator[Finding]:
     """This process receives: the kernel may let a parent write to its child, but not a sibling."""
     _keep_to_loopback()
+    use_ipc_capable_allocator()  # as a worker does
     package = f"nixl-cu{(cuda_major := _cuda_major(on_gpu))}"
     try:
         version = importlib.metadata.version(package)
