@@ -65,6 +65,8 @@ def join(seat: Seat, device: torch.device) -> Ranks:
 # Groups of our own, and not the process's default one, so that one process can hold several.
 def nccl_group(seat: Seat) -> Any:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # Where NVLink SHARP cannot bind its memory, as in many containers, NCCL 2.29 fails at start.
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     nccl: Any = distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = TIMEOUT
