@@ -1,52 +1,16 @@
-"""The same comparisons of the FP8 cache as on CPU, with the real kernels."""
+"""The same comparisons of the FP8 cache as on the CPU, through whole engines."""
 
 import pytest
-import torch
 
 from tests.support.comparisons import compare, compare_drafts_beams_and_scores
-from tests.support.exact_attention import (
-    DECODES,
-    MIXED,
-    WINDOWS,
-    compare_every_number_in_fp8,
-    compare_with_exact,
-)
 from tests.support.fp8_cache import (
     FP8,
     compare_restored_and_fetched_with_computed,
     compare_split_with_unsplit,
     round_the_reference,
 )
-from workers.backends.attention import AttentionShape
-from workers.backends.selection import select_backend
-from workers.config import Share, WorkerConfig
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.timeout(1800),  # the first run compiles FlashInfer's kernels
-]
-ON_GPU = {"device": "cuda", "dtype": "bfloat16"}
-
-
-# FlashInfer reads an FP8 head of 64 with code of its own, and widens larger ones beforehand.
-@pytest.mark.parametrize(
-    ("dtype", "head_dim", "soft_cap"),
-    [
-        ("float32", 64, 5.0),
-        ("float16", 64, None),
-        ("bfloat16", 64, None),
-        ("bfloat16", 128, None),
-        ("bfloat16", 256, 5.0),
-    ],
-)
-def test_the_kernels_lose_nothing_but_the_rounding(dtype, head_dim, soft_cap):
-    shape = AttentionShape(6, 2, head_dim, head_dim**-0.5, WINDOWS, soft_cap)
-    config = WorkerConfig(model="unused", device="cuda", dtype=dtype)
-    backend = select_backend(config, Share(), shape, torch.float32, fits_float16=True)
-    assert ("FlashInfer" in backend.kernels) == (dtype != "float32")
-    for sequences in DECODES, MIXED:
-        compare_with_exact(backend, shape, sequences, is_fp8=True)
-    compare_every_number_in_fp8(backend, shape)
+ON_GPU = {"dtype": "bfloat16"}
 
 
 @pytest.mark.parametrize("model", ["neo-24", "gemma2", "llama-odd-heads"])

@@ -28,7 +28,13 @@ def mixed_traffic(rig):
 
 
 def compare(rig):
-    runs, dtype = mixed_traffic(rig), getattr(torch, rig.d.info.dtype)
+    assert_matches(rig, mixed_traffic(rig))
+
+
+def assert_matches(rig, runs):
+    """Within the tolerance of the rig's dtype."""
+    rig.finish(*runs)
+    dtype = getattr(torch, rig.d.info.dtype)
     if dtype == torch.float32:
         rig.assert_same(*runs)
     else:
@@ -58,6 +64,8 @@ def compare_drafts_beams_and_scores(rig):
     """All at once, so that they share steps."""
     dtype, detailed = getattr(torch, rig.d.info.dtype), {"logprobs": 20}
     streams = [rig.submit(prompt_of(9, seed) * 4, 30, sampling=detailed) for seed in range(2)]
+    # A random model repeats nothing by itself, and n-gram drafts need a repetition.
+    streams.append(rig.submit(prompt_of(9), 10, sampling=detailed | {"logit_bias": {7: 100.0}}))
     beams = rig.submit(prompt_of(30), 6, kind=BeamRequest, n=2, sampling=detailed)
     query, items = prompt_of(40), [prompt_of(length) for length in (1, 5, 20, 3, 3, 3)]
     scoring = rig.submit(query, 1, False, kind=ScoreRequest, items=items, labels=list(range(20)))

@@ -51,20 +51,22 @@ def exact(shape, window, qkv, tree, is_fp8):
 
 
 @torch.inference_mode()
-def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16):
+def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16, first_block=0):
     """One step through the back end's executor, on pools of NaN with blocks in no order."""
     layouts, blocks = shape.pools("model"), 1024 // block_size
     like = torch.empty(0, dtype=backend.dtype, device=backend.device)
-    store = KVStore(layouts, {pool.id: blocks for pool in layouts}, block_size, like, is_fp8)
+    counts = {pool.id: first_block + blocks for pool in layouts}
+    store = KVStore(layouts, counts, block_size, like, is_fp8)
     for pool in store.pools.values():
-        pool.fill_(torch.nan)
+        pool[first_block:].fill_(torch.nan)
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
 
     def forward(qkv, positions, attend):
         return torch.cat([attend(layer, qkv) for layer in range(len(shape.windows))], dim=1)
 
     execute = backend.executor(forward, shape, store, 1024, width)
-    free, draws = random.Random(0).sample(range(blocks), blocks), torch.Generator().manual_seed(0)
+    free = random.Random(0).sample(range(first_block, first_block + blocks), blocks)
+    draws = torch.Generator().manual_seed(0)
 
     def chunk(table, start, end, tree=None):
         pages = {}

@@ -1,4 +1,4 @@
-"""Checks of the families, the experts and FP8, which the dry run and a real GPU both make."""
+"""Checks of the families, the experts and FP8, on a CUDA back end."""
 
 import torch
 from torch.nn import functional

@@ -34,16 +34,21 @@ POISON = 1e4
 GIVE_UP_S = 120
 
 
-def make_engine(model, role, depth=None, blocks=None, width=1, **settings):
+def make_engine(model, role, depth=None, blocks=None, width=1, start_rank=None, **settings):
     """An engine that overwrites each block as it is handed out, so that stale KV cannot pass.
 
-    Its other ranks, in `followers`, run on threads.
+    Its other ranks, in `followers`, run on threads, unless `start_rank` starts each elsewhere.
     """
     config = WorkerConfig(**{"model": model} | DEFAULTS | settings)
     folder = tempfile.TemporaryDirectory()
     seats = [Seat(rank, width, Path(folder.name)) for rank in range(width)]
-    loading = [in_thread(assemble, config, Share(memory=0.3), seat) for seat in seats[1:]]
-    assembly = assemble(config, Share(memory=0.3), seats[0])
+    share, loading = Share(memory=0.3), []
+    for seat in seats[1:]:
+        if start_rank:
+            start_rank(config, share, seat)
+        else:
+            loading.append(in_thread(assemble, config, share, seat))
+    assembly = assemble(config, share, seats[0])
     others = [future.result() for future in loading]
     assembly.backend.steps_in_flight = depth or assembly.backend.steps_in_flight
     for pool in assembly.capacity.blocks:

@@ -64,13 +64,18 @@ class Bench:
         layouts, blocks = source.shape.pools("model"), POOL_TOKENS // block_size
         like = torch.empty(0, dtype=backend.dtype, device=backend.device)
         self.store = KVStore(layouts, {pool.id: blocks for pool in layouts}, block_size, like)
-        self._free = {}
-        for seed, (pool, tensor) in enumerate(self.store.pools.items()):
-            tensor.fill_(torch.nan)
-            self._free[pool] = random.Random(seed).sample(range(blocks), blocks)
+        self.reset()
         self._width = source.limits.vocab_size if vectors else 0
         forward = self._forward_vectors if vectors else self.model.forward
         self._execute = backend.executor(forward, source.shape, self.store, CONTEXT, self._width)
+
+    @torch.inference_mode()
+    def reset(self):
+        """Frees every block."""
+        self._free = {}
+        for seed, (pool, tensor) in enumerate(self.store.pools.items()):
+            blocks = len(tensor.fill_(torch.nan)) - 1
+            self._free[pool] = random.Random(seed).sample(range(blocks), blocks)
 
     def _forward_vectors(self, vectors, positions, attend):
         assert vectors.dtype == self.backend.dtype and vectors.shape[1:] == (self._width,)
@@ -155,3 +160,12 @@ def compare_alternating(target, draft):
             hidden, other_hidden = first.run(step[0]), second.run(other_step[0])
             first.check(*step, hidden)
             second.check(*other_step, other_hidden)
+
+
+def compare_after_rejected_drafts(bench):
+    text = prompt_of(28)
+    table = bench.allocate(32)
+    bench.run([bench.chunk(table, text[:20] + prompt_of(len(DRAFTS)), 0, DRAFTS)])
+    for start, end, tree in (20, 21, None), (21, 24, None), (24, 27, Tree.of_paths([1, 2])):
+        chunks = [bench.chunk(table, text[:end], start, tree)]
+        bench.check(chunks, [text[:end]], bench.run(chunks))

@@ -1,4 +1,4 @@
-"""Soft caps, large heads and FP8 caches, on every back end that runs without a GPU."""
+"""Soft caps, large heads and FP8 caches, on the CPU's back ends."""
 
 import shlex
 from pathlib import Path
@@ -23,7 +23,6 @@ BACKENDS = [
     ("plain", torch.bfloat16),
     ("native", torch.float32),
     ("native", torch.bfloat16),
-    ("FlashInfer", torch.float16),
 ]
 CAPPED = AttentionShape(6, 2, 64, 0.11, WINDOWS, soft_cap=5.0)
 EMULATION = shlex.quote(str(Path(__file__).parents[1] / "support" / "emulated_avx512"))
@@ -40,15 +39,7 @@ def make_backend(monkeypatch):
             has_tiles = Library(shape, 16, dtype).has("attend_tiled")
             monkeypatch.setenv("CC", WITHOUT_TILES if has_tiles else WITH_TILES)
             assert Library(shape, 16, dtype).has("attend_tiled") != has_tiles
-        if kernels != "FlashInfer":
-            return NativeBackend(dtype, 2, shape, 16)
-        pytest.importorskip("flashinfer", reason="`make test` installs FlashInfer's Python")
-        if torch.cuda.is_available():
-            pytest.skip("tests/gpu runs the real kernels")
-        from tests.support import flashinfer_dry_run as dry_run
-
-        dry_run.install(monkeypatch)
-        return dry_run.flashinfer_backend.FlashInferBackend(torch.device("cpu"), dtype)
+        return NativeBackend(dtype, 2, shape, 16)
 
     return make
 

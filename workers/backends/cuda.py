@@ -60,10 +60,11 @@ class CudaBackend(Backend):
 
     def host_tensor(self, *shape: int) -> Tensor:
         # Locked in place, since PyTorch rounds its own pinned memory up to a power of two.
-        tensor, runtime = super().host_tensor(*shape), torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-        weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
-        return tensor
+        array, runtime = super().host_tensor(*shape).numpy(), torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(array.ctypes.data, array.nbytes, 0))
+        # The array lives as long as any view of the result. The result itself may not.
+        weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False
+        return torch.from_numpy(array)
 
     def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         with torch.cuda.stream(self._aside):

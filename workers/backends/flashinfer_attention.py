@@ -13,6 +13,7 @@ from torch import Tensor
 from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, KVStore, LayerKV, Upload
 from workers.backends.flashinfer_masks import ends_in_items, item_options, packed_masks
+from workers.backends.pinned_buffers import PinnedBuffers
 from workers.backends.spans import Span, host_ranges, spans_of
 from workers.backends.tree_masks import branches, split_tree
 from workers.cache.geometry import blocks_for
@@ -23,18 +24,14 @@ class _FlashInferAttention(Attention):
     def __init__(self, shape: AttentionShape, store: KVStore, upload: Upload) -> None:
         super().__init__(shape, store, upload)
         self._wrappers: dict[PoolId, Any] = {}
-        self._planned = torch.cuda.Event()
         self._keys_and_values = {
             (kv.pool, kv.depth): store.pools[kv.pool][:, :, kv.depth].unbind(2)
             for kv in store.layers.values()
         }
 
     def plan(self, chunks: list[Chunk]) -> None:
-        # A wrapper plans in one pinned buffer, from which its last plan may still be copying.
-        self._planned.synchronize()
         for pool in self._store.pools:
             self._plan_pool(pool, chunks)
-        self._planned.record()
 
     @abstractmethod
     def _plan_pool(self, pool: PoolId, chunks: list[Chunk]) -> None: ...
@@ -73,7 +70,10 @@ class _FlashInferAttention(Attention):
 
 
 class PrefillAttention(_FlashInferAttention):
-    """For any mix of chunks. Those that need a mask have a call of their own, to spare the rest."""
+    """For any mix of chunks. Those that need a mask have a call of their own, to spare the rest.
+
+    Its wrappers plan in two pinned buffers by turns: one for each step in flight.
+    """
 
     def __init__(
         self, shape: AttentionShape, store: KVStore, upload: Upload, workspace: Tensor
@@ -137,10 +137,12 @@ class DecodeAttention(_FlashInferAttention):
         store: KVStore,
         upload: Upload,
         workspace: Tensor,
+        plan_buffers: PinnedBuffers,
         rows: int,
         context: int,
     ) -> None:
         super().__init__(shape, store, upload)
+        self._plan_buffers = plan_buffers
         self._slot_buffers = {}
         for pool in store.pools:
             self._slot_buffers[pool] = workspace.new_zeros((2, rows), dtype=torch.int64)
@@ -160,7 +162,12 @@ class DecodeAttention(_FlashInferAttention):
 
     def _plan_pool(self, pool: PoolId, chunks: list[Chunk]) -> None:
         self._slot_buffers[pool].copy_(self._upload(self._store.slots(chunks, pool)))
-        self._plan_wrapper(self._wrappers[pool], pool, chunks)
+        wrapper = self._wrappers[pool]
+        # It would plan in the one pinned buffer that its last plan may still be copying from.
+        # Two would not do either, since a drafter plans once for each draft of a step.
+        with self._plan_buffers.borrow(wrapper._int_workspace_buffer.nbytes) as buffer:
+            wrapper._pin_memory_int_workspace_buffer = buffer
+            self._plan_wrapper(wrapper, pool, chunks)
 
 
 def _needs_mask(chunk: Chunk, pool: PoolId) -> bool:

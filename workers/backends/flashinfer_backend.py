@@ -12,6 +12,7 @@ from workers.backends.base import Executor, Forward
 from workers.backends.cuda import FLASHINFER_HEAD_DIMS, CudaBackend
 from workers.backends.flashinfer_attention import DecodeAttention, PrefillAttention
 from workers.backends.graphs import BATCH_SIZES, DecodeGraph, GraphRecorder
+from workers.backends.pinned_buffers import PinnedBuffers
 from workers.scheduling.step import Chunk
 
 WORKSPACE_BYTES = 384 << 20
@@ -89,10 +90,12 @@ class FlashInferBackend(CudaBackend):
         if shape.head_dim not in FLASHINFER_HEAD_DIMS:
             return eager
         # Each model's graphs have their own memory, so its result outlasts another's replay.
-        capture = GraphRecorder().capture
+        capture, plan_buffers = GraphRecorder().capture, PinnedBuffers()
         graphs: list[DecodeGraph] = []
         for rows in reversed(BATCH_SIZES):
-            attention = DecodeAttention(shape, store, self.upload, self._workspace, rows, context)
+            attention = DecodeAttention(
+                shape, store, self.upload, self._workspace, plan_buffers, rows, context
+            )
             graphs.insert(0, DecodeGraph(rows, forward, attention, store, width, self, capture))
 
         def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:

@@ -38,12 +38,18 @@ def select_backend(
         return CudaBackend(device, dtype)
     if importlib.util.find_spec("flashinfer") is None:
         raise StartupError("FlashInfer is not installed; install Baton with its cuda extra")
-    # FlashInfer runs `ninja`, which pip puts in an environment that need not be activated.
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # read on import
+    prepare_flashinfer()
     from workers.backends.flashinfer_backend import FlashInferBackend
 
     return FlashInferBackend(device, dtype)
+
+
+def prepare_flashinfer() -> None:
+    """Set the environment that FlashInfer needs, before it is imported."""
+    # It runs `ninja`, which pip puts in an environment that need not be activated.
+    if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
+    os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
 
 
 def cuda_dtype(stored: torch.dtype, fits_float16: bool, has_bfloat16: bool) -> torch.dtype:

@@ -1,0 +1,45 @@
+"""An emulated GPU, on which the CUDA back end runs unchanged and computes real values on the CPU.
+
+PyTorch reports a `cuda:0`. Work launched on it waits in its stream until the host synchronizes, as
+it would on the slowest possible card, so whatever fails to wait meets stale data. What CUDA
+forbids, or leaves undefined, raises `card.Violation`.
+
+This module imports nothing heavy, since `site/` loads it into every process of a Ray cluster.
+"""
+
+import atexit
+import contextlib
+import os
+from unittest import mock
+
+from tests.emulated_gpu.imports import after_import
+
+# Set while the emulator is installed, so that a child process knows to install it too.
+VARIABLE = "BATON_EMULATED_GPU"
+_for_good = []
+
+
+@contextlib.contextmanager
+def installed():
+    """Each library is patched when it is imported, so the product's order of imports is kept."""
+    hooks = {
+        "torch": "runtime:patch_torch",
+        "flashinfer": "flashinfer_modules:patch_flashinfer",
+        "nixl_cu12._bindings": "runtime:patch_nixl",
+        "nixl_cu13._bindings": "runtime:patch_nixl",
+    }
+    with contextlib.ExitStack() as stack:
+        # Without a list, FlashInfer would ask the driver which cards there are.
+        variables = {VARIABLE: "1", "FLASHINFER_CUDA_ARCH_LIST": "9.0a"}
+        stack.enter_context(mock.patch.dict(os.environ, variables))
+        for module, patcher in hooks.items():
+            stack.enter_context(after_import(module, f"{__name__}.{patcher}"))
+        yield
+
+
+def install():
+    """For the rest of this process's life."""
+    if not _for_good:
+        _for_good.append(stack := contextlib.ExitStack())
+        stack.enter_context(installed())
+        atexit.register(stack.close)  # before the interpreter has taken PyTorch apart

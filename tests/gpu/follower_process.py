@@ -1,0 +1,10 @@
+"""The process of a rank other than the first, without Ray."""
+
+from tests.gpu.device import prepare
+from workers.assembly import assemble
+from workers.ranks.follower import Follower
+
+
+def follow(config, share, seat):
+    prepare()
+    Follower(assemble(config, share, seat)).run()

@@ -1,0 +1,51 @@
+"""Whole engines on FlashInfer and graphs, two to a GPU, with real NIXL and no Ray."""
+
+import pytest
+import torch
+
+from tests.gpu.backends import cuda_backend
+from tests.support.comparisons import compare, compare_drafts_beams_and_scores
+from tests.support.models import CONFIGS, save_model
+from workers.assembly import assemble
+from workers.config import Share, WorkerConfig
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [
+        ("llama3", "bfloat16"),
+        ("neo-24", "bfloat16"),
+        ("llama-odd-heads", "bfloat16"),
+        ("llama", "float16"),
+        ("neo-8", "float16"),
+        ("llama-odd-heads", "float16"),
+        ("qwen3", "bfloat16"),
+        ("gemma2", "bfloat16"),
+        ("gemma3", "bfloat16"),
+    ],
+)
+def test_matches_transformers_across_the_split(make_rig, replays, model, dtype):
+    rig, has_flashinfer = make_rig(model, dtype=dtype), "odd" not in model
+    assert ("FlashInfer" in rig.d.info.kernels) == has_flashinfer
+    replays.clear()
+    compare(rig)
+    assert rig.d.status.kv_bytes_received > 0 and bool(replays) == has_flashinfer
+
+
+@pytest.mark.parametrize("proposer", ["ngram", "model", "eagle3", "medusa"])
+def test_drafts_beams_and_scores(make_rig, draft_of, proposer):
+    compare_drafts_beams_and_scores(make_rig(dtype="bfloat16", draft_model=draft_of[proposer]))
+
+
+@pytest.mark.parametrize("draft", ["llama", "gemma2"])
+def test_auto_is_the_stored_float16_unless_the_draft_overflows_it(tiny, tmp_path, draft):
+    save_model(CONFIGS["llama"](), tmp_path, torch.float16)
+    config = WorkerConfig(model=str(tmp_path), draft_model=tiny(draft), device="cuda")
+    backend = assemble(config, Share(memory=0.3)).backend
+    assert (backend.dtype == torch.float16) == (draft == "llama")
+
+
+def test_a_new_back_end_holds_no_memory_that_sizing_would_miss():
+    before = torch.cuda.memory_allocated()
+    backend = cuda_backend("bfloat16")
+    assert backend and torch.cuda.memory_allocated() <= before

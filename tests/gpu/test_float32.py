@@ -1,0 +1,43 @@
+"""Whole engines in float32, where PyTorch has every kernel and the tolerance is tight."""
+
+import pytest
+import torch
+
+from tests.support.comparisons import compare, compare_restored_and_fetched, mixed_traffic
+from tests.support.models import FAMILIES, prompt_of
+from workers.assembly import cuda_major
+
+
+@pytest.mark.parametrize("model", ["neo-24", "llama3", "llama-odd-heads", *FAMILIES])
+def test_matches_transformers_across_the_split(make_rig, model):
+    rig = make_rig(model)
+    assert (rig.d.info.device, rig.d.info.kernels) == ("cuda", "PyTorch")
+    compare(rig)
+    assert rig.d.status.kv_bytes_received > 0
+
+
+def test_restored_and_fetched_kv_matches_transformers(make_rig):
+    rig = make_rig(kv_cache_tokens=512, host_cache_gib=0.01)
+    pools = rig.d._host_memory._host.values()
+    assert pools and all(pool.is_pinned() for pool in pools), "the host tier is not page-locked"
+    compare_restored_and_fetched(rig)
+
+
+def test_one_engine_under_preemption(make_rig):
+    rig = make_rig(prefill=None, kv_cache_tokens=256)
+    rig.assert_same(*mixed_traffic(rig))
+    assert rig.d.status.preemptions > 0
+
+
+def test_a_seed_gives_the_same_stream_as_on_cpu(make_rig, monkeypatch):
+    # A card's machine may have only NIXL's build for its own CUDA.
+    major = cuda_major(torch.device("cuda"))
+    monkeypatch.setattr("workers.assembly.cuda_major", lambda _: major)
+    sampling = {"temperature": 1.0, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2}
+    rigs = [make_rig(device=device, prefill=None) for device in ("cpu", "cuda")]
+    on_cpu, on_gpu = (rig.same(prompt_of(40), 40, sampling=sampling) for rig in rigs)
+    assert on_cpu.tokens() == on_gpu.tokens()
+
+
+def test_no_stream_has_to_wait_for_the_grammars_vocabulary(make_rig):
+    assert "_vocabulary" in vars(make_rig(prefill=None).d._grammars)

@@ -1,0 +1,49 @@
+"""Two steps in flight: the host launches one while the device runs the other, and never waits."""
+
+import pytest
+import torch
+
+from tests.gpu.backends import cuda_backend
+from tests.gpu.waits import forbid_waits_in_launch, no_waits
+from tests.support.comparisons import assert_matches
+from tests.support.fp8_checkpoints import quantize
+from tests.support.models import prompt_of
+from workers.config import WorkerConfig
+from workers.models.loading import ModelSource
+
+DETAILED = {"logprobs": 20}
+SAMPLED = DETAILED | {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "min_p": 0.01}
+SAMPLED |= {"repetition_penalty": 1.1, "logit_bias": {1: 1.0}}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("proposer", [None, "self", "eagle3", "medusa"])
+def test_launching_a_step_never_waits_for_the_device(make_rig, draft_of, proposer, dtype):
+    model = "neo-24" if proposer else "llama3"
+    rig = make_rig(model, prefill=None, dtype=dtype, draft_model=draft_of.get(proposer))
+    depths = forbid_waits_in_launch(rig.d)
+    runs = [
+        rig.submit(prompt_of(50, seed), 16, sampling=sampling, n=2)
+        for seed, sampling in enumerate([SAMPLED, DETAILED])
+    ]
+    assert_matches(rig, runs)
+    assert max(depths) == 2
+    assert (rig.d.status.draft_tokens > 0) == bool(proposer)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_experts_never_make_the_host_wait(tiny, tmp_path, is_fp8):
+    folder = quantize(tiny("qwen3-moe"), tmp_path).folder if is_fp8 else tiny("qwen3-moe")
+    check_experts_never_wait(folder, cuda_backend("bfloat16"))
+
+
+def check_experts_never_wait(folder, backend):
+    model, _ = ModelSource(WorkerConfig(model=str(folder))).load(backend)
+    tokens = torch.arange(500 if backend._groups_on_device else 256, device="cuda") % 256
+
+    def step():
+        model.logits(model.forward(tokens, tokens, lambda _, qkv: qkv[:, :256].contiguous()))
+
+    step()  # which loads the kernels
+    with no_waits():
+        step()

@@ -1,0 +1,44 @@
+"""Catching the host as it waits for the device."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import torch
+
+LAG_CYCLES = 40_000_000  # about 20 ms
+
+
+@contextlib.contextmanager
+def no_waits():
+    """PyTorch's sync debug mode, and the waits for an event that it does not report."""
+    synchronize, thread = torch.cuda.Event.synchronize, threading.current_thread()
+
+    def synchronize_if_done(event):
+        is_ours = threading.current_thread() is thread
+        assert event.query() or not is_ours, "a wait for an unfinished event"
+        synchronize(event)
+
+    torch.cuda._sleep(LAG_CYCLES)  # or a quick card would have finished whatever is waited for
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with mock.patch.object(torch.cuda.Event, "synchronize", synchronize_if_done):
+            yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def forbid_waits_in_launch(engine):
+    """Returns a list that gets, for each launch, how many steps were then in flight."""
+    launch, depths = engine._runner.launch, []
+
+    def launch_without_waiting(step):
+        depths.append(len(engine._in_flight) + 1)
+        readings = (chunk.reading for chunks in step.values() for chunk in chunks)
+        # A grammar's next mask depends on the last token, so such a step has to wait for it.
+        is_guided = any(getattr(reading, "guide", None) for reading in readings)
+        with contextlib.nullcontext() if is_guided else no_waits():
+            return launch(step)
+
+    engine._runner.launch = launch_without_waiting
+    return depths
