@@ -15,11 +15,18 @@ _OUR_FOLDERS = os.path.dirname(torch.__file__), os.path.dirname(__file__)
 class Activity:
     launches: Counter = field(default_factory=Counter)  # by the host; a graph's replay is one
     kernels: Counter = field(default_factory=Counter)  # those within graphs too
-    syncs: Counter = field(default_factory=Counter)  # by the line that made each
+    syncs: int = 0
+    _has_just_waited: bool = False
 
-    @property
-    def replays(self):
-        return self.launches["graph"]
+    def note_launch(self, name, kernels):
+        self.launches[name] += 1
+        self.kernels.update(kernels)
+        self._has_just_waited = False
+
+    def note_sync(self):
+        """As in a card's trace, waits with no launch between them count once."""
+        self.syncs += not self._has_just_waited
+        self._has_just_waited = True
 
 
 @dataclass

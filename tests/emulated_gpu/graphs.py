@@ -9,7 +9,7 @@ from tests.emulated_gpu.streams import Command, synchronize, thread
 
 
 class GraphPool:
-    """The memory that some graphs share. It stays reserved, at its peak, while any of them lives."""
+    """The memory that some graphs share. Its peak stays reserved while any of them lives."""
 
     def __init__(self):
         self._used = self._size = 0
@@ -44,8 +44,7 @@ class CUDAGraph:
         for allocation, site in self._borrowed.items():
             if allocation() is None:
                 raise Violation("a graph reads freed memory, which it captured", site)
-        card.activity.launches["graph"] += 1
-        card.activity.kernels.update(command.name for command in self._commands)
+        card.activity.note_launch("graph", [command.name for command in self._commands])
         results, commands = list(self.pool.results.values()), self._commands
 
         def run():

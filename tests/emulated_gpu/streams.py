@@ -122,8 +122,7 @@ def submit(name, run, allocations=(), is_collective=False):
     if thread.capture:
         thread.capture.record(command, allocations)
         return
-    card.activity.launches[name] += 1
-    card.activity.kernels[name] += 1
+    card.activity.note_launch(name, [name])
     thread.stream.submit(command)
 
 
@@ -132,7 +131,7 @@ def note_sync(cause, is_debugged=True):
         raise Violation(f"a sync while a graph is captured: {cause}")
     if thread.forbids_syncs and is_debugged:
         raise Violation(f"a hidden sync: {cause}")
-    card.activity.syncs[call_site()] += 1
+    card.activity.note_sync()
 
 
 def wait_for_stream(cause):

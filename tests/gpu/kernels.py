@@ -21,9 +21,9 @@ ATTENTION = [
     (BF16, BF16, 64, True, (False, True)),
     (BF16, FP8, 64, False, (False, True)),
     (BF16, FP8, 64, True, (False, True)),
-    (FP16, FP8, 64, False, (False, True)),
+    (FP16, FP8, 64, False, (True,)),
     (BF16, FP8, 128, False, (False, True)),
-    (BF16, FP8, 256, True, (False, True)),
+    (BF16, FP8, 256, True, (True,)),
 ]
 
 

@@ -1,10 +1,14 @@
 """Whole engines in float32, where PyTorch has every kernel and the tolerance is tight."""
 
+import json
+import re
+
 import pytest
 import torch
 
 from tests.support.comparisons import compare, compare_restored_and_fetched, mixed_traffic
-from tests.support.models import FAMILIES, prompt_of
+from tests.support.echoes import check_echoes, echo
+from tests.support.models import EOS, FAMILIES, prompt_of
 from workers.assembly import cuda_major
 
 
@@ -37,6 +41,24 @@ def test_a_seed_gives_the_same_stream_as_on_cpu(make_rig, monkeypatch):
     rigs = [make_rig(device=device, prefill=None) for device in ("cpu", "cuda")]
     on_cpu, on_gpu = (rig.same(prompt_of(40), 40, sampling=sampling) for rig in rigs)
     assert on_cpu.tokens() == on_gpu.tokens()
+
+
+def test_a_prompts_logprobs(make_rig):
+    rig = make_rig(prefill=None)
+    check_echoes(rig, *(echo(rig, prompt_of(length)) for length in (2, 17, 99)))
+
+
+def test_a_grammar_holds_with_two_steps_in_flight(make_rig):
+    rig, pattern = make_rig(), "[a-c]{10}-[0-9]{5}"
+    grammar = json.dumps({"grammars": [{"lark_grammar": f"start: /{pattern}/"}]})
+    options = {"grammar": grammar, "stop_tokens": frozenset([EOS])}
+    runs = [
+        rig.submit(prompt_of(40, seed), 30, sampling={"temperature": 1, "seed": seed}, **options)
+        for seed in range(3)
+    ]
+    rig.assert_same(*runs, rig.submit(prompt_of(20), 30))
+    for *text, last in (run.tokens() for run in runs):
+        assert re.fullmatch(pattern, bytes(text).decode()) and last == EOS
 
 
 def test_no_stream_has_to_wait_for_the_grammars_vocabulary(make_rig):

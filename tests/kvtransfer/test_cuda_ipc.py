@@ -10,7 +10,7 @@ import pytest
 from kvtransfer.nixl_transport import MAX_GPU_COPY_WAIT_S
 from kvtransfer.paths import CUDA_IPC, UNKNOWN
 from kvtransfer.transport import AgentReplaced
-from tests.kvtransfer.fake_cuda.peer import POOLS
+from tests.emulated_gpu.ipc_driver.peer import POOLS
 from tests.kvtransfer.remote import Remote
 from tests.support.requirements import require
 
@@ -21,7 +21,7 @@ SENT = 7  # the value of every byte in a sender's pools
 def driver_folder(tmp_path_factory):
     require(shutil.which("cc"), "the stand-in driver needs a C compiler")
     folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).parent / "fake_cuda" / "driver.c"
+    source = Path(__file__).parents[1] / "emulated_gpu" / "ipc_driver" / "driver.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True)
     (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
     return folder
@@ -35,7 +35,7 @@ def start_peer(driver_folder, monkeypatch):
     def start(fill=0, **settings):
         # UCX fills its cache of memory types by hooking the CUDA runtime, and there is none here.
         environment = {"LD_LIBRARY_PATH": str(driver_folder), "UCX_MEMTYPE_CACHE": "n"} | settings
-        factory = "tests.kvtransfer.fake_cuda.peer:Peer"
+        factory = "tests.emulated_gpu.ipc_driver.peer:Peer"
         peers.append(Remote(factory, f"peer-{len(peers)}", fill, environment=environment))
         return peers[-1]
 

@@ -1,0 +1,61 @@
+"""Checks and measures a GPU, with no Ray, HTTP stack, network or download."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from tests import emulated_gpu
+from tests.gpu.command.groups import GROUPS
+from tests.gpu.command.journal import Journal
+from tests.gpu.command.machine import CannotStart, describe_machine
+from tests.gpu.command.report import write_report
+from tests.gpu.command.supervisor import Supervisor
+
+STOPPING_S = 3  # kept back from the limit, to end the groups and write the report
+
+
+def main():
+    started_s, arguments = time.monotonic(), _parser().parse_args()
+    deadline_s = started_s + 60 * arguments.minutes - STOPPING_S
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.pop(emulated_gpu.VARIABLE, None)
+    if arguments.emulate:
+        os.environ[emulated_gpu.VARIABLE] = "1"
+    try:
+        journal = Journal(arguments.out)
+        journal.begin_run(describe_machine(deadline_s))
+    except (CannotStart, OSError) as error:
+        sys.exit(f"error: {error}")
+    try:
+        Supervisor(GROUPS, journal, lambda: write_report(GROUPS, journal)).run(deadline_s)
+    except KeyboardInterrupt:
+        print("Stopped")
+    report = write_report(GROUPS, journal)
+    print("{device}: {passed} passed, {failed} failed, {not_run} not run.".format(**report))
+    if not report["complete"]:
+        print("Some are left. The same command goes on from here.")
+    print(f"See {arguments.out / 'summary.md'}")
+    sys.exit(1 if report["failed"] else 0)
+
+
+def _parser():
+    parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="for the results; it resumes there")
+    add("--minutes", type=_minutes, default=math.inf, metavar="N", help="stop within this time")
+    add("--emulate", action="store_true", help="use the emulated GPU, which gives no times")
+    return parser
+
+
+def _minutes(text):
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return float(text)
+
+
+if __name__ == "__main__":
+    main()
