@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -48,3 +49,13 @@ def make_rig(tiny):
     yield make
     for rig in rigs:
         rig.close()
+
+
+@pytest.fixture
+def short_collections():
+    """A GPU worker collects garbage several times as it starts. These pass over older objects."""
+    gc.collect(0)
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()

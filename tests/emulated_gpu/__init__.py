@@ -4,7 +4,7 @@ PyTorch reports a `cuda:0`. Work launched on it waits in its stream until the ho
 it would on the slowest possible card, so whatever fails to wait meets stale data. What CUDA
 forbids, or leaves undefined, raises `card.Violation`.
 
-This module imports nothing heavy, since `site/` loads it into every process of a Ray cluster.
+This module imports nothing heavy, since a test may load it into every process of a Ray cluster.
 """
 
 import atexit
@@ -16,12 +16,13 @@ from tests.emulated_gpu.imports import after_import
 
 # Set while the emulator is installed, so that a child process knows to install it too.
 VARIABLE = "BATON_EMULATED_GPU"
-_for_good = []
+_is_installed = False
 
 
 @contextlib.contextmanager
 def installed():
     """Each library is patched when it is imported, so the product's order of imports is kept."""
+    global _is_installed
     hooks = {
         "torch": "runtime:patch_torch",
         "flashinfer": "flashinfer_modules:patch_flashinfer",
@@ -34,12 +35,16 @@ def installed():
         stack.enter_context(mock.patch.dict(os.environ, variables))
         for module, patcher in hooks.items():
             stack.enter_context(after_import(module, f"{__name__}.{patcher}"))
-        yield
+        _is_installed = True
+        try:
+            yield
+        finally:
+            _is_installed = False
 
 
 def install():
     """For the rest of this process's life."""
-    if not _for_good:
-        _for_good.append(stack := contextlib.ExitStack())
+    if not _is_installed:
+        stack = contextlib.ExitStack()
         stack.enter_context(installed())
         atexit.register(stack.close)  # before the interpreter has taken PyTorch apart

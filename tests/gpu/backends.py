@@ -1,7 +1,9 @@
-"""A CUDA back end, chosen as a worker chooses it."""
+"""Back ends and engines on the GPU, chosen as a worker chooses them."""
 
 import torch
 
+from tests.gpu.device import IS_EMULATED
+from tests.gpu.waits import forbid_waits_in_launch
 from workers.backends.attention import AttentionShape
 from workers.backends.selection import select_backend
 from workers.config import Share, WorkerConfig
@@ -14,3 +16,11 @@ def cuda_backend(dtype, shape=ANY_SHAPE):
     backend = select_backend(config, Share(), shape, torch.float32, fits_float16=True)
     assert ("FlashInfer" in backend.kernels) == (dtype != "float32")
     return backend
+
+
+def gpu_rig(make_rig, *arguments, **options):
+    """On the emulator, no step of any test may wait for the device as it is launched."""
+    rig = make_rig(*arguments, **{"device": "cuda"} | options)
+    for engine in rig.engines if IS_EMULATED else ():
+        forbid_waits_in_launch(engine)
+    return rig

@@ -13,17 +13,17 @@ from workers.memory import available_host_bytes
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 COMPILER_BYTES = 2 << 30  # allowed for each nvcc
 
-# Queries, KV, head size, whether scores are capped, and the kinds of layer: windowed or not.
-ATTENTION = [
-    (BF16, BF16, 64, False, (False, True)),
-    (BF16, BF16, 128, False, (False,)),
-    (FP16, FP16, 64, False, (False, True)),
-    (BF16, BF16, 64, True, (False, True)),
-    (BF16, FP8, 64, False, (False, True)),
-    (BF16, FP8, 64, True, (False, True)),
-    (FP16, FP8, 64, False, (True,)),
-    (BF16, FP8, 128, False, (False, True)),
-    (BF16, FP8, 256, True, (True,)),
+# The dtypes of queries and of KV, the head size, and whether scores are capped.
+FULL_ONLY = [(BF16, BF16, 128, False)]
+FULL_AND_WINDOWED = [
+    (BF16, BF16, 64, False),
+    (FP16, FP16, 64, False),
+    (BF16, BF16, 64, True),
+    (BF16, FP8, 64, False),
+    (BF16, FP8, 64, True),
+    (FP16, FP8, 64, False),
+    (BF16, FP8, 128, False),
+    (BF16, FP8, 256, True),
 ]
 
 
@@ -37,8 +37,8 @@ def specs():
 
     attention = [
         _gen_batch_prefill_primary_module("fa2", q, kv, q, torch.int32, d, d, 0, window, cap, False)
-        for q, kv, d, cap, windows in ATTENTION
-        for window in windows
+        for window, kinds in [(False, FULL_ONLY + FULL_AND_WINDOWED), (True, FULL_AND_WINDOWED)]
+        for q, kv, d, cap in kinds
     ]
     activations = map(gen_act_and_mul_module, ("silu", "gelu_tanh"))
     return [gen_norm_module(), gen_rope_module(), *activations, *attention]

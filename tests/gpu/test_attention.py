@@ -46,19 +46,18 @@ def test_blocks_past_element_two_to_the_32(dtype):
 
 # FlashInfer reads an FP8 head of 64 with code of its own, and widens larger ones beforehand.
 @pytest.mark.parametrize(
-    ("dtype", "head_dim", "windows", "soft_cap"),
+    ("dtype", "head_dim", "soft_cap"),
     [
-        ("float32", 64, WINDOWS, 5.0),
-        ("float16", 64, (24,), None),
-        ("bfloat16", 64, WINDOWS, None),
-        ("bfloat16", 64, WINDOWS, 5.0),
-        ("bfloat16", 128, WINDOWS, None),
-        ("bfloat16", 256, (24,), 5.0),
+        ("float32", 64, 5.0),
+        ("float16", 64, None),
+        ("bfloat16", 64, None),
+        ("bfloat16", 64, 5.0),
+        ("bfloat16", 128, None),
+        ("bfloat16", 256, 5.0),
     ],
-    ids=str,
 )
-def test_an_fp8_cache_loses_nothing_but_its_rounding(dtype, head_dim, windows, soft_cap):
-    shape = AttentionShape(6, 2, head_dim, head_dim**-0.5, windows, soft_cap)
+def test_an_fp8_cache_loses_nothing_but_its_rounding(dtype, head_dim, soft_cap):
+    shape = AttentionShape(6, 2, head_dim, head_dim**-0.5, WINDOWS, soft_cap)
     backend = cuda_backend(dtype, shape)
     for sequences in DECODES, MIXED:
         compare_with_exact(backend, shape, sequences, is_fp8=True)

@@ -7,6 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from tests.support.requirements import require
+
 BOS, EOS, VOCAB_SIZE, CONTEXT = 256, 257, 260, 512
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -46,6 +48,7 @@ def llama(**options):
 
 
 def family(model_type, **options):
+    require(model_type in transformers.CONFIG_MAPPING, f"needs a transformers with {model_type}")
     shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "hidden_size": 96}
     shape |= {"intermediate_size": 200, "num_hidden_layers": 2}
     return transformers.AutoConfig.for_model(model_type, **shape | COMMON | options)

@@ -1,0 +1,1 @@
+"""Tests of the emulated GPU itself, and of what only it can show."""

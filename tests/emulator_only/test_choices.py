@@ -1,0 +1,65 @@
+"""Which kernels the back end chooses, also on cards other than an H100."""
+
+import pytest
+
+from tests.emulated_gpu import flashinfer_modules
+from tests.emulated_gpu.card import card
+from tests.emulated_gpu.paged_attention import CAUSAL, CUSTOM, MULTI_ITEM, mask_modes
+from tests.gpu.backends import cuda_backend
+from tests.gpu.test_overlap import check_experts_never_wait
+from tests.support.fp8_checkpoints import quantize
+from tests.support.model_paths import check_experts, check_fp8_checkpoint
+from tests.support.tree_attention import STEPS, Bench
+
+A100, L40, H100 = (8, 0), (8, 9), (9, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "inputs", "capability", "products"),
+    [
+        ("qwen2", "tensor", "static", L40, {"_scaled_mm"}),
+        ("qwen2", "channel", None, H100, set()),
+        ("mixtral", "channel", "dynamic", A100, set()),
+        ("mixtral", "channel", "dynamic", L40, {"_scaled_mm"}),
+        ("mixtral", "tensor", "static", H100, {"_scaled_mm", "_scaled_grouped_mm"}),
+    ],
+)
+def test_a_checkpoint_stays_in_fp8_where_the_card_can_multiply_it(
+    tiny, tmp_path, monkeypatch, model, weights, inputs, capability, products
+):
+    monkeypatch.setattr(card, "capability", capability)
+    check_fp8_checkpoint(quantize(tiny(model), tmp_path, weights, inputs), cuda_backend("bfloat16"))
+    assert {name for name in card.activity.kernels if "scaled" in name} == products
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(A100, "bfloat16"), (H100, "float16")])
+def test_experts_with_no_grouped_kernel_never_wait_in_a_graphs_step(
+    tiny, monkeypatch, capability, dtype
+):
+    monkeypatch.setattr(card, "capability", capability)
+    check_experts(cuda_backend(dtype))
+    check_experts_never_wait(tiny("qwen3-moe"), cuda_backend(dtype))
+
+
+@pytest.mark.parametrize(
+    ("model", "step", "modes"),
+    [
+        ("llama3", "chains", {CAUSAL}),
+        ("llama3", "items", {MULTI_ITEM}),
+        ("llama3", "drafts", {CUSTOM}),
+        ("llama3", "everything", {MULTI_ITEM, CUSTOM}),
+        ("neo-8", "items", {MULTI_ITEM, CUSTOM}),
+    ],
+)
+def test_a_tree_takes_the_cheapest_mask_and_no_new_module(tiny, monkeypatch, model, step, modes):
+    import flashinfer
+
+    flashinfer.prefill.get_batch_prefill_module.cache_clear()
+    bench = Bench(tiny(model), cuda_backend("float16"))
+    bench.run([bench.store.scratch_chunk(2)])
+    chunks, _ = bench.prepare(STEPS[step])
+    bench.backend.download([])()
+    mask_modes.clear()
+    monkeypatch.setattr(flashinfer_modules, "built", set())
+    bench.run(chunks).cpu()
+    assert mask_modes.keys() == modes and not flashinfer_modules.built
