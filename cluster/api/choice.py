@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from cluster.api.chat.parser import Message, MessageParser
+from cluster.api.conversation import NamedTool
 from cluster.api.echo import Echo
-from cluster.api.schemas import ChatBody, GenerationBody, NamedTool
+from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.served_model import ServedModel
 from cluster.api.text import StopScanner
 from workers.request import FinishReason, Sample

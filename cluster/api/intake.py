@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
 
+from cluster.api.body import Body
 from cluster.api.errors import ApiError
 from cluster.api.grammar import check_compiles
 from cluster.api.nesting import json_object
-from cluster.api.schemas import Body, ChatBody, CompletionBody, GenerationBody
+from cluster.api.prompts import prompts_of
+from cluster.api.schemas import ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
 from cluster.api.served_model import ServedModel
 from cluster.api.validation import (
     build_request,
     check_echo,
     shared_context,
-    tokens_to_keep,
     under_grammar,
 )
 from cluster.gateway import Gateway
@@ -30,7 +31,6 @@ MAX_BODY_BYTES = 16 << 20
 LARGE_BODY_BYTES = 256 << 10
 MAX_HELD_BYTES = 512 << 20  # of all bodies that are being read or prepared
 MAX_SILENCE_S = 60  # within a body, or an upload that stalls would keep its share for good
-MAX_CHOICES_PER_CALL = 4096
 THREADS = 4
 
 Schema = type[CompletionBody] | type[ChatBody]
@@ -124,28 +124,13 @@ class Intake:
         self, body: CompletionBody | ChatBody, decoders: list[WorkerInfo]
     ) -> tuple[list[Request], tuple[str, str] | None]:
         """With any grammar, which is yet to be tried, and the field that asks for it."""
-        prompts = self._prompts(body, shared_context(decoders))
+        prompts = prompts_of(body, self._model, shared_context(decoders))
         check_echo(body, prompts)
         most = self._model.default_max_tokens
         requests = [build_request(prompt, body, decoders, most) for prompt in prompts]
         if asked := self._model.grammar_for(body, prompts[0]):
             requests = [under_grammar(request, *asked, decoders[0].limits) for request in requests]
         return requests, asked
-
-    def _prompts(self, body: CompletionBody | ChatBody, context: int) -> list[list[int]]:
-        keep, tokenizer = tokens_to_keep(body, context), self._tokenizer
-
-        def tokens_of(prompt: str | list[int], field: str) -> list[int]:
-            if not isinstance(prompt, str):
-                return prompt[-keep:] if keep else prompt
-            encode = tokenizer.encode_end if keep else tokenizer.encode
-            return encode(prompt, body.add_special_tokens, field, keep or context)
-
-        if isinstance(body, ChatBody):
-            return [tokens_of(tokenizer.render_chat(body), "messages")]
-        if len(body.prompt) * body.n > MAX_CHOICES_PER_CALL:
-            raise ApiError("n", f"one call may have {MAX_CHOICES_PER_CALL} choices in all")
-        return [tokens_of(prompt, "prompt") for prompt in body.prompt]
 
 
 def _check_size(body_bytes: int) -> None:

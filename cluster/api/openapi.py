@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from cluster.api.body import Body
 from cluster.api.errors import ErrorBody
-from cluster.api.schemas import Body
 
 Json = dict[str, Any]
 

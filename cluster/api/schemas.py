@@ -1,23 +1,18 @@
-"""Request bodies. An unknown field is ignored, and a null one takes its default."""
+"""The bodies of completions and of chat completions."""
 
-import contextlib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
-    ValidationError,
-    field_validator,
-    model_validator,
 )
-from pydantic.json_schema import SkipJsonSchema
 
+from cluster.api.body import Body, BodyPart, Refused
+from cluster.api.conversation import Conversation, NamedTool
 from cluster.api.errors import ApiError
-from cluster.api.nesting import MAX_COMPOSITES, json_object
+from cluster.api.structures import Choices, ResponseFormat, Structure
 
 MAX_CHOICES = 128  # of one prompt
 MAX_PROMPTS = 1024
@@ -25,9 +20,6 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
-MAX_TOOLS = 512
-MAX_MESSAGES = 10_000  # and parts in one message
-_NESTED_FIELDS = "messages", "stream_options", "tools", "response_format", "structured_outputs"
 
 
 def _as_list(value: object) -> object:
@@ -39,10 +31,6 @@ def _as_prompts(value: object) -> object:
         isinstance(value, list) and not (value and isinstance(value[0], str | list))
     )
     return [value] if is_one else value
-
-
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
 def _few_entries(value: object) -> object:
@@ -58,24 +46,17 @@ def _not_zero(count: int) -> int:
     return count
 
 
-def _asks_nothing(value: object) -> None:
-    if value:
-        raise ValueError("this is not supported")
-
-
 def _encodable(text: str) -> str:
     text.encode()  # JSON can spell a lone surrogate; UTF-8 cannot
     return text
 
 
-_Refused = Annotated[object, AfterValidator(_asks_nothing), SkipJsonSchema()]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Salt = Annotated[str, AfterValidator(_encodable)]
 TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
-_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 _Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 _Prompts = Annotated[list[TextOrTokens], Field(max_length=MAX_PROMPTS, fail_fast=True)]
@@ -85,77 +66,9 @@ _Biases = Annotated[
 ]
 
 
-class _Object(BaseModel):
-    # An error that reaches a log must not bring a prompt with it.
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, hide_input_in_errors=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: object) -> object:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-
-class StreamOptions(_Object):
+class StreamOptions(BodyPart):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class Structure(_Object):
-    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: _Choices | None = None
-    grammar: str | None = None
-    structural_tag: _Refused = None
-
-
-class NamedSchema(_Object):
-    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and not self.json_schema:
-            raise ValueError("json_schema is missing")
-        return self
-
-
-class Function(_Object):
-    model_config = ConfigDict(extra="allow")  # for the template
-
-    name: str = Field(pattern=r'^[^"\\\x00-\x1f]{1,128}$')
-    description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-class Tool(_Object):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump()}
-
-
-class NamedTool(Tool):
-    """As a `tool_choice`."""
-
-
-class Body(_Object):
-    model: str | None = None
-
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            field, *_ = (problem := error.errors()[0])["loc"]
-            inside = problem["loc"][1:] if field in _NESTED_FIELDS else ()
-            where = f" (at {'.'.join(map(str, inside))})" if inside else ""
-            raise ApiError(str(field), problem["msg"] + where) from error
 
 
 class GenerationBody(Body):
@@ -198,7 +111,7 @@ class GenerationBody(Body):
     # Its earlier spelling.
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: _Choices | None = None
+    guided_choice: Choices | None = None
     guided_grammar: str | None = None
 
     @property
@@ -249,7 +162,7 @@ class CompletionBody(GenerationBody):
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
     echo: bool = False
-    tools: _Refused = None
+    tools: Refused = None
 
     @property
     def tells_of_prompt(self) -> bool:
@@ -265,84 +178,11 @@ class CompletionBody(GenerationBody):
         return self.logprobs
 
 
-class TextPart(_Object):
-    type: Literal["text"]
-    text: str
-
-
-_Parts = Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
-
-
-class ChatMessage(_Object):
-    model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[_Parts, BeforeValidator(_as_parts, str | _Parts)] = []
-
-    @property
-    def calls(self) -> list[Any]:
-        calls = (self.model_extra or {}).get("tool_calls")
-        return calls if isinstance(calls, list) else []
-
-    def for_template(self) -> dict[str, Any]:
-        content = "\n".join(part.text for part in self.content)
-        role = "system" if self.role == "developer" else self.role
-        message = (self.model_extra or {}) | {"role": role, "content": content}
-        message.pop("tool_calls", None)
-        if self.calls:
-            message["tool_calls"] = list(map(_with_parsed_arguments, self.calls))
-        return message
-
-
-def _arguments_text(call: Any) -> str | None:
-    match call:
-        case {"function": {"arguments": str(text)}}:
-            return text or "{}"
-    return None
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """Clients send them as text, and templates expect the object."""
-    if text := _arguments_text(call):
-        with contextlib.suppress(ValueError):
-            return call | {"function": call["function"] | {"arguments": json_object(text)}}
-    return call
-
-
-class Conversation(Body):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    add_special_tokens: bool = False  # the template adds its own
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    # Each would change the prompt.
-    chat_template: _Refused = None
-    documents: _Refused = None
-
-    @field_validator("messages")
-    @classmethod
-    def _few_arguments(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
-        """They are JSON inside strings, which the limits on the body do not look into."""
-        texts = (_arguments_text(call) or "" for message in messages for call in message.calls)
-        if sum(text.count("[") + text.count("{") for text in texts) > MAX_COMPOSITES:
-            raise ValueError(f"the arguments of calls may open {MAX_COMPOSITES} brackets in all")
-        return messages
-
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        if (effort := self.reasoning_effort) is None:
-            return self.chat_template_kwargs
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return implied | self.chat_template_kwargs
-
-
 class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: NonNegativeInt | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    echo: _Refused = None
+    echo: Refused = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True

@@ -10,10 +10,11 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from cluster.api.body import Body
 from cluster.api.errors import ApiError
 from cluster.api.feed import Feed
 from cluster.api.formats import usage
-from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Body, Salt, TextOrTokens
+from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Salt, TextOrTokens
 from cluster.api.timekeeping import Timekeeper
 from cluster.api.tokenizer import Tokenizer
 from cluster.api.validation import check_tokens, shared_context

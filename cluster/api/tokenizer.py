@@ -12,8 +12,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from cluster.api.conversation import Conversation
 from cluster.api.errors import ApiError
-from cluster.api.schemas import Conversation
 from cluster.api.text import REPLACEMENT, Detokenizer
 from workers.errors import StartupError
 

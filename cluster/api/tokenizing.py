@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 from pydantic import Field
 
+from cluster.api.body import Body
+from cluster.api.conversation import Conversation
 from cluster.api.errors import ApiError
-from cluster.api.schemas import Body, Conversation
 from cluster.api.tokenizer import Tokenizer
 from cluster.api.validation import check_tokens, shared_context
 from workers.protocol import WorkerInfo

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cluster.api import grammar, grammar_trial, intake, nesting
+from cluster.api.body import Body
 from cluster.api.intake import MAX_BODY_BYTES
 from cluster.api.nesting import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
-from cluster.api.schemas import Body, Structure
+from cluster.api.structures import Structure
 from cluster.api.tokenizer import Tokenizer
 from tests.support.api import CHAT, COMPLETIONS, SCORE
 from tests.support.models import CONTEXT, prompt_of

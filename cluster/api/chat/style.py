@@ -6,9 +6,10 @@ import re
 
 from cluster.api.chat.dialects import CALL_ID, LLAMA, Calling, calling_of, thinking_of
 from cluster.api.chat.parser import MessageParser
+from cluster.api.conversation import NamedTool
 from cluster.api.errors import ApiError
 from cluster.api.grammar import Grammar, lark, of_schema
-from cluster.api.schemas import ChatBody, NamedTool
+from cluster.api.schemas import ChatBody
 from cluster.api.tokenizer import Tokenizer
 
 TAIL_TOKENS = 16  # of a prompt, which show whether it has opened the reasoning
