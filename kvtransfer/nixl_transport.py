@@ -48,7 +48,7 @@ class _Memory(Struct, frozen=True):
     metadata: bytes
     regions: dict[PoolId, Region]
     machine: str
-    ipc_keys: dict[PoolId, bytes]  # for the pools that a peer on this machine can map
+    ipc_keys: dict[PoolId, bytes] = {}  # for the pools that a peer on this machine can map
 
 
 @dataclass
@@ -233,9 +233,12 @@ class NixlTransport:
         mappings = contextlib.ExitStack()
         if self._cuda_ipc and peer.machine == own_machine():
             for pool, key in peer.ipc_keys.items():
-                # UCX takes another path to a GPU that this one cannot reach.
-                with contextlib.suppress(UctError):
+                try:
                     mappings.enter_context(self._cuda_ipc.mapped(key, peer.regions[pool].address))
+                except UctError as error:  # UCX takes another path to a GPU that is out of reach
+                    logger.warning(
+                        "A peer's KV pool cannot be mapped, so writes are slower: %s", error
+                    )
         return mappings
 
     def _bytes(self, write: Write) -> int:

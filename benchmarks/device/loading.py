@@ -38,7 +38,7 @@ def measure_model(
         config = WorkerConfig.model_validate(settings)
         try:
             driver = Driver(config)
-        except (StartupError, torch.OutOfMemoryError) as error:
+        except StartupError as error:
             yield Measurement(shape.name, not_run=str(error))
             return
         with closing(driver):

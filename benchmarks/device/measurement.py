@@ -30,6 +30,7 @@ class Measurement:
     busy_share: float | None = None  # under the profiler, which slows the host
     top_kernels: list[Kernel] = field(default_factory=list)  # by time, or else by runs
     note: str | None = None  # what the reader needs in order to judge the figures
+    trace_error: str | None = None  # why there are no counts
     not_run: str | None = None  # the reason
 
     @classmethod
@@ -40,7 +41,8 @@ class Measurement:
 
     def add_trace(self, trace: Trace, steps: int, timed: bool) -> None:
         """Takes the counts from a trace of this many steps, and if `timed`, its times too."""
-        if not trace.operations:  # a tracer that saw nothing has not counted zero
+        self.trace_error = trace.error
+        if trace.error or not trace.operations:  # a tracer that saw nothing has not counted zero
             return
         self.operations_per_step = trace.operations / steps
         self.syncs_per_step = trace.syncs / steps

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.device.trace import Trace
 
@@ -34,13 +34,30 @@ def profiled() -> Iterator[Trace]:
         yield trace
         return
     torch.cuda.synchronize()  # or the end of an earlier step would be counted
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    profiler = profile(activities=[ProfilerActivity.CUDA])
+    with _noting_errors(trace):
+        profiler.start()
+    try:
         yield trace
-    events = [
-        Event(e.name, e.device_type.name == "CUDA", e.id, e.time_range.start, e.time_range.end)
-        for e in profiler.events() or []
-    ]
-    read_events(events, trace)
+    finally:
+        if not trace.error:
+            with _noting_errors(trace):
+                profiler.stop()
+                read_events(map(_event, profiler.events() or []), trace)
+
+
+@contextmanager
+def _noting_errors(trace: Trace) -> Iterator[None]:
+    """Some sandboxes forbid profiling, which must not cost the times that were taken before."""
+    try:
+        yield
+    except Exception as error:
+        trace.error = f"The profiler failed: {error!r}"
+
+
+def _event(event: Any) -> Event:
+    span = event.time_range
+    return Event(event.name, event.device_type.name == "CUDA", event.id, span.start, span.end)
 
 
 def read_events(events: Iterable[Event], trace: Trace) -> None:

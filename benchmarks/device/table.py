@@ -45,7 +45,7 @@ def markdown_row(measurement: Measurement) -> str:
         _count(measurement.operations_per_step),
         _count(measurement.syncs_per_step),
         ", ".join(map(_kernel, measurement.top_kernels[:KERNELS_SHOWN])),
-        measurement.not_run or measurement.note or "",
+        " ".join(filter(None, [measurement.not_run, measurement.note, measurement.trace_error])),
     ]
     one_line_cells = (" ".join(cell.split()).replace("|", r"\|") for cell in cells)
     return f"| {' | '.join(one_line_cells)} |"

@@ -15,6 +15,7 @@ class Trace:
     kernels: Counter[str] = field(default_factory=Counter)  # runs, those within graphs included
     kernel_s: dict[str, float] = field(default_factory=dict)  # of all its runs; empty if not timed
     busy_share: float | None = None  # of the time from the first kernel's start to the last's end
+    error: str | None = None  # why nothing could be seen
 
 
 Tracer = Callable[[], AbstractContextManager[Trace]]

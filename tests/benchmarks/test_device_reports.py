@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import asdict
+from unittest import mock
 
 import pytest
 import torch
@@ -101,3 +102,17 @@ def test_the_table_can_be_made_from_json():
         " | `BatchPrefill<128>(Params)` 75%, `norm` 25% |  |",
         r"| large | Not run |  |  |  |  | no room for a \| b |",
     ]
+
+
+@pytest.mark.parametrize("failing", ["start", "stop", "events"])
+def test_a_profiler_that_fails_costs_only_the_counts(monkeypatch, failing):
+    profiler = mock.Mock(**{f"{failing}.side_effect": RuntimeError("CUPTI is not allowed")})
+    monkeypatch.setattr("torch.profiler.profile", lambda **_: profiler)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
+    measurement = Measurement("decode", {"step_ms": 7.0})
+    with profiled() as trace:
+        pass
+    measurement.add_trace(trace, steps=1, timed=True)
+    table = markdown_table([measurement])
+    assert "7.00 ms a step" in table and "CUPTI is not allowed" in table

@@ -37,6 +37,7 @@ class Card:
     total_bytes: int = int(os.environ.get("BATON_EMULATED_GPU_GIB", 80)) << 30
     activity: Activity = field(default_factory=Activity)
     violations: list = field(default_factory=list)
+    generators: dict = field(default_factory=dict)  # the type of device that each was made for
 
     def new_activity(self):
         """Counts from now on."""

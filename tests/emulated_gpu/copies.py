@@ -70,14 +70,15 @@ def _download(destination, source, non_blocking):
         if (tensor := seen()) is not None:
             tensor.__class__ = torch.Tensor
 
-    submit("download", run)
-    if not non_blocking:
-        wait_for_stream("a blocking copy to the host")
-    elif not is_pinned(destination):
-        wait_for_stream("a copy to pageable memory")
-    else:
+    is_late = non_blocking and is_pinned(destination)
+    if is_late:  # before another thread can run the copy
         poison(target)  # for whoever reads it through another view
         destination.__class__ = Downloading
+    submit("download", run)
+    if not is_late:
+        wait_for_stream(
+            "a copy to pageable memory" if non_blocking else "a blocking copy to the host"
+        )
 
 
 def _bytes(tensor):

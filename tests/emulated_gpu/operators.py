@@ -11,6 +11,7 @@ import torch
 
 from tests.emulated_gpu import copies, products
 from tests.emulated_gpu.card import CPU, CUDA, Violation
+from tests.emulated_gpu.memory import Allocation, allocator
 from tests.emulated_gpu.streams import submit, wait_for_stream
 from tests.emulated_gpu.tensors import (
     DeviceTensor,
@@ -26,6 +27,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Composites that are one kernel on a card. The rest are decomposed, which shows their syncs.
 _FUSED = aten.linear, aten.matmul, aten.scaled_dot_product_attention, aten.rms_norm, aten.layer_norm
 _INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
+_FILLING = aten.masked_fill, aten.masked_fill_, aten.index_fill, aten.index_fill_
+_ALSO_POINTWISE = aten.fill_, aten.floor_divide, aten.__rshift__, aten.__lshift__  # but not tagged
 _EMPTY = aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided
 # Where the CPU's operator lacks what CUDA's has. A result is rounded to its dtype afterwards.
 _KERNELS = products.KERNELS | {
@@ -82,8 +85,12 @@ def _handler(operator):
         return partial(_repeat_interleave, operator)
     if packet is aten._grouped_mm:
         return partial(_grouped_mm, operator)
+    if packet in _FILLING:
+        return partial(_fill_with_number, operator)
     if Tag.dynamic_output_shape in operator.tags or Tag.data_dependent_output in operator.tags:
         return partial(_run_after_sync, operator)
+    if Tag.pointwise in operator.tags or packet in _ALSO_POINTWISE:
+        return partial(_pointwise, operator)
     return partial(_launch, operator)
 
 
@@ -122,6 +129,30 @@ def _launch(operator, *arguments, **options):
     results = tuple(map(allocate, geometries))
     launch(name, partial(_fill_each, kernel), results, *arguments, **options)
     return results
+
+
+def _pointwise(operator, *arguments, **options):
+    """Only these take an input that is a scalar on the host, which is passed as a number."""
+    first = int(operator._schema.is_mutable)
+    inputs = [_constant(x) if _is_host_scalar(x) else x for x in arguments[first:]]
+    return _launch(operator, *arguments[:first], *inputs, **options)
+
+
+def _is_host_scalar(value):
+    return isinstance(value, torch.Tensor) and not value.is_cuda and not value.dim()
+
+
+def _constant(scalar):
+    """It takes no memory on the card, so a graph can keep it."""
+    return DeviceTensor(scalar.clone(), Allocation(0, allocator))
+
+
+def _fill_with_number(operator, *arguments):
+    """CUDA's kernels take the number itself, so one on the device is fetched."""
+    *rest, value = arguments
+    if isinstance(value, torch.Tensor):
+        return operator.overloadpacket(*rest, value.item())
+    return _launch(operator, *arguments)
 
 
 def _fill_one(kernel, result, /, *arguments, **options):

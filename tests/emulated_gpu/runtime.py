@@ -107,7 +107,10 @@ def _check_error(status):
 
 class _Generator(torch.Generator):
     def __new__(cls, device="cpu"):
-        return super().__new__(cls, "cpu")
+        generator = super().__new__(cls, "cpu")
+        # By its address, since an operator is given another Python object.
+        card.generators[generator._cdata] = torch.device(device).type
+        return generator
 
 
 _PINNING_FACTORIES = torch.empty, torch.zeros, torch.tensor

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.emulated_gpu.card import CPU, CUDA, Violation
+from tests.emulated_gpu.card import CPU, CUDA, Violation, card
 from tests.emulated_gpu.memory import Allocation, allocator, poison
 from tests.emulated_gpu.streams import submit, thread
 
@@ -51,6 +51,9 @@ class DeviceTensor(torch.Tensor):
     def data_ptr(self):
         return self.backing.data_ptr()
 
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -86,9 +89,9 @@ def _as_argument(value, name, allocations):
         allocations.append(value.allocation)
         return value.backing
     if isinstance(value, torch.Tensor):
-        if value.dim():
-            raise Violation(f"{name} mixes host and device tensors")
-        return value.clone()  # it is passed by value, as a number
+        raise Violation(f"{name} mixes host and device tensors")
+    if isinstance(value, torch._C.Generator) and card.generators.get(value._cdata) != "cuda":
+        raise Violation(f"{name} mixes host and device: its generator is the host's")
     if isinstance(value, list | tuple):
         return [_as_argument(item, name, allocations) for item in value]
     return CPU if isinstance(value, torch.device) else value

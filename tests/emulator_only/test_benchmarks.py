@@ -6,6 +6,7 @@ from benchmarks.device.suites import SUITES
 from tests.emulated_gpu import flashinfer_modules
 from tests.gpu import kernels
 from tests.gpu.benches import run_suite
+from tests.gpu.command.groups import SIXTEEN_BIT
 
 NO_TIMES = {"sequences", "drafts_per_sequence"}
 
@@ -14,7 +15,7 @@ NO_TIMES = {"sequences", "drafts_per_sequence"}
 def test_a_suite_gives_counts_and_no_times(monkeypatch, suite):
     monkeypatch.setattr(flashinfer_modules, "built", built := set())
     measurements = list(run_suite(suite))
-    assert measurements and built <= kernels.names()
+    assert measurements and built <= kernels.names([SIXTEEN_BIT])
     for measurement in measurements:
         assert measurement.not_run is None and measurement.figures.keys() <= NO_TIMES
         assert measurement.share is measurement.busy_share is None

@@ -8,18 +8,23 @@ import pytest
 
 from tests.emulated_gpu.card import Violation, card
 from tests.emulated_gpu.checks import drain_streams
-from tests.gpu import test_float32, test_overlap
+from tests.gpu import test_engine, test_float32, test_overlap
 from tests.gpu.backends import gpu_rig
 from workers.backends.cuda import CudaBackend
 from workers.backends.graphs import DecodeGraph
 from workers.backends.pinned_buffers import PinnedBuffers
 from workers.backends.torch_attention import TorchAttention
+from workers.decoding.readout import Readout
 from workers.decoding.slots import SlotBuffer
 
 
 def steps(proposer, dtype):
     test = test_overlap.test_launching_a_step_never_waits_for_the_device
     return lambda make_rig, draft_of: test(make_rig, draft_of, proposer, dtype)
+
+
+def beams(make_rig, draft_of):
+    test_engine.test_drafts_beams_and_scores(make_rig, draft_of, "ngram")
 
 
 def host_tier(make_rig, draft_of):
@@ -56,6 +61,12 @@ BUGS = {
         (SlotBuffer, "read"),
         ("upload_ints(self._upload, rows)", "rows"),
         steps(None, "float32"),
+        "a hidden sync",
+    ),
+    "a result is fetched when it is read, which also waits for the next step": (
+        (Readout, "rank"),
+        ("self._download([best.values, *sampled])", "lambda: [best.values, *sampled]"),
+        beams,
         "a hidden sync",
     ),
     "the host tier's page lock ends with a tensor of which only views are kept": (

@@ -36,6 +36,9 @@ def captured(work, pool=None):
         lambda x: torch.cat([x, torch.arange(3)]),
         lambda x: torch.arange(3)[x],
         lambda x: torch.arange(3).add_(x),
+        lambda x: torch.tensor(1).add_(x[0]),
+        lambda x: x.index_select(0, torch.tensor(1)),
+        lambda x: torch.randn(3, device="cuda", generator=torch.Generator()),
     ],
 )
 def test_host_and_device_do_not_mix(work):
@@ -58,6 +61,8 @@ def test_a_host_scalar_is_passed_by_value():
         lambda x: bool(x[0]),
         lambda x: x.tolist(),
         lambda x: x.cpu(),
+        lambda x: f"{x}",
+        lambda x: x.masked_fill(x > 0, x[0]),
         lambda x: x.nonzero(),
         lambda x: x.unique(),
         lambda x: x[x > 0],

@@ -15,11 +15,14 @@ from tests.gpu.command.machine import CannotStart, describe_machine
 from tests.gpu.command.report import write_report
 from tests.gpu.command.supervisor import Supervisor
 
-STOPPING_S = 3  # kept back from the limit, to end the groups and write the report
+STOPPING_S = 4  # kept back from the limit, to end the groups and write the report
 
 
 def main():
-    started_s, arguments = time.monotonic(), _parser().parse_args()
+    started_s, parser = time.monotonic(), _parser()
+    arguments = parser.parse_args()
+    if not arguments.minutes > 0:
+        parser.error("--minutes must be above 0")
     deadline_s = started_s + 60 * arguments.minutes - STOPPING_S
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.pop(emulated_gpu.VARIABLE, None)
@@ -30,6 +33,8 @@ def main():
         journal.begin_run(describe_machine(deadline_s))
     except (CannotStart, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped before it had begun")
     try:
         Supervisor(GROUPS, journal, lambda: write_report(GROUPS, journal)).run(deadline_s)
     except KeyboardInterrupt:
@@ -46,15 +51,9 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="for the results; it resumes there")
-    add("--minutes", type=_minutes, default=math.inf, metavar="N", help="stop within this time")
+    add("--minutes", type=float, default=math.inf, metavar="N", help="stop within this time")
     add("--emulate", action="store_true", help="use the emulated GPU, which gives no times")
     return parser
-
-
-def _minutes(text):
-    if not float(text) > 0:
-        raise argparse.ArgumentTypeError("it must be above 0")
-    return float(text)
 
 
 if __name__ == "__main__":

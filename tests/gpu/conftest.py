@@ -10,6 +10,7 @@ from tests.emulated_gpu import flashinfer_modules
 from tests.emulated_gpu.checks import emulator, no_violations
 from tests.gpu import kernels
 from tests.gpu.backends import gpu_rig
+from tests.gpu.command.groups import GROUPS
 from tests.gpu.device import IS_EMULATED
 
 
@@ -27,7 +28,8 @@ def checks(request, gpu, short_collections):
     with no_violations() if IS_EMULATED else contextlib.nullcontext():
         yield
     if built := flashinfer_modules.built - built_before:
-        assert built <= kernels.names(), "a card would have to wait for this: add it to kernels.py"
+        (group,) = (group for group in GROUPS if group.target == str(request.path))
+        assert built <= kernels.names(group.builds), "add it to kernels.py, for this group"
 
 
 @pytest.fixture

@@ -1,51 +1,54 @@
-"""The FlashInfer modules that these tests and the device benchmarks load, compiled all at once."""
+"""The FlashInfer modules that these tests and the device benchmarks load, and their builds."""
 
 import os
 import shutil
 from functools import cache
+from itertools import product
 
 import psutil
 import torch
 
+from tests.gpu.command.groups import FP8_CACHE, SIXTEEN_BIT
 from workers.backends.selection import prepare_flashinfer
 from workers.memory import available_host_bytes
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 COMPILER_BYTES = 2 << 30  # allowed for each nvcc
 
-# The dtypes of queries and of KV, the head size, and whether scores are capped.
-FULL_ONLY = [(BF16, BF16, 128, False)]
-FULL_AND_WINDOWED = [
-    (BF16, BF16, 64, False),
-    (FP16, FP16, 64, False),
-    (BF16, BF16, 64, True),
-    (BF16, FP8, 64, False),
-    (BF16, FP8, 64, True),
-    (FP16, FP8, 64, False),
-    (BF16, FP8, 128, False),
-    (BF16, FP8, 256, True),
-]
+# The dtype of queries, the head size, and whether scores are capped.
+_SIXTEEN_BIT_KINDS = [(BF16, 64, False), (FP16, 64, False), (BF16, 64, True)]
+_FP8_KINDS = [*_SIXTEEN_BIT_KINDS, (BF16, 128, False), (BF16, 256, True)]
+# For each build, those and whether the layer has a window.
+ATTENTION = {
+    SIXTEEN_BIT: [
+        (BF16, 128, False, False),
+        *((*kind, window) for kind in _SIXTEEN_BIT_KINDS for window in (False, True)),
+    ],
+    FP8_CACHE: [(*kind, window) for kind in _FP8_KINDS for window in (False, True)],
+}
 
 
 @cache
-def specs():
+def specs(build):
     prepare_flashinfer()
     from flashinfer.jit import gen_act_and_mul_module
     from flashinfer.jit.attention.modules import _gen_batch_prefill_primary_module
     from flashinfer.jit.norm import gen_norm_module
     from flashinfer.jit.rope import gen_rope_module
 
-    attention = [
-        _gen_batch_prefill_primary_module("fa2", q, kv, q, torch.int32, d, d, 0, window, cap, False)
-        for window, kinds in [(False, FULL_ONLY + FULL_AND_WINDOWED), (True, FULL_AND_WINDOWED)]
-        for q, kv, d, cap in kinds
-    ]
+    def attention(q, dim, cap, window):
+        types = q, FP8 if build == FP8_CACHE else q, q, torch.int32
+        return _gen_batch_prefill_primary_module("fa2", *types, dim, dim, 0, window, cap, False)
+
+    modules = [attention(*kind) for kind in ATTENTION[build]]
+    if build == FP8_CACHE:
+        return modules
     activations = map(gen_act_and_mul_module, ("silu", "gelu_tanh"))
-    return [gen_norm_module(), gen_rope_module(), *activations, *attention]
+    return [gen_norm_module(), gen_rope_module(), *activations, *modules]
 
 
-def names():
-    return {spec.name for spec in specs()}
+def names(builds):
+    return {spec.name for build in builds for spec in specs(build)}
 
 
 def compiler_jobs():
@@ -58,9 +61,22 @@ def compile_at_once(wanted):
     from flashinfer.jit import build_jit_specs, env
 
     os.environ.setdefault("MAX_JOBS", str(compiler_jobs()))
-    build_jit_specs(wanted, verbose=True)
-    # FlashInfer loads a module by running ninja in that module's folder. Without the records of
-    # this build, it would compile the module again.
+    try:
+        build_jit_specs(wanted, verbose=True)
+    finally:
+        # FlashInfer loads a module by running ninja in that module's folder. Without the records
+        # of this build, it would compile the module again.
+        for record, spec in product(env.FLASHINFER_JIT_DIR.glob(".ninja_*"), wanted):
+            if spec.build_dir.is_dir():  # or it came compiled
+                shutil.copy(record, spec.build_dir)
+
+
+def compile_each(wanted):
+    """After ninja has stopped at an error. Returns the errors, and builds the other modules."""
+    errors = []
     for spec in [spec for spec in wanted if not spec.is_aot]:
-        for record in ".ninja_log", ".ninja_deps":
-            shutil.copy(env.FLASHINFER_JIT_DIR / record, spec.build_dir)
+        try:
+            spec.build(verbose=False)
+        except RuntimeError as error:
+            errors.append(f"{spec.name}: {error}")
+    return errors

@@ -8,7 +8,6 @@ from tests.support.exact_attention import (
     DECODES,
     MIXED,
     WINDOWS,
-    compare_every_number_in_fp8,
     compare_with_exact,
 )
 from workers.backends.attention import AttentionShape
@@ -42,23 +41,3 @@ def test_blocks_past_element_two_to_the_32(dtype):
     backend = cuda_backend(dtype, shape)
     for sequences in DECODES, MIXED:
         compare_with_exact(backend, shape, sequences, first_block=2**32 // block_elements)
-
-
-# FlashInfer reads an FP8 head of 64 with code of its own, and widens larger ones beforehand.
-@pytest.mark.parametrize(
-    ("dtype", "head_dim", "soft_cap"),
-    [
-        ("float32", 64, 5.0),
-        ("float16", 64, None),
-        ("bfloat16", 64, None),
-        ("bfloat16", 64, 5.0),
-        ("bfloat16", 128, None),
-        ("bfloat16", 256, 5.0),
-    ],
-)
-def test_an_fp8_cache_loses_nothing_but_its_rounding(dtype, head_dim, soft_cap):
-    shape = AttentionShape(6, 2, head_dim, head_dim**-0.5, WINDOWS, soft_cap)
-    backend = cuda_backend(dtype, shape)
-    for sequences in DECODES, MIXED:
-        compare_with_exact(backend, shape, sequences, is_fp8=True)
-    compare_every_number_in_fp8(backend, shape)

@@ -1,16 +1,45 @@
-"""The same comparisons of the FP8 cache as on the CPU, through whole engines."""
+"""The same comparisons of the FP8 cache as on the CPU, in the kernels and in whole engines."""
 
 import pytest
 
+from tests.gpu.backends import cuda_backend
 from tests.support.comparisons import compare, compare_drafts_beams_and_scores
+from tests.support.exact_attention import (
+    DECODES,
+    MIXED,
+    WINDOWS,
+    compare_every_number_in_fp8,
+    compare_with_exact,
+)
 from tests.support.fp8_cache import (
     FP8,
     compare_restored_and_fetched_with_computed,
     compare_split_with_unsplit,
     round_the_reference,
 )
+from workers.backends.attention import AttentionShape
 
 ON_GPU = {"dtype": "bfloat16"}
+
+
+# FlashInfer reads an FP8 head of 64 with code of its own, and widens larger ones beforehand.
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "soft_cap"),
+    [
+        ("float32", 64, 5.0),
+        ("float16", 64, None),
+        ("bfloat16", 64, None),
+        ("bfloat16", 64, 5.0),
+        ("bfloat16", 128, None),
+        ("bfloat16", 256, 5.0),
+    ],
+)
+def test_an_fp8_cache_loses_nothing_but_its_rounding(dtype, head_dim, soft_cap):
+    shape = AttentionShape(6, 2, head_dim, head_dim**-0.5, WINDOWS, soft_cap)
+    backend = cuda_backend(dtype, shape)
+    for sequences in DECODES, MIXED:
+        compare_with_exact(backend, shape, sequences, is_fp8=True)
+    compare_every_number_in_fp8(backend, shape)
 
 
 @pytest.mark.parametrize("model", ["neo-24", "gemma2", "llama-odd-heads"])

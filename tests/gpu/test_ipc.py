@@ -22,7 +22,7 @@ from workers.request import Request, SamplingParams
 
 DECODE_SHARE = 0.6  # so a replacement cannot have all of it beside its predecessor's pools
 SMALL_POOLS = {"kv_cache_tokens": 1024}
-GIVE_UP_S = 60
+GIVE_UP_S = 120 if IS_EMULATED else 20  # minutes on a card are scarce
 
 
 @pytest.fixture(scope="module")
@@ -137,3 +137,4 @@ def test_kv_moves_by_cuda_ipc_whatever_allocator_is_asked_for(ingress, capfd, al
     assert link.path in (CUDA_IPC, UNKNOWN)
     protocols = capfd.readouterr().err
     assert re.search(r"zero-copy.*cuda_ipc", protocols), protocols[-4000:]
+    assert "KV pool cannot be" not in protocols, protocols[-4000:]

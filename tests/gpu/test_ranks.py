@@ -24,7 +24,8 @@ def test_heads_move_between_ranks_on_one_gpu(make_rig, monkeypatch, prefill, dec
     compare(make_rig("llama3", dtype=dtype, prefill={"width": prefill}, decode={"width": decode}))
 
 
-def test_a_graph_captures_nccls_sum(tmp_path):
+def test_nccl_starts_and_lets_a_graph_capture_its_call(tmp_path):
+    """With one rank it moves nothing."""
     ranks = collective.Ranks(0, 2, collective.nccl_group(Seat(0, 1, tmp_path)))
     x = torch.ones(4, device="cuda")
     replay = GraphRecorder().capture(lambda: ranks.sum(2 * x))

@@ -10,8 +10,17 @@ LAG_CYCLES = 40_000_000  # about 20 ms
 
 
 @contextlib.contextmanager
+def only_event_waits():
+    """PyTorch's sync debug mode. Any other wait would also be for the next step."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
 def no_waits():
-    """PyTorch's sync debug mode, and the waits for an event that it does not report."""
     synchronize, thread = torch.cuda.Event.synchronize, threading.current_thread()
 
     def synchronize_if_done(event):
@@ -20,12 +29,11 @@ def no_waits():
         synchronize(event)
 
     torch.cuda._sleep(LAG_CYCLES)  # or a quick card would have finished whatever is waited for
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with mock.patch.object(torch.cuda.Event, "synchronize", synchronize_if_done):
-            yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with (
+        only_event_waits(),
+        mock.patch.object(torch.cuda.Event, "synchronize", synchronize_if_done),
+    ):
+        yield
 
 
 def forbid_waits_in_launch(engine):
@@ -38,7 +46,9 @@ def forbid_waits_in_launch(engine):
         # A grammar's next mask depends on the last token, so such a step has to wait for it.
         is_guided = any(getattr(reading, "guide", None) for reading in readings)
         with contextlib.nullcontext() if is_guided else no_waits():
-            return launch(step)
+            return only_event_waits()(launch(step))
 
     engine._runner.launch = launch_without_waiting
+    for follower in engine.followers:
+        follower.repeat = only_event_waits()(follower.repeat)
     return depths

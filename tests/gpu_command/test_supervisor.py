@@ -60,7 +60,7 @@ def test_every_file_of_checks_is_a_group():
     assert targets == set(map(str, TESTS.glob("test_*.py")))
 
 
-def test_a_second_run_tries_only_what_failed(folder):
+def test_a_second_run_runs_what_is_new_and_then_what_failed(folder):
     folder.add(
         "a",
         "def test_good(): pass\n"
@@ -73,7 +73,8 @@ def test_a_second_run_tries_only_what_failed(folder):
     (folder.root / "mended").touch()
     with (folder.root / "out" / "journal.jsonl").open("a") as journal:
         journal.write('\n{"event": "cut sho')
-    assert folder.run() == (2, 0, 1) and folder.take_ran() == ["test_bad"]
+    folder.add("b", "def test_new(): pass\n", needs_whole_gpu=True)
+    assert folder.run() == (3, 0, 1) and folder.take_ran() == ["test_new", "test_bad"]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ def _time_with(**clocks):
 def test_results_of_two_devices_are_not_mixed(folder):
     folder.run()
     with pytest.raises(CannotStart, match="has the results of 'a card'"):
-        folder.journal.begin_run({"device": "emulated"})
+        folder.journal.begin_run({"device": "emulated", "source": "abc"})
 
 
 def test_nothing_in_it_needs_ray_or_an_http_stack():

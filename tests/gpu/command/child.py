@@ -8,8 +8,8 @@ import sys
 import threading
 from dataclasses import asdict
 
-from tests.gpu.command.groups import Group
-from tests.gpu.command.journal import PASSED, SKIPPED, Journal
+from tests.gpu.command.groups import BUILDS, Group
+from tests.gpu.command.journal import FAILED, PASSED, SKIPPED, Journal
 from tests.gpu.command.process import DUMP_STACKS
 from workers.allocator import use_ipc_capable_allocator
 
@@ -19,12 +19,19 @@ def compile_kernels(group, journal):
     from tests.gpu import device, kernels
 
     device.prepare()
-    specs = kernels.specs()
-    if device.IS_EMULATED:
-        journal.end_case(group.name, group.name, SKIPPED, "needs a card: the emulator has no nvcc")
-    else:
-        kernels.compile_at_once(specs)
-        journal.end_case(group.name, group.name, PASSED)
+    journal.write("listed", group.name, cases=BUILDS)
+    for build in BUILDS:
+        journal.write("started", group.name, case=build)
+        specs, outcome, detail = kernels.specs(build), PASSED, ""
+        if device.IS_EMULATED:
+            outcome, detail = SKIPPED, "needs a card: the emulator loads nothing that nvcc builds"
+        else:
+            try:
+                kernels.compile_at_once(specs)
+            except RuntimeError:
+                if errors := kernels.compile_each(specs):
+                    outcome, detail = FAILED, "\n\n".join(errors)
+        journal.end_case(group.name, build, outcome, detail)
 
 
 def list_cases(group, journal):
@@ -36,7 +43,7 @@ def list_cases(group, journal):
 def run_checks(group, journal):
     from tests.gpu.command.pytest_plugins import Recorder, run_pytest
 
-    run_pytest(group.target, recorder := Recorder(group.name, journal), "-v")
+    run_pytest(group.target, recorder := Recorder(group, journal), "-v")
     if not recorder.has_listed:
         sys.exit("Its cases could not be collected")
 

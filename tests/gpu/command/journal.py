@@ -21,19 +21,27 @@ class State:
     heard_at: dict = field(default_factory=dict)  # by group, the time of its latest line
     measurements: dict = field(default_factory=lambda: defaultdict(dict))  # by group, then name
 
+    @property
+    def source(self):
+        return self.runs[-1]["source"]
+
     def cases(self, group):
         """A group stands for itself until it is listed, and where it failed outside any case."""
         cases = self.listed.get(group, [group])
         has_own_result = group in self.results and group not in cases
         return [*cases, group] if has_own_result else cases
 
-    def is_due(self, case):
-        """A failure of an earlier run is tried again, since the code may have been mended."""
-        result = self.results.get(case)
-        return not result or (result["outcome"] == FAILED and result["run"] < len(self.runs))
+    def is_due(self, case, retries):
+        """A failure of an earlier run is worth a retry, since the code may have been mended."""
+        if not (result := self.results.get(case)):
+            return True
+        return retries and result["outcome"] == FAILED and not self.has_ended_in_this_run(case)
+
+    def has_ended_in_this_run(self, case):
+        return case in self.results and self.results[case]["run"] == len(self.runs)
 
     def due(self, group):
-        return [case for case in self.cases(group) if self.is_due(case)]
+        return [case for case in self.cases(group.name) if self.is_due(case, group.retries)]
 
     def apply(self, event, group="", at=0.0, **fields):
         self.heard_at[group] = at
@@ -49,9 +57,12 @@ class State:
                 self.running[group] = fields["case"]
             case "ended":
                 self.running.pop(group, None)
-                self.results[fields["case"]] = fields | {"run": len(self.runs)}
+                self.results[fields["case"]] = fields | {
+                    "run": len(self.runs),
+                    "source": self.source,
+                }
             case "measured":
-                self.measurements[group][fields["name"]] = fields
+                self.measurements[group][fields["name"]] = fields | {"source": self.source}
 
 
 class Journal:

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections import deque
 
 import psutil
@@ -26,12 +25,12 @@ class GroupProcess:
         self._last_lines = deque(maxlen=LINES_KEPT)
         variables = {"PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         variables["FLASHINFER_NO_DOWNLOAD"] = variables["HF_HUB_OFFLINE"] = "1"
-        if group.uses_gpu and not group.needs_kernels:
+        if group.uses_gpu and not group.builds:
             variables["FLASHINFER_DISABLE_JIT"] = "1"  # or it could write into the running build
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tests.gpu.command.child", folder, json.dumps(group)],
             cwd=ROOT,
-            env={"OMP_NUM_THREADS": "1"} | os.environ | variables,
+            env={"OMP_NUM_THREADS": "1", "UCX_NET_DEVICES": "lo"} | os.environ | variables,
             stdin=subprocess.PIPE,  # whose closing tells it that the supervisor has gone
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -46,7 +45,6 @@ class GroupProcess:
 
     def dump_stacks(self):
         self._process.send_signal(DUMP_STACKS)
-        time.sleep(0.5)
 
     def stop(self):
         """Ends it and all that it started. Returns its last output."""

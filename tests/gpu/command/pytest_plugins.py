@@ -37,7 +37,7 @@ class Recorder:
     """Runs only the cases that are due."""
 
     def __init__(self, group, journal):
-        self._group, self._journal = group, journal
+        self._group, self._retries, self._journal = group.name, group.retries, journal
         self._reports = []
         self.has_listed = False
 
@@ -45,7 +45,7 @@ class Recorder:
         if items and not session.testsfailed:
             self._journal.write("listed", self._group, cases=[*map(_case, items)])
             self.has_listed, state = True, self._journal.read()
-            items[:] = [item for item in items if state.is_due(_case(item))]
+            items[:] = [item for item in items if state.is_due(_case(item), self._retries)]
 
     def pytest_runtest_logreport(self, report):
         self._reports.append(report)

@@ -40,7 +40,7 @@ def _case(state, group, name):
         "group": group,
         "outcome": result["outcome"] if result["outcome"] in (PASSED, FAILED) else NOT_RUN,
         "detail": result["detail"],
-        "source": state.runs[result["run"] - 1]["source"] if "run" in result else None,
+        "source": result.get("source"),
     }
 
 
@@ -50,7 +50,7 @@ def _summary(report):
     yield "{passed} passed, {failed} failed, {not_run} not run.".format(**report)
     if report["device"] == "emulated":
         yield "The emulated GPU computes on the CPU. It gives counts, and no times."
-    if len({case["source"] for case in cases} - {None}) > 1:
+    if len({case["source"] for case in cases + report["benchmarks"]} - {None}) > 1:
         yield "The source changed between runs. `report.json` says which each case ran on."
     yield _table_of_groups(cases)
     if reasons := Counter((c["group"], c["detail"]) for c in cases if c["outcome"] == NOT_RUN):
@@ -58,11 +58,15 @@ def _summary(report):
         yield "\n".join(f"- {group}, {n}: {reason}" for (group, reason), n in reasons.items())
     if report["benchmarks"]:
         yield "## Benchmarks"
-        yield markdown_table(map(Measurement.from_json, report["benchmarks"]))
+        yield markdown_table(map(_measurement, report["benchmarks"]))
     for case in cases:
         if case["outcome"] == FAILED:
             yield f"## Failed: {case['name']}"
             yield textwrap.indent(case["detail"], "    ")
+
+
+def _measurement(fields):
+    return Measurement.from_json({key: value for key, value in fields.items() if key != "source"})
 
 
 def _table_of_groups(cases):

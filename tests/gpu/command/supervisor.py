@@ -7,7 +7,7 @@ import time
 from tests.gpu.command.journal import FAILED
 from tests.gpu.command.process import GroupProcess
 
-POLL_S = 0.2
+POLL_S, DUMP_S = 0.2, 0.5
 # A check's models are tiny, so the host is what limits it.
 MAX_AT_ONCE, CORES_FOR_EACH = 4, 2
 
@@ -21,10 +21,7 @@ class Supervisor:
         self._due_at_launch = {}
 
     def run(self, deadline_s):
-        due = [group for group in self._groups if group.uses_gpu and self._state.due(group.name)]
-        # The kernels are compiled in each run that needs them, as it may be on another machine.
-        is_needed = {"compile": any(group.needs_kernels for group in due), "list": bool(due)}
-        self._waiting = [g for g in self._groups if g in due or is_needed.get(g.kind)]
+        self._waiting = self._plan()
         self._on_news()
         try:
             while (self._waiting or self._running) and time.monotonic() < deadline_s:
@@ -33,12 +30,31 @@ class Supervisor:
                 time.sleep(POLL_S)
                 self._watch()
         finally:
+            _dump_stacks(self._running)  # to the log, in case one of them hangs
             for process in self._running:
                 process.stop()
 
+    def _plan(self):
+        """What has never run comes first, since a failure may take long to fail again."""
+        state, on_gpu = self._state, [group for group in self._groups if group.uses_gpu]
+        first = [group for group in on_gpu if state.due(group)]
+        retrying = (group._replace(retries=True) for group in on_gpu)
+        last = [group for group in retrying if self._has_failed(group)]
+        # The kernels are compiled in each run that needs them, as it may be on another machine.
+        is_needed = {"compile": any(group.builds for group in first + last), "list": bool(first)}
+        helpers = [g for g in self._groups if not g.uses_gpu]
+        return [g for g in helpers if is_needed[g.kind] or self._has_failed(g)] + first + last
+
+    def _has_failed(self, group):
+        results = (self._state.results.get(case) for case in self._state.cases(group.name))
+        return any(result and result["outcome"] == FAILED for result in results)
+
     def _may_start(self, group):
         running = [process.group for process in self._running]
-        if group.needs_kernels and any(other.kind == "compile" for other in running):
+        is_built = all(map(self._state.has_ended_in_this_run, group.builds))
+        if not is_built and any(other.kind == "compile" for other in running):
+            return False
+        if any(other.name == group.name for other in running):
             return False
         if group.kind == "benchmark":  # which a busy core would disturb too
             return not running
@@ -50,7 +66,7 @@ class Supervisor:
     def _start(self, group):
         self._journal.write("launched", group.name)
         self._running.append(GroupProcess(group, self._journal.folder))
-        self._due_at_launch[group.name] = self._state.due(group.name)
+        self._due_at_launch[group.name] = self._state.due(group)
         print(f"{group.name}: started", flush=True)
 
     def _watch(self):
@@ -62,7 +78,7 @@ class Supervisor:
             if status is not None:
                 self._end(process, _describe_exit(status))
             elif time.time() - self._state.heard_at[group.name] > group.max_silence_s:
-                process.dump_stacks()
+                _dump_stacks([process])
                 self._end(process, f"It hung: nothing ended in {group.max_silence_s:g} s.")
         if self._state != before:
             self._on_news()
@@ -79,9 +95,16 @@ class Supervisor:
         failures = sum(result["outcome"] == FAILED for result in results)
         print(f"{name}: ended, {failures} failed", flush=True)
         # What a crash left of a group runs after all else, for as long as each try gets further.
-        due = state.due(name) if process.group.kind == "checks" else []
+        due = state.due(process.group) if process.group.kind == "checks" else []
         if due and name not in state.results and due != self._due_at_launch[name]:
             self._waiting.append(process.group)
+
+
+def _dump_stacks(processes):
+    for process in processes:
+        process.dump_stacks()
+    if processes:
+        time.sleep(DUMP_S)
 
 
 def _describe_exit(status):
