@@ -134,7 +134,7 @@ async def _baton(model: str, worker: WorkerInfo) -> ASGIApp:
     gateway.add_worker(worker, asyncio.Future)
     while not gateway.workers("decode"):
         await asyncio.sleep(0.01)
-    return create_app(served, gateway)
+    return create_app(config, served, gateway)
 
 
 def _bare() -> ASGIApp:

@@ -180,5 +180,5 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> N
     else:
         is_choice = get_origin(field.annotation) is Literal
         choices = "|".join(get_args(field.annotation)) if is_choice else name.split("_")[-1].upper()
-        default = "" if field.default is None else f" (default: {field.default})"
+        default = "" if field.default in (None, []) else f" (default: {field.default})"
         parser.add_argument(flag, metavar=choices, help=f"{text}{default}")

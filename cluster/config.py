@@ -1,6 +1,7 @@
 """Every setting. Each is a flag, a key of a config file and an argument of `build`."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +10,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+)
 
 from workers.config import WorkerConfig
 from workers.errors import StartupError
@@ -25,6 +34,32 @@ _Gpus = Annotated[float, Field(ge=0.0001, le=1)]
 _Width = Annotated[int, Field(ge=1, le=64)]
 _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name], Field(min_length=1)]
+
+
+def _as_items(value: object) -> object:
+    """A flag gives a list with commas, or as JSON, like vLLM's."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.lstrip().startswith("[") else value.split(",")
+
+
+def _as_origin(text: str) -> str:
+    """In the form that a browser sends."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#*@]+", origin):
+        raise ValueError("an origin is a scheme and a host, such as https://app.example, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _as_host(text: str) -> str:
+    name = re.sub(r"\.?(:\d+)?$", "", text.strip().lower(), count=1)
+    if not re.fullmatch(r"\*|[\w.-]+", name):
+        raise ValueError("a host is a name, such as llm.example, or *")
+    return name
+
+
+_Origins = Annotated[list[Annotated[str, AfterValidator(_as_origin)]], BeforeValidator(_as_items)]
+_Hosts = Annotated[list[Annotated[str, AfterValidator(_as_host)]], BeforeValidator(_as_items)]
 
 
 class RoleSettings(NamedTuple):
@@ -66,6 +101,12 @@ class Config(WorkerConfig):
     api_key: SecretStr | None = Field(
         None, description=f"the bearer token that clients send; by default ${API_KEY_VARIABLE}"
     )
+    allowed_origins: _Origins = Field(
+        [], description="sites whose pages may call the API, as https://a.example,http://b:3000"
+    )
+    allowed_hosts: _Hosts = Field(
+        [], description="names under which a proxy may reach a server on loopback"
+    )
     address: str | None = Field(None, description="join this Ray cluster, and embed none")
     served_model_name: str | _Names | None = Field(
         None, description="names in the API, of which answers give the first; by default MODEL"
@@ -84,6 +125,9 @@ class Config(WorkerConfig):
     )
     max_queued_requests: PositiveInt = Field(
         1024, description="requests that may wait for their first token; more get a 429"
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        "fcfs", description="priority lets any client's `priority` field count"
     )
     recovery_timeout_s: float = Field(
         300,

@@ -43,6 +43,7 @@ class Choice:
         self.finish: FinishReason | None = None
         self._index = index
         self._prompt = prompt
+        self._lists_tokens = body.lists_tokens
         self._min_tokens = body.min_tokens
         self._shows_stop = body.include_stop_str_in_output
         self._detokenizer = model.tokenizer.detokenizer(body.skip_special_tokens)
@@ -65,8 +66,9 @@ class Choice:
             delta.prompt, delta.echo = self._prompt, self._echo
         for number, sample in enumerate(samples, start=1):
             self.tokens += 1
-            delta.samples.append(sample)
-            delta.text_offsets.append(self._characters)
+            if self._lists_tokens:
+                delta.samples.append(sample)
+                delta.text_offsets.append(self._characters)
             is_stop_token = finish == "stop" and number == len(samples)
             if not is_stop_token or self._shows_stop:
                 delta.text += self._scan(self._text_of(sample.token))

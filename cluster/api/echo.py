@@ -6,8 +6,10 @@ generation after it is an ordinary one, whatever its choices, beams, drafts or r
 
 from typing import Any, NamedTuple
 
+from msgspec import Raw
 from msgspec.structs import replace
 
+from cluster.api.encoding import encoded
 from cluster.api.schemas import CompletionBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from workers.request import EchoRequest, Request, Sample, SamplingParams
@@ -19,7 +21,7 @@ class Echo(NamedTuple):
     text: str = ""
     samples: list[Sample] = []  # for the choice's `logprobs`. The first has none.
     text_offsets: list[int] = []
-    prompt_logprobs: list[dict[int, Any] | None] | None = None
+    prompt_logprobs: list[Raw | None] | None = None
 
 
 def echo_request(request: Request, body: GenerationBody) -> EchoRequest | None:
@@ -40,7 +42,8 @@ def echo_of(
     """For the call's prompt of that number. `samples` are of all its tokens but the first."""
     echo = Echo()
     if (count := body.prompt_logprobs) is not None:
-        echo = Echo(prompt_logprobs=[None, *(_ranked(s, count, tokenizer) for s in samples)])
+        entries = (encoded(_ranked(sample, count, tokenizer)) for sample in samples)
+        echo = Echo(prompt_logprobs=[None, *entries])
     if not (isinstance(body, CompletionBody) and body.echo):
         return echo
     text = body.prompt[number]

@@ -17,6 +17,7 @@ from workers.request import Output, Request
 UNREAD_OUTPUTS = 1024
 UNREAD_OUTPUTS_PER_CHOICE = 16
 RENEW_PAUSE_EVERY = 64  # outputs read, so that a slow reader is not taken for a dead one
+MOST_IN_A_ROW = 32  # outputs, after which other calls get their turn on the event loop
 
 
 class Feed:
@@ -37,6 +38,8 @@ class Feed:
             request.n for request in requests
         )
         self._paused = False
+        self._taken_in_a_row = 0
+        self.client_has_gone = False
 
     @contextmanager
     def opened(self, receive: Receive) -> Iterator[None]:
@@ -66,6 +69,11 @@ class Feed:
         if not self._events:
             self._arrived = self._loop.create_future()
             await self._arrived
+            self._taken_in_a_row = 0
+        elif self._taken_in_a_row >= MOST_IN_A_ROW:
+            await asyncio.sleep(0)
+            self._taken_in_a_row = 0
+        self._taken_in_a_row += 1
         event = self._events.popleft()
         if isinstance(event, Output):
             return event
@@ -90,6 +98,7 @@ class Feed:
     async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        self.client_has_gone = True
         self._put(ClientDisconnect())
 
     def _put(self, event: Output | Failure | ClientDisconnect) -> None:

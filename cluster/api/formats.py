@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 
 from cluster.api.chat.parser import Call, Message
 from cluster.api.choice import Delta
+from cluster.api.encoding import encoded
 from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from workers.request import Sample
@@ -43,8 +45,12 @@ class Format(ABC):
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
         self._open_head = _encode(self._head).removesuffix(b"}")
 
-    def render(self, deltas: list[Delta], usage: Json | None) -> Json:
-        return {**self._head, "choices": [self._choice(delta) for delta in deltas], "usage": usage}
+    def pieces(self, deltas: list[Delta], closing: Json) -> Iterator[bytes]:
+        """The whole answer, a choice at a time, so that a large one is never in memory at once."""
+        yield self._open_head + b',"choices":['
+        for number, delta in enumerate(deltas):
+            yield (b"," if number else b"") + _encode(self._choice(delta))
+        yield b"]," + _encode(closing).removeprefix(b"{")
 
     def events(self, delta: Delta, usage: Json | None) -> bytes:
         """What streams this delta. The head is the same for each, so it is encoded only once."""
@@ -91,7 +97,7 @@ class CompletionFormat(Format):
         return {
             "tokens": [self._token_text(sample.token) for sample in samples],
             "token_logprobs": [sample.logprob for sample in samples],
-            "top_logprobs": list(map(self._by_text, samples)),
+            "top_logprobs": [encoded(self._by_text(sample)) for sample in samples],
             "text_offset": offsets,
         }
 
@@ -110,11 +116,10 @@ class ChatFormat(Format):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def render(self, deltas: list[Delta], usage: Json | None) -> Json:
-        echo = deltas[0].echo
-        return super().render(deltas, usage) | (
-            {"prompt_logprobs": echo.prompt_logprobs} if echo else {}
-        )
+    def pieces(self, deltas: list[Delta], closing: Json) -> Iterator[bytes]:
+        if echo := deltas[0].echo:
+            closing = closing | {"prompt_logprobs": echo.prompt_logprobs}
+        return super().pieces(deltas, closing)
 
     def events(self, delta: Delta, usage: Json | None) -> bytes:
         if delta.prompt is None:
@@ -144,13 +149,12 @@ class ChatFormat(Format):
         return place | {"id": call.id, "type": "function", "function": function}
 
     def _logprobs(self, delta: Delta) -> Json:
-        content = [
-            self._entry(sample.token, sample.logprob)
-            | {"top_logprobs": [self._entry(*other) for other in sample.alternatives]}
-            for sample in delta.samples
-        ]
-        return {"content": content}
+        return {"content": [encoded(self._entries(sample)) for sample in delta.samples]}
+
+    def _entries(self, sample: Sample) -> Json:
+        others = [self._entry(*other) for other in sample.alternatives]
+        return self._entry(sample.token, sample.logprob) | {"top_logprobs": others}
 
     def _entry(self, token: int, logprob: float | None) -> Json:
-        text, encoded = self._token_text(token), self._token_bytes(token)
-        return {"token": text, "logprob": logprob, "bytes": list(encoded)}
+        text, data = self._token_text(token), self._token_bytes(token)
+        return {"token": text, "logprob": logprob, "bytes": list(data)}

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
+from cluster.api.answer_size import within_answer_limit
 from cluster.api.body import Body
 from cluster.api.errors import ApiError
 from cluster.api.grammar import check_compiles
@@ -23,6 +25,7 @@ from cluster.api.validation import (
     shared_context,
     under_grammar,
 )
+from cluster.config import Config
 from cluster.gateway import Gateway
 from workers.protocol import WorkerInfo
 from workers.request import Request, ScoreRequest
@@ -41,7 +44,8 @@ Build = Callable[[B, list[WorkerInfo]], T]
 
 
 class Intake:
-    def __init__(self, model: ServedModel, gateway: Gateway) -> None:
+    def __init__(self, config: Config, model: ServedModel, gateway: Gateway) -> None:
+        self._heeds_priority = config.scheduling_policy == "priority"
         self._model = model
         self._tokenizer = model.tokenizer
         self._gateway = gateway
@@ -128,6 +132,9 @@ class Intake:
         check_echo(body, prompts)
         most = self._model.default_max_tokens
         requests = [build_request(prompt, body, decoders, most) for prompt in prompts]
+        requests = within_answer_limit(requests, body)
+        if not self._heeds_priority:  # or any client could keep the others waiting for ever
+            requests = [replace(request, priority=0) for request in requests]
         if asked := self._model.grammar_for(body, prompts[0]):
             requests = [under_grammar(request, *asked, decoders[0].limits) for request in requests]
         return requests, asked

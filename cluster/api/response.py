@@ -1,8 +1,8 @@
 """Runs the requests of one HTTP call, and writes their answer, streamed or whole."""
 
 import asyncio
+from collections.abc import Iterator
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,6 +19,9 @@ from cluster.gateway import Gateway
 from workers.request import Request
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+_JSON_HEADERS = {"content-type": "application/json"}
+MAX_SIZE_ON_LOOP = 1024  # a millisecond or so of encoding; more goes to a thread
+PART_BYTES = 1 << 20
 
 
 class GenerationResponse(Response):
@@ -54,7 +57,7 @@ class GenerationResponse(Response):
                 if self._body.stream:
                     await self._stream(send)
                 else:
-                    await (await self._whole())(scope, receive, send)
+                    await self._whole(send)
 
     async def _echo(self, receive: Receive) -> None:
         body = self._body
@@ -97,38 +100,49 @@ class GenerationResponse(Response):
             was_cut = any(choice.finish == "length" for choice in choices)
             self._timekeeper.stop(request, "length" if was_cut else "stop")
 
-    async def _whole(self) -> Response:
+    async def _whole(self, send: Send) -> None:
         joined: dict[int, Delta] = {}
         while self._unfinished:
             delta = await self._next_delta()
             if joined.setdefault(delta.index, delta) is not delta:
                 joined[delta.index].extend(delta)
+        deltas = [joined[index] for index in sorted(joined)]
+        pieces = self._format.pieces(deltas, {"usage": self._usage()} | self._timings())
+        if sum(map(self._size_of, deltas)) <= MAX_SIZE_ON_LOOP:
+            answer = b"".join(pieces)
+            await self._start(send, _JSON_HEADERS | {"content-length": str(len(answer))})
+            await send({"type": "http.response.body", "body": answer})
+            return
+        await self._start(send, _JSON_HEADERS)
+        while not self._feed.client_has_gone and (part := await asyncio.to_thread(_part, pieces)):
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})
 
-        def render() -> bytes:
-            answer = self._format.render([joined[i] for i in sorted(joined)], self._usage())
-            return msgspec.json.encode(answer | self._timings())
+    async def _start(self, send: Send, own_headers: dict[str, str]) -> None:
+        named = own_headers | self._timekeeper.reply_headers
+        headers = [(name.encode(), value.encode()) for name, value in named.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
 
-        # With logprobs or an echo it may take a second, which no stream should wait for.
-        is_slow = self._body.tells_of_prompt or self._body.alternatives is not None
-        answer = await asyncio.to_thread(render) if is_slow else render()
-        return Response(
-            answer, headers=self._timekeeper.reply_headers, media_type="application/json"
-        )
+    def _size_of(self, delta: Delta) -> int:
+        """About how many objects its JSON has. Text and token ids are far quicker to encode."""
+        body, prompt_tokens = self._body, len(delta.prompt or ())
+        size = 1 + len(delta.samples) * (1 + (body.alternatives or 0)) + len(delta.text) // 1024
+        if delta.echo:
+            size += prompt_tokens * (1 + (body.prompt_alternatives or 0))
+        return size + (prompt_tokens // 16 if body.return_token_ids else 0)
 
     async def _stream(self, send: Send) -> None:
         options, events = self._body.stream_options, self._format.events
         always_counts = options.continuous_usage_stats
         # The status waits for the first token, so that a failure before then is an HTTP error.
         delta: Delta | None = await self._next_delta()
-        named = _STREAM_HEADERS | self._timekeeper.reply_headers
-        headers = [(name.encode(), value.encode()) for name, value in named.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._start(send, _STREAM_HEADERS)
         try:
             while delta:
                 used = self._usage() if always_counts else None
                 body = (
                     await asyncio.to_thread(events, delta, used)
-                    if delta.echo
+                    if self._size_of(delta) > MAX_SIZE_ON_LOOP
                     else events(delta, used)
                 )
                 await send({"type": "http.response.body", "body": body, "more_body": True})
@@ -148,3 +162,12 @@ class GenerationResponse(Response):
     def _usage(self) -> Json:
         completion_tokens = sum(choice.tokens for choice in self._choices.values())
         return usage(self._prompt_tokens, completion_tokens, sum(self._cached_tokens.values()))
+
+
+def _part(pieces: Iterator[bytes]) -> bytes:
+    part = bytearray()
+    for piece in pieces:
+        part += piece
+        if len(part) >= PART_BYTES:
+            break
+    return bytes(part)

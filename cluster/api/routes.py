@@ -12,6 +12,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
+from starlette.types import ASGIApp
 
 from cluster.api import page
 from cluster.api.auth import RequireKey
@@ -20,6 +21,7 @@ from cluster.api.formats import ChatFormat, CompletionFormat, Format
 from cluster.api.intake import Intake, Schema
 from cluster.api.metrics import Metrics
 from cluster.api.openapi import Operation, document
+from cluster.api.origins import SameOrigin
 from cluster.api.response import GenerationResponse
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.scoring import ScoreBody, ScoreResponse
@@ -35,13 +37,16 @@ from cluster.api.tokenizing import (
     tokenize,
 )
 from cluster.api.validation import shared_context
+from cluster.config import Config
 from cluster.gateway import Gateway
 
 RETRY_AFTER_S = 1
 
 
-def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = None) -> Starlette:
-    api = _Api(model, gateway)
+def create_app(
+    config: Config, model: ServedModel, gateway: Gateway, key: SecretStr | None = None
+) -> ASGIApp:
+    api = _Api(config, model, gateway)
     public = [
         Operation("/health", api.health, "Whether requests are taken"),
         Operation("/metrics", api.metrics, "Metrics for Prometheus", answer_type="text/plain"),
@@ -62,7 +67,7 @@ def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = Non
         return Response(openapi, media_type="application/json")
 
     guarded = [*operations, Route("/openapi.json", describe)]
-    return Starlette(
+    app = Starlette(
         routes=[
             *public,
             *page.ROUTES,
@@ -76,14 +81,15 @@ def create_app(model: ServedModel, gateway: Gateway, key: SecretStr | None = Non
             [ApiError, HTTPException, ClientDisconnect, Exception], _on_error
         ),
     )
+    return SameOrigin(app, config)  # outermost, so that errors have CORS headers too
 
 
 class _Api:
-    def __init__(self, model: ServedModel, gateway: Gateway) -> None:
+    def __init__(self, config: Config, model: ServedModel, gateway: Gateway) -> None:
         self._model = model
         self._tokenizer = model.tokenizer
         self._gateway = gateway
-        self._intake = Intake(model, gateway)
+        self._intake = Intake(config, model, gateway)
         self._created = int(time.time())
 
     async def completions(self, call: Request) -> Response:

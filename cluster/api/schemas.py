@@ -145,6 +145,11 @@ class GenerationBody(Body):
         raise NotImplementedError
 
     @property
+    def lists_tokens(self) -> bool:
+        """Whether the answer has an entry for each token, besides the text."""
+        return self.alternatives is not None or self.return_token_ids
+
+    @property
     def token_limit(self) -> tuple[str, int | None]:
         """The field that bounds the output, and its value."""
         return "max_tokens", self.max_tokens

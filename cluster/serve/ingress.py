@@ -43,7 +43,7 @@ class Ingress:
             model = ServedModel(config, locate(config.model, weights=False))
         self._gateway = Gateway(config, ray.util.get_node_ip_address(), bool(exposure.port_use))
         self._membership = Membership(config.model, self._gateway)
-        self._api = create_app(model, self._gateway, key)
+        self._api = create_app(config, model, self._gateway, key)
         gc.freeze()  # or each full collection would stall every stream to walk the libraries
         if exposure.port_use:
             self._server = HttpServer(

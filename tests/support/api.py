@@ -185,7 +185,7 @@ class LocalServer(Api):
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
         gateway.expect(Counter(prefill=1, decode=1))
-        app = create_app(ServedModel(config, Path(self.model)), gateway, config.api_key)
+        app = create_app(config, ServedModel(config, Path(self.model)), gateway, config.api_key)
         server = HttpServer(app, listener)
         started.set_result((asyncio.get_running_loop(), gateway))
         await asyncio.to_thread(self._stopping.wait)
