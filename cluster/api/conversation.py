@@ -27,6 +27,7 @@ class Function(BodyPart):
     name: str = Field(pattern=r'^[^"\\\x00-\x1f]{1,128}$')
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
 
 
 class Tool(BodyPart):
@@ -34,7 +35,7 @@ class Tool(BodyPart):
     function: Function
 
     def for_template(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump()}
+        return {"type": self.type, "function": self.function.model_dump(exclude_unset=True)}
 
 
 class NamedTool(Tool):
