@@ -47,8 +47,11 @@ class Api:
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.model = model
 
+    def connect(self):
+        return http.client.HTTPConnection(self.host, self.port, timeout=300)
+
     def open(self, path, body=None, headers=None):
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=300)
+        connection = self.connect()
         data = body if isinstance(body, bytes | None) else json.dumps(body)
         connection.request(
             "GET" if body is None else "POST", path, data, self.headers | (headers or {})
