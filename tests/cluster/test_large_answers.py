@@ -14,10 +14,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def test_past_the_limit_it_is_refused_before_any_work(api):
     before = api.total("prefilled_tokens")
-    body = {"prompt": [[1]] * 32, "n": 128, "max_tokens": 25, "logprobs": 20}
+    body = {"prompt": [[1]] * 256, "n": 2, "max_tokens": 196, "logprobs": 20}
     status, answer = api.call(COMPLETIONS, body)
     assert (status, answer["error"]["param"]) == (400, "max_tokens")
-    assert "24 tokens for each choice" in answer["error"]["message"]
+    assert "195 tokens for each choice" in answer["error"]["message"]
     assert api.total("prefilled_tokens") == before
 
 
