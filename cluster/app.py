@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import secrets
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import ray
@@ -10,9 +12,11 @@ from ray import serve
 
 from cluster.config import API_KEY_VARIABLE, Config, parse_config
 from cluster.serve.colocation import colocated, colocates_by_default
-from cluster.serve.ingress import Exposure, Ingress
+from cluster.serve.exposure import Exposure
+from cluster.serve.ingress import Ingress
+from cluster.serve.nodes import cluster_nodes, is_building_serve_config, require_expected_pods
 from cluster.serve.overrides import overridden_deployments
-from cluster.serve.resources import Resources, allot
+from cluster.serve.resources import allot, require_certain_size
 from cluster.serve.scaling import replica_options
 from cluster.serve.supervisor import Supervisor
 from workers.protocol import Role
@@ -28,10 +32,31 @@ BALANCER_NOTICE_S = 5
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the keys of a config file. With a `port`, the ingress also listens there."""
-    config = parse_config(args)
+    require_expected_pods()
+    build_for_cluster = partial(_build_for_cluster, parse_config(args), args)
+    return build_for_cluster() if ray.is_initialized() else _DeferredApplication(build_for_cluster)
+
+
+class _DeferredApplication(serve.Application):
+    """Built when Serve first looks into it: `serve run` calls `build` before it joins a cluster."""
+
+    def __init__(self, make: Callable[[], serve.Application]) -> None:
+        self._make = make
+        self._ingress_request_router = None
+
+    @cached_property
+    def _bound_deployment(self) -> serve.Deployment:  # type: ignore[override]
+        return self._make()._bound_deployment
+
+
+def _build_for_cluster(config: Config, args: Mapping[str, Any]) -> serve.Application:
     if colocates_by_default(config, cluster_nodes) and not _overrides_workers(args):
         logger.info("Serving colocated: the GPUs hold one worker. `prefill: 1` asks for a split.")
         config = colocated(config)
+    if is_building_serve_config():
+        require_certain_size(config, cluster_nodes)
+    for role in config.roles:
+        logger.info("Each %s worker takes %s.", role, allot(config, role, cluster_nodes).bundles)
     return application(config)
 
 
@@ -47,10 +72,11 @@ def application(config: Config, launched_on: str | None = None) -> serve.Applica
         # During an update, this would stop all replacement after a single death.
         common["max_constructor_retry_count"] = 1
         placement["label_selector"] = {"ray.io/node-id": launched_on}
-        exposure = Exposure("own" if config.ingress == 1 else "shared")
+        exposure = Exposure("own" if config.ingress == 1 else "shared", is_launched=True)
     elif "port" in config.model_fields_set:
         exposure = exposure._replace(port_use="shared", notice_s=BALANCER_NOTICE_S)
-    workers = [_workers(config, role, common) for role in config.roles]
+    build_id = secrets.token_hex(8)
+    workers = [_workers(config, build_id, role, common) for role in config.roles]
     return serve.deployment(
         Ingress,
         name="ingress",
@@ -59,10 +85,12 @@ def application(config: Config, launched_on: str | None = None) -> serve.Applica
         max_ongoing_requests=MAX_OPEN_REQUESTS,
         graceful_shutdown_timeout_s=exposure.notice_s + config.drain_timeout_s + EXIT_MARGIN_S,
         **common,
-    ).bind(config, exposure, *workers)
+    ).bind(config, exposure, *workers, build_id=build_id)
 
 
-def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Application:
+def _workers(
+    config: Config, build_id: str, role: Role, options: Mapping[str, Any]
+) -> serve.Application:
     allotment = allot(config, role, cluster_nodes)
     return serve.deployment(
         Supervisor,
@@ -74,19 +102,9 @@ def _workers(config: Config, role: Role, options: Mapping[str, Any]) -> serve.Ap
         graceful_shutdown_timeout_s=config.drain_timeout_s + EXIT_MARGIN_S,
         **replica_options(config, role),
         **options,
-    ).bind(config, role, allotment)
+    ).bind(config, build_id, role, allotment)
 
 
 def _overrides_workers(args: Mapping[str, Any]) -> bool:
     """True if the Serve config has its own settings, such as a count, for a role's deployment."""
     return not overridden_deployments(args).isdisjoint(get_args(Role))
-
-
-def cluster_nodes() -> list[Resources]:
-    """The resources of each live node."""
-    if ray.is_initialized():
-        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    # `serve run` builds the application before it connects.
-    import torch
-
-    return [{"CPU": len(os.sched_getaffinity(0)), "GPU": torch.cuda.device_count()}]

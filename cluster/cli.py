@@ -108,9 +108,13 @@ def _doctor(flags: dict[str, Any]) -> None:
 
 
 def _serve(config: Config) -> None:
-    from cluster.api.server import listen  # the other commands need not wait for uvicorn
+    from cluster.serve.ports import reserve_port  # the other commands need not wait for uvicorn
 
-    listen(config.host, config.port, shared=False).close()
+    with reserve_port(config.host, config.port):
+        _prepare_and_launch(config)
+
+
+def _prepare_and_launch(config: Config) -> None:
     print(f"Preparing {config.model}", flush=True)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would hold a load's progress back until later

@@ -33,6 +33,7 @@ _Cores = Annotated[float, Field(ge=0.0001, allow_inf_nan=False)]
 _Gpus = Annotated[float, Field(ge=0.0001, le=1)]
 _Width = Annotated[int, Field(ge=1, le=64)]
 _Name = Annotated[str, Field(min_length=1)]
+_Revision = Annotated[str, Field(pattern=r"^[^\s./][^\s/]*(/[^\s./][^\s/]*)*$")]
 _Names = Annotated[list[_Name], Field(min_length=1)]
 
 
@@ -76,6 +77,10 @@ class RoleSettings(NamedTuple):
 
 
 class Config(WorkerConfig):
+    revision: _Revision | None = Field(
+        None, description="the branch, tag or commit of a hub model; by default main"
+    )
+    draft_revision: _Revision | None = Field(None, description="the same for the draft model")
     prefill: NonNegativeInt = Field(
         1,
         description="prefill workers; 0 is colocated serving, which is chosen when no count is"
@@ -100,6 +105,9 @@ class Config(WorkerConfig):
     port: int = Field(8000, ge=1, le=65535, description="port to listen on")
     api_key: SecretStr | None = Field(
         None, description=f"the bearer token that clients send; by default ${API_KEY_VARIABLE}"
+    )
+    allow_no_api_key: bool = Field(
+        False, description="let a Serve config open the API beyond loopback with no key"
     )
     allowed_origins: _Origins = Field(
         [], description="sites whose pages may call the API, as https://a.example,http://b:3000"

@@ -56,7 +56,7 @@ head:
     limits:
       memory: 8Gi
 
-gpuResource: nvidia.com/gpu
+gpuResource: nvidia.com/gpu  # pods with GPUs tolerate the taint of this name
 
 rdma:
   resource: ""  # as your device plugin names it
@@ -91,7 +91,7 @@ securityContext:
 
 upgrade:
   # When pods change, NewCluster starts a second cluster, which needs as many GPUs again.
-  # None keeps the old pods until you delete their RayCluster.
+  # None keeps the old pods, and their settings, until you delete their RayCluster.
   strategy: NewCluster
   overlapSeconds: 30  # from the new cluster being ready to the old one starting to drain
 

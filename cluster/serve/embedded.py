@@ -4,14 +4,22 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 from unittest.mock import patch
 
 import psutil
 
+if TYPE_CHECKING:
+    from ray._private.node import Node
+
 _EXIT_TIMEOUT_S = 5
+_WATCH_INTERVAL_S = 1
+_VITAL_PROCESSES = {"gcs_server": "GCS", "raylet": "raylet"}
 # Whenever Ray takes a core from a CPU worker, all of that worker's threads wait.
 _QUIETER = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
@@ -58,6 +66,7 @@ def embedded_ray() -> Iterator[None]:
         # Its processes are killed, and cannot remove their own files. Its logs stay outside.
         os.environ.setdefault("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
         os.environ["TMPDIR"] = private
+        stopping = threading.Event()
         try:
             # No option leaves these out. One machine needs no autoscaler, and all that the API
             # server does without a dashboard is to ask the clouds' metadata services where it runs.
@@ -69,15 +78,41 @@ def embedded_ray() -> Iterator[None]:
                     object_store_memory=128 << 20,
                     logging_level=logging.ERROR,
                 )
+            node = ray._private.worker.global_worker.node
+            threading.Thread(target=_watch, args=[node, private, stopping], daemon=True).start()
             yield
         finally:
+            stopping.set()
             _kill_descendants(ray.shutdown)
 
 
-def _kill_descendants(disconnect: Callable[[], None]) -> None:
+def _watch(node: "Node", private: str, stopping: threading.Event) -> None:
+    """Ends the command if Ray dies. The main thread cannot: its calls to Ray no longer return."""
+    dead: list[str] = []
+    # A death is acted on one interval late, in case a signal to the whole group caused it.
+    while not stopping.wait(_WATCH_INTERVAL_S):
+        if dead:
+            _kill_descendants()
+            shutil.rmtree(private, ignore_errors=True)
+            logs = node.get_logs_dir_path()
+            print(f"baton: error: {dead[0]}; its log is in {logs}", file=sys.stderr, flush=True)
+            os._exit(1)
+        dead = [
+            f"Ray's {_VITAL_PROCESSES[kind]} died {_describe_exit(process.returncode)}"
+            for kind, process in node.dead_processes()
+            if kind in _VITAL_PROCESSES
+        ]
+
+
+def _describe_exit(code: int) -> str:
+    return f"of signal {-code}" if code < 0 else f"with status {code}"
+
+
+def _kill_descendants(disconnect: Callable[[], None] | None = None) -> None:
     """Ray's own shutdown returns while its workers are still alive."""
     descendants = psutil.Process().children(recursive=True)
-    disconnect()
+    if disconnect:
+        disconnect()
     for process in descendants:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

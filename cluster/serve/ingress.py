@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-from typing import Literal, NamedTuple
 
 import ray
 from ray import serve
@@ -12,43 +11,42 @@ from cluster.api.routes import create_app
 from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
 from cluster.api.tokenizer import without_torch
-from cluster.config import API_KEY_VARIABLE, Config, read_api_key
+from cluster.config import Config, read_api_key
 from cluster.gateway import Gateway
+from cluster.serve.commits import pin_for_application
+from cluster.serve.exposure import Exposure, check_may_lack_key
 from cluster.serve.membership import Membership
-from workers.errors import StartupError
+from cluster.serve.ports import SharedPort
+from cluster.serve.revisions import remember_commits
 from workers.models.files import locate
 from workers.protocol import WorkerInfo
 
 
-class Exposure(NamedTuple):
-    """How an ingress is reached, besides through Serve's proxy."""
-
-    # A port is shared only by one application's ingresses; two servers on one would be a trap.
-    port_use: Literal["own", "shared"] | None = None
-    needs_key: bool = False
-    notice_s: float = 0  # between failing /health and closing the port
-
-
 @serve.ingress()
 class Ingress:
-    async def __init__(self, config: Config, exposure: Exposure, *workers: object) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, exposure: Exposure, *workers: object, build_id: str
+    ) -> None:
         # `workers` are bound only to make them part of the application.
         key = config.api_key or read_api_key()
-        if exposure.needs_key and not key:
-            raise StartupError(
-                f"{API_KEY_VARIABLE} was set where the application was built, but not on this node"
-            )
+        if not key:
+            await asyncio.to_thread(check_may_lack_key, config, exposure)
         self._notice_s = exposure.notice_s
+        asked, config = config, await asyncio.to_thread(pin_for_application, config, build_id)
         with without_torch():
             model = ServedModel(config, locate(config.model, weights=False))
+        remember_commits(asked, config)
         self._gateway = Gateway(config, ray.util.get_node_ip_address(), bool(exposure.port_use))
         self._membership = Membership(config.model, self._gateway)
         self._api = create_app(config, model, self._gateway, key)
         gc.freeze()  # or each full collection would stall every stream to walk the libraries
-        if exposure.port_use:
-            self._server = HttpServer(
-                self._api, listen(config.host, config.port, shared=exposure.port_use == "shared")
-            )
+        if exposure.port_use == "shared":
+            cluster = ray.get_runtime_context().get_session_name()
+            owner = f"{cluster}/{serve.get_replica_context().app_name}"
+            self._port = SharedPort(config.host, config.port, owner)
+            self._server = HttpServer(self._api, self._port.listener)
+        elif exposure.port_use == "own":
+            self._server = HttpServer(self._api, listen(config.host, config.port, shared=False))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api
@@ -66,5 +64,7 @@ class Ingress:
             self._gateway.is_leaving = True
             await asyncio.sleep(self._notice_s)
             await server.stop()
+        if port := getattr(self, "_port", None):
+            port.close()
         if (gateway := getattr(self, "_gateway", None)) and gateway.tracer:
             await asyncio.to_thread(gateway.tracer.close)

@@ -2,25 +2,28 @@
 
 import contextlib
 import logging
-import re
 import secrets
 import time
 from collections.abc import Iterator
 
 import ray
 from ray import serve
+from ray.serve.schema import ApplicationStatusOverview
 
-from cluster.app import application, cluster_nodes
+from cluster.app import application
 from cluster.banner import banner
 from cluster.config import Config
 from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.embedded import embedded_ray
+from cluster.serve.nodes import cluster_nodes
 from cluster.serve.preflight import Prepared
+from cluster.serve.progress import StartWatcher
 from cluster.serve.resources import require_room
 from cluster.serve.signals import stop_on_signals
 from workers.errors import StartupError
 from workers.protocol import WorkerInfo
 
+START_POLL_S = 0.25
 WATCH_INTERVAL_S = 5
 # Serve would print a page of traceback for each fault that we report in a line.
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
@@ -37,9 +40,16 @@ def launch(prepared: Prepared) -> None:
             config = colocated(config)
         print(f"Starting {config.prefill} prefill and {config.decode} decode workers", flush=True)
         print(banner(prepared, _deploy(config, name), is_colocated_by_default), flush=True)
-        while name in serve.status().applications:
+        watcher = StartWatcher()
+        while True:
+            watcher.report(_status(name))
             time.sleep(WATCH_INTERVAL_S)
-        raise StartupError(f"the Serve application {name} is gone")
+
+
+def _status(name: str) -> ApplicationStatusOverview:
+    if status := serve.status().applications.get(name):
+        return status
+    raise StartupError(f"the Serve application {name} is gone")
 
 
 @contextlib.contextmanager
@@ -75,13 +85,10 @@ def _deploy(config: Config, name: str) -> list[WorkerInfo]:
             f"Free there: {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs", flush=True
         )
     app = application(config, launched_on=ray.get_runtime_context().get_node_id())
-    try:
-        ingress = serve.run(app, name=name, route_prefix=None, logging_config=_QUIET)
-    except RuntimeError as error:
-        # Serve passes on a replica's failure only as the text of its traceback.
-        deployments = serve.status().applications[name].deployments.values()
-        report = "\n".join(deployment.message for deployment in deployments)
-        causes = re.findall(r"\w+(?:Error|Exception)(?:\(\w+\))?: (.+)", report)
-        raise StartupError(causes[-1] if causes else str(error)) from error
+    target = serve.RunTarget(app, name=name, route_prefix=None, logging_config=_QUIET)
+    (ingress,) = serve.run_many([target], wait_for_applications_running=False)
+    watcher = StartWatcher()
+    while not watcher.is_running(_status(name)):
+        time.sleep(START_POLL_S)
     workers: list[WorkerInfo] = ingress.wait_for_workers.remote().result()
     return workers

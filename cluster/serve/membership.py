@@ -77,6 +77,6 @@ def _requested() -> Counter[str]:
 
 
 def _prefix(model: str) -> str:
-    # While an update changes the model, each ingress must keep to the workers of its own.
+    # While an update changes the model or its commit, each ingress must keep to its own workers.
     app = serve.get_replica_context().app_name
     return f"baton/{app}/{sha256(model.encode()).hexdigest()[:8]}/"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cluster.config import Config
 from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.resources import require_room
+from cluster.serve.revisions import pin_models, remember_commits
 from workers.errors import StartupError
 from workers.models.files import local_folder
 
@@ -53,7 +54,7 @@ def prepare(config: Config) -> Prepared:
     from cluster.api.tokenizer import without_torch
     from workers.models.sources import Sources
 
-    resolved: dict[str, object] = {"served_model_name": config.model_names}
+    resolved: dict[str, object] = {}
     expected = config  # the workers to check; `launch` settles them, from the GPUs that Ray finds
     # Before the hub is asked for what may be a gated model, or hundreds of gigabytes.
     if not config.address and config.device != "cpu":
@@ -66,7 +67,8 @@ def prepare(config: Config) -> Prepared:
             raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
         else:
             resolved["device"] = "cpu"
-    sources = Sources(config.worker)
+    pinned = pin_models(config)
+    sources = Sources(pinned.worker)
     source, draft = sources.target, sources.draft
     for role, settings in expected.roles.items():
         own = f"{role}_tensor_parallel"
@@ -75,14 +77,15 @@ def prepare(config: Config) -> Prepared:
         tokenizer = ServedModel(config, source.folder).tokenizer
     if config.address:
         # Each node fetches a hub model for itself. A folder must be at the same path on all.
-        resolved["model"] = str(local_folder(config.model) or config.model)
+        resolved["model"] = str(local_folder(config.model) or pinned.model)
         if draft and draft.kind != "ngram":
             resolved["draft_model"] = str(local_folder(draft.name) or draft.name)
     else:
         resolved["model"] = str(source.fetch_weights())
         if draft and (folder := draft.fetch_weights()):
             resolved["draft_model"] = str(folder)
-    config = config.model_copy(update=resolved)
+    remember_commits(config, pinned)
+    config = pinned.model_copy(update=resolved)
     return Prepared(config, tokenizer.present, bool(tokenizer.chat_template))
 
 

@@ -71,6 +71,25 @@ def require_room(config: Config, machine: Resources) -> None:
             )
 
 
+def require_certain_size(config: Config, nodes: Callable[[], Sequence[Resources]]) -> None:
+    """Refuses to settle for cores, or for part of a GPU, while more nodes may be about to join."""
+    if config.device == "cpu" or config.decode_gpus:
+        return
+    count = sum(int(node.get("GPU", 0)) for node in nodes())
+    keys = " and ".join(f"{role}_gpus" for role in config.roles)
+    if not count and config.device == "auto":
+        raise StartupError(
+            "the Ray cluster has no GPU yet, so the workers' device cannot be known. Set `device`"
+            f" to cuda, which waits for a GPU for each rank, or to cpu; or set {keys}"
+        )
+    share = allot(config, "decode", nodes).gpus
+    if share < 1:
+        raise StartupError(
+            f"the Ray cluster has fewer GPUs than workers so far ({count}). Set {keys}:"
+            f" to 1, which waits for a GPU for each, or to {share:g}, which shares these"
+        )
+
+
 def workers_fit(widths: list[int], places: list[int]) -> bool:
     """Whether each worker finds a node with a place for every one of its ranks."""
     left = list(places)
@@ -82,7 +101,10 @@ def workers_fit(widths: list[int], places: list[int]) -> bool:
 def _cores_for_each_rank(widths: list[int], nodes: Sequence[Resources]) -> float:
     cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
     if not cores:
-        raise StartupError("the Ray cluster has no CPUs for workers")
+        raise StartupError(
+            "the Ray cluster has no CPUs for workers; to wait for nodes, set prefill_cpus and"
+            " decode_cpus, or set device to cuda"
+        )
     for whole in range(max(cores), 0, -1):
         if workers_fit(widths, [count // whole for count in cores]):
             return whole

@@ -15,8 +15,10 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
 from cluster.config import Config
+from cluster.serve.commits import pin_for_application
 from cluster.serve.membership import new_engine_name
 from cluster.serve.resources import Allotment
+from cluster.serve.revisions import remember_commits
 from cluster.serve.scaling import DEMAND, demand
 from workers.actor import EngineActor
 from workers.config import Seat
@@ -32,7 +34,9 @@ DEMANDS_REMEMBERED = 6  # Serve asks for one in about six health checks, and que
 class Supervisor:
     """Owns an actor for each rank. They start in this replica's placement group and die with it."""
 
-    async def __init__(self, config: Config, role: Role, allotment: Allotment) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, build_id: str, role: Role, allotment: Allotment
+    ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="baton-")
         # Only here is it known: `serve run` and RayService can add autoscaling after `build`.
         autoscales = serve.get_replica_context()._deployment_config.autoscaling_config
@@ -41,6 +45,7 @@ class Supervisor:
                 f"adaptive_roles cannot be used with autoscaling, which the {role} deployment has:"
                 " each would undo the other's changes"
             )
+        asked, config = config, await asyncio.to_thread(pin_for_application, config, build_id)
         self._demand = partial(demand, config, role)
         self._demands = deque[float]([0], maxlen=DEMANDS_REMEMBERED)
         here = ray.get_runtime_context().get_node_id()
@@ -66,6 +71,7 @@ class Supervisor:
                 " `baton doctor` finds other causes"
             ) from error
         self._processes = processes
+        remember_commits(asked, config)
 
     async def check_health(self) -> None:
         leader, *followers = self._ranks

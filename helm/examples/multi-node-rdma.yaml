@@ -14,15 +14,12 @@ prefill:
   resources: &resources
     limits:
       memory: 128Gi
-  tolerations: &tolerations
-    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 decode:
   replicas: 12
   maxReplicas: 24
   workersPerPod: 4
   resources: *resources
-  tolerations: *tolerations
 
 ingress:
   replicas: 3

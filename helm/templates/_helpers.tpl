@@ -40,6 +40,14 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Not empty if the ingress pods get a key, from the Secret or from a variable of the user's. */}}
+{{- define "baton.hasApiKey" -}}
+{{- if .Values.secrets.apiKey.name }}yes{{ end }}
+{{- range concat .Values.env (.Values.ingress.env | default list) }}
+  {{- if eq .name "BATON_API_KEY" }}yes{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "baton.fromSecret" -}}
 valueFrom:
   secretKeyRef: {name: {{ quote .name }}, key: {{ quote .key }}}

@@ -6,13 +6,22 @@ metadata:
   labels:
     {{- include "baton.selector" .root | nindent 4 }}
     app.kubernetes.io/component: {{ .group }}
+    {{- if and (eq .group "ingress") (include "baton.hasApiKey" .root) }}
+    baton/api-key: required
+    {{- end }}
   {{- /* In place, the ingresses would change model long before the workers had. */}}
-  annotations: {{- merge (dict "baton/model" $values.model) ($own.podAnnotations | default dict) | toYaml | nindent 4 }}
+  {{- $model := dict "baton/model" $values.model }}
+  {{- with $values.baton.revision }}{{ $_ := set $model "baton/revision" . }}{{ end }}
+  {{- with $values.baton.draft_revision }}{{ $_ := set $model "baton/draft-revision" . }}{{ end }}
+  annotations: {{- merge $model ($own.podAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   {{- include "baton.podBasics" .root | nindent 2 }}
   terminationGracePeriodSeconds: {{ add (include "baton.nodeDrainSeconds" .root) 15 }}
-  {{- with pick $own "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
+  {{- with pick $own "nodeSelector" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
   {{- toYaml . | nindent 2 }}
+  {{- end }}
+  {{- with include "baton.tolerations" . }}
+  tolerations: {{- . | nindent 4 }}
   {{- end }}
   {{- if and (eq .group "ingress") (not (hasKey $own "topologySpreadConstraints")) }}
   topologySpreadConstraints:
@@ -40,6 +49,15 @@ spec:
   # Only the head's autoscaler calls Kubernetes.
   automountServiceAccountToken: false
   {{- end }}
+{{- end }}
+
+{{/* GPU nodes are usually tainted with the name of their resource. */}}
+{{- define "baton.tolerations" -}}
+{{- $values := .root.Values }}
+{{- $all := (get $values .group).tolerations | default list }}
+{{- $forGpus := dict "key" $values.gpuResource "operator" "Exists" "effect" "NoSchedule" }}
+{{- if and .gpus (not (has $forGpus $all)) }}{{ $all = append $all $forGpus }}{{ end }}
+{{- with $all }}{{ toYaml . }}{{ end }}
 {{- end }}
 
 {{/* KubeRay's own readiness probe waits for a Serve proxy, and there is none. */}}
@@ -70,6 +88,7 @@ readinessProbe:
 {{- define "baton.env" -}}
 {{- $values := .root.Values }}
 {{- $plain := dict
+  "BATON_CLUSTER_SPEC" "__CLUSTER_HASH__"
   "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (include "baton.nodeDrainSeconds" .root)
   "RAY_USAGE_STATS_ENABLED" "0"
   "RAY_worker_niceness" "0"

@@ -10,6 +10,9 @@ where a change only adds or removes replicas, and the arguments ask for one.
 {{- $_ = set $args "host" "0.0.0.0" }}
 {{- $_ = set $args "port" .Values.ingress.port }}
 {{- $_ = set $args "ingress_resource" "baton-ingress" }}
+{{- if not (include "baton.hasApiKey" .) }}
+  {{- $_ = set $args "allow_no_api_key" true }}
+{{- end }}
 {{- $deployments := list (dict "name" "ingress" "num_replicas" .Values.ingress.replicas) }}
 {{- range $role := list "prefill" "decode" }}
   {{- $own := get $.Values $role }}
@@ -35,6 +38,11 @@ applications:
   - name: baton
     import_path: cluster.app:build
     route_prefix: /
+    {{- if eq .Values.upgrade.strategy "None" }}
+    # KubeRay gives this config to the old pods too, where it must not be built.
+    runtime_env:
+      env_vars: {BATON_EXPECTED_CLUSTER_SPEC: {{ include "baton.clusterHash" . }}}
+    {{- end }}
     args: {{- toYaml $args | nindent 6 }}
     deployments: {{- toYaml $deployments | nindent 6 }}
 {{- end }}

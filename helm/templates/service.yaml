@@ -15,6 +15,10 @@ spec:
   selector:
     {{- include "baton.selector" . | nindent 4 }}
     app.kubernetes.io/component: ingress
+    {{- if and (eq .Values.upgrade.strategy "None") (include "baton.hasApiKey" .) }}
+    # Pods from before there was a key would stay, and serve anyone.
+    baton/api-key: required
+    {{- end }}
   ports:
     - name: http
       port: {{ int .Values.service.port }}

@@ -9,7 +9,7 @@ from tests.support.chart import CHART
 SCHEMA = CHART / "values.schema.json"
 
 # The chart sets these from values of its own, or they have no meaning in it.
-NOT_UNDER_BATON = {"model", "device", "host", "port", "address", "api_key"}
+NOT_UNDER_BATON = {"model", "device", "host", "port", "address", "api_key", "allow_no_api_key"}
 NOT_UNDER_BATON |= {"ingress", "ingress_resource", "tensor_parallel"} | {
     name.format(role)
     for role in ("prefill", "decode")

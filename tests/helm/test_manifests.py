@@ -92,7 +92,7 @@ def test_scheduling_is_by_group(everything):
     pods = {name: group["template"]["spec"] for name, group in groups(everything).items()}
     keys = {"nodeSelector", "tolerations", "affinity", "topologySpreadConstraints"}
     keys |= {"priorityClassName", "runtimeClassName"}
-    assert keys <= pods["decode"].keys() and not keys & pods["prefill"].keys()
+    assert keys <= pods["decode"].keys() and keys & pods["prefill"].keys() == {"tolerations"}
     assert pods["ingress"]["nodeSelector"] == {"pool": "web"}
 
 

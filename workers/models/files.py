@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.errors import StartupError
+from workers.models.hub import download_snapshot
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 WEIGHT_FILES = ["*.safetensors"]
@@ -21,18 +22,7 @@ def download(model: str, patterns: list[str]) -> Path:
     """The model's folder. From the hub, the files that match are downloaded, with progress."""
     if local := local_folder(model):
         return local
-    from huggingface_hub import snapshot_download  # 10 MB that most processes can do without
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        folder = snapshot_download(model, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS)
-    except HFValidationError as error:
-        raise StartupError(f"model {model!r} is neither a folder nor a hub name") from error
-    except Exception as error:  # the hub's client passes on those of its HTTP library
-        raise StartupError(
-            f"model {model!r} is not a folder, and the hub did not give it: {error}"
-        ) from error
-    return Path(folder).resolve()
+    return download_snapshot(model, patterns, OTHER_FORMATS)
 
 
 def locate(model: str, weights: bool) -> Path:

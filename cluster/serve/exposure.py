@@ -1,0 +1,56 @@
+"""Who can reach an ingress, and whether it may then start without a key."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from ray import serve
+from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
+from ray.serve.context import _get_global_client
+
+from cluster.api.origins import is_loopback
+from cluster.config import API_KEY_VARIABLE, Config
+from workers.errors import StartupError
+
+
+class Exposure(NamedTuple):
+    """How an ingress is reached, besides through Serve's proxy."""
+
+    # A port is shared only by one application's ingresses; two servers on one would be a trap.
+    port_use: Literal["own", "shared"] | None = None
+    needs_key: bool = False
+    notice_s: float = 0  # between failing /health and closing the port
+    is_launched: bool = False  # by `baton serve`, which hands over the key of its own shell
+
+
+def serve_host() -> str | None:
+    """The address on which Serve itself takes requests for this replica's application, if any."""
+    client = _get_global_client()
+    assert client
+    details = client.get_serve_details()
+    route = details["applications"][serve.get_replica_context().app_name]["route_prefix"]
+    is_proxied = route is not None and details["proxy_location"] != "Disabled"
+    host: str | None = client.http_config.host
+    return host if is_proxied or RAY_SERVE_ENABLE_DIRECT_INGRESS else None
+
+
+def check_may_lack_key(
+    config: Config, exposure: Exposure, find_serve_host: Callable[[], str | None] = serve_host
+) -> None:
+    """Raises unless an ingress that found no key may start."""
+    if exposure.needs_key:
+        raise StartupError(
+            f"{API_KEY_VARIABLE} was set where the application was built, but not on this node"
+        )
+    if config.allow_no_api_key:
+        return
+    if exposure.port_use and not exposure.is_launched and not is_loopback(config.host):
+        door = f"it listens on {config.host}"
+    elif (host := find_serve_host()) is not None and not is_loopback(host):
+        door = f"Ray Serve takes its requests on {host}"
+    else:
+        return
+    raise StartupError(
+        f"the API has no key, and {door}. Set {API_KEY_VARIABLE} where Ray starts on each"
+        " ingress's node: `serve deploy` does not send it from your shell. For an open API, set"
+        " `allow_no_api_key: true`"
+    )

@@ -1,0 +1,74 @@
+"""Lets one application's ingresses share a port, and nobody else.
+
+SO_REUSEPORT admits any process of the same user. So the rest is told by abstract Unix sockets,
+which like ports belong to a network namespace, and vanish with their process.
+"""
+
+import errno
+import secrets
+import socket
+import time
+from hashlib import sha256
+from pathlib import Path
+
+from cluster.api.server import listen
+from workers.errors import StartupError
+
+TURN_TIMEOUT_S = 10
+_TURN_POLL_S = 0.01
+
+
+def reserve_port(host: str, port: int) -> socket.socket:
+    """Refuses a second `baton serve` while the result is open, before the first even listens."""
+    listen(host, port, shared=False).close()
+    if reservation := _claim(f"baton/{port}/reserved/{_digest(host)}"):
+        return reservation
+    raise _in_use(host, port)
+
+
+class SharedPort:
+    """A listener on a port that only other listeners with the same `owner` may have too."""
+
+    def __init__(self, host: str, port: int, owner: str) -> None:
+        prefix = f"baton/{port}/shared/{_digest(owner)}/"
+        with _take_turn(host, port):
+            if f"@{prefix}".encode() not in Path("/proc/net/unix").read_bytes():
+                listen(host, port, shared=False).close()  # the owner's first needs a free port
+            self.listener = listen(host, port, shared=True)
+            self._membership = _claim(prefix + secrets.token_hex(8))
+
+    def close(self) -> None:
+        self.listener.close()
+        if self._membership:
+            self._membership.close()
+
+
+def _take_turn(host: str, port: int) -> socket.socket:
+    """A lock, without which two servers could both find the port free."""
+    deadline_s = time.monotonic() + TURN_TIMEOUT_S
+    while not (turn := _claim(f"baton/{port}/turn")):
+        if time.monotonic() > deadline_s:
+            raise _in_use(host, port)
+        time.sleep(_TURN_POLL_S)
+    return turn
+
+
+def _claim(name: str) -> socket.socket | None:
+    """None if the name is taken. Nothing can connect to the socket, which never listens."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0{name}")
+    except OSError as error:
+        claim.close()
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise
+    return claim
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def _in_use(host: str, port: int) -> StartupError:
+    return StartupError(f"cannot listen on host {host!r}, port {port}: in use by another server")

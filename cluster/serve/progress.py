@@ -1,0 +1,59 @@
+"""What `baton serve` makes of Serve's status while replicas start."""
+
+import re
+import sys
+from collections import defaultdict
+
+from ray.serve.schema import ApplicationStatusOverview
+
+from workers.errors import StartupError
+
+MAX_FAILED_STARTS = 2
+
+
+class StartWatcher:
+    """Prints why replicas do not start. Once one of a deployment runs, Serve retries for ever."""
+
+    def __init__(self) -> None:
+        # Serve gives no count, but each report names the process that failed.
+        self._failures = defaultdict[str, set[str]](set)
+        self._printed: set[str] = set()
+
+    def is_running(self, application: ApplicationStatusOverview) -> bool:
+        """For the first start. Raises if it has failed, or if a deployment keeps failing."""
+        for name, deployment in application.deployments.items():
+            if "failed to start" in deployment.message:
+                self._failures[name].add(deployment.message.partition("Error:\n")[2])
+                is_final = deployment.status == "DEPLOY_FAILED"
+                if is_final or len(self._failures[name]) >= MAX_FAILED_STARTS:
+                    raise StartupError(_cause(deployment.message))
+        if application.status == "DEPLOY_FAILED":
+            messages = [deployment.message for deployment in application.deployments.values()]
+            raise StartupError(_cause("\n".join([application.message, *messages])))
+        self.report(application)
+        return application.status == "RUNNING"
+
+    def report(self, application: ApplicationStatusOverview) -> None:
+        """Prints each trouble once for as long as it lasts."""
+        if application.status == "RUNNING":
+            self._printed.clear()
+        for name, deployment in application.deployments.items():
+            # With no replica left, Serve is about to give up, or the cause is said as an error.
+            has_replicas = (
+                application.status != "DEPLOYING" or "RUNNING" in deployment.replica_states
+            )
+            if "failed to start" in deployment.message and has_replicas:
+                self._print(f"A replica of {name} failed to start: {_cause(deployment.message)}")
+            elif "to be scheduled" in deployment.message:
+                self._print(f"A replica of {name} is waiting for a node that has room for it")
+
+    def _print(self, line: str) -> None:
+        if line not in self._printed:
+            self._printed.add(line)
+            print(line, file=sys.stderr, flush=True)
+
+
+def _cause(report: str) -> str:
+    """Serve passes on a replica's failure only as the text of its traceback."""
+    causes = re.findall(r"\w+(?:Error|Exception)(?:\(\w+\))?: (.+)", report)
+    return causes[-1] if causes else " ".join(report.split())

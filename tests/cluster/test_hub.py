@@ -1,0 +1,136 @@
+"""Hub models, through the real client: one commit, retries, tokens and the offline cache."""
+
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from cluster.app import application
+from cluster.config import parse_config
+from cluster.serve.preflight import prepare
+from cluster.serve.revisions import pin_models
+from tests.support.hub import running_hub
+from workers.errors import StartupError
+from workers.models.files import locate
+from workers.models.sources import Sources
+
+MODEL, DRAFT = "org/model", "org/draft"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with running_hub() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield hub
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Those between tries, which here take no time."""
+    pauses = []
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    monkeypatch.setattr("workers.models.hub.time", clock)
+    clients_clock = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+    monkeypatch.setattr("huggingface_hub.utils._http.time", clients_clock)
+    return pauses
+
+
+def config(**settings):
+    return parse_config({"model": MODEL, "device": "cpu"} | settings)
+
+
+def test_every_node_loads_the_commit_that_the_command_saw(hub, tiny, monkeypatch, tmp_path):
+    first = hub.publish(MODEL, tiny("neo-24")), hub.publish(DRAFT, tiny("neo-40"))
+    prepared = prepare(config(draft_model=DRAFT, address="auto")).config
+    hub.publish(MODEL, tiny("llama")), hub.publish(DRAFT, tiny("llama"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another node"))
+    sources = Sources(pin_models(prepared).worker)
+    assert (sources.target.fetch_weights().name, sources.draft.fetch_weights().name) == first
+    assert locate(prepared.model, weights=False).name == first[0]  # as the ingress does
+    assert prepared.model_names == [MODEL]
+
+
+def test_revision_picks_a_tag_or_a_commit(hub, tiny):
+    tagged = hub.publish(MODEL, tiny("neo-24"), ref="v1")
+    latest = hub.publish(MODEL, tiny("neo-40"))
+    for revision in "v1", tagged:
+        assert prepare(config(revision=revision)).config.model.endswith(tagged)
+    both = prepare(config(draft_model=MODEL, draft_revision="v1")).config
+    assert both.model.endswith(latest) and both.draft_model.endswith(tagged)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"revision": "v2"}, "Revision Not Found"),
+        ({"revision": "../x"}, "^revision is '../x'"),
+        ({"model": ".", "revision": "v1"}, "^revision does nothing unless model is a hub name"),
+        ({"draft_model": "ngram", "draft_revision": "v1"}, "^draft_revision does nothing"),
+    ],
+)
+def test_a_revision_that_picks_nothing_is_refused_at_once(hub, tiny, pauses, settings, message):
+    hub.publish(MODEL, tiny("neo-24"))
+    with pytest.raises(StartupError, match=message):
+        pin_models(config(**settings))
+    assert pauses == []
+
+
+def test_building_contacts_no_hub(hub):
+    application(config(prefill_cpus=1, decode_cpus=1, draft_model=DRAFT, revision="v1"))
+    assert hub.paths == []
+
+
+@pytest.mark.parametrize("is_told", [True, False], ids=["HF_HUB_OFFLINE", "hub is down"])
+def test_offline_the_cached_commit_serves(hub, tiny, monkeypatch, pauses, is_told):
+    hub.publish(MODEL, tiny("neo-24"))
+    online = prepare(config()).config
+    hub.publish(MODEL, tiny("neo-40"))
+    hub.faults = [503] * 100
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_told)
+    assert prepare(config()).config == online
+    assert pauses == []
+
+
+@pytest.mark.parametrize("fault", [0, 429, 500, 503])
+def test_a_passing_error_is_retried(hub, tiny, pauses, fault):
+    commit = hub.publish(MODEL, tiny("neo-24"))
+    hub.faults = [fault] * 2
+    pinned = pin_models(config())
+    hub.faults = [fault] * 6  # as many as the client tries by itself
+    assert locate(pinned.model, weights=True).name == commit
+    assert pauses == [1, 2, 1]
+
+
+def test_retries_end_at_the_deadline(hub, pauses):
+    hub.faults = [503] * 100
+    with pytest.raises(StartupError, match=r"the hub did not give it: .*503"):
+        pin_models(config())
+    assert pauses == [1, 2, 4, 8, 15, 15, 15]
+
+
+def test_a_nodes_missing_token_is_named(hub, tiny, monkeypatch, pauses):
+    hub.publish(MODEL, tiny("neo-24"))
+    hub.token, node = "right", socket.gethostname()
+    with pytest.raises(StartupError, match=f"the node {node}, which has no HF_TOKEN"):
+        locate(MODEL, weights=False)
+    monkeypatch.setenv("HF_TOKEN", "wrong")
+    with pytest.raises(StartupError, match=rf"token \(HF_TOKEN\) of the node {node}"):
+        locate(MODEL, weights=False)
+    monkeypatch.setenv("HF_TOKEN", "right")
+    assert locate(MODEL, weights=False).is_dir() and pauses == []
+
+
+def test_every_form_of_tokenizer_and_template_is_fetched_without_the_weights(hub, tiny):
+    names = {"tekken.json", "tokenizer.model", "chat_template.json", "chat_template.jinja"}
+    hub.publish(MODEL, tiny("neo-24"), **{name: name.encode() for name in names})
+    fetched = {path.name for path in locate(MODEL, weights=False).iterdir()}
+    assert names <= fetched and "model.safetensors" not in fetched
