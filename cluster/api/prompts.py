@@ -1,8 +1,9 @@
 """From a body's prompts or messages to tokens."""
 
-from cluster.api.errors import ApiError
+from cluster.api.errors import ApiError, context_exceeded
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.served_model import ServedModel
+from cluster.api.tokenizer import Text, TextTooLong
 from cluster.api.validation import tokens_to_keep
 
 MAX_CHOICES_PER_CALL = 4096
@@ -13,11 +14,16 @@ def prompts_of(
 ) -> list[list[int]]:
     keep, tokenizer = tokens_to_keep(body, context), model.tokenizer
 
-    def tokens_of(prompt: str | list[int], field: str) -> list[int]:
-        if not isinstance(prompt, str):
+    def tokens_of(prompt: Text | list[int], field: str) -> list[int]:
+        if isinstance(prompt, list):
             return prompt[-keep:] if keep else prompt
-        encode = tokenizer.encode_end if keep else tokenizer.encode
-        return encode(prompt, body.add_special_tokens, field, keep or context)
+        if keep:
+            return tokenizer.encode_end(prompt, body.add_special_tokens, field, keep)
+        try:
+            return tokenizer.encode(prompt, body.add_special_tokens, field, context)
+        except TextTooLong as error:
+            asked = body.token_limit[1] or 0
+            raise context_exceeded(field, context, error.least_tokens, asked, True) from error
 
     if isinstance(body, ChatBody):
         return [tokens_of(tokenizer.render_chat(body), "messages")]

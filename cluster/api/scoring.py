@@ -4,6 +4,7 @@ import asyncio
 import math
 import secrets
 import time
+from bisect import bisect_left
 
 import msgspec
 from pydantic import Field
@@ -11,14 +12,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cluster.api.body import Body
-from cluster.api.errors import ApiError
+from cluster.api.errors import ApiError, context_exceeded
 from cluster.api.feed import Feed
 from cluster.api.formats import usage
 from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Salt, TextOrTokens
 from cluster.api.timekeeping import Timekeeper
-from cluster.api.tokenizer import Tokenizer
-from cluster.api.validation import check_tokens, shared_context
+from cluster.api.tokenizer import TextTooLong, Tokenizer
+from cluster.api.validation import CACHE_IS_SMALLER, check_tokens, shared_context
 from cluster.gateway import Gateway
+from workers.cache.geometry import Footprint
 from workers.protocol import WorkerInfo
 from workers.request import Output, Sample, ScoreRequest
 
@@ -44,9 +46,13 @@ def score_requests(
     vocab_size = workers[0].limits.vocab_size
 
     def tokens_of(part: str | list[int], field: str, is_first: bool) -> list[int]:
-        tokens = tokenizer.encode(part, is_first, field, context) if isinstance(part, str) else part
-        check_tokens(field, tokens, vocab_size)
-        return tokens
+        try:
+            if isinstance(part, str):
+                part = tokenizer.encode(part, is_first, field, context)
+        except TextTooLong as error:
+            raise context_exceeded(field, context, error.least_tokens, at_least=True) from error
+        check_tokens(field, part, vocab_size)
+        return part
 
     check_tokens("label_token_ids", body.label_token_ids, vocab_size)
     most = MAX_PROMPTS if body.item_first else MAX_SCORES // len(body.label_token_ids)
@@ -60,10 +66,7 @@ def score_requests(
         if not (item := given and tokens_of(given, "items", body.item_first)):
             raise ApiError("items", f"item {index} is empty")
         if (length := len(query) + len(item)) > context:
-            raise ApiError(
-                "query" if len(query) >= context else "items",
-                f"the query and item {index} have {length} tokens, and the context is {context}",
-            )
+            raise context_exceeded("query" if len(query) >= context else "items", context, length)
         items.append(item)
         total += length if body.item_first else len(item)
         if total > MAX_TOKENS:
@@ -73,15 +76,22 @@ def score_requests(
         labels, salt = body.label_token_ids, body.cache_salt
         made = ScoreRequest(secrets.token_hex(12), shared, 1, salt=salt, items=own, labels=labels)
         if not any(worker.capacity.fits(made.footprint) for worker in workers):
-            raise ApiError(
-                "items", f"{made.footprint.tokens} tokens do not fit a worker's KV cache"
-            )
+            raise _cache_exceeded(made.footprint, workers)
         return made
 
     # Items in front share nothing, so each is a query of its own.
     return (
         [request(item, [query]) for item in items] if body.item_first else [request(query, items)]
     )
+
+
+def _cache_exceeded(needed: Footprint, workers: list[WorkerInfo]) -> ApiError:
+    def too_large(tokens: int) -> bool:
+        shorter = Footprint(tokens, tentative=min(tokens, needed.tentative))
+        return not any(worker.capacity.fits(shorter) for worker in workers)
+
+    most = bisect_left(range(1, needed.tokens), True, key=too_large)
+    return context_exceeded("items", most, needed.tokens, cause=CACHE_IS_SMALLER)
 
 
 class ScoreResponse(Response):

@@ -2,9 +2,19 @@
 
 from collections.abc import Callable
 
+from cluster.api.errors import ApiError
+
 REPLACEMENT = "\ufffd"
 RELEASE_EVERY_TOKENS = 32
 CHARACTER_BYTES = 4  # at most
+
+
+def require_unicode(text: str, field: str) -> None:
+    """JSON can spell a lone surrogate, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ApiError(field, f"character {error.start} is a lone surrogate") from error
 
 
 class Detokenizer:

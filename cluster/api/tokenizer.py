@@ -1,35 +1,46 @@
 """Text to tokens and back, by the model's own tokenizer and chat template."""
 
 import contextlib
-import inspect
 import os
 import re
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
-from jinja2 import TemplateSyntaxError
-
+from cluster.api.chat_template import ChatTemplate, check_syntax
 from cluster.api.conversation import Conversation
 from cluster.api.errors import ApiError
-from cluster.api.text import REPLACEMENT, Detokenizer
+from cluster.api.masking import MaskedText
+from cluster.api.text import REPLACEMENT, Detokenizer, require_unicode
 from workers.errors import StartupError
+from workers.models.vocabulary import has_tokenizer, load_tokenizer
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 LONG_CHARACTERS_PER_TOKEN = 16
 FIRST_PROBE_TOKENS = 1 << 16
+ALWAYS_COUNTED_CHARACTERS = 1 << 18  # so that an error can say how many tokens there were
 CUT_MARGIN_TOKENS = 64  # after a cut in the text, which may change them
+
+Text = str | MaskedText  # the second is a chat's
+
+
+class TextTooLong(ApiError):
+    """A text whose start alone is far past its limit."""
+
+    def __init__(self, field: str, most: int, least_tokens: int) -> None:
+        super().__init__(field, f"the text is far longer than the limit of {most} tokens")
+        self.least_tokens = least_tokens
 
 
 class Tokenizer:
     """Without tokenizer files it refuses text and gives none, and the model serves token ids."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        self.present = any((folder / name).is_file() for name in TOKENIZER_FILES)
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, tool_call_parser: str = "auto"
+    ) -> None:
+        self.present = self.takes_grammars = has_tokenizer(folder)
         self.chat_template = ""
-        self.takes_grammars = (folder / "tokenizer.json").is_file()
         self.token_text = cache(self._token_text)
         self._whole_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
         if not self.present:
@@ -37,68 +48,54 @@ class Tokenizer:
                 raise StartupError("chat_template does nothing for a model with no tokenizer")
             return
         # Slow to import, and the supervisors import this module too.
-        from transformers import AutoTokenizer
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-        try:
-            self._wrapper = AutoTokenizer.from_pretrained(folder)
-            self._backend = self._wrapper.backend_tokenizer
-        except Exception as error:  # the Rust library raises a bare Exception
-            raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._anchor = self._encoding("a", add_special_tokens=False).ids
+        wrapper = load_tokenizer(folder)
+        self._backend = wrapper.backend_tokenizer
+        self._anchor = self._encoding("a", add_special_tokens=False)
         self._anchor_length = len(self._backend.decode(self._anchor))
+        # The special tokens that are added to a text, such as BOS.
+        framed = self._backend.encode("a")
+        self._opening = framed.ids[: len(list(takewhile(bool, framed.special_tokens_mask)))]
+        self._closing = framed.ids[len(self._opening) + len(self._anchor) :]
         self._byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         if chat_template:
-            self._use_template(chat_template)
-        self.chat_template = str(self._wrapper.chat_template or "")  # it may be several, by name
-        # These steer `transformers` itself, and one would let a client run its own template.
-        parameters = inspect.signature(self._wrapper.apply_chat_template).parameters
-        self._reserved_names = {"messages", *parameters}
+            wrapper.chat_template = chat_template
+            check_syntax(wrapper)
+        if wrapper.chat_template:
+            self.chat_template = str(wrapper.chat_template)  # it may be several, by name
+            self._template = ChatTemplate(wrapper, tool_call_parser)
 
-    def encode(self, text: str, add_special_tokens: bool, field: str, most: int) -> list[int]:
-        """A text of far more than `most` tokens is refused."""
+    def encode(self, text: Text, add_special_tokens: bool, field: str, most: int) -> list[int]:
+        """Raises `TextTooLong` for a long text of far more than `most` tokens."""
         self._check(text, field)
         # A huge text takes gigabytes to tokenize, and its start is enough to refuse it.
-        length = LONG_CHARACTERS_PER_TOKEN * min(most, FIRST_PROBE_TOKENS)
-        far_more = most + min(most, FIRST_PROBE_TOKENS)
-        while length < len(text):
-            if len(self._encoding(text[:length], add_special_tokens)) > far_more:
-                raise ApiError(field, f"the text is far longer than the limit of {most} tokens")
+        probe_tokens = min(most, FIRST_PROBE_TOKENS)
+        length = max(LONG_CHARACTERS_PER_TOKEN * probe_tokens, ALWAYS_COUNTED_CHARACTERS)
+        while length < _length(text):
+            count = len(self._encoding(_cut(text, slice(length)), add_special_tokens))
+            if count > most + probe_tokens:
+                raise TextTooLong(field, most, max(most + 1, count - CUT_MARGIN_TOKENS))
             length *= 2
-        return list(self._encoding(text, add_special_tokens).ids)
+        return self._encoding(text, add_special_tokens)
 
-    def encode_end(self, text: str, add_special_tokens: bool, field: str, most: int) -> list[int]:
+    def encode_end(self, text: Text, add_special_tokens: bool, field: str, most: int) -> list[int]:
         """Its last tokens: at most `most`, with any special ones that are added."""
         self._check(text, field)
         length = LONG_CHARACTERS_PER_TOKEN * max(most, CUT_MARGIN_TOKENS)
-        while len(encoding := self._encoding(text[-length:], False)) < most + CUT_MARGIN_TOKENS:
-            if length >= len(text):
+        while True:
+            tokens = self._encoding(_cut(text, slice(-length, None)), False)
+            if len(tokens) >= most + CUT_MARGIN_TOKENS or length >= _length(text):
                 break
             length *= 2
-        added = self._backend.num_special_tokens_to_add(False) if add_special_tokens else 0
-        encoding.truncate(max(0, most - added), direction="left")
-        return list(self._backend.post_process(encoding, None, add_special_tokens).ids[:most])
+        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
+        room = most - len(opening) - len(closing)
+        return [*opening, *(tokens[-room:] if room > 0 else []), *closing][:most]
 
-    def render_chat(self, body: Conversation) -> str:
+    def render_chat(self, body: Conversation) -> MaskedText:
         if not self.chat_template:
             raise ApiError("messages", "this model has no chat template; use /v1/completions")
-        if reserved := body.chat_template_kwargs.keys() & self._reserved_names:
-            raise ApiError("chat_template_kwargs", f"{min(reserved)} cannot be set")
-        try:
-            text = self._wrapper.apply_chat_template(
-                [message.for_template() for message in body.messages],
-                tools=[tool.for_template() for tool in body.tools] or None,
-                tokenize=False,
-                add_generation_prompt=body.add_generation_prompt
-                and not body.continue_final_message,
-                continue_final_message=body.continue_final_message,
-                **body.template_variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ApiError("messages", f"the chat template refused them: {error}") from error
-        return str(text)
+        return self._template.render(body)
 
     def detokenizer(self, skip_special_tokens: bool) -> Detokenizer:
         continuation = partial(self.continuation, skip_special_tokens=skip_special_tokens)
@@ -133,29 +130,32 @@ class Tokenizer:
         """As the vocabulary spells them."""
         return [str(self._backend.id_to_token(token)) for token in tokens]
 
-    def _use_template(self, template: str) -> None:
-        self._wrapper.chat_template = template
-        try:
-            self._wrapper.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
-        except TemplateSyntaxError as error:
-            raise StartupError(f"chat_template, line {error.lineno}: {error.message}") from error
-        except Exception:  # it has compiled, and may well refuse this conversation
-            pass
-
     def _token_text(self, token: int) -> str:
         return self.continuation([token], False) if self.present else f"token_id:{token}"
 
-    def _check(self, text: str, field: str) -> None:
+    def _check(self, text: Text, field: str) -> None:
         if not self.present:
             raise ApiError(field, "this model has no tokenizer; send token ids")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ApiError(field, f"character {error.start} is a lone surrogate") from error
+        if isinstance(text, str):  # a chat's was checked as it was rendered
+            require_unicode(text, field)
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+    def _encoding(self, text: Text, add_special_tokens: bool) -> list[int]:
+        if isinstance(text, MaskedText):
+            if (control_tokens := self._template.control_tokens).may_be_spelt_in(text):
+                tokens = control_tokens.encode(text)
+                return [*self._opening, *tokens, *self._closing] if add_special_tokens else tokens
+            text = text.text
         # Only the batch form lets go of the GIL, which the open streams need meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+
+def _length(text: Text) -> int:
+    return len(text if isinstance(text, str) else text.text)
+
+
+def _cut(text: Text, part: slice) -> Text:
+    return text[part] if isinstance(text, str) else text._replace(text=text.text[part])
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pydantic import Field
 from cluster.api.body import Body
 from cluster.api.conversation import Conversation
 from cluster.api.errors import ApiError
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.tokenizer import Text, Tokenizer
 from cluster.api.validation import check_tokens, shared_context
 from workers.protocol import WorkerInfo
 
@@ -37,6 +37,7 @@ def parse_tokenize(data: dict[str, Any]) -> TokenizeText | TokenizeChat:
 def tokenize(
     tokenizer: Tokenizer, body: TokenizeText | TokenizeChat, workers: list[WorkerInfo]
 ) -> bytes:
+    text: Text
     if isinstance(body, TokenizeChat):
         field, text = "messages", tokenizer.render_chat(body)
     else:

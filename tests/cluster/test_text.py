@@ -124,7 +124,7 @@ def test_a_huge_text_is_refused_by_its_start(model, monkeypatch):
     )
     with pytest.raises(ApiError, match="far longer"):
         model.tokenizer.encode("word " * 3_000_000, True, "prompt", most=512)
-    assert lengths == [16 * 512]
+    assert lengths == [1 << 18]
 
 
 def test_hiding_pytorch_from_transformers_prints_no_warning():

@@ -12,6 +12,7 @@ from workers.models.base import Model
 from workers.models.checkpoint import Checkpoint, RandomWeights
 from workers.models.configs import ModelConfig
 from workers.models.decoder import Decoder
+from workers.models.end_tokens import end_tokens
 from workers.models.families import gemma, llama, mistral, qwen
 from workers.models.files import locate, read_json
 from workers.models.gpt_neo import GptNeo, GptNeoConfig
@@ -109,7 +110,7 @@ class ModelSource:
         eos = read_json(generation).get("eos_token_id") if generation.is_file() else None
         if eos is None:
             eos = self._config.eos_token_id
-        tokens = eos if isinstance(eos, list) else [eos]
+        tokens = [*(eos if isinstance(eos, list) else [eos]), *end_tokens(self.folder)]
         return frozenset(
             t for t in tokens if isinstance(t, int) and 0 <= t < self._config.vocab_size
         )
