@@ -198,7 +198,7 @@ def test_two_calls_are_the_same_however_they_come_and_a_cut_one_is_no_call(tiny,
             now, samples = samples[:at_once], samples[at_once:]
             whole.extend(choice.push(now, None if samples else finish))
         pieces = ChatFormat(body, "any", model.tokenizer).pieces([whole], {"usage": None})
-    (shown,) = json.loads(b"".join(pieces))["choices"]
+        (shown,) = json.loads(b"".join(pieces))["choices"]
         calls = [call["function"]["arguments"] for call in shown["message"]["tool_calls"]]
         return calls, shown["finish_reason"]
 
