@@ -10,8 +10,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.api.errors import ApiError
 from cluster.api.grammar_trial import MAX_COMPILE_S, fault_of
+from cluster.api.json_schema.relax import relax
 from cluster.api.nesting import json_object
 from cluster.api.schemas import GenerationBody
+from cluster.api.structures import Structure
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_RULES = 1000  # converting GBNF takes time in their square
@@ -28,28 +30,37 @@ def lark(text: str, **parts: Grammar) -> Grammar:
     return whole
 
 
-def of_schema(schema: dict[str, Any]) -> Grammar:
-    own = schema.get("x-guidance")
-    style = _JSON_STYLE | own if isinstance(own, dict) else _JSON_STYLE
-    return [{"json_schema": schema | {"x-guidance": style}}]
+def of_arguments(schemas: dict[str, dict[str, Any]]) -> dict[str, Grammar]:
+    """For each function, by its name. A model invents no argument that its schema leaves out."""
+    _bounded_json("tools", schemas)
+    options, grammars = Structure(disable_additional_properties=True), {}
+    for name, schema in schemas.items():
+        try:
+            grammars[name] = _of_schema(schema, options)
+        except Exception as error:  # a malformed keyword can raise many kinds
+            raise ApiError("tools", f"the parameters of {name} cannot be read: {error}") from error
+    return grammars
+
+
+def structure_of(body: GenerationBody) -> tuple[str, str, Any] | None:
+    """The field that asks for one, its kind and its value. Any JSON object is a schema too."""
+    asked = [(field, *one) for field, given in body.structures.items() for one in given.asked]
+    if not asked:
+        return None
+    field, kind, _ = asked[-1]
+    if len(asked) > 1:
+        raise ApiError(field, "only one structure can be asked for")
+    return (field, "json_schema", {"type": "object"}) if kind == "json_object" else asked[0]
 
 
 def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
     """The field that asks, and what for."""
-    asked = [
-        (field, kind, value)
-        for field, structure in body.structures.items()
-        for kind, value in structure
-        if value is not None and value is not False
-    ]
-    if not asked:
+    if not (structure := structure_of(body)):
         return None
-    field, kind, value = asked[-1]
-    if len(asked) > 1:
-        raise ApiError(field, "only one structure can be asked for")
+    field, kind, value = structure
     _bounded_json(field, value)
     try:
-        return field, _grammar_of(kind, value)
+        return field, _grammar_of(kind, value, body.structured_outputs)
     except Exception as error:  # the converters raise many kinds
         raise ApiError(field, f"the {kind} cannot be read: {error}") from error
 
@@ -67,12 +78,21 @@ def check_compiles(field: str, text: str) -> None:
         raise ApiError(field, fault)
 
 
-def _grammar_of(kind: str, value: Any) -> Grammar:
+def _of_schema(schema: dict[str, Any], options: Structure) -> Grammar:
+    style: dict[str, Any] = _JSON_STYLE
+    if options.whitespace_pattern is not None and not options.disable_any_whitespace:
+        style = {"whitespace_pattern": options.whitespace_pattern}
+    if isinstance(own := schema.get("x-guidance"), dict):
+        style = style | own
+    relaxed = relax(schema, len(json.dumps(schema)), options.disable_additional_properties)
+    # Leniency passes over an unknown format.
+    return [{"json_schema": relaxed | {"x-guidance": style | {"lenient": True}}}]
+
+
+def _grammar_of(kind: str, value: Any, options: Structure) -> Grammar:
     match kind:
-        case "json_object":
-            return of_schema({"type": "object"})
         case "json_schema":
-            return of_schema(json_object(value) if isinstance(value, str) else value)
+            return _of_schema(json_object(value) if isinstance(value, str) else value, options)
         case "regex":
             return lark(f"start: /{regex_to_lark(value, '')}/")
         case "choice":

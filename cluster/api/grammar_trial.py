@@ -1,8 +1,13 @@
 """A client's grammar is first compiled in a child process, since some crash llguidance."""
 
+import contextlib
+import os
 import resource
 import subprocess
 import sys
+import threading
+import time
+from contextvars import ContextVar
 from functools import lru_cache
 
 from llguidance import LLMatcher
@@ -12,21 +17,50 @@ from workers.deep_threads import deep_threads
 MAX_COMPILE_S = 30
 REMEMBERED_GRAMMARS = 128
 MAX_REASON_CHARACTERS = 1000
+POLL_S = 0.05
+
+# Set when nobody waits for the trial any more. As an argument it would be in the cache's key.
+abandoned = ContextVar[threading.Event | None]("abandoned", default=None)
+
+
+class Abandoned(Exception):
+    pass
 
 
 @lru_cache(REMEMBERED_GRAMMARS)
 def fault_of(grammar: str) -> str:
-    """Empty if it compiles. Raises `subprocess.TimeoutExpired`."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=grammar.encode(),
-        capture_output=True,  # what llguidance prints may quote the client
-        timeout=MAX_COMPILE_S,
-    )
+    """Empty if it compiles. Raises `subprocess.TimeoutExpired` or `Abandoned`."""
+    _check_wanted()
+    deadline = time.monotonic() + MAX_COMPILE_S
+    command = [sys.executable, "-P", "-m", __name__]
+    pipe, ignored = subprocess.PIPE, subprocess.DEVNULL  # what it prints may quote the client
+    # Not a pipe, which `communicate` stops filling once it has timed out.
+    with open(os.memfd_create("grammar"), "w+b") as source:
+        source.write(grammar.encode())
+        source.seek(0)
+        with subprocess.Popen(command, stdin=source, stdout=pipe, stderr=ignored) as child:
+            try:
+                fault = _output_of(child, deadline)
+            finally:
+                child.kill()
     if child.returncode < 0:
         return "llguidance crashes on this grammar; a number near -2^63 or below is a known cause"
-    child.check_returncode()
-    return child.stdout.decode().strip()[:MAX_REASON_CHARACTERS]
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    return fault.decode().strip()[:MAX_REASON_CHARACTERS]
+
+
+def _output_of(child: subprocess.Popen[bytes], deadline: float) -> bytes:
+    while time.monotonic() < deadline:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=POLL_S)[0]
+        _check_wanted()
+    raise subprocess.TimeoutExpired(child.args, MAX_COMPILE_S)
+
+
+def _check_wanted() -> None:
+    if (event := abandoned.get()) and event.is_set():
+        raise Abandoned
 
 
 if __name__ == "__main__":

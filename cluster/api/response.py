@@ -12,6 +12,7 @@ from cluster.api.echo import echo_of, echo_request
 from cluster.api.errors import ApiError
 from cluster.api.feed import Feed
 from cluster.api.formats import Format, Json, usage
+from cluster.api.json_schema.checks import Check, first_fault, warm_up
 from cluster.api.schemas import GenerationBody
 from cluster.api.served_model import ServedModel
 from cluster.api.timekeeping import Timekeeper
@@ -38,8 +39,13 @@ class GenerationResponse(Response):
         self._requests, self._body = requests, body
         self._tokenizer, self._gateway = model.tokenizer, gateway
         self._format = format
+        contract = model.contract_for(body, requests[0].prompt)
+        if contract.has_schemas:
+            warm_up()
         self._choices = {
-            (request.id, choice): Choice(number * body.n + choice, request.prompt, body, model)
+            (request.id, choice): Choice(
+                number * body.n + choice, request.prompt, body, model, contract
+            )
             for number, request in enumerate(requests)
             for choice in range(body.n)
         }
@@ -89,8 +95,17 @@ class GenerationResponse(Response):
             self._unfinished -= 1
             if not output.finish:
                 self._feed.stop_choice(output.request, output.choice)
+            if checks := choice.checks():
+                await self._validate(checks)
             self._stop_watch(output.request)
         return delta
+
+    async def _validate(self, checks: list[Check]) -> None:
+        """Before the last delta is sent, so that no finish reason vouches for a broken answer."""
+        if self._feed.client_has_gone:
+            raise ClientDisconnect
+        if fault := await first_fault(checks):
+            raise ApiError(None, fault)
 
     def _stop_watch(self, request: str) -> None:
         choices = [self._choices[request, choice] for choice in range(self._body.n)]

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from cluster.api.chat.style import ChatStyle
+from cluster.api.contract import Contract
+from cluster.api.conversation import NamedTool
 from cluster.api.errors import ApiError
-from cluster.api.grammar import as_text, asked_for
+from cluster.api.grammar import as_text, asked_for, structure_of
 from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.config import Config
@@ -51,5 +53,20 @@ class ServedModel:
         if not self.tokenizer.takes_grammars:
             raise ApiError(field, "this needs a tokenizer.json, which the model lacks")
         if isinstance(body, ChatBody):
-            grammar = self.style.after_reasoning(grammar, prompt)
+            grammar = self.style.after_reasoning(grammar, self.style.thought_after(body, prompt))
         return field, as_text(field, grammar)
+
+    def contract_for(self, body: GenerationBody, prompt: list[int]) -> Contract:
+        """For a body that `grammar_for` has taken."""
+        _, kind, value = structure_of(body) or (None, None, None)
+        schema, is_structured = value if kind == "json_schema" else None, kind is not None
+        if not isinstance(body, ChatBody):
+            return Contract(is_structured=is_structured, schema=schema)
+        return Contract(
+            thought=self.style.thought_after(body, prompt),
+            is_structured=is_structured,
+            schema=schema if body.tool_choice in ("auto", "none") else None,
+            call_schemas=self.style.call_schemas(body, is_structured),
+            names_a_function=isinstance(body.tool_choice, NamedTool),
+            requires_a_call=body.tool_choice == "required",
+        )

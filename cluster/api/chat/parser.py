@@ -5,6 +5,7 @@ Each method that reads is a generator, which yields whenever it needs more text.
 
 import contextlib
 import json
+import re
 import secrets
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 _SPACE = " \t\r\n"
+_WHOLE_ESCAPES = re.compile(r'"(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*+', re.DOTALL)
 
 
 @dataclass
@@ -50,12 +52,19 @@ class MessageParser:
         calling: Calling | None,
         names: Collection[str],
         most_calls: float,
+        is_midway: bool = False,
+        is_structured: bool = False,
     ) -> None:
-        """`is_thinking` if the prompt has already opened the reasoning."""
+        """`is_thinking` if the prompt has opened the reasoning, and `is_midway` if begun its text.
+
+        `is_structured` if a grammar decides the answer.
+        """
+        self._is_midway, self._is_structured = is_midway, is_structured
         self.calls = 0
         self.is_cut = False  # the text ended inside the arguments of a call that is shown
         self._names, self._most_calls = names, most_calls
         self._text, self._at, self._has_ended = "", 0, False
+        self._ran_out = False  # the text ended inside a value
         self._dropped = ""  # the last marker, and the space before it
         self._new = Message()
         self._reader = self._message(thinking, is_thinking, calling)
@@ -70,16 +79,25 @@ class MessageParser:
     def _message(
         self, thinking: Thinking | None, is_thinking: bool, calling: Calling | None
     ) -> Reading[None]:
-        if thinking and ((yield from self._take(thinking.opening)) or is_thinking):
-            yield from self._skip(_SPACE)
-            yield from self._copy_until(thinking.closing, "reasoning")
-            yield from self._skip(_SPACE)
+        if thinking:
+            yield from self._reasoning(thinking, is_thinking)
         if calling and calling.is_bare:
             yield from self._calls(calling, must_be_known=True)
         while (yield from self._copy_until(calling.opening if calling else "", "content")):
             assert calling
             if not (yield from self._calls(calling, must_be_known=False)):
                 self._new.content += self._dropped
+
+    def _reasoning(self, thinking: Thinking, is_thinking: bool) -> Reading[None]:
+        if not self._is_midway:  # or a space at the start is that between two words
+            if not ((yield from self._take(thinking.opening)) or is_thinking):
+                return
+            if self._is_structured and not is_thinking and not (yield from self._peek()):
+                self._at = 0  # the marker is itself the text that was asked for
+                return
+            yield from self._skip(_SPACE)
+        yield from self._copy_until(thinking.closing, "reasoning")
+        yield from self._skip(_SPACE)
 
     def _calls(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
         """What proves to be no call is left unread."""
@@ -107,7 +125,7 @@ class MessageParser:
             yield
         name, self._at = self._text[self._at : end], end + len(calling.after_name)
         self._open(name.partition(CALL_ID)[0].strip(), calling)
-        yield from self._value(self._add_arguments)
+        yield from self._arguments()
 
     def _object_call(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
         if not (yield from self._take("{")):
@@ -120,7 +138,7 @@ class MessageParser:
             if key in ("arguments", "parameters") and name and not is_open:
                 self._open(name, calling)
                 is_open = True
-                yield from self._value(self._add_arguments)
+                yield from self._arguments()
                 continue
             value = yield from self._value()
             if key == "name" and not is_open:
@@ -131,7 +149,7 @@ class MessageParser:
                 arguments = value
         if (yield from self._take("}")) and name and not is_open:
             self._open(name, calling)
-            self._add_arguments(arguments)
+            self._add_arguments(_as_object(arguments))
             return True
         return is_open
 
@@ -140,6 +158,15 @@ class MessageParser:
         if self.calls <= self._most_calls:
             id = secrets.token_hex(calling.id_length)[: calling.id_length]
             self._new.calls[self.calls - 1] = Call("", id, name)
+
+    def _arguments(self) -> Reading[None]:
+        """An object is shown as it comes. Anything else may stand for one, and is read whole."""
+        if (yield from self._skip(_SPACE)) == "{":
+            yield from self._value(self._add_arguments)
+        else:
+            text = yield from self._value()
+            self._add_arguments(_as_object(text))
+        self.is_cut = self._ran_out and self.calls <= self._most_calls
 
     def _add_arguments(self, text: str) -> None:
         if text and self.calls <= self._most_calls:
@@ -155,7 +182,7 @@ class MessageParser:
                 show(self._text[shown:])
                 shown = self._at
                 if not (yield from self._peek()):
-                    self.is_cut = show == self._add_arguments and self.calls <= self._most_calls
+                    self._ran_out = True
                     break
             character = self._text[self._at]
             if is_plain and character in ",]}":
@@ -212,6 +239,18 @@ class MessageParser:
         while self._at == len(self._text) and not self._has_ended:
             yield
         return self._text[self._at : self._at + 1]
+
+
+def _as_object(arguments: str) -> str:
+    """Some models write the object inside a string, as clients do, or `null` for an empty one."""
+    if arguments.strip() in ("null", '""'):
+        return "{}"
+    if quoted := _WHOLE_ESCAPES.match(arguments):  # all of it, unless it was cut short
+        with contextlib.suppress(ValueError):
+            text: str = json.loads(quoted[0] + '"', strict=False).strip()
+            if text.startswith("{"):
+                return text.encode(errors="backslashreplace").decode()  # for a lone surrogate
+    return arguments
 
 
 def _string(value: str) -> str | None:

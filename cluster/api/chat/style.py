@@ -1,18 +1,17 @@
-"""One model's dialects, applied to a request: the grammar that it must follow, and its parser."""
+"""One model's dialects, applied to a request: the grammar that it must follow, and its parsers."""
 
-import json
 import math
-import re
+from typing import Any
 
+from cluster.api.chat.call_grammar import CallGrammar, literal
 from cluster.api.chat.dialects import CALL_ID, LLAMA, Calling, calling_of, thinking_of
 from cluster.api.chat.parser import MessageParser
+from cluster.api.chat.thoughts import Thought, thought_after
 from cluster.api.conversation import NamedTool
 from cluster.api.errors import ApiError
-from cluster.api.grammar import Grammar, lark, of_schema
+from cluster.api.grammar import Grammar, lark, of_arguments
 from cluster.api.schemas import ChatBody
 from cluster.api.tokenizer import Tokenizer
-
-TAIL_TOKENS = 16  # of a prompt, which show whether it has opened the reasoning
 
 
 class ChatStyle:
@@ -28,55 +27,83 @@ class ChatStyle:
         # A parser must see these, even where special tokens are skipped.
         self.marker_texts = {token: marker for marker, token in self._tokens.items()}
 
-    def parser(self, body: ChatBody, prompt: list[int]) -> MessageParser | None:
-        calling, thinking = self._calling_for(body), self._thinking
-        if not (calling or thinking):
+    def thought_after(self, body: ChatBody, prompt: list[int]) -> Thought:
+        if not self._thinking:
+            return Thought.OVER
+        return thought_after(body, prompt, self._thinking, self._tokenizer)
+
+    def reasoning_parser(self, thought: Thought, is_structured: bool) -> MessageParser | None:
+        """It parts the reasoning from the answer, which it gives as content."""
+        if not self._thinking or (is_structured and thought is Thought.OVER):
             return None
-        is_thinking = bool(thinking and self._tail(prompt).endswith(thinking.opening))
+        return MessageParser(
+            self._thinking,
+            is_thinking=thought in (Thought.OPENED, Thought.MIDWAY),
+            calling=None,
+            names=(),
+            most_calls=0,
+            is_midway=thought is Thought.MIDWAY,
+            is_structured=is_structured,
+        )
+
+    def call_parser(self, body: ChatBody) -> MessageParser | None:
+        """It parts the answer into content and calls."""
+        if not (calling := self._calling_for(body)):
+            return None
         names = {tool.function.name for tool in body.tools}
         most_calls = math.inf if body.parallel_tool_calls else 1
-        return MessageParser(thinking, is_thinking, calling, names, most_calls)
+        return MessageParser(None, False, calling, names, most_calls)
+
+    def call_schemas(self, body: ChatBody, is_structured: bool) -> dict[str, dict[str, Any]]:
+        """By name, the schemas of the functions whose arguments must fit them."""
+        choice, functions = body.tool_choice, [tool.function for tool in body.tools]
+        if not self._calling_for(body):
+            functions = []
+        elif isinstance(choice, NamedTool):
+            functions = [f for f in functions if f.name == choice.function.name]
+        elif choice == "auto" and not is_structured:
+            functions = [f for f in functions if f.strict]
+        return {f.name: {"type": "object"} | f.parameters for f in functions}
 
     def with_calls(self, body: ChatBody, answer: Grammar | None) -> Grammar | None:
         """A grammar for any other answer must still let the model call."""
-        calling = self._calling_for(body)
-        if calling and body.tool_choice != "auto":
-            return self._calls(body, calling)
-        if calling and answer:
-            return lark("start: @calls | @own", calls=self._calls(body, calling), own=answer)
-        return answer
-
-    def after_reasoning(self, answer: Grammar, prompt: list[int]) -> Grammar:
-        """The model may think freely first."""
-        thinking, tail = self._thinking, self._tail(prompt)
-        if not thinking or tail.endswith(thinking.closing):
+        if not (calling := self._calling_for(body)):
             return answer
-        ending = f"/(?s:.*)/ {self._literal(thinking.closing)}"
-        thought = f"thought{'' if thinking.closing in self._tokens else '[lazy]'}: {ending}"
-        first = 'thought "\\n\\n"?'
-        if not tail.endswith(thinking.opening):
-            first = f"({self._literal(thinking.opening)} {first})?"
-        return lark(f"start: {first} @answer\n{thought}", answer=answer)
+        arguments = of_arguments(self.call_schemas(body, is_structured=bool(answer)))
+        if body.tool_choice != "auto":
+            if not arguments:
+                raise ApiError("tool_choice", "it asks for a tool that is not in tools")
+            return self._calls(body, calling, arguments).only_calls()
+        if answer:
+            calls = self._calls(body, calling, arguments).only_calls()
+            return lark("start: @calls | @own", calls=calls, own=answer)
+        # No grammar can serve these, so a strict call is only checked once it is finished.
+        if not arguments or body.min_tokens or body.use_beam_search:
+            return None
+        if not self._tokenizer.takes_grammars:
+            return None
+        lax = {tool.function.name: {"type": "object"} for tool in body.tools}
+        return self._calls(body, calling, of_arguments(lax) | arguments).text_or_calls()
 
-    def _calls(self, body: ChatBody, calling: Calling) -> Grammar:
-        choice = body.tool_choice
-        functions = [tool.function for tool in body.tools]
-        if is_named := isinstance(choice, NamedTool):
-            functions = [f for f in functions if f.name == choice.function.name]
-        if not functions:
-            raise ApiError("tool_choice", "it asks for a tool that is not in tools")
-        calls, parts = [], {}
-        for number, function in enumerate(functions):
-            before, after = calling.call.split("ARGUMENTS")
-            before = before.replace("NAME", function.name)
-            calls.append(f"{self._literal(before)} @tool{number} {self._literal(after)}")
-            parts[f"tool{number}"] = of_schema({"type": "object"} | function.parameters)
-        more = f"({self._literal(calling.between)} call)*"
+    def after_reasoning(self, answer: Grammar, thought: Thought) -> Grammar:
+        """The model may think freely first."""
+        thinking = self._thinking
+        if not thinking or thought is Thought.OVER:
+            return answer
+        ending = f"/(?s:.*)/ {literal(thinking.closing, self._tokens)}"
+        rule = f"thought{'' if thinking.closing in self._tokens else '[lazy]'}: {ending}"
+        first = 'thought "\\n\\n"?'
+        if thought is Thought.AHEAD:
+            first = f"({literal(thinking.opening, self._tokens)} {first})?"
+        return lark(f"start: {first} @answer\n{rule}", answer=answer)
+
+    def _calls(
+        self, body: ChatBody, calling: Calling, arguments: dict[str, Grammar]
+    ) -> CallGrammar:
+        is_named = isinstance(body.tool_choice, NamedTool)
         # Llama's template refuses a history with several calls in one message.
         is_single = is_named or not body.parallel_tool_calls or self._calling is LLAMA
-        body_rule = "call" if is_single else f"call {more}"
-        start = f"{self._literal(calling.before)} {body_rule} {self._literal(calling.after)}"
-        return lark(f"start: {start}\ncall: {' | '.join(calls)}", **parts)
+        return CallGrammar(calling, self._tokens, arguments, is_single)
 
     def _calling_for(self, body: ChatBody) -> Calling | None:
         if body.tool_choice == "none" or (body.tool_choice == "auto" and not body.tools):
@@ -88,17 +115,3 @@ class ChatStyle:
                 " with --tool-call-parser",
             )
         return self._calling or LLAMA  # any model can be made to write this one
-
-    def _tail(self, prompt: list[int]) -> str:
-        return self._tokenizer.decode(prompt[-TAIL_TOKENS:], skip_special_tokens=False).rstrip()
-
-    def _literal(self, text: str) -> str:
-        """In Lark. A marker that is one token can be matched only by its id."""
-        markers = "|".join(map(re.escape, self._tokens))
-        pieces = filter(None, re.split(f"({markers})", text) if markers else [text])
-        return " ".join(
-            f"<[{self._tokens[piece]}]>"
-            if piece in self._tokens
-            else json.dumps(piece, ensure_ascii=False)
-            for piece in pieces
-        )

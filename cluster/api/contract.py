@@ -1,0 +1,40 @@
+"""What a request promises of each answer, and the checks that a finished one must pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cluster.api.chat.parser import Message
+from cluster.api.chat.thoughts import Thought
+from cluster.api.json_schema.checks import Check
+
+
+@dataclass(frozen=True)
+class Contract:
+    """One for all the choices of a call."""
+
+    thought: Thought = Thought.OVER
+    is_structured: bool = False
+    schema: dict[str, Any] | str | None = None  # of an answer that is no call
+    call_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    names_a_function: bool = False
+    requires_a_call: bool = False  # to any function
+
+    @property
+    def has_schemas(self) -> bool:
+        return self.schema is not None or bool(self.call_schemas)
+
+    def checks(self, answer: Message, is_cut: bool) -> list[Check]:
+        """`is_cut` if a stop came inside the arguments of the last call."""
+        calls = list(answer.calls.values())
+        if self.names_a_function and not calls:
+            return [Check("the call", {}, "")]
+        if self.schema is not None and not calls:
+            return [Check("the answer", self.schema, answer.content)]
+        # Only here does a finish reason of `stop` tell of the cut: a success has `tool_calls`.
+        if is_cut and self.requires_a_call:
+            calls.pop()
+        return [
+            Check(f"the call to {call.name}", self.call_schemas[call.name], call.arguments)
+            for call in calls
+            if call.name in self.call_schemas
+        ]

@@ -1,0 +1,1 @@
+"""JSON Schema: the part that a grammar can enforce, and the check of an answer against it all."""
