@@ -57,7 +57,7 @@ def longest_hits(
 
     With a `stride`, a gap that is shorter than that may be overlooked.
     """
-    blocks = limit // block_size
+    blocks = min(limit // block_size, len(hashes))
     ends = {blocks: caches}
     for pool, holders in pools.items():
         if pool.window is None:  # a model has one at most
