@@ -14,6 +14,7 @@ from cluster.planner import Planner, Targets
 from cluster.routing.forecast import Job
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
+from cluster.shared_grammars import SharedGrammars
 from cluster.suspicion import Suspicion
 from cluster.telemetry.stopwatch import Stopwatch
 from cluster.telemetry.tally import Tally
@@ -73,6 +74,7 @@ class Dispatcher:
         self.router = router
         self._planner = Planner(router, targets) if targets else None
         self.outbox = Outbox()
+        self._grammars = SharedGrammars(self.outbox)
         self.tally = Tally()
         self.unstarted: set[str] = set()  # requests that have had no token yet
         self._recovery_timeout_s = recovery_timeout_s
@@ -232,8 +234,9 @@ class Dispatcher:
         stream.route = route
         suspicion.on_attempt(stream.outputs)
         self._attempts[stream.attempt_id] = stream
+        request = self._grammars.on_attempt(route.decode.address, stream.request)
         message = Generate(
-            replace(stream.request, id=stream.attempt_id),
+            replace(request, id=stream.attempt_id),
             {choice: list(tokens) for choice, tokens in stream.outputs.items()},
             route.prefill.address if route.prefill else None,
             suspicion.strikes,
@@ -246,8 +249,10 @@ class Dispatcher:
 
     def _end_attempt(self, stream: _Stream) -> None:
         if route := stream.route:
-            if stream.outputs and route.decode.address in self.router.workers:
+            is_alive = route.decode.address in self.router.workers
+            if stream.outputs and is_alive:
                 self.outbox.send(route.decode.address, Abort(stream.attempt_id))
+            self._grammars.on_attempt_ended(route.decode.address, stream.request, is_alive)
             self.router.on_ended(route)
             del self._attempts[stream.attempt_id]
             stream.route, stream.idle_since_s = None, self._now_s

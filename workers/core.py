@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvtransfer.layout import Layout
 from kvtransfer.messages import Address, Ask, Borrow, Cancel, Done, Grant, Offer, Process, Stopped
 from kvtransfer.pins import Pins
@@ -35,7 +37,9 @@ from workers.probation import Probation
 from workers.protocol import (
     Abort,
     Cleared,
+    ForgetGrammar,
     Generate,
+    KeepGrammar,
     Load,
     PeerLost,
     Rejected,
@@ -88,6 +92,7 @@ class WorkerCore:
         self._role: Role | None = None
         self._answers: dict[str, Answer] = {}
         self._owners: dict[str, Address] = {}
+        self._grammars: dict[tuple[Address, str], str] = {}  # by ingress and call
         self._generated_tokens = 0
         self._open_choices = 0  # of all the answers
 
@@ -95,6 +100,10 @@ class WorkerCore:
         match message:
             case Subscribe():
                 self._reporter.subscribe(peer)
+            case KeepGrammar():
+                self._grammars[peer, message.call] = message.grammar
+            case ForgetGrammar():
+                self._grammars.pop((peer, message.call), None)
             case Generate():
                 self._generate(peer, message)
             case Abort():
@@ -194,6 +203,10 @@ class WorkerCore:
 
     def _generate(self, ingress: Address, message: Generate) -> None:
         request = message.request
+        if request.call:
+            if not (grammar := self._grammars.get((ingress, request.call))):
+                return  # it went with a broken link, for which the ingress ends this attempt too
+            message = replace(message, request=replace(request, grammar=grammar))
         if self.scheduler.capacity.fits(request.footprint):
             self._owners[request.id] = ingress
             self._probation.admit(ingress, message)
@@ -257,6 +270,7 @@ class WorkerCore:
         self._probation.on_ingress_lost(peer)
         for request_id in [id for id, owner in self._owners.items() if owner == peer]:
             self._abort(Abort(request_id))
+        self._grammars = {key: text for key, text in self._grammars.items() if key[0] != peer}
         self._reporter.unsubscribe(peer)
         self._receiver.on_sender_lost(peer)
         self._outbound.on_receiver_lost(peer)

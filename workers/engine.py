@@ -16,7 +16,7 @@ from kvtransfer.processes import is_live_neighbour, own_process
 from kvtransfer.slicing import SlicedTransport
 from workers.assembly import Assembly
 from workers.core import Host, WorkerCore
-from workers.decoding.grammars import Grammars
+from workers.grammars.guides import Grammars
 from workers.links import Disconnected
 from workers.mailbox import Mailbox
 from workers.protocol import PeerLost, Role, ToWorker, WorkerInfo
@@ -24,6 +24,7 @@ from workers.ranks.follower import News, lead
 from workers.scheduling.step import StepResult
 
 IDLE_TICK_S = 0.1
+MASK_TICK_S = 0.002  # how long other news may wait while the engine waits for a grammar's masks
 LINGER_SHARE = 0.1  # of the step before
 
 
@@ -51,8 +52,7 @@ class Engine:
             [assembly.slices, *(follower.slices for follower in followers)],
             report=lambda event: self.core.on_transport(event),
         )
-        wake = partial(self._events.put, lambda: None)
-        self._grammars = grammars = Grammars(assembly.folder, assembly.limits, wake)
+        self._grammars = grammars = Grammars(assembly.folder, assembly.limits)
         if backend.device.type == "cuda":
             grammars.warm_up()
         pids = tuple(follower.pid for follower in followers)
@@ -98,6 +98,9 @@ class Engine:
 
     def wait(self) -> None:
         """Sleep until there is news, or it is time to look at the deadlines."""
+        if self._grammars.is_busy:
+            self._grammars.receive(MASK_TICK_S)
+            return
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=IDLE_TICK_S)()
 
@@ -109,7 +112,9 @@ class Engine:
             self._events.get()()
         # After the events: news that waited out a long step comes before the deadlines it meets.
         self.core.on_tick(time.monotonic())
+        self._grammars.receive()
         step = self.core.scheduler.schedule()
+        self._grammars.send()
         if not self.core.may_stay_silent:
             self._flush()
         if step:

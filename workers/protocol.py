@@ -24,6 +24,17 @@ class Subscribe(Message):
     """Send a snapshot of the cache, and from then on every change."""
 
 
+class KeepGrammar(Message):
+    """The grammar of the requests that name this call, which come without it."""
+
+    call: str
+    grammar: str
+
+
+class ForgetGrammar(Message):
+    call: str
+
+
 class Generate(Message):
     request: Request | BeamRequest | ScoreRequest | EchoRequest
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
@@ -96,7 +107,8 @@ class Rejected(Message):
     status: int = 503
 
 
-ToWorker = Subscribe | Generate | Abort | Cleared | SetRole | PeerLost | ToSender | ToReceiver
+_AboutRequests = KeepGrammar | ForgetGrammar | Generate | Abort | Cleared
+ToWorker = Subscribe | _AboutRequests | SetRole | PeerLost | ToSender | ToReceiver
 ToIngress = Report | TrialBegan | Rejected
 
 

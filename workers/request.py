@@ -20,10 +20,16 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to report; None reports no logprobs
+    allowed_tokens: bytes = b""  # a bit for each token, the lowest first; empty allows them all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of two tokens or more that no output has
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @property
+    def reads_history(self) -> bool:
+        return self.has_penalties or bool(self.bad_words)
 
 
 class Request(Struct, frozen=True, tag=True):
@@ -41,6 +47,7 @@ class Request(Struct, frozen=True, tag=True):
     salt: str = ""
     priority: int = 0  # the lower, the sooner
     grammar: str = ""  # in llguidance's form, which the output must follow
+    call: str = ""  # names the requests of one HTTP call, if they share a grammar
 
     @property
     def footprint(self) -> Footprint:

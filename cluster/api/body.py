@@ -24,6 +24,17 @@ def _asks_nothing(value: object) -> None:
 Refused = Annotated[object, AfterValidator(_asks_nothing), SkipJsonSchema()]
 
 
+def whole_numbers(value: object) -> object:
+    """JSON has one type of number, and some clients write every one as 2.0."""
+    if isinstance(value, list) and float in map(type, value):
+        return list(map(_whole_number, value))
+    return _whole_number(value)
+
+
+def _whole_number(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class BodyPart(BaseModel):
     # An error that reaches a log must not bring a prompt with it.
     model_config = ConfigDict(strict=True, allow_inf_nan=False, hide_input_in_errors=True)
@@ -39,8 +50,9 @@ class Body(BodyPart):
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
+        known = {name: whole_numbers(data[name]) for name in cls.model_fields if name in data}
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data | known)
         except ValidationError as error:
             field, *_ = (problem := error.errors()[0])["loc"]
             inside = problem["loc"][1:] if field in _NESTED_FIELDS else ()

@@ -36,8 +36,11 @@ def context_exceeded(
     prompt_tokens: int,
     output_tokens: int = 0,
     at_least: bool = False,
+    cause: str = "",
 ) -> ApiError:
     """The error for a request past the context. `at_least` if the prompt was not counted in full.
+
+    `cause` is a sentence that says why the limit is below the model's own.
 
     Agents compact their history when they see OpenAI's words for it. LangChain looks for OpenAI's
     error code anywhere in the body, so the message ends with that.
@@ -49,5 +52,6 @@ def context_exceeded(
         f"This model's maximum context length is {context_tokens} tokens."
         f" However, you requested {bound}{prompt_tokens + output_tokens} tokens"
         f" ({bound}{prompt_tokens} in the {source}, {output_tokens} in the completion)."
+        f"{cause and ' '}{cause}"
         f" Please reduce the length of the {source} or completion. (context_length_exceeded)",
     )

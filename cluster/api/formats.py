@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -41,6 +42,8 @@ class Format(ABC):
         self._shows_reasoning = isinstance(body, ChatBody) and body.include_reasoning
         self._has_logprobs, self._has_ids = body.alternatives is not None, body.return_token_ids
         self._token_text, self._token_bytes = tokenizer.token_text, tokenizer.token_bytes
+        if body.return_tokens_as_token_ids:
+            self._token_text = cache("token_id:{}".format)
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
         self._open_head = _encode(self._head).removesuffix(b"}")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from cluster.api.answer_size import within_answer_limit
+from cluster.api.bans import bans_of
 from cluster.api.body import Body
 from cluster.api.errors import ApiError
 from cluster.api.grammar import check_compiles
@@ -133,10 +134,17 @@ class Intake:
         most = self._model.default_max_tokens
         requests = [build_request(prompt, body, decoders, most) for prompt in prompts]
         requests = within_answer_limit(requests, body)
+        limits = decoders[0].limits
+        if any(bans := bans_of(body, self._tokenizer, limits)):
+            requests = [
+                replace(request, sampling=replace(request.sampling, **bans._asdict()))
+                for request in requests
+            ]
         if not self._heeds_priority:  # or any client could keep the others waiting for ever
             requests = [replace(request, priority=0) for request in requests]
         if asked := self._model.grammar_for(body, prompts[0]):
-            requests = [under_grammar(request, *asked, decoders[0].limits) for request in requests]
+            call = requests[0].id
+            requests = [under_grammar(request, *asked, limits, call) for request in requests]
         return requests, asked
 
 

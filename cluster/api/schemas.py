@@ -1,6 +1,6 @@
 """The bodies of completions and of chat completions."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,21 +9,40 @@ from pydantic import (
     NonNegativeInt,
 )
 
-from cluster.api.body import Body, BodyPart, Refused
+from cluster.api.body import Body, BodyPart, Refused, whole_numbers
 from cluster.api.conversation import Conversation, NamedTool
-from cluster.api.errors import ApiError
 from cluster.api.structures import Choices, ResponseFormat, Structure
+from cluster.api.unsupported import refuse_unsupported
 
 MAX_CHOICES = 128  # of one prompt
 MAX_PROMPTS = 1024
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_BAD_WORDS = 128
+MAX_ALLOWED_TOKENS = 1 << 19
 MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _as_texts(value: object) -> object:
+    """Clients send an empty text for none."""
+    texts = [value] if isinstance(value, str) else value
+    return [text for text in texts if text not in ("", None)] if isinstance(texts, list) else texts
+
+
+def _as_count(value: object) -> object:
+    """For clients that send a chat's boolean `logprobs` to completions."""
+    if isinstance(value, bool):
+        return 1 if value else None
+    return value
+
+
+def _as_flag(value: object) -> object:
+    return bool(value) if value in (0, 1) else value
+
+
+def _as_seed(seed: int | None) -> int | None:
+    return None if seed == -1 else seed
 
 
 def _as_prompts(value: object) -> object:
@@ -51,14 +70,17 @@ def _encodable(text: str) -> str:
     return text
 
 
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Salt = Annotated[str, AfterValidator(_encodable)]
-TextOrTokens = Annotated[list[int], Field(fail_fast=True)] | str
+TextOrTokens = Annotated[list[int], Field(fail_fast=True), BeforeValidator(whole_numbers)] | str
 TokenKey = Annotated[int, Field(strict=False)]  # the keys of a JSON object are strings
 _Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+_BadWords = Annotated[list[Stop], Field(max_length=MAX_BAD_WORDS, fail_fast=True)]
+_Allowed = Annotated[list[int], Field(min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True)]
+_Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 _Prompts = Annotated[list[TextOrTokens], Field(max_length=MAX_PROMPTS, fail_fast=True)]
 _Biases = Annotated[
     dict[TokenKey, Bias],
@@ -72,13 +94,6 @@ class StreamOptions(BodyPart):
 
 
 class GenerationBody(Body):
-    # Fields that other servers know and we cannot honour, each with the values that ask nothing.
-    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
-        "suffix": ("",),
-        "functions": ([],),
-        "function_call": ("none",),
-    }
-
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -92,13 +107,16 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[_Biases, BeforeValidator(_few_entries)] = {}
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[_Stops, BeforeValidator(_as_list, Stop | _Stops)] = []
+    allowed_token_ids: _Allowed | None = None
+    bad_words: Annotated[_BadWords, BeforeValidator(_as_texts, Stop | _BadWords)] = []
+    seed: Annotated[_Seed | None, AfterValidator(_as_seed)] = None
+    stop: Annotated[_Stops, BeforeValidator(_as_texts, Stop | _Stops)] = []
     stop_token_ids: list[int] = Field([], max_length=MAX_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     return_timings: bool = False
     cache_salt: Salt = ""
     use_beam_search: bool = False
@@ -156,15 +174,13 @@ class GenerationBody(Body):
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
-        for name, harmless in (cls.UNSUPPORTED | {"best_of": (data.get("n") or 1,)}).items():
-            if data.get(name) not in (None, *harmless):
-                raise ApiError(name, "this is not supported")
+        refuse_unsupported(data)
         return super().parse(data)
 
 
 class CompletionBody(GenerationBody):
     prompt: Annotated[_Prompts, BeforeValidator(_as_prompts, TextOrTokens | _Prompts)]
-    logprobs: LogprobCount | None = None
+    logprobs: Annotated[LogprobCount | None, BeforeValidator(_as_count, LogprobCount | bool)] = None
     add_special_tokens: bool = True
     echo: bool = False
     tools: Refused = None
@@ -185,7 +201,7 @@ class CompletionBody(GenerationBody):
 
 class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: NonNegativeInt | None = None
-    logprobs: bool = False
+    logprobs: Annotated[bool, BeforeValidator(_as_flag)] = False
     top_logprobs: LogprobCount = 0
     echo: Refused = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"

@@ -6,14 +6,16 @@ from collections.abc import Collection
 
 from msgspec.structs import asdict, replace
 
-from cluster.api.errors import ApiError
+from cluster.api.errors import ApiError, context_exceeded
 from cluster.api.schemas import CompletionBody, GenerationBody
+from workers.cache.geometry import Footprint
 from workers.protocol import ModelLimits, WorkerInfo
 from workers.request import BeamRequest, Request, SamplingParams, generation_footprint
 
 GREEDY_BELOW = 1e-5
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_ECHOED = 1 << 20
+CACHE_IS_SMALLER = "A worker's KV cache has no room for more."
 MAX_BEAM_STOPS = 32  # each is one more candidate for every beam in every step
 
 
@@ -61,14 +63,17 @@ def _as_beam_search(request: Request, body: GenerationBody, vocab_size: int) -> 
     return BeamRequest(**asdict(request), length_penalty=body.length_penalty)
 
 
-def under_grammar(request: Request, field: str, grammar: str, limits: ModelLimits) -> Request:
+def under_grammar(
+    request: Request, field: str, grammar: str, limits: ModelLimits, call: str = ""
+) -> Request:
     if isinstance(request, BeamRequest):
         raise ApiError(field, "a beam search cannot follow a grammar")
     if request.min_tokens:
         raise ApiError("min_tokens", "a grammar decides when the text may end")
     if not limits.eos_tokens:
         raise ApiError(field, "this needs an end-of-text token, which the model lacks")
-    return replace(request, grammar=grammar, stop_tokens=request.stop_tokens | limits.eos_tokens)
+    stop_tokens = request.stop_tokens | limits.eos_tokens
+    return replace(request, grammar=grammar, call=call, stop_tokens=stop_tokens)
 
 
 def _sampling(body: GenerationBody, vocab_size: int) -> SamplingParams:
@@ -91,6 +96,19 @@ def shared_context(workers: list[WorkerInfo]) -> int:
     return min(worker.limits.context_tokens for worker in workers)
 
 
+def cache_exceeded(
+    field: str, workers: list[WorkerInfo], prompt_tokens: int, output_tokens: int
+) -> ApiError:
+    """For a prompt that fits the context and no KV cache. An agent must compact that one too."""
+
+    def too_large(tokens: int) -> bool:
+        return not any(worker.capacity.fits(Footprint(tokens)) for worker in workers)
+
+    # The last token sampled needs no room.
+    most = bisect_left(range(prompt_tokens), True, key=too_large)
+    return context_exceeded(field, most, prompt_tokens, output_tokens, cause=CACHE_IS_SMALLER)
+
+
 def check_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
     if tokens and not (min(tokens) >= 0 and max(tokens) < vocab_size):
         raise ApiError(field, f"token ids must be from 0 to {vocab_size - 1}")
@@ -101,31 +119,27 @@ def _max_tokens(
 ) -> int:
     """What was asked for, or else as many as the context and the KV cache allow."""
     field, asked = body.token_limit
-    context = shared_context(decoders)
+    context, least_output = shared_context(decoders), 1 if asked is None else asked
     if prompt_tokens + (asked != 0) > context:
-        raise ApiError(
-            prompt_field, f"{prompt_tokens} tokens leave no room in a context of {context}"
-        )
+        raise context_exceeded(prompt_field, context, prompt_tokens, least_output)
     room = context - prompt_tokens
     if asked and asked > room:
-        raise ApiError(
-            field,
-            f"{prompt_tokens} tokens of prompt and {asked} more exceed the context of {context}",
-        )
+        raise context_exceeded(field, context, prompt_tokens, asked)
 
     def too_large(output_tokens: int, n: int = body.n) -> bool:
         footprint = generation_footprint(prompt_tokens, output_tokens, n)
         return not any(worker.capacity.fits(footprint) for worker in decoders)
 
     if (asked != 0 or body.prompt_alternatives is not None) and too_large(1, n=1):
-        raise ApiError(prompt_field, f"{prompt_tokens} tokens do not fit a worker's KV cache")
+        raise cache_exceeded(prompt_field, decoders, prompt_tokens, least_output or 1)
     if asked is not None and not (asked and too_large(asked)):
         return asked
     most = bisect_left(range(1, room + 1), True, key=too_large)
     if most == 0:
         raise ApiError("n", f"{body.n} choices of this prompt do not fit a worker's KV cache")
     if asked is not None:
-        raise ApiError(field, f"a worker's KV cache has room for {most} tokens after this prompt")
+        cause = CACHE_IS_SMALLER if body.n == 1 else f"With {body.n} choices, the KV cache is full."
+        raise context_exceeded(field, prompt_tokens + most, prompt_tokens, asked, cause=cause)
     return min(most, DEFAULT_COMPLETION_TOKENS) if isinstance(body, CompletionBody) else most
 
 

@@ -6,8 +6,10 @@ import re
 import pytest
 import torch
 
+from tests.support.bans import check_bans
 from tests.support.comparisons import compare, compare_restored_and_fetched, mixed_traffic
 from tests.support.echoes import check_echoes, echo
+from tests.support.late_masks import make_masks_late
 from tests.support.models import EOS, FAMILIES, prompt_of
 from workers.assembly import cuda_major
 
@@ -48,7 +50,8 @@ def test_a_prompts_logprobs(make_rig):
     check_echoes(rig, *(echo(rig, prompt_of(length)) for length in (2, 17, 99)))
 
 
-def test_a_grammar_holds_with_two_steps_in_flight(make_rig):
+def test_a_grammar_holds_with_two_steps_in_flight_and_late_masks(make_rig, monkeypatch):
+    late_masks = make_masks_late(monkeypatch)
     rig, pattern = make_rig(), "[a-c]{10}-[0-9]{5}"
     grammar = json.dumps({"grammars": [{"lark_grammar": f"start: /{pattern}/"}]})
     options = {"grammar": grammar, "stop_tokens": frozenset([EOS])}
@@ -59,7 +62,12 @@ def test_a_grammar_holds_with_two_steps_in_flight(make_rig):
     rig.assert_same(*runs, rig.submit(prompt_of(20), 30))
     for *text, last in (run.tokens() for run in runs):
         assert re.fullmatch(pattern, bytes(text).decode()) and last == EOS
+    assert late_masks
 
 
-def test_no_stream_has_to_wait_for_the_grammars_vocabulary(make_rig):
-    assert "_vocabulary" in vars(make_rig(prefill=None).d._grammars)
+def test_no_grammar_has_to_wait_for_the_vocabulary(make_rig):
+    assert make_rig(prefill=None).d._grammars._server._running
+
+
+def test_bad_words_and_allowed_tokens_hold_with_two_steps_in_flight(make_rig):
+    check_bans(make_rig(prefill=None))

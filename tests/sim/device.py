@@ -96,12 +96,11 @@ class Device:
 
     def _draw(self, draw, states, tokens, host_knows_all):
         assert draw.position == len(states[0].line)
-        if draw.guide:
-            assert draw.guide.is_ready, "a token was drawn before its grammar had compiled"
-            self._world.seen["guided draw"] += 1
-        if draw.params.has_penalties:
+        if draw.params.has_penalties or draw.params.bad_words:
             assert draw.history == states[0].tokens()[: None if host_knows_all else -1]
         drawn = [state.next_token(draw.params.seed, draw.choice) for state in states]
+        if draw.is_void:  # with no mask, it draws other tokens
+            drawn = [(token + 1) % VOCAB_SIZE for token in drawn]
         self._slots[draw.slot] = list(zip(states, drawn, strict=True))
         if draw.drafts:
             self._world.seen[f"{self._world.proposer} drafts"] += 1

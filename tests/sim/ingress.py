@@ -5,6 +5,7 @@ from cluster.routing.router import Router
 from cluster.suspicion import MAX_STRIKES
 from cluster.telemetry.stopwatch import Stopwatch
 from cluster.telemetry.timeline import Timeline
+from tests.sim.guides import TOO_COMPLEX
 from tests.sim.model import POISON, SLOW_POISON, expected_samples
 from tests.sim.network import Node
 from workers.cache.capacity import TARGET
@@ -86,6 +87,9 @@ class Client:
             self._world.seen[f"finished {type(self.request).__name__}"] += 1
 
     def _check_failure(self, failure):
+        if failure.status == 400 and self.request.grammar == TOO_COMPLEX:
+            self._world.seen["grammar over its budget"] += 1
+            return
         assert failure.status == 500, failure
         if POISON in self.request.prompt or self.request.sampling.seed == SLOW_POISON:
             self._world.seen["poison stopped"] += 1

@@ -25,6 +25,7 @@ EXERCISED = [
     *["finished Request", "finished BeamRequest", "finished ScoreRequest", "packed items"],
     *(f"{proposer} drafts" for proposer in PROPOSERS),
     *["finished EchoRequest", "guided draw", "hand-off without the draft"],
+    *["late mask", "late mask with drafts", "grammar over its budget"],
     *["borrow", "save", "restore", "role order", "step of streams"],
 ]
 

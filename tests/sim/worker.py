@@ -1,12 +1,12 @@
 """The shell of a worker: it drives the real core as the engine does, and checks what it decides."""
 
 from collections import Counter, deque
-from types import SimpleNamespace
 
 from kvtransfer.layout import Slice
 from kvtransfer.messages import Borrow, Done, Grant, Process
 from kvtransfer.slicing import SlicedTransport
 from tests.sim.device import Device, draft_trees
+from tests.sim.guides import Guide, request_masks
 from tests.sim.host_memory import HostMemory
 from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
@@ -40,17 +40,15 @@ class Worker(Node):
         if world.proposer == "trees":
             draft_trees(self.core._drafter, world.rng)
         self.owners = Counter()  # how often each block has been handed out
+        self.guides = set()  # that are open
         self._granted = {}
         self._slow_poison_draws = 0
         self._host_memory = HostMemory(self, capacity)
         for pool in self.pools.values():
             self._watch(pool)
 
-    def _new_guides(self, _, sequences):
-        """It allows every token, and takes a while to compile."""
-        guide = SimpleNamespace(is_ready=False, error="")
-        self.later(self.world.rng.random() ** 2, self.post, setattr, guide, "is_ready", True)
-        return [guide] * len(sequences)
+    def _new_guides(self, request, sequences):
+        return [Guide(self, request.grammar, sequence) for sequence in sequences]
 
     def post(self, handler, *arguments):
         self._inbox.append((handler, arguments))
@@ -80,6 +78,8 @@ class Worker(Node):
         tables = [
             core._answers,
             core._owners,
+            core._grammars,
+            self.guides,
             core._probation._suspects,
             core._inbound.landings,
             core._warmer._first_missing,
@@ -119,6 +119,7 @@ class Worker(Node):
             return world.kill(self, "drained")
         if step:
             self._check_budgets(step)
+            request_masks(step)
             world.seen["step of streams"] += self.core.scheduler.only_streams
             self._in_flight.append((step, {b: self.owners[b] for b in _blocks_of(step)}))
         if not self._in_flight:

@@ -9,6 +9,7 @@ from cluster.planner import Targets
 from cluster.suspicion import MAX_DEATHS
 from kvtransfer.layout import Layout, PoolId, PoolLayout
 from tests.sim.clock import Clock
+from tests.sim.guides import TOO_COMPLEX
 from tests.sim.ingress import Ingress
 from tests.sim.model import POISON, SALTS, SLOW_POISON, VOCAB_SIZE, Prefix
 from tests.sim.worker import Worker
@@ -18,6 +19,7 @@ from workers.request import BeamRequest, EchoRequest, Request, SamplingParams, S
 FAULTY_S = 20
 MAX_HEALING_S = 1000
 PROPOSERS = "ngram", "model", "eagle3", "medusa", "trees"
+UNSPELLABLE = ((VOCAB_SIZE, VOCAB_SIZE),)  # bad words that only need a draw's history
 RATES = {
     "lost message": 0.01,
     "late message": 0.005,
@@ -157,16 +159,19 @@ class World:
         seed = rng.randrange(3)
         if number == 0 and (rng.random() < 0.1 or self._with_killer):
             prompt, seed = rng.choice([([*prompt, POISON, 0], seed), (prompt, SLOW_POISON)])
+        grammar = rng.choices(["", "any", TOO_COMPLEX], [20, 5, 1])[0]
+        penalty, bad_words = rng.choices([(0, ()), (1, ()), (0, UNSPELLABLE)], [3, 2, 1])[0]
         request = Request(
             id=f"r{number}",
             prompt=prompt,
             max_tokens=rng.randint(1, 25),
-            sampling=SamplingParams(seed=seed, presence_penalty=rng.choice([0, 1])),
+            sampling=SamplingParams(seed=seed, presence_penalty=penalty, bad_words=bad_words),
             n=rng.choice([1, 1, 1, 2, 3]),
             stop_tokens=frozenset(rng.choice([[], [0]])),
             salt=rng.choices(SALTS, [5, 1])[0],
             priority=rng.choices([0, -1, 1], [6, 1, 1])[0],
-            grammar=rng.choices(["", "any"], [6, 1])[0],
+            grammar=grammar,
+            call=rng.choice(["", grammar]),
         )
         if number:
             kinds = lambda r: r, self._as_beams, self._as_scoring, self._as_echo

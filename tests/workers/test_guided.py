@@ -1,20 +1,26 @@
 """Under a grammar, nothing that happens to a request changes its tokens."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 
-from cluster.api.grammar import as_text, lark, of_schema
+from cluster.api.grammar import as_text, lark
 from tests.support.api import wait_until
 from tests.support.grammars import SCHEMA, assert_fits_schema
+from tests.support.late_masks import make_masks_late
 from tests.support.models import CONTEXT, EOS, VOCAB_SIZE, prompt_of
 from tests.support.rig import Rig
-from workers.decoding.grammars import Grammars, MatcherGuide
+from workers.grammars.guides import Grammars, ProcessGuide
+from workers.grammars.matchers import Matchers
+from workers.grammars.messages import Compile, Query
+from workers.grammars.vocabulary import load_vocabulary
 from workers.protocol import ModelLimits
+from workers.request import Request
 from workers.scheduling.sequence import Sequence
 
-GRAMMAR = as_text("schema", of_schema(SCHEMA))
+GRAMMAR = as_text(
+    "schema", [{"json_schema": SCHEMA | {"x-guidance": {"whitespace_flexible": False}}}]
+)
 SEEDS = range(3)
 LIMITS = ModelLimits(VOCAB_SIZE, CONTEXT, frozenset([EOS]))
 
@@ -44,7 +50,15 @@ def assert_calm(rig, runs, calm):
 
 def test_two_steps_in_flight_and_preemption(make_rig, calm, monkeypatch):
     # A late grammar would let the requests run one after another, with room for each.
-    monkeypatch.setattr(MatcherGuide, "is_ready", property(lambda own: bool(own._matcher.result())))
+    prepare = ProcessGuide.prepare
+
+    def prepare_and_wait(guide):
+        while not prepare(guide):
+            guide._grammars.send()
+            guide._grammars.receive(1)
+        return True
+
+    monkeypatch.setattr(ProcessGuide, "prepare", prepare_and_wait)
     rig = make_rig(depth=2, blocks={None: 17})
     assert_calm(rig, [submit(rig, seed) for seed in SEEDS], calm)
     assert rig.d.status.preemptions
@@ -66,37 +80,32 @@ def test_the_loss_of_the_decode_worker_halfway(make_rig, calm):
     assert 0 < rig.p.status.generated_tokens < sum(map(len, calm))
 
 
-def ready_guide(grammars, grammar, sequence):
-    (guide,) = grammars.new_guides(grammar, [sequence])
-    wait_until(lambda: guide.is_ready)
-    return guide
+@pytest.mark.parametrize("draft", [None, "ngram", "model", "eagle3", "medusa"])
+def test_late_masks(make_rig, draft_of, calm, monkeypatch, draft):
+    late_masks = make_masks_late(monkeypatch)
+    rig = make_rig(depth=2, prefill=None, draft_model=draft_of.get(draft))
+    assert_calm(rig, [submit(rig, seed) for seed in SEEDS], calm)
+    assert late_masks
+    rig.until(lambda: rig.blocks_in_use() == 0)
 
 
-def test_a_warm_up_needs_no_vocabulary_and_keeps_one_that_it_finds(tiny, tmp_path):
-    grammars = Grammars(tmp_path, LIMITS, lambda: None)
+def test_a_warm_up_needs_no_vocabulary(tmp_path):
+    grammars = Grammars(tmp_path, LIMITS)
     grammars.warm_up()
-    assert "No such file" in ready_guide(grammars, GRAMMAR, Sequence([], 0, "", 9)).error
-    copy = Path(shutil.copy(Path(tiny("neo-24"), "tokenizer.json"), tmp_path))
-    grammars.warm_up()
-    copy.unlink()
-    mask = ready_guide(grammars, GRAMMAR, Sequence([], 0, "", 9)).mask_after([])
-    assert int.from_bytes(mask, "little") == 1 << ord("{")
+    (guide,) = grammars.new_guides(Request("r", [0], 1, grammar=GRAMMAR), [Sequence([], 0, "", 9)])
+    wait_until(lambda: grammars.send() or grammars.receive(1) or guide.error)
+    assert "has no tokenizer" in guide.error
     grammars.close()
 
 
 def test_a_rejected_draft_leaves_no_mask_behind(tiny):
-    grammars, sequence = (
-        Grammars(Path(tiny("neo-24")), LIMITS, lambda: None),
-        Sequence([], 0, "", 9),
-    )
     grammar = as_text("grammar", lark('start: "a" M "b" | "x" M "c"\nM: /[0-9]+/'))
-    guide = ready_guide(grammars, grammar, sequence)
+    vocabulary = load_vocabulary(Path(tiny("neo-24")), VOCAB_SIZE, [EOS])
+    matchers = Matchers(vocabulary, Compile(grammar, b"", ()))
 
-    def letters(unseen):
-        bits = int.from_bytes(guide.mask_after(list(unseen)), "little")
+    def letters(unseen, new=b""):
+        bits = int.from_bytes(matchers.mask(Query(0, list(new), list(unseen))), "little")
         return bytes(letter for letter in b"abcx" if bits >> letter & 1)
 
     assert (letters(b"a1"), letters(b"x1"), letters(b"b")) == (b"b", b"c", b"")
-    sequence.tokens += b"x1"
-    assert (letters(b""), guide.error) == (b"c", "")
-    grammars.close()
+    assert letters(b"", new=b"x1") == b"c"

@@ -43,7 +43,7 @@ class Answer(Group):
 
     def draw(self, sequence: Sequence) -> Draw:
         request, prompt_tokens = self.request, sequence.prompt_tokens
-        history = list(sequence.tokens) if request.sampling.has_penalties else []
+        history = list(sequence.tokens) if request.sampling.reads_history else []
         ban = request.stop_tokens, prompt_tokens + request.min_tokens
         return Draw(
             request.sampling, sequence.choice, sequence.length, prompt_tokens, history, *ban

@@ -30,7 +30,7 @@ class Generation(Answer):
             self.drafter = drafter
         self._choices = {i: new_sequence(request, output, i) for i, output in outputs.items()}
         self._stem: Sequence | None = None
-        self._may_stream = not (drafter.is_active or request.sampling.has_penalties)
+        self._may_stream = not (drafter.is_active or request.sampling.reads_history)
         super().__init__(arrival, request, outputs, emit)
 
     def stop(self, choice: int) -> None:

@@ -36,10 +36,7 @@ class Readout:
         """
         draws, draft_rows = _with_drafts(batch) if batch.has_drafts else (batch.draws, [])
         if inputs:
-            tokens = inputs()[0].tolist()
-            for draw in draws:
-                if draw.guide:
-                    draw.mask = draw.guide.mask_after([tokens[row] for row in draw.unseen])
+            _fetch_masks(batch, draws, inputs()[0].tolist())
         parts = [
             (self._sampler.sample(logits, draws[part], batch.tokens), draws[part])
             for part, logits in self._slices(batch, hidden, batch.drawn_rows)
@@ -127,6 +124,22 @@ class Readout:
             # The rows rise, so as many as there are is all of them.
             own = hidden[part] if len(rows) == len(hidden) else hidden[batch.ints(rows[part])]
             yield part, self._logits(own.contiguous())
+
+
+def _fetch_masks(batch: Batch, draws: list[Draw], tokens: list[int]) -> None:
+    """Give each guided draw its mask. A sequence that lacks any of its masks draws in vain."""
+    requests = [
+        (draw, draw.guide.request_mask([tokens[row] for row in draw.unseen]))
+        for draw in draws
+        if draw.guide
+    ]
+    late = set()
+    for draw, wait in requests:
+        if (mask := wait()) is None:
+            late.add(draw.guide)
+        draw.mask = mask or b""
+    for draw in batch.draws if late else ():
+        draw.is_void = draw.guide in late
 
 
 def _with_drafts(batch: Batch) -> tuple[list[Draw], list[int]]:

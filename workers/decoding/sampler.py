@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Backend
+from workers.decoding.bad_words import ban_bad_words
 from workers.decoding.indices import upload_ints
 from workers.decoding.noise import gumbel, noise_keys
 from workers.request import Sample
@@ -43,7 +44,8 @@ def describe(tokens: Tensor, logprobs: Tensor, draws: list[Draw]) -> Sampled:
 def _is_plain_argmax(draw: Draw) -> bool:
     params = draw.params
     is_banning = draw.banned and draw.position < draw.banned_before
-    is_adjusted = is_banning or draw.mask or params.logit_bias or params.has_penalties
+    is_masked = draw.mask or params.allowed_tokens
+    is_adjusted = is_banning or is_masked or params.logit_bias or params.reads_history
     return not (is_adjusted or params.temperature) and params.logprobs is None
 
 
@@ -79,7 +81,13 @@ class Sampler:
         if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
             self._update(scores, draws, rows, lambda s, d: self._penalise(s, d, inputs))
         if rows := [row for row, draw in enumerate(draws) if draw.mask]:
-            self._update(scores, draws, rows, self._mask)
+            self._update(scores, draws, rows, lambda s, own: self._mask(s, [d.mask for d in own]))
+        if rows := [row for row, draw in enumerate(draws) if draw.params.allowed_tokens]:
+            self._update(scores, draws, rows, self._keep_allowed)
+        if rows := [row for row, draw in enumerate(draws) if draw.params.bad_words]:
+            self._update(
+                scores, draws, rows, lambda s, d: ban_bad_words(s, d, inputs, self._upload)
+            )
         return scores
 
     def _update(
@@ -124,8 +132,11 @@ class Sampler:
         scores -= in_output * self._column([d.params.frequency_penalty for d in draws])
         scores -= in_output.sign_() * self._column([d.params.presence_penalty for d in draws])
 
-    def _mask(self, scores: Tensor, draws: list[Draw]) -> None:
-        packed = self._upload(np.stack([np.frombuffer(draw.mask, np.uint8) for draw in draws]))
+    def _keep_allowed(self, scores: Tensor, draws: list[Draw]) -> None:
+        self._mask(scores, [draw.params.allowed_tokens for draw in draws])
+
+    def _mask(self, scores: Tensor, masks: list[bytes]) -> None:
+        packed = self._upload(np.stack([np.frombuffer(mask, np.uint8) for mask in masks]))
         bits = packed[:, :, None] & self._upload(1 << np.arange(8, dtype=np.uint8))
         scores.masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 

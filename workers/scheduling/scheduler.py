@@ -255,5 +255,6 @@ class Scheduler:
         return any(
             other.lead.hashes[block : block + 1] == [group.lead.hashes[block]]
             and other.lead.tables[TARGET].computed // size <= block
+            and (other.backlog() or other.lead.steps_in_flight)  # or it may wait for its grammar
             for other in self.running
         )

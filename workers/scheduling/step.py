@@ -19,14 +19,24 @@ class Guide(Protocol):
     """Knows which tokens one sequence's grammar allows."""
 
     @property
-    def is_ready(self) -> bool: ...
+    def is_quick(self) -> bool:
+        """Whether a step may ask for masks that were not prepared. False after a late one."""
 
     @property
     def error(self) -> str:
-        """Why it cannot go on, once it is ready."""
+        """Why it cannot go on. It is then never quick or prepared."""
 
-    def mask_after(self, unseen: list[int]) -> bytes:
-        """A bit for each token that may follow the known ones and these. Empty if none can."""
+    def prepare(self) -> bool:
+        """Start on the mask that follows the known tokens, and say whether that is ready."""
+
+    def request_mask(self, unseen: list[int]) -> abc.Callable[[], bytes | None]:
+        """Start on a bit for each token that may follow the known ones and these.
+
+        The result waits briefly. Its mask is empty if no token can follow, and None if it is late.
+        """
+
+    def close(self) -> None:
+        """Its sequence has ended."""
 
 
 # Those that are made for every sequence in every step are structs, which are built in C.
@@ -37,7 +47,7 @@ class Draw(Struct, gc=False):
     choice: int
     position: int
     prompt_tokens: int
-    history: abc.Sequence[int]  # the tokens known so far; left empty when no penalty reads them
+    history: abc.Sequence[int]  # the tokens known so far; left empty unless `params` read them
     banned: frozenset[int] = frozenset()
     banned_before: int = 0  # a position
     slot: int = 0  # where the device keeps what one step of this sequence leaves to the next
@@ -46,6 +56,7 @@ class Draw(Struct, gc=False):
     unseen: tuple[int, ...] = ()  # the tokens after `history`, as indices into a device's tensor
     guide: Guide | None = None
     mask: bytes = b""  # the guide's, once the unseen tokens have reached the host
+    is_void: bool = False  # a mask was late, so the samples are dropped and it is drawn again
 
     def ahead(self, tokens: int, unseen: tuple[int, ...]) -> "Draw":
         return replace(self, position=self.position + tokens, unseen=unseen)

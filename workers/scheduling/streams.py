@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Stream(Struct, eq=False):
-    """A sequence that has launched a draw, and has no drafts or penalties.
+    """A sequence that has launched a draw, and has no drafts, penalties or bad words.
 
     It has copies of the request's fields, since a forward pass leaves the processor's cache cold.
     """

@@ -33,7 +33,7 @@ class _CachingDrafter(Speculator):
         if chunk.serves:
             end = min(end, sequence.tables[TARGET].computed)
         table.commit(end, self.hashes(sequence))
-        if chunk.serves and chunk.serves.drafts:
+        if chunk.serves and (chunk.serves.drafts or end < chunk.end):  # or its draw was void
             table.roll_back()
 
     def _drop(self, group: Group, sequence: Sequence) -> bool:

@@ -51,7 +51,7 @@ class Speculator(Drafter):
         nodes = min(self._rows // max(1, plan.sequences) - 1, sequence.most_computed - known)
         if nodes < 1 or not chunk or not isinstance(draw := chunk.reading, Draw):
             return True
-        if not (record := self._records.get(table)):
+        if not (record := self._records.get(table)) or (draw.guide and not draw.guide.is_quick):
             return True
         nodes = min(nodes, plan.spare(table, chunk))
         depth = min(nodes, self._settings.tokens, record.acceptance.worthwhile_depth)

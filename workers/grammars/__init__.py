@@ -1,0 +1,1 @@
+"""Token masks from llguidance, made in a process for each call so that none stalls a step."""
