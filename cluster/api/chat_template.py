@@ -7,7 +7,7 @@ from jinja2 import TemplateSyntaxError
 
 from cluster.api.chat.dialects import LLAMA, calling_of
 from cluster.api.control_tokens import ControlTokens
-from cluster.api.conversation import Conversation
+from cluster.api.conversation import Conversation, NamedTool
 from cluster.api.errors import ApiError
 from cluster.api.masking import MaskedText, Masker
 from cluster.api.text import require_unicode
@@ -60,10 +60,8 @@ class ChatTemplate:
     def _apply(
         self, body: Conversation, messages: list[Json], tools: list[Json], variables: Json
     ) -> str:
-        may_call = self._own_calling if body.tool_choice == "auto" else body.tool_choice != "none"
-        messages = with_tools_as_text(
-            messages, tools if may_call else [], self._support[bool(tools)], self._calling
-        )
+        offered = tools if self._may_call(body) else []
+        messages = with_tools_as_text(messages, offered, self._support[bool(tools)], self._calling)
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
@@ -78,6 +76,11 @@ class ChatTemplate:
             raise ApiError("messages", f"the chat template refused them: {error}") from error
         require_unicode(text, "messages")
         return text
+
+    def _may_call(self, body: Conversation) -> bool:
+        if isinstance(choice := body.tool_choice, NamedTool):
+            return any(tool.function.name == choice.function.name for tool in body.tools)
+        return choice == "required" or (choice == "auto" and self._own_calling is not None)
 
     def _probe(self, messages: list[Json], tools: list[Json]) -> str | None:
         try:

@@ -77,11 +77,8 @@ def with_tools_as_text(
 
 def _instructions(tools: list[Json], calling: Calling) -> str:
     functions = "\n".join(_json(tool["function"]) for tool in tools)
-    return (
-        f"You can call these functions:\n{functions}\n\n"
-        "To call one, answer in this form, with its name for NAME and a JSON object that fits"
-        f" its parameters for ARGUMENTS:\n{calling.before}{calling.call}{calling.after}"
-    )
+    form = calling.before + calling.call + calling.after
+    return f"You can call these functions:\n{functions}\n\nCall one in this form:\n{form}"
 
 
 def _with_instructions(messages: list[Json], text: str, has_system: bool) -> list[Json]:
@@ -98,21 +95,19 @@ def _with_instructions(messages: list[Json], text: str, has_system: bool) -> lis
 
 
 def _with_calls_as_text(message: Json, calling: Calling) -> Json:
-    if "tool_calls" not in message:
+    written = [_call_text(call, calling) for call in message.get("tool_calls", [])]
+    if not (calls := calling.between.join(filter(None, written))):
         return message
-    calls = calling.between.join(_call_text(call, calling) for call in message["tool_calls"])
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {
-        "content": _paragraphs(message["content"], calling.before + calls + calling.after)
-    }
+    content = _paragraphs(message["content"], calling.before + calls + calling.after)
+    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
 
-def _call_text(call: Any, calling: Calling) -> str:
+def _call_text(call: Any, calling: Calling) -> str | None:
     match call:
         case {"function": {"name": str(name)} as function}:
             before, after = calling.call.split("ARGUMENTS")
             return before.replace("NAME", name) + _json(function.get("arguments") or {}) + after
-    return _json(call)
+    return None
 
 
 def _with_results_as_users(messages: list[Json]) -> list[Json]:

@@ -14,8 +14,7 @@ QUESTION = {"role": "user", "content": "Weather?"}
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Today's"}}
 TOLD = (
     'You can call these functions:\n{"name": "weather", "description": "Today\'s"}\n\n'
-    "To call one, answer in this form, with its name for NAME and a JSON object that fits its"
-    ' parameters for ARGUMENTS:\n{"name": "NAME", "parameters": ARGUMENTS}'
+    'Call one in this form:\n{"name": "NAME", "parameters": ARGUMENTS}'
 )
 PLAIN = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
 # As Gemma's: no system, and the other two roles in turn.
@@ -131,9 +130,9 @@ def test_calls_and_results_that_a_template_would_drop_are_kept(folder, template,
 
 
 @pytest.mark.parametrize("call", [1, None, {"function": 1}, {"function": {"name": 1}}])
-def test_a_call_of_no_known_form_is_written_as_it_came(folder, call):
+def test_a_call_of_no_known_form_is_left_out(folder, call):
     messages = [{"role": "assistant", "tool_calls": [call]}]
-    assert chat_text(Tokenizer(folder, PLAIN), messages) == "(assistant)" + json.dumps(call)
+    assert chat_text(Tokenizer(folder, PLAIN), messages) == "(assistant)"
 
 
 @pytest.mark.parametrize(

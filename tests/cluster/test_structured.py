@@ -173,8 +173,9 @@ def test_a_call_is_enforced_in_the_models_own_form(server_of, form):
 
 def test_a_model_with_no_form_can_be_made_to_call(api):
     fields = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
-    ((_, arguments),) = both_ways(api, **fields)[1]
-    body = {"messages": HELLO, "seed": 0, "max_tokens": 45} | fields
+    room = {"truncate_prompt_tokens": 100}  # the tool's definition nearly fills this context
+    ((_, arguments),) = both_ways(api, **fields, extra_body=room)[1]
+    body = {"messages": HELLO, "seed": 0, "max_tokens": 45} | fields | room
     (cut,) = api.call(CHAT, body)[1]["choices"]
     start = cut["message"]["tool_calls"][0]["function"]["arguments"]
     assert cut["finish_reason"] == "length" and start and arguments.startswith(start)
