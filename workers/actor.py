@@ -89,7 +89,7 @@ class EngineActor:
         gc.disable()
         from workers.assembly import assemble
         from workers.engine import Engine
-        from workers.memory import return_freed_memory
+        from workers.freed_memory import return_freed_memory
         from workers.ranks.follower import Follower
 
         gc.freeze()  # or each full collection would stall a step to walk the libraries

@@ -1,7 +1,6 @@
 """How much of its device's memory a rank may still take, and how much some work needs."""
 
 import contextlib
-import ctypes
 import gc
 import logging
 import resource
@@ -14,6 +13,7 @@ import psutil
 import torch
 
 from workers.cgroups import bytes_under_each_limit
+from workers.freed_memory import return_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,6 @@ def memory_of(device: torch.device, share: float, width: int) -> Memory:
 def available_host_bytes() -> int:
     """Past a container's limit the kernel kills, however much the machine has left."""
     return max(0, min([psutil.virtual_memory().available, *bytes_under_each_limit()]))
-
-
-def return_freed_memory() -> None:
-    """The process holds its garbage until a collection, and glibc keeps what was freed."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class CpuMemory(Memory):

@@ -20,6 +20,7 @@ from cluster.api.prompts import prompts_of
 from cluster.api.schemas import ChatBody, CompletionBody, GenerationBody
 from cluster.api.scoring import ScoreBody, score_requests
 from cluster.api.served_model import ServedModel
+from cluster.api.trial_scope import trial_scope
 from cluster.api.validation import (
     build_request,
     check_echo,
@@ -65,7 +66,9 @@ class Intake:
         body, built = await self.take(call, parse, self._generation_requests)
         requests, grammar = built
         if grammar:
-            await self._prepare(self._for_grammars, partial(check_compiles, *grammar))
+            with trial_scope(call.receive) as scope:
+                trial = partial(scope.run, check_compiles, *grammar)
+                await self._prepare(self._for_grammars, trial)
         self._admit(len(requests))
         return body, requests
 

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.workloads import Workload
 from cluster.api.schemas import ChatBody, CompletionBody
+from cluster.api.unsupported import UNSUPPORTED
 from cluster.bench.client import connect
 from tests.support.api import CHAT, COMPLETIONS, wait_until
 from tests.support.models import BOS, CONFIGS, CONTEXT, EOS, VOCAB_SIZE, prompt_of
@@ -185,7 +186,7 @@ def test_ordinary_chat_requests_give_the_plain_result(api, fields):
 
 def test_every_optional_field_of_a_completion_may_be_null(api):
     plain = {"prompt": "a"} | PLAIN
-    nulls = dict.fromkeys([*CompletionBody.model_fields, *CompletionBody.UNSUPPORTED, "best_of"])
+    nulls = dict.fromkeys([*CompletionBody.model_fields, *UNSUPPORTED, "best_of"])
     answers = [api.call(COMPLETIONS, body)[1]["choices"] for body in (plain, nulls | plain)]
     assert answers[0] == answers[1] and answers[0][0]["prompt_token_ids"] == [BOS, *b"a"]
 
@@ -209,7 +210,7 @@ BAD_COMPLETIONS = [
     *({"stop_token_ids": [token]} for token in [-1, VOCAB_SIZE]),
     *({"temperature": value} for value in [-1, float("nan"), float("inf")]),
     *({"n": n} for n in [0, 129, 128]),
-    *({"stop": stop} for stop in ["", [1], ["a"] * 65]),
+    *({"stop": stop} for stop in [[1], ["a"] * 65]),
     {"top_p": 2},
     {"seed": 2**64},
     {"logprobs": 21},

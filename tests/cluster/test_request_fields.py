@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import CONTEXT, EOS, prompt_of
 from tests.support.views import worker_info
 from workers.cache.capacity import TARGET, Capacity
+from workers.grammars.processes import ForkServer
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 BODIES = {CompletionBody: {"prompt": "Hello"}, ChatBody: {"messages": MESSAGES}}
@@ -199,6 +201,12 @@ def test_bans_beside_a_grammar(api):
 def test_a_grammar_that_spells_a_special_token(api):
     assert texts(api, guided_choice=["a</s>"]) == ["a</s>"]
     assert json.loads(*texts(api, guided_json={"const": "<s>"})) == "<s>"
+
+
+def test_the_prompts_of_a_call_share_one_compile(api):
+    with mock.patch.object(ForkServer, "fork", autospec=True, side_effect=ForkServer.fork) as fork:
+        assert len(api.complete([[1], [2], [3]], guided_regex="[a-z]{99}")["choices"]) == 3
+    assert fork.call_count == 1
 
 
 def test_tokens_as_token_ids(api):

@@ -1,16 +1,16 @@
 """Masks that miss their step, whatever the machine's speed."""
 
-import random
+from itertools import count
 
 from workers.grammars.guides import Grammars
 
 
 def make_masks_late(monkeypatch):
-    """One step in four does not wait for its masks. Returns a list that gets each late one."""
-    wait_for, rng, late = Grammars.wait_for, random.Random(0), []
+    """One wait for a mask in five ends at once. Returns a list that gets each late one."""
+    wait_for, waits, late = Grammars.wait_for, count(1), []
 
     def wait_or_not(grammars, call, pending):
-        if pending.has_come or rng.random() > 0.25:
+        if pending.has_come or next(waits) % 5:
             wait_for(grammars, call, pending)
         else:
             late.append(pending)

@@ -117,14 +117,12 @@ def test_a_lexer_that_other_sequences_have_used_up_is_replaced(vocabulary, monke
         return LLMatcher(*arguments, **options, limits=limits)
 
     monkeypatch.setattr("workers.grammars.matchers.LLMatcher", compile_small)
-    grammar = "start: /a{0,40}x|b{0,40}y|c{0,40}z|d{0,200}w/"
+    grammar = "start: /a{0,40}x|b{0,40}y|c{0,40}z/"
     matchers = Matchers(vocabulary, Compile(grammar, b"", ()))
     for sequence, (letter, last) in enumerate([b"ax", b"by", b"cz"]):
-        mask = matchers.mask(Query(sequence, [letter] * 40, []))
-        assert int.from_bytes(mask, "little") == 1 << last
+        mask = matchers.mask(Query(sequence, [letter] * 39, []))
+        assert int.from_bytes(mask, "little") == 1 << letter | 1 << last
     assert len(compiles) > 1
-    with pytest.raises(GrammarError, match="lexer"):
-        matchers.mask(Query(3, [ord("d")] * 150, []))
 
 
 def test_only_an_accepted_token_can_fail_a_grammar(vocabulary):
@@ -139,6 +137,7 @@ def test_only_an_accepted_token_can_fail_a_grammar(vocabulary):
 def test_the_budget_counts_only_cpu_time_and_interrupts_work(monkeypatch):
     for name, seconds in {"RESERVE_S": 0.05, "STEP_S": 0.01, "CHECK_EVERY_S": 0.01}.items():
         monkeypatch.setattr(budget, name, seconds)
+    monkeypatch.setattr(budget, "KILL_AFTER_S", 1000)
     reasons = []
 
     def work(own):

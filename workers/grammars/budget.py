@@ -14,6 +14,7 @@ STEP_S = 0.05  # for the masks of one step
 MASK_S = 0.005  # or for each of them, if that is more
 RESERVE_S = 5.0  # for steps that take more. Those that take less refill it.
 CHECK_EVERY_S = 0.25
+KILL_AFTER_S = 5.0  # past the budget
 LOW_PRIORITY = 10
 
 COMPILE_EXCEEDED = f"it did not compile within {COMPILE_S:g} s of CPU time"
@@ -56,9 +57,12 @@ class Budget:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # it must wake the main one
         self._deadline = time.process_time() + seconds, reason
         signal.setitimer(signal.ITIMER_PROF, CHECK_EVERY_S, CHECK_EVERY_S)
+        # This one kills the process, should llguidance hold the GIL and so keep the checks away.
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds + KILL_AFTER_S)
         try:
             yield
         finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.setitimer(signal.ITIMER_PROF, 0)
             self._deadline = None
             fcntl.lockf(self._slow_lane, fcntl.LOCK_UN)

@@ -48,9 +48,9 @@ class Matchers:
         if sequence not in self._matchers:
             self._matchers[sequence], new_tokens = self._compiled.deep_copy(), output
         matcher = self._matchers[sequence]
-        if new_tokens:
-            matcher.consume_tokens(new_tokens)
-            _check(matcher)
+        for token in new_tokens:  # singly, since each call holds the GIL from the budget's checks
+            matcher.consume_token(token)
+        _check(matcher)
         if not unseen:
             return self._next_tokens(matcher, output)
         # Not by a rollback, after which llguidance may give the mask of the branch that it left.

@@ -22,6 +22,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from workers.deep_threads import deep_threads
+from workers.freed_memory import return_freed_memory
 from workers.grammars.budget import Budget
 from workers.grammars.matchers import GrammarError, Matchers
 from workers.grammars.messages import LENGTH, Compile, Queries, Reply, frame
@@ -34,11 +35,14 @@ def serve(control: socket.socket, folder: Path, vocab_size: int, eos_tokens: lis
     """Fork for each socket that comes over `control`, until the engine closes that or dies."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none has to be reaped
+    for stop in signal.SIGINT, signal.SIGTERM:  # a worker that is told to stop still drains
+        signal.signal(stop, signal.SIG_IGN)
     vocabulary, fault = None, ""
     try:
         vocabulary = load_vocabulary(folder, vocab_size, eos_tokens)
     except Exception as error:  # the Rust libraries raise a bare Exception
         fault = f"the model's vocabulary cannot be read: {error}"
+    return_freed_memory()
     gc.freeze()  # or each child's collections would copy the pages that it shares
     with tempfile.TemporaryFile() as slow_lane:
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
