@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _EXIT_TIMEOUT_S = 5
 _WATCH_INTERVAL_S = 1
 _VITAL_PROCESSES = {"gcs_server": "GCS", "raylet": "raylet"}
+_exiting = threading.Lock()
 # Whenever Ray takes a core from a CPU worker, all of that worker's threads wait.
 _QUIETER = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
@@ -79,29 +80,42 @@ def embedded_ray() -> Iterator[None]:
                     logging_level=logging.ERROR,
                 )
             node = ray._private.worker.global_worker.node
+            assert node
             threading.Thread(target=_watch, args=[node, private, stopping], daemon=True).start()
-            yield
+            try:
+                yield
+            except Exception:
+                _exit_if_ray_died(node, private)  # which is then the cause of this error
+                raise
         finally:
             stopping.set()
             _kill_descendants(ray.shutdown)
 
 
 def _watch(node: "Node", private: str, stopping: threading.Event) -> None:
-    """Ends the command if Ray dies. The main thread cannot: its calls to Ray no longer return."""
-    dead: list[str] = []
-    # A death is acted on one interval late, in case a signal to the whole group caused it.
+    """The main thread may never notice Ray's death, as its calls to Ray no longer return."""
     while not stopping.wait(_WATCH_INTERVAL_S):
-        if dead:
-            _kill_descendants()
-            shutil.rmtree(private, ignore_errors=True)
-            logs = node.get_logs_dir_path()
-            print(f"baton: error: {dead[0]}; its log is in {logs}", file=sys.stderr, flush=True)
-            os._exit(1)
-        dead = [
-            f"Ray's {_VITAL_PROCESSES[kind]} died {_describe_exit(process.returncode)}"
-            for kind, process in node.dead_processes()
-            if kind in _VITAL_PROCESSES
-        ]
+        # The second wait is in case a signal to the whole group caused the death.
+        if _death(node) and not stopping.wait(_WATCH_INTERVAL_S):
+            _exit_if_ray_died(node, private)
+
+
+def _exit_if_ray_died(node: "Node", private: str) -> None:
+    """Leaves out Ray's own shutdown, which would wait for the dead process."""
+    if death := _death(node):
+        _exiting.acquire()  # the other thread, if it comes here too, waits for the exit
+        _kill_descendants()
+        shutil.rmtree(private, ignore_errors=True)
+        logs = node.get_logs_dir_path()
+        print(f"baton: error: {death}; its log is in {logs}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _death(node: "Node") -> str | None:
+    for kind, process in node.dead_processes():
+        if kind in _VITAL_PROCESSES:
+            return f"Ray's {_VITAL_PROCESSES[kind]} died {_describe_exit(process.returncode)}"
+    return None
 
 
 def _describe_exit(code: int) -> str:
