@@ -1,6 +1,6 @@
 """The bodies of completions and of chat completions."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,7 +10,7 @@ from pydantic import (
 )
 
 from cluster.api.body import Body, BodyPart, Refused, whole_numbers
-from cluster.api.conversation import Conversation, NamedTool
+from cluster.api.conversation import Conversation
 from cluster.api.structures import Choices, ResponseFormat, Structure
 from cluster.api.unsupported import refuse_unsupported
 
@@ -204,7 +204,6 @@ class ChatBody(GenerationBody, Conversation):
     logprobs: Annotated[bool, BeforeValidator(_as_flag)] = False
     top_logprobs: LogprobCount = 0
     echo: Refused = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 

@@ -21,7 +21,7 @@ class ServedModel:
     def __init__(self, config: Config, folder: Path) -> None:
         self.names = config.model_names
         self.name = self.names[0]  # in answers and metrics
-        self.tokenizer = Tokenizer(folder, config.chat_template)
+        self.tokenizer = Tokenizer(folder, config.chat_template, config.tool_call_parser)
         self.style = ChatStyle(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
         path = folder / "generation_config.json"
         written = read_json(path) if path.is_file() else {}
@@ -51,7 +51,7 @@ class ServedModel:
         if not grammar:
             return None
         if not self.tokenizer.takes_grammars:
-            raise ApiError(field, "this needs a tokenizer.json, which the model lacks")
+            raise ApiError(field, "this needs a tokenizer, which the model lacks")
         if isinstance(body, ChatBody):
             grammar = self.style.after_reasoning(grammar, self.style.thought_after(body, prompt))
         return field, as_text(field, grammar)

@@ -24,9 +24,14 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "vllm_xargs": ({},),
     "watermarking": (False,),
 }
+# Those of llama.cpp and SGLang that ask for a structure, and the key that each has here.
+MISPLACED = {"json_schema": "json", "grammar": "grammar", "ebnf": "grammar", "regex": "regex"}
 
 
 def refuse_unsupported(fields: dict[str, Any]) -> None:
+    for name, key in MISPLACED.items():
+        if fields.get(name) not in (None, ""):
+            raise ApiError(name, f"give this as structured_outputs.{key}")
     harmless = UNSUPPORTED | {"best_of": (fields.get("n") or 1,)}
     if fields.get("truncate_prompt_tokens") is None:
         del harmless["truncation_side"]

@@ -246,3 +246,12 @@ def test_past_the_kv_cache_the_limit_that_is_named_fits(prompt_tokens, max_token
         build(prompt_tokens, max_tokens)
     assert limit_and_asked(str(caught.value)) == (65, prompt_tokens + max_tokens)
     build(65 - max_tokens, max_tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "place"),
+    [("json_schema", {}, "json"), ("ebnf", 'root ::= "a"', "grammar"), ("regex", "a+", "regex")],
+)
+def test_another_servers_field_for_a_structure_is_told_where_it_belongs(api, name, value, place):
+    status, answer = api.call(COMPLETIONS, {"prompt": "a", name: value})
+    assert status == 400 and f"structured_outputs.{place}" in answer["error"]["message"]
