@@ -96,7 +96,9 @@ async def _read(
     server: psutil.Process, port: int, worker: StandIn | None, streams: int, steps: int
 ) -> float:
     body = json.dumps({"prompt": [1], "max_tokens": 100_000, "stream": True}).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(
+        body
+    )
     connect = asyncio.get_running_loop().create_connection
     clients = [await connect(_Counter, "127.0.0.1", port) for _ in range(streams)]
     for transport, _ in clients:

@@ -119,9 +119,6 @@ class Config(WorkerConfig):
     served_model_name: str | _Names | None = Field(
         None, description="names in the API, of which answers give the first; by default MODEL"
     )
-    chat_template: _Name | None = Field(
-        None, description="a Jinja template, or its file, in place of the model's own"
-    )
     tool_call_parser: Literal["auto", "none", "hermes", "llama3_json", "mistral"] = Field(
         "auto", description="how the model writes calls; auto reads its chat template"
     )

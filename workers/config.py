@@ -46,6 +46,10 @@ class WorkerConfig(BaseModel):
     draft_kv_cache_tokens: PositiveInt | None = Field(
         None, description="KV capacity of each worker for the draft model"
     )
+    # A worker reads it for the token that ends a turn.
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja template, or its file, in place of the model's own"
+    )
     random_weights: bool = Field(False, description="build the model from its config alone")
     drain_timeout_s: float = Field(
         30,

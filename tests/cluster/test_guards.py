@@ -43,7 +43,8 @@ def test_a_body_that_stalls_is_refused_and_gives_its_share_back(api, monkeypatch
     with monkeypatch.context() as impatient, socket.create_connection((api.host, api.port)) as wire:
         impatient.setattr(intake, "MAX_SILENCE_S", 0.1)
         wire.sendall(
-            b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2501\r\n\r\n" + bytes(2500)
+            b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2501\r\n\r\n"
+            + bytes(2500)
         )
         wire.settimeout(120)
         assert wire.makefile("rb").read().startswith(b"HTTP/1.1 408")  # read until it is closed

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from cluster.config import parse_config
 from tests.support.api import CHAT, COMPLETIONS, SCORE, LocalServer
 from tests.support.models import CONTEXT, EOS, byte_tokenizer
+from workers.models.loading import ModelSource
 
 START, END = EOS + 1, EOS + 2
 CACHE_TOKENS = 256
@@ -41,6 +43,12 @@ def test_an_answer_ends_where_the_template_ends_a_turn(api, fields, text):
     choice = chat(api, HELLO, logit_bias={END: 100}, **fields)
     assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
     assert choice["token_ids"][-1] == END
+
+
+def test_a_template_that_is_given_as_a_setting_ends_turns_at_the_workers_too(api):
+    own = TEMPLATE.replace("<|im_start|>", "").replace("<|im_end|>", "<|im_start|>")
+    settings = parse_config({"model": api.model, "chat_template": own}).worker
+    assert ModelSource(settings).limits.eos_tokens == {EOS, START}
 
 
 def test_a_chat_and_its_count_agree_on_a_forgery_and_on_added_tools(api):

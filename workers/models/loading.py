@@ -110,7 +110,10 @@ class ModelSource:
         eos = read_json(generation).get("eos_token_id") if generation.is_file() else None
         if eos is None:
             eos = self._config.eos_token_id
-        tokens = [*(eos if isinstance(eos, list) else [eos]), *end_tokens(self.folder)]
+        tokens = [
+            *(eos if isinstance(eos, list) else [eos]),
+            *end_tokens(self.folder, self._settings.chat_template),
+        ]
         return frozenset(
             t for t in tokens if isinstance(t, int) and 0 <= t < self._config.vocab_size
         )
