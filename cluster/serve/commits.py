@@ -1,45 +1,59 @@
 """How the replicas of an application agree on hub commits, in the key-value store of Ray's GCS."""
 
-import json
+from collections.abc import Callable, Iterable
 
 from ray import serve
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from cluster.config import Config
-from cluster.serve.revisions import hub_models, pin_models
+from cluster.serve.revisions import ALL_MODELS, pin_models
 from workers.models import hub
 
 _NAMESPACE = "baton-commits"
 
-Commits = dict[str, str]  # by NAME@REVISION
+
+def pin_for_application(
+    config: Config, build_id: str, settings: Iterable[str] = ALL_MODELS
+) -> Config:
+    """The first replica to need a model asks the hub. All others, however late, take its answer."""
+    # Even if it pins nothing: once it runs, a later replica could not tell a start from an update.
+    first_build = _first_build(build_id)
+
+    def agree_on_commit(name: str, revision: str) -> str:
+        key = f"commit/{first_build}/{name}@{revision}"
+        return _agree(key, lambda: hub.resolve_commit(name, revision))
+
+    return pin_models(config, agree_on_commit, settings)
 
 
-def pin_for_application(config: Config, build_id: str) -> Config:
-    """The first replica of a build asks the hub. All others, however late, take its answer."""
-    wanted = {(name, revision) for _, name, revision in hub_models(config)}
-    commits = _agree_on_commits(wanted, build_id) if wanted else {}
-    return pin_models(config, lambda name, revision: commits[f"{name}@{revision}"])
+def _first_build(build_id: str) -> str:
+    """The build with which the application started, under whose id all of its commits are kept.
 
-
-def _agree_on_commits(wanted: set[tuple[str, str]], build_id: str) -> Commits:
+    An update, or its rollback, replaces replicas a few at a time, so it keeps the others' commits.
+    """
+    build_key = f"build/{build_id}"
+    if first_build := _get(build_key):
+        return first_build
     app = serve.get_replica_context().app_name
-    build_key, latest_key = f"build/{build_id}", f"latest/{app}"
-    if commits := _get(build_key):
-        return commits
-    # An update replaces replicas a few at a time, so it must keep the commits of the others.
-    inherited = _get(latest_key) if _has_started_replicas(app) else {}
-    for name, revision in wanted:
-        key = f"{name}@{revision}"
-        commits[key] = inherited.get(key) or hub.resolve_commit(name, revision)
-    proposal = json.dumps(commits)
-    was_beaten = _internal_kv_put(build_key, proposal, overwrite=False, namespace=_NAMESPACE)
-    if not was_beaten:
-        _internal_kv_put(latest_key, proposal, namespace=_NAMESPACE)
-    return _get(build_key)
+    app_key = f"application/{app}"
+
+    def propose() -> str:
+        return (_get(app_key) or build_id) if _has_started_replicas(app) else build_id
+
+    first_build = _agree(build_key, propose)
+    _internal_kv_put(app_key, first_build, namespace=_NAMESPACE)
+    return first_build
 
 
-def _get(key: str) -> Commits:
-    return dict(json.loads(_internal_kv_get(key, namespace=_NAMESPACE) or "{}"))
+def _agree(key: str, propose: Callable[[], str]) -> str:
+    """The first value that any replica proposed for `key`."""
+    if not _get(key):
+        _internal_kv_put(key, propose(), overwrite=False, namespace=_NAMESPACE)
+    return _get(key)
+
+
+def _get(key: str) -> str:
+    return (_internal_kv_get(key, namespace=_NAMESPACE) or b"").decode()
 
 
 def _has_started_replicas(app: str) -> bool:

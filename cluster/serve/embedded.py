@@ -8,16 +8,17 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 from unittest.mock import patch
 
 import psutil
 
+from cluster.serve.descendants import Descendants
+
 if TYPE_CHECKING:
     from ray._private.node import Node
 
-_EXIT_TIMEOUT_S = 5
 _WATCH_INTERVAL_S = 1
 _VITAL_PROCESSES = {"gcs_server": "GCS", "raylet": "raylet"}
 _exiting = threading.Lock()
@@ -67,7 +68,7 @@ def embedded_ray() -> Iterator[None]:
         # Its processes are killed, and cannot remove their own files. Its logs stay outside.
         os.environ.setdefault("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp"))
         os.environ["TMPDIR"] = private
-        stopping = threading.Event()
+        stopping, descendants = threading.Event(), Descendants(psutil.Process())
         try:
             # No option leaves these out. One machine needs no autoscaler, and all that the API
             # server does without a dashboard is to ask the clouds' metadata services where it runs.
@@ -81,30 +82,32 @@ def embedded_ray() -> Iterator[None]:
                 )
             node = ray._private.worker.global_worker.node
             assert node
-            threading.Thread(target=_watch, args=[node, private, stopping], daemon=True).start()
+            watched = node, private, descendants, stopping
+            threading.Thread(target=_watch, args=watched, daemon=True).start()
             try:
                 yield
             except Exception:
-                _exit_if_ray_died(node, private)  # which is then the cause of this error
+                _exit_if_ray_died(node, private, descendants)  # which then caused this error
                 raise
         finally:
             stopping.set()
-            _kill_descendants(ray.shutdown)
+            descendants.kill(ray.shutdown)
 
 
-def _watch(node: "Node", private: str, stopping: threading.Event) -> None:
+def _watch(node: "Node", private: str, descendants: Descendants, stopping: threading.Event) -> None:
     """The main thread may never notice Ray's death, as its calls to Ray no longer return."""
     while not stopping.wait(_WATCH_INTERVAL_S):
+        descendants.record()
         # The second wait is in case a signal to the whole group caused the death.
         if _death(node) and not stopping.wait(_WATCH_INTERVAL_S):
-            _exit_if_ray_died(node, private)
+            _exit_if_ray_died(node, private, descendants)
 
 
-def _exit_if_ray_died(node: "Node", private: str) -> None:
+def _exit_if_ray_died(node: "Node", private: str, descendants: Descendants) -> None:
     """Leaves out Ray's own shutdown, which would wait for the dead process."""
     if death := _death(node):
         _exiting.acquire()  # the other thread, if it comes here too, waits for the exit
-        _kill_descendants()
+        descendants.kill()
         shutil.rmtree(private, ignore_errors=True)
         logs = node.get_logs_dir_path()
         print(f"baton: error: {death}; its log is in {logs}", file=sys.stderr, flush=True)
@@ -120,14 +123,3 @@ def _death(node: "Node") -> str | None:
 
 def _describe_exit(code: int) -> str:
     return f"of signal {-code}" if code < 0 else f"with status {code}"
-
-
-def _kill_descendants(disconnect: Callable[[], None] | None = None) -> None:
-    """Ray's own shutdown returns while its workers are still alive."""
-    descendants = psutil.Process().children(recursive=True)
-    if disconnect:
-        disconnect()
-    for process in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(descendants, timeout=_EXIT_TIMEOUT_S)

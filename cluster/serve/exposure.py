@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ray import serve
 from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
 from ray.serve.context import _get_global_client
 
@@ -23,12 +22,13 @@ class Exposure(NamedTuple):
 
 
 def serve_host() -> str | None:
-    """The address on which Serve itself takes requests for this replica's application, if any."""
+    """The address on which Serve itself takes requests, if any.
+
+    The application's route does not count: a Serve config can give it one and restart no replica.
+    """
     client = _get_global_client()
     assert client
-    details = client.get_serve_details()
-    route = details["applications"][serve.get_replica_context().app_name]["route_prefix"]
-    is_proxied = route is not None and details["proxy_location"] != "Disabled"
+    is_proxied = client.get_serve_details()["proxy_location"] != "Disabled"
     host: str | None = client.http_config.host
     return host if is_proxied or RAY_SERVE_ENABLE_DIRECT_INGRESS else None
 
@@ -43,10 +43,12 @@ def check_may_lack_key(
         )
     if config.allow_no_api_key:
         return
+    if exposure.is_launched and not RAY_SERVE_ENABLE_DIRECT_INGRESS:
+        return  # it has no route at the proxies, and is never updated
     if exposure.port_use and not exposure.is_launched and not is_loopback(config.host):
         door = f"it listens on {config.host}"
     elif (host := find_serve_host()) is not None and not is_loopback(host):
-        door = f"Ray Serve takes its requests on {host}"
+        door = f"Ray Serve takes requests on {host}"
     else:
         return
     raise StartupError(

@@ -2,19 +2,24 @@
 
 import re
 import sys
+import time
 from collections import defaultdict
+from collections.abc import Callable
 
 from ray.serve.schema import ApplicationStatusOverview
 
 from workers.errors import StartupError
 
 MAX_FAILED_STARTS = 2
+SLOW_REPLACEMENT_S = 30  # as Serve allows a first start
 
 
 class StartWatcher:
     """Prints why replicas do not start. Once one of a deployment runs, Serve retries for ever."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._unhealthy_since_s: dict[str, float] = {}
         # Serve gives no count, but each report names the process that failed.
         self._failures = defaultdict[str, set[str]](set)
         self._printed: set[str] = set()
@@ -38,6 +43,7 @@ class StartWatcher:
         if application.status == "RUNNING":
             self._printed.clear()
         for name, deployment in application.deployments.items():
+            unhealthy_s = self._time_unhealthy(name, deployment.status == "UNHEALTHY")
             # With no replica left, Serve is about to give up, or the cause is said as an error.
             has_replicas = (
                 application.status != "DEPLOYING" or "RUNNING" in deployment.replica_states
@@ -46,6 +52,19 @@ class StartWatcher:
                 self._print(f"A replica of {name} failed to start: {_cause(deployment.message)}")
             elif "to be scheduled" in deployment.message:
                 self._print(f"A replica of {name} is waiting for a node that has room for it")
+            elif unhealthy_s >= SLOW_REPLACEMENT_S:
+                # Serve keeps the message of the failed health check, and does not say which.
+                self._print(
+                    f"A replica of {name} was lost, and its replacement is still loading, or is"
+                    " waiting for a node that has room for it"
+                )
+
+    def _time_unhealthy(self, name: str, is_unhealthy: bool) -> float:
+        if not is_unhealthy:
+            self._unhealthy_since_s.pop(name, None)
+            return 0
+        now_s = self._clock()
+        return now_s - self._unhealthy_since_s.setdefault(name, now_s)
 
     def _print(self, line: str) -> None:
         if line not in self._printed:

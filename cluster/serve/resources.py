@@ -72,9 +72,24 @@ def require_room(config: Config, machine: Resources) -> None:
 
 
 def require_certain_size(config: Config, nodes: Callable[[], Sequence[Resources]]) -> None:
-    """Refuses to settle for cores, or for part of a GPU, while more nodes may be about to join."""
-    if config.device == "cpu" or config.decode_gpus:
-        return
+    """Refuses to settle for cores, or for part of a device, while more nodes may yet join."""
+    if config.device == "cpu":
+        _require_whole_cores(config, nodes)
+    elif not config.decode_gpus:
+        _require_whole_gpus(config, nodes)
+
+
+def _require_whole_cores(config: Config, nodes: Callable[[], Sequence[Resources]]) -> None:
+    share = allot(config, "decode", nodes).cpus
+    if share < 1 and not config.decode_cpus:
+        keys = " and ".join(f"{role}_cpus" for role in config.roles)
+        raise StartupError(
+            f"the Ray cluster has no whole core for each of the workers' ranks so far. Set {keys}:"
+            f" to 1 or more, which waits for them, or to {share:g}, which shares these"
+        )
+
+
+def _require_whole_gpus(config: Config, nodes: Callable[[], Sequence[Resources]]) -> None:
     count = sum(int(node.get("GPU", 0)) for node in nodes())
     keys = " and ".join(f"{role}_gpus" for role in config.roles)
     if not count and config.device == "auto":

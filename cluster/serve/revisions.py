@@ -1,6 +1,6 @@
 """Replacing a config's hub names by pinned ones, so that every process loads the same commit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cluster.config import Config
 from workers.errors import StartupError
@@ -8,28 +8,34 @@ from workers.models import hub
 from workers.models.files import local_folder
 
 _REVISION_SETTINGS = {"model": "revision", "draft_model": "draft_revision"}
+ALL_MODELS = tuple(_REVISION_SETTINGS)
 
 
-def pin_models(config: Config, resolve: Callable[[str, str], str] = hub.resolve_commit) -> Config:
+def pin_models(
+    config: Config,
+    resolve: Callable[[str, str], str] = hub.resolve_commit,
+    settings: Iterable[str] = ALL_MODELS,
+) -> Config:
     """`resolve` gives the commit for a name and a revision. A pinned config is left as it is."""
     update: dict[str, object] = {"served_model_name": config.model_names}
-    for setting, name, revision in hub_models(config):
+    for setting, name, revision in _hub_models(config, settings):
         update[setting] = f"{name}@{resolve(name, revision)}"
         update[_REVISION_SETTINGS[setting]] = None
     return config.model_copy(update=update)
 
 
-def remember_commits(config: Config, pinned: Config) -> None:
+def remember_commits(config: Config, pinned: Config, settings: Iterable[str] = ALL_MODELS) -> None:
     """Records in this node's cache what `config` came to mean. Call it once the files are there."""
-    for setting, name, revision in hub_models(config):
+    for setting, name, revision in _hub_models(config, settings):
         _, commit = hub.split_pinned(getattr(pinned, setting))
         if commit:
             hub.remember_commit(name, revision, commit)
 
 
-def hub_models(config: Config) -> Iterator[tuple[str, str, str]]:
+def _hub_models(config: Config, settings: Iterable[str]) -> Iterator[tuple[str, str, str]]:
     """The setting, the name and the revision of each model that is yet to be pinned."""
-    for setting, revision_setting in _REVISION_SETTINGS.items():
+    for setting in settings:
+        revision_setting = _REVISION_SETTINGS[setting]
         name, revision = getattr(config, setting), getattr(config, revision_setting)
         has_files = name and (setting, name) != ("draft_model", "ngram")
         if has_files and not local_folder(name) and not hub.split_pinned(name)[1]:

@@ -71,7 +71,7 @@ class Supervisor:
                 " `baton doctor` finds other causes"
             ) from error
         self._processes = processes
-        remember_commits(asked, config)
+        await asyncio.to_thread(remember_commits, asked, config)
 
     async def check_health(self) -> None:
         leader, *followers = self._ranks

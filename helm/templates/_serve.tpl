@@ -38,11 +38,10 @@ applications:
   - name: baton
     import_path: cluster.app:build
     route_prefix: /
-    {{- if eq .Values.upgrade.strategy "None" }}
-    # KubeRay gives this config to the old pods too, where it must not be built.
+    # Under upgrade.strategy None, KubeRay gives this config to the old pods, where it must not be
+    # built. It is here under any strategy, because adding or removing it restarts every replica.
     runtime_env:
       env_vars: {BATON_EXPECTED_CLUSTER_SPEC: {{ include "baton.clusterHash" . }}}
-    {{- end }}
     args: {{- toYaml $args | nindent 6 }}
     deployments: {{- toYaml $deployments | nindent 6 }}
 {{- end }}

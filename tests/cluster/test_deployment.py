@@ -1,10 +1,12 @@
 """What a deployment refuses or reports: a taken port, a missing key, a guessed size, a failure."""
 
 import contextlib
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import ray
 from ray.serve._private.build_app import build_app
@@ -13,6 +15,7 @@ from benchmarks.server import free_port
 from cluster.api.server import listen
 from cluster.app import build
 from cluster.config import parse_config
+from cluster.serve.descendants import Descendants
 from cluster.serve.exposure import Exposure, check_may_lack_key
 from cluster.serve.ports import SharedPort, reserve_port
 from cluster.serve.progress import StartWatcher
@@ -70,8 +73,8 @@ def test_a_second_command_is_refused_while_the_first_still_loads(capsys):
     [
         ({"host": "0.0.0.0", "port": 8000}, None, "it listens on 0.0.0.0"),
         ({"host": "::", "port": 8000}, HOST, "it listens on ::"),
-        ({"port": 8000}, "0.0.0.0", "Serve takes its requests on 0.0.0.0"),
-        ({}, "0.0.0.0", "Serve takes its requests on 0.0.0.0"),
+        ({"port": 8000}, "0.0.0.0", "Serve takes requests on 0.0.0.0"),
+        ({}, "0.0.0.0", "Serve takes requests on 0.0.0.0"),
         ({"host": "0.0.0.0"}, HOST, None),  # with no port, it does not listen
         ({"port": 8000}, None, None),
         ({"host": "0.0.0.0", "port": 8000, "allow_no_api_key": "true"}, "0.0.0.0", None),
@@ -90,7 +93,8 @@ def test_an_ingress_with_no_key_starts_only_on_loopback_or_if_told_to(
 
 def test_baton_serve_still_listens_where_it_is_told_to():
     config = parse_config({"model": "m", "host": "0.0.0.0"})
-    assert check_may_lack_key(config, Exposure("own", is_launched=True), lambda: None) is None
+    exposure = Exposure("own", is_launched=True)
+    assert check_may_lack_key(config, exposure, lambda: "0.0.0.0") is None  # others' proxy
 
 
 @pytest.fixture
@@ -137,6 +141,7 @@ def test_serve_run_sizes_workers_from_the_cluster_that_it_then_joins(
         ({"GPU": 1}, {"prefill": 2, "decode": 6}, "prefill_gpus and decode_gpus: to 1.* 0.125,"),
         ({"GPU": 1}, {"prefill": 1, "device": "cuda"}, "prefill_gpus and decode_gpus"),
         ({}, {"device": "cpu"}, "prefill_cpus and decode_cpus"),
+        ({"CPU": 2}, {"device": "cpu", "decode": 7}, "prefill_cpus and decode_cpus: to 1.* 0.25,"),
     ],
 )
 def test_a_serve_config_does_not_settle_for_the_nodes_that_came_first(join, node, args, keys):
@@ -150,6 +155,8 @@ def test_a_serve_config_does_not_settle_for_the_nodes_that_came_first(join, node
     [
         ({"CPU": 8}, {"device": "cuda"}, 2, {"GPU": 1}),
         ({"CPU": 8}, {"device": "cpu"}, 2, {"CPU": 4}),
+        ({"CPU": 2}, {"device": "cpu"}, 2, {"CPU": 1}),
+        ({"CPU": 1}, {"device": "cpu", "prefill_cpus": 0.5, "decode_cpus": 0.5}, 2, {"CPU": 0.5}),
         ({"GPU": 1}, {}, 1, {"GPU": 1}),
         ({"GPU": 1}, {"prefill_gpus": 0.5, "decode_gpus": 0.5}, 2, {"GPU": 0.5}),
         ({"GPU": 8}, {"prefill": 2, "decode": 6}, 2, {"GPU": 1}),
@@ -186,3 +193,33 @@ def test_a_replacement_that_keeps_failing_is_reported_once(capsys):
     for pid in range(5):
         watcher.report(failing("UNHEALTHY", pid))
     assert capsys.readouterr().err == "A replica of decode failed to start: the disk is full\n"
+
+
+def test_a_replacement_that_is_long_in_coming_is_reported_once(capsys):
+    def report(status, at_s):
+        clock.now_s = at_s
+        message = "A replica's health check failed."
+        decode = SimpleNamespace(status=status, message=message, replica_states={"STARTING": 1})
+        watcher.report(SimpleNamespace(status=status, deployments={"decode": decode}))
+        return capsys.readouterr().err
+
+    clock = SimpleNamespace(now_s=0)
+    watcher = StartWatcher(lambda: clock.now_s)
+    assert report("UNHEALTHY", 0) == report("HEALTHY", 20) == report("UNHEALTHY", 40) == ""
+    assert "decode was lost" in report("UNHEALTHY", 70)
+    assert report("UNHEALTHY", 100) == ""
+
+
+def test_a_process_whose_parent_has_died_is_still_killed():
+    script = "sh -c 'sleep 600 & echo $$ $!; wait'; echo orphaned; exec cat"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["sh", "-c", script], **pipes) as root:
+        parent, child = (psutil.Process(int(pid)) for pid in root.stdout.readline().split())
+        descendants = Descendants(psutil.Process(root.pid))
+        descendants.record()
+        parent.kill()
+        assert root.stdout.readline() == "orphaned\n"
+        descendants.record()
+        descendants.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert child.status() == psutil.STATUS_ZOMBIE

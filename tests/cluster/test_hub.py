@@ -1,5 +1,6 @@
 """Hub models, through the real client: one commit, retries, tokens and the offline cache."""
 
+import os
 import socket
 import time
 from types import SimpleNamespace
@@ -9,11 +10,13 @@ from huggingface_hub import constants
 
 from cluster.app import application
 from cluster.config import parse_config
+from cluster.serve.commits import pin_for_application
 from cluster.serve.preflight import prepare
-from cluster.serve.revisions import pin_models
+from cluster.serve.revisions import pin_models, remember_commits
 from tests.support.hub import running_hub
 from workers.errors import StartupError
 from workers.models.files import locate
+from workers.models.hub import MAX_DEADLINE_RESTARTS, download_snapshot
 from workers.models.sources import Sources
 
 MODEL, DRAFT = "org/model", "org/draft"
@@ -90,14 +93,95 @@ def test_building_contacts_no_hub(hub):
 
 
 @pytest.mark.parametrize("is_told", [True, False], ids=["HF_HUB_OFFLINE", "hub is down"])
-def test_offline_the_cached_commit_serves(hub, tiny, monkeypatch, pauses, is_told):
+def test_offline_the_cached_commit_serves(hub, tiny, monkeypatch, pauses, caplog, is_told):
     hub.publish(MODEL, tiny("neo-24"))
     online = prepare(config()).config
     hub.publish(MODEL, tiny("neo-40"))
     hub.faults = [503] * 100
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_told)
-    assert prepare(config()).config == online
-    assert pauses == []
+    with caplog.at_level("INFO", "workers.models.hub"):
+        assert prepare(config()).config == online
+    assert pauses == ([] if is_told else [1, 2])
+    assert f"cached commit {online.model[-40:]}" in caplog.text
+
+
+def test_one_failure_does_not_pin_a_stale_commit(hub, tiny, pauses):
+    hub.publish(MODEL, tiny("neo-24"))
+    prepare(config())
+    latest = hub.publish(MODEL, tiny("neo-40"))
+    hub.faults = [503]
+    assert pin_models(config()).model.endswith(latest)
+
+
+def test_a_late_replica_does_not_rewind_a_shared_cache(hub, tmp_path, monkeypatch):
+    (empty := tmp_path / "empty").mkdir()
+    pinned = []
+    for _ in range(2):
+        hub.publish(MODEL, empty)
+        pinned.append(pin_models(config()))
+        remember_commits(config(), pinned[-1])
+    remember_commits(config(), pinned[0])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert pin_models(config()) == pinned[1]
+
+
+@pytest.fixture
+def app(monkeypatch):
+    """An application, with a dict for Ray's key-value store."""
+    store, app = {}, SimpleNamespace(app_name="baton", is_running=False)
+
+    def put(key, value, overwrite=True, namespace=None):
+        if overwrite or key not in store:
+            store[key] = value.encode()
+
+    monkeypatch.setattr("cluster.serve.commits._internal_kv_put", put)
+    monkeypatch.setattr("cluster.serve.commits._internal_kv_get", lambda key, **_: store.get(key))
+    monkeypatch.setattr("cluster.serve.commits._has_started_replicas", lambda _: app.is_running)
+    monkeypatch.setattr("ray.serve.get_replica_context", lambda: app)
+    return app
+
+
+def test_a_rollback_returns_to_the_commit_that_older_replicas_serve(hub, app, tiny):
+    tagged = hub.publish(MODEL, tiny("neo-24"), ref="v2")
+    hub.publish(MODEL, tiny("neo-24"))
+    first = pin_for_application(config(), "first")
+    app.is_running = True
+    hub.publish(MODEL, tiny("neo-24"))
+    assert pin_for_application(config(revision="v2"), "update").model.endswith(tagged)
+    assert pin_for_application(config(), "rollback") == first
+
+
+def test_an_ingress_leaves_the_draft_to_the_workers(hub, app, tiny):
+    asked, commit = config(draft_model=DRAFT), hub.publish(MODEL, tiny("neo-24"))
+    for build_id in "first", "after a deletion":
+        draft_commit = hub.publish(DRAFT, tiny("neo-40"))
+        app.is_running, hub.paths = False, []
+        ingress = pin_for_application(asked, build_id, ["model"])
+        remember_commits(asked, ingress, ["model"])
+        assert not any(DRAFT in path for path in hub.paths)
+        app.is_running = True
+        worker = pin_for_application(asked, build_id)
+        assert worker.model == ingress.model == f"{MODEL}@{commit}"
+        assert worker.draft_model == f"{DRAFT}@{draft_commit}"
+    assert os.listdir(constants.HF_HUB_CACHE) == ["models--org--model"]
+
+
+@pytest.mark.parametrize("resets", [3, 100])
+def test_time_spent_downloading_restarts_the_deadline_but_not_for_ever(
+    hub, monkeypatch, pauses, tmp_path, resets
+):
+    def download_for_ten_minutes(*_, **__):
+        pauses.append(600)
+        if pauses.count(600) <= resets:
+            raise ConnectionResetError("reset")
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download_for_ten_minutes)
+    if resets <= MAX_DEADLINE_RESTARTS:
+        assert download_snapshot(MODEL, [], []) == tmp_path
+    else:
+        with pytest.raises(StartupError, match="reset"):
+            download_snapshot(MODEL, [], [])
 
 
 @pytest.mark.parametrize("fault", [0, 429, 500, 503])

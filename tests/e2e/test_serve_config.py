@@ -35,7 +35,7 @@ class Probe:
 
 with embedded_ray():
     serve.start(http_options={"host": "127.0.0.2", "port": int(sys.argv[1])})
-    probe = serve.run(Probe.bind())
+    probe = serve.run(Probe.bind(), route_prefix=None)
     print("answer", json.dumps(os.environ["TMPDIR"]), flush=True)
     for line in sys.stdin:
         print("answer", json.dumps(probe.look.remote(*json.loads(line)).result()), flush=True)
@@ -86,7 +86,7 @@ def test_an_application_keeps_its_commit_until_it_starts_afresh(driver, hub, tmp
     assert driver.look("after a deletion", is_first_start=True)[0] == f"org/model@{second}"
 
 
-def test_a_replica_knows_where_serves_proxy_listens(driver, hub, tmp_path):
+def test_a_replica_knows_where_serves_proxy_listens_though_it_has_no_route(driver, hub, tmp_path):
     hub.publish("org/model", tmp_path)
     assert driver.look("one")[1] == "127.0.0.2"
 

@@ -3,6 +3,8 @@
 from copy import deepcopy
 
 import pytest
+from ray.serve._private.deploy_utils import get_app_code_version
+from ray.serve.schema import ServeApplicationSchema
 
 from cluster.app import build
 from tests.support.chart import CHART, groups, helm, only, ray_service, render, serve_config
@@ -102,6 +104,15 @@ def test_old_pods_take_a_config_that_needs_no_others(monkeypatch, installed):
     upgraded = render(IN_PLACE, {"decode": {"replicas": 7}, "baton": {"max_model_len": 99}})
     assert as_kuberay_compares(upgraded) == as_kuberay_compares(installed)
     assert build_on(monkeypatch, installed, upgraded)
+
+
+@pytest.mark.parametrize("values", [{}, WITH_KEY])
+def test_a_change_of_strategy_alone_restarts_nothing(values):
+    before, after = render(values), render(values, IN_PLACE)
+    old, new = (ServeApplicationSchema(**application(each)) for each in (before, after))
+    assert get_app_code_version(new) == get_app_code_version(old)
+    assert as_kuberay_compares(after) == as_kuberay_compares(before)
+    assert reaches(after, before)
 
 
 def test_once_there_is_a_key_the_service_leads_to_no_pod_without_one(installed):

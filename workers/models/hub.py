@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 DEFAULT_REVISION = "main"
 RETRY_DEADLINE_S = 60.0  # from the first failure
+CACHED_RETRY_DEADLINE_S = 5.0  # the same, where a cached commit can serve instead
+MAX_DEADLINE_RESTARTS = 10  # a download that only ever stalls takes long too
 FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 15.0
 ANSWER_TIMEOUT_S = 20.0
@@ -41,24 +43,36 @@ def is_commit(revision: str) -> bool:
 
 def resolve_commit(name: str, revision: str) -> str:
     """The commit of a branch or a tag. If the hub will not say, it is the one last cached."""
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import constants, errors
 
-    def ask() -> str:
-        try:
-            return str(HfApi().model_info(name, revision=revision, timeout=ANSWER_TIMEOUT_S).sha)
-        except (errors.HFValidationError, errors.RevisionNotFoundError):
+    if is_commit(revision):
+        return revision
+    cached = _cached_commit(name, revision)
+    patience_s = CACHED_RETRY_DEADLINE_S if cached else RETRY_DEADLINE_S
+    try:
+        return _with_retries(name, lambda: _ask_commit(name, revision), patience_s)
+    except StartupError as error:
+        is_wrong = errors.HFValidationError, errors.RevisionNotFoundError
+        if not cached or isinstance(error.__cause__, is_wrong):
             raise
-        except Exception:  # the hub's client passes on those of its HTTP library
-            with contextlib.suppress(OSError):
-                return _ref_file(name, revision).read_text().strip()
-            raise
-
-    return revision if is_commit(revision) else _with_retries(name, ask)
+        logger.log(
+            logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING,
+            "Using the cached commit %s for %s of %s, as the hub did not name one: %s",
+            cached,
+            revision,
+            name,
+            _one_line(error.__cause__),
+        )
+        return cached
 
 
 def remember_commit(name: str, revision: str, commit: str) -> None:
     """Lets a later start find the commit offline. A download by commit does not record this."""
-    if revision == commit:
+    cached = _cached_commit(name, revision)
+    if commit in (revision, cached):
+        return
+    # The cache may be shared with a program that has since seen a later commit.
+    if cached and not _is_latest(name, revision, commit):
         return
     ref = _ref_file(name, revision)
     with contextlib.suppress(OSError):  # the cache may be read-only
@@ -80,7 +94,27 @@ def download_snapshot(model: str, patterns: list[str], ignored: list[str]) -> Pa
             name, revision=commit, allow_patterns=patterns, ignore_patterns=ignored
         )
 
-    return Path(_with_retries(model, fetch)).resolve()
+    return Path(_with_retries(model, fetch, RETRY_DEADLINE_S, MAX_DEADLINE_RESTARTS)).resolve()
+
+
+def _ask_commit(name: str, revision: str) -> str:
+    from huggingface_hub import HfApi
+
+    return str(HfApi().model_info(name, revision=revision, timeout=ANSWER_TIMEOUT_S).sha)
+
+
+def _is_latest(name: str, revision: str, commit: str) -> bool:
+    try:
+        return _ask_commit(name, revision) == commit
+    except Exception:  # the hub's client passes on those of its HTTP library
+        return False
+
+
+def _cached_commit(name: str, revision: str) -> str | None:
+    try:
+        return _ref_file(name, revision).read_text().strip()
+    except (OSError, ValueError):  # the second for a name that no path can hold
+        return None
 
 
 def _ref_file(name: str, revision: str) -> Path:
@@ -90,19 +124,33 @@ def _ref_file(name: str, revision: str) -> Path:
     return Path(constants.HF_HUB_CACHE, folder, "refs", revision)
 
 
-def _with_retries(model: str, call: Callable[[], T]) -> T:
+def _with_retries(model: str, call: Callable[[], T], patience_s: float, restarts: int = 0) -> T:
+    """Tries until `patience_s` after the first failure.
+
+    An attempt that lasts longer than that has probably made progress, so up to `restarts` of them
+    count as a first failure again.
+    """
     deadline_s, pause_s = None, FIRST_PAUSE_S
     while True:
+        started_s = time.monotonic()
         try:
             return call()
         except Exception as error:
-            deadline_s = deadline_s or time.monotonic() + RETRY_DEADLINE_S
-            if not _is_transient(error) or time.monotonic() + pause_s > deadline_s:
+            now_s = time.monotonic()
+            if deadline_s is None:
+                deadline_s = now_s + patience_s
+            elif restarts and now_s - started_s > patience_s:
+                deadline_s, pause_s, restarts = now_s + patience_s, FIRST_PAUSE_S, restarts - 1
+            if not _is_transient(error) or now_s + pause_s > deadline_s:
                 raise StartupError(_explain(model, error)) from error
-            reason = " ".join(str(error).split())
+            reason = _one_line(error)
             logger.warning("The hub failed for %s; retrying in %g s: %s", model, pause_s, reason)
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+
+def _one_line(error: BaseException | None) -> str:
+    return " ".join(str(error).split())
 
 
 def _is_transient(error: BaseException) -> bool:
