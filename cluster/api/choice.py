@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from cluster.api.chat.parser import Message, MessageParser
+from cluster.api.chat.reasoning import ReasoningParser
 from cluster.api.contract import Contract
 from cluster.api.echo import Echo
 from cluster.api.json_schema.checks import Check
@@ -56,13 +57,13 @@ class Choice:
         self._shows_stop = body.include_stop_str_in_output
         self._detokenizer = model.tokenizer.detokenizer(body.skip_special_tokens)
         # The text loses its reasoning, then meets the stops, and what passes is read for calls.
-        self._reasoning_parser: MessageParser | None = None
+        self._reasoning_parser: ReasoningParser | None = None
         self._call_parser: MessageParser | None = None
         self._markers: dict[int, str] = {}
         if isinstance(body, ChatBody):
             style = model.style
             self._reasoning_parser = style.reasoning_parser(
-                contract.thought, contract.is_structured
+                contract.thought, contract.is_structured, contract.has_grammar
             )
             self._call_parser = style.call_parser(body)
             if self._reasoning_parser or self._call_parser or contract.is_structured:
@@ -91,7 +92,7 @@ class Choice:
             is_stop_token = finish == "stop" and number == len(samples)
             if not is_stop_token or self._shows_stop:
                 text = self._text_of(sample.token)
-                delta.text += self._scan(text)
+                delta.text += self._scan(text, sample.token)
                 if is_stop_token and sample.token not in self._client_stop_tokens:
                     self._end_text = text
             if self._stops.stopped:
@@ -110,7 +111,7 @@ class Choice:
         if not self._answer or self.finish != "stop":
             return []
         answer = replace(self._answer, content=self._answer.content.removesuffix(self._end_text))
-        return self._contract.checks(answer, bool(self._call_parser and self._call_parser.is_cut))
+        return self._contract.checks(answer)
 
     def _parse(self, delta: Delta) -> None:
         if parser := self._call_parser:
@@ -132,11 +133,11 @@ class Choice:
             return self._detokenizer.flush() + marker
         return self._detokenizer.push(token)
 
-    def _scan(self, text: str, is_last: bool = False) -> str:
+    def _scan(self, text: str, token: int | None = None, is_last: bool = False) -> str:
         """The part of the answer that is now safe to show."""
         self._characters += len(text)
         if self._reasoning_parser:
-            parted = self._reasoning_parser.push(text, is_last)
+            parted = self._reasoning_parser.push(text, token, is_last)
             self._reasoning += parted.reasoning
             text = parted.content
         return text if self.tokens < self._min_tokens else self._stops.push(text)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field
 
 from cluster.api.body import BodyPart
 
@@ -35,31 +35,36 @@ _Thought = str | Annotated[list[ThoughtPiece], Field(max_length=MAX_PARTS, fail_
 class ReasoningPart(BodyPart):
     """An assistant's reasoning. Each SDK has its own field for the text, and a summary is last."""
 
-    type: Literal["thinking", "reasoning", "reasoning_text", "redacted_thinking"]
+    type: Literal[
+        "thinking", "reasoning", "reasoning_text", "reasoning_content", "redacted_thinking"
+    ]
     thinking: _Thought = ""
     reasoning: _Thought = ""
+    reasoning_content: _Thought = ""
     text: _Thought = ""
     content: _Thought = ""
     summary: _Thought = ""
 
     @property
     def thought(self) -> str:
-        given = self.thinking or self.reasoning or self.text or self.content or self.summary
+        given = self.thinking or self.reasoning or self.reasoning_content
+        given = given or self.text or self.content or self.summary
         return given if isinstance(given, str) else "\n".join(piece.text for piece in given)
 
 
 class CallPart(BodyPart):
-    """An assistant's call, as Anthropic's SDK (`input`) and LangChain (`args`) return it."""
+    """An assistant's call, in the words of Anthropic, LangChain, Vercel or OpenAI's Responses."""
 
-    type: Literal["tool_use", "tool_call"]
-    id: str = ""
-    name: str
-    input: dict[str, Any] = {}
-    args: dict[str, Any] = {}
+    type: Literal["tool_use", "server_tool_use", "tool_call", "tool-call", "function_call"]
+    id: str = Field("", validation_alias=AliasChoices("call_id", "toolCallId", "id"))
+    name: str = Field(validation_alias=AliasChoices("name", "toolName"))
+    input: dict[str, Any] | str = Field(
+        {}, validation_alias=AliasChoices("input", "args", "arguments")
+    )
 
     @property
     def call(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": self.input or self.args}
+        function = {"name": self.name, "arguments": self.input}
         return {"id": self.id, "type": "function", "function": function}
 
 

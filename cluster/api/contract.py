@@ -23,16 +23,16 @@ class Contract:
     def has_schemas(self) -> bool:
         return self.schema is not None or bool(self.call_schemas)
 
-    def checks(self, answer: Message, is_cut: bool) -> list[Check]:
-        """`is_cut` if a stop came inside the arguments of the last call."""
+    @property
+    def has_grammar(self) -> bool:
+        return self.is_structured or bool(self.call_schemas)
+
+    def checks(self, answer: Message) -> list[Check]:
         calls = list(answer.calls.values())
-        if self.names_a_function and not calls:
+        if (self.names_a_function or self.requires_a_call) and not calls:
             return [Check("the call", {}, "")]
         if self.schema is not None and not calls:
             return [Check("the answer", self.schema, answer.content)]
-        # Only here does a finish reason of `stop` tell of the cut: a success has `tool_calls`.
-        if is_cut and self.requires_a_call:
-            calls.pop()
         return [
             Check(f"the call to {call.name}", self.call_schemas[call.name], call.arguments)
             for call in calls

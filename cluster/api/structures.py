@@ -15,6 +15,11 @@ Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 KINDS = "json_schema", "json_object", "regex", "choice", "grammar"
 
 
+def _has_an_object(fields: dict[str, Any]) -> bool:
+    """Under an unknown name, that is most likely a schema."""
+    return any(value and isinstance(value, dict) for value in fields.values())
+
+
 class Structure(BodyPart):
     model_config = ConfigDict(extra="allow")  # to find a structure under a wrong name
 
@@ -38,7 +43,8 @@ class Structure(BodyPart):
     @model_validator(mode="after")
     def _drops_nothing(self) -> Self:
         others = {name for name, value in (self.model_extra or {}).items() if value}
-        if others & {"schema", "json_schema"} or (others and not self.asked):
+        is_beside = others & {"schema", "json_schema"} or _has_an_object(self.model_extra or {})
+        if is_beside or (others and not self.asked):
             raise ValueError("a schema belongs in json; the others are regex, choice and grammar")
         return self
 
@@ -67,7 +73,8 @@ class ResponseFormat(BodyPart):
     @model_validator(mode="after")
     def _has_one_schema(self) -> Self:
         """Leaves any schema where OpenAI has it."""
-        if (self.model_extra or {}).keys() & {"properties", "required", "$ref", "$schema"}:
+        others = self.model_extra or {}
+        if others.keys() & {"required", "$ref", "$schema"} or _has_an_object(others):
             raise ValueError("the schema belongs in response_format.json_schema.schema")
         named = self.json_schema.json_schema if self.json_schema else None
         if named is not None and self.bare_schema not in (None, named):

@@ -123,6 +123,19 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return text.encode() if REPLACEMENT in piece else bytes(self._byte_of[c] for c in piece)
 
+    def added_text_tokens(self) -> list[int]:
+        """Those like `<row>`, which are neither special nor in the template.
+
+        No pattern of a grammar matches an added token of this form, so free text must list them.
+        """
+        added = self._backend.get_added_tokens_decoder() if self.present else {}
+        return [
+            id
+            for id, token in sorted(added.items())
+            if re.fullmatch("<.*>", token.content)
+            and not (token.special or token.content in self.chat_template)
+        ]
+
     def token_of(self, text: str) -> int | None:
         return self._backend.token_to_id(text) if self.present else None
 

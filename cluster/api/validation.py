@@ -99,13 +99,13 @@ def shared_context(workers: list[WorkerInfo]) -> int:
 def cache_exceeded(
     field: str, workers: list[WorkerInfo], prompt_tokens: int, output_tokens: int
 ) -> ApiError:
-    """For a prompt that fits the context and no KV cache. An agent must compact that one too."""
+    """For a request that fits the context and no KV cache. An agent must compact that one too."""
 
     def too_large(tokens: int) -> bool:
         return not any(worker.capacity.fits(Footprint(tokens)) for worker in workers)
 
     # The last token sampled needs no room.
-    most = bisect_left(range(prompt_tokens), True, key=too_large)
+    most = bisect_left(range(prompt_tokens + output_tokens), True, key=too_large)
     return context_exceeded(field, most, prompt_tokens, output_tokens, cause=CACHE_IS_SMALLER)
 
 
@@ -138,8 +138,10 @@ def _max_tokens(
     if most == 0:
         raise ApiError("n", f"{body.n} choices of this prompt do not fit a worker's KV cache")
     if asked is not None:
-        cause = CACHE_IS_SMALLER if body.n == 1 else f"With {body.n} choices, the KV cache is full."
-        raise context_exceeded(field, prompt_tokens + most, prompt_tokens, asked, cause=cause)
+        if too_large(asked, n=1):
+            raise cache_exceeded(field, decoders, prompt_tokens, asked)
+        # Not in the words for the context, or an agent would shorten its history in vain.
+        raise ApiError(field, f"a worker's KV cache has room for {body.n} choices of {most} tokens")
     return min(most, DEFAULT_COMPLETION_TOKENS) if isinstance(body, CompletionBody) else most
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ from cluster.api.trial_scope import trial_scope
 from cluster.config import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import EOS
-from tests.support.schemas import accepts, allows, answer_matcher, matcher_of
+from tests.support.schemas import accepts, allows, answer_matcher, fault_in, matcher_of
 from workers.request import Sample
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -66,6 +67,7 @@ class Scripted:
         words, markers, self._call = FORMS[form]
         self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         tokenizer.add_tokens(markers, special_tokens=True)
+        tokenizer.add_tokens(["<row>"])
         tokenizer.chat_template = f"{{# {words} #}}{TURNS}"
         tokenizer.save_pretrained(folder)
         self.model = ServedModel(parse_config({"model": "any"}), folder)
@@ -98,7 +100,9 @@ class Scripted:
         results = []
         for at_once in 1, 10_000:
             choice = Choice(0, prompt, body, self.model)
-            samples = list(map(Sample, [*self.tokens(text), EOS]))
+            samples = list(
+                map(Sample, [*(self.tokens(text) if isinstance(text, str) else text), EOS])
+            )
             whole = choice.push([], None)
             while not choice.finish:
                 now, samples = samples[:at_once], samples[at_once:]
@@ -211,6 +215,44 @@ def test_a_choice_that_spells_the_marker_is_no_thought(scripted):
     assert scripted("qwen").answer("<think>", guided_choice=["<think>"])[:2] == ("", "<think>")
 
 
+@pytest.mark.parametrize("text", ["<think> tag", "<think>a</think>b"])
+def test_nor_is_one_that_goes_on_after_it(scripted, text):
+    assert scripted("qwen").answer([*text.encode()], guided_choice=[text])[:2] == ("", text)
+
+
+def test_a_thought_ends_where_its_grammar_says_and_not_at_the_markers_letters(scripted):
+    model, fields = scripted("qwen"), {"guided_choice": ["yes"]}
+    tokens = [*model.tokens("<think>"), *b"Copy: </think> ok", *model.tokens("<think></think>yes")]
+    assert model.answer(tokens, **fields)[:2] == ("Copy: </think> ok<think>", "yes")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_strict_tool_leaves_added_tokens_to_free_text(scripted, form):
+    model = scripted(form)
+    lead = "<row>a<row><row>" + ("<|python_tag|>" if form == "llama" else "")
+    for text in "<row>", "a<row><row>b", lead + model.call("f", {"a": 1}):
+        assert model.may_write(text, tools=TOOLS), text
+    assert not model.may_write(lead + model.call("f", {"a": 3}), tools=TOOLS)
+    if "qwen" in form:
+        assert model.may_write("<think>a<row>b</think>yes", guided_choice=["yes"])
+        assert not model.may_write("<think>a</think><row></think>yes", guided_choice=["yes"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "format": "time", "pattern": "^[0-9]{2}:[0-9]{2}$"}, "09:30"),
+        ({"format": "date-time", "enum": ["2020-01-01T09:30"]}, "2020-01-01T09:30"),
+        ({"type": "string", "pattern": r"^[a-z\s-_]+$"}, "a-b _"),
+        ({"type": "string", "pattern": r"^[_-\d]+$"}, "_-1"),
+        ({"type": "number", "minimum": 0, "maximum": 2**63 - 1}, 1.5),
+        ({"type": "number", "exclusiveMinimum": 5e-324}, 1.5),
+    ],
+)
+def test_what_llguidance_reads_otherwise_is_left_to_the_check(schema, value):
+    assert allows(answer_matcher(schema), value) and not fault_in(schema, json.dumps(value))
+
+
 def test_only_the_answer_is_checked_and_a_stop_cannot_pass_it_off_as_whole(scripted):
     model, text = scripted("qwen"), '<think>a</think>{"a": 1}'
     shown = {"include_stop_str_in_output": True, "skip_special_tokens": False}
@@ -218,7 +260,7 @@ def test_only_the_answer_is_checked_and_a_stop_cannot_pass_it_off_as_whole(scrip
         assert model.answer(text, guided_json=ONE, **fields)[3] == ""
     assert "not whole JSON" in model.answer(text, guided_json=ONE, stop="}")[3]
     call, named = model.call("f", {"a": 1}), {"function": {"name": "f"}}
-    for choice, stop in (named, "1"), (named, "name"), ("auto", "1"):
+    for choice, stop in (*product([named, "required"], ["1", "name", "\n"]), ("auto", "1")):
         assert "not whole JSON" in model.answer(call, tools=TOOLS, tool_choice=choice, stop=stop)[3]
 
 
@@ -275,6 +317,8 @@ def test_a_schema_in_another_servers_place_is_enforced(form):
         ({"response_format": {"type": "json_schema", "json_schema": ONE}}, "json_schema.schema"),
         ({"response_format": {"type": "json_object", "json_schema": ONE}}, "json_schema.schema"),
         ({"response_format": ONE | {"type": "json_object"}}, "json_schema.schema"),
+        ({"response_format": {"type": "json_object", "value": ONE}}, "json_schema.schema"),
+        ({"structured_outputs": {"json_object": True, "format": ONE}}, "belongs in json"),
         ({"response_format": {"type": "text", "schema": ONE}}, "the type json_schema"),
         ({"structured_outputs": {"json_schema": ONE}}, "belongs in json"),
         ({"structured_outputs": {"json_object": True, "schema": ONE}}, "belongs in json"),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from cluster.api.conversation import ChatMessage
 from cluster.api.errors import ApiError
 from cluster.api.nesting import MAX_COMPOSITES
 from cluster.api.tokenizer import Tokenizer
@@ -189,3 +190,18 @@ def test_a_part_that_cannot_be_honoured_is_refused(role, part, words):
     with pytest.raises(ApiError, match=words) as refusal:
         for_template({"role": role, "content": [part]})
     assert (refusal.value.status, refusal.value.param) == (400, "messages")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "function_call", "id": "x", "call_id": "1", "name": "f", "arguments": '{"a": 1}'},
+        {"type": "tool-call", "toolCallId": "1", "toolName": "f", "input": {"a": 1}},
+        {"type": "server_tool_use", "id": "1", "name": "f", "input": '{"a": 1}'},
+    ],
+)
+def test_other_sdks_words_for_a_call_and_a_thought(part):
+    parts = [{"type": "reasoning_content", "reasoning_content": "Hm."}, part]
+    message = ChatMessage.model_validate({"role": "assistant", "content": parts}).for_template()
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    assert (message["reasoning_content"], message["tool_calls"]) == ("Hm.", [call])

@@ -255,3 +255,8 @@ def test_past_the_kv_cache_the_limit_that_is_named_fits(prompt_tokens, max_token
 def test_another_servers_field_for_a_structure_is_told_where_it_belongs(api, name, value, place):
     status, answer = api.call(COMPLETIONS, {"prompt": "a", name: value})
     assert status == 400 and f"structured_outputs.{place}" in answer["error"]["message"]
+
+
+def test_too_many_choices_are_not_taken_for_too_long_a_history(api):
+    status, answer = api.call(COMPLETIONS, {"prompt": "a", "n": 16, "max_tokens": 200})
+    assert status == 400 and "room for 16 choices of 47 tokens" in answer["error"]["message"]

@@ -179,9 +179,8 @@ def test_a_model_with_no_form_can_be_made_to_call(api):
     (cut,) = api.call(CHAT, body)[1]["choices"]
     start = cut["message"]["tool_calls"][0]["function"]["arguments"]
     assert cut["finish_reason"] == "length" and start and arguments.startswith(start)
-    (stopped,) = api.call(CHAT, body | {"max_tokens": 400, "stop": start[1:]})[1]["choices"]
-    assert stopped["message"]["tool_calls"][0]["function"]["arguments"] == "{"
-    assert stopped["finish_reason"] == "stop"
+    status, stopped = api.call(CHAT, body | {"max_tokens": 400, "stop": start[1:]})
+    assert status == 400 and "not whole JSON" in stopped["error"]["message"]
 
 
 @pytest.mark.parametrize("at_once", [1, 3, 1000])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import groupby
 
 from llguidance import regex_to_lark
 
@@ -9,6 +10,7 @@ from cluster.api.chat.dialects import Calling
 from cluster.api.grammar import Grammar, lark
 
 _ANY_TEXT = "(?s:.*)"
+TEXT_RULE = "TEXT: /(?s:.+)/"
 # How a bare call begins, up to its name. Llama 3.1 often says its type first.
 _BARE_START = r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*'
 
@@ -23,6 +25,18 @@ def literal(text: str, marker_tokens: dict[str, int]) -> str:
         else json.dumps(piece, ensure_ascii=False)
         for piece in pieces
     )
+
+
+def text_with(tokens: list[int]) -> str:
+    """In Lark: any number of these tokens, each after any `TEXT`, which the grammar must define."""
+    runs = [[token for _, token in run] for _, run in groupby(enumerate(tokens), _offset)]
+    ranges = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
+    return f"(TEXT? <[{ranges}]>)*" if tokens else ""
+
+
+def _offset(numbered: tuple[int, int]) -> int:
+    """It is the same for tokens whose ids follow each other."""
+    return numbered[1] - numbered[0]
 
 
 class CallGrammar:
@@ -42,15 +56,18 @@ class CallGrammar:
         start = self._list(self._calling.before)
         return lark(f"start: {start}\n{self._call_rule(self._calling.call)}", **self._parts)
 
-    def text_or_calls(self) -> Grammar:
+    def text_or_calls(self, text_tokens: list[int]) -> Grammar:
         """Any text, in which a call that has begun must be a valid one."""
+        lead = text_with(text_tokens)
         calling, opening = self._calling, self._calling.opening
         # Where each call has an opening of its own, more of them follow as more text does.
         is_list = calling.before.startswith(opening)
         calls = self._list(calling.before.removeprefix(opening)) if is_list else "call"
-        start = f"TEXT? | opened {calls}" if self._is_single else f"(opened {calls})* TEXT?"
+        start = f"({lead} opened {calls})* {lead} TEXT?"
+        if self._is_single:
+            start = f"{lead} TEXT? | {lead} opened {calls}"
         rules = [
-            "TEXT: /(?s:.+)/",
+            TEXT_RULE,
             f"spelt[lazy]: /{_ANY_TEXT}/ {json.dumps(opening)}",
             self._call_rule(calling.call.removeprefix(opening)),
         ]

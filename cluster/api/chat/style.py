@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from cluster.api.chat.call_grammar import CallGrammar, literal
+from cluster.api.chat.call_grammar import TEXT_RULE, CallGrammar, literal, text_with
 from cluster.api.chat.dialects import CALL_ID, LLAMA, Calling, calling_of, thinking_of
 from cluster.api.chat.parser import MessageParser
+from cluster.api.chat.reasoning import ReasoningParser
 from cluster.api.chat.thoughts import Thought, thought_after
 from cluster.api.conversation import NamedTool
 from cluster.api.errors import ApiError
@@ -26,24 +27,20 @@ class ChatStyle:
         self._tokens = {m: t for m in markers if (t := tokenizer.token_of(m)) is not None}
         # A parser must see these, even where special tokens are skipped.
         self.marker_texts = {token: marker for marker, token in self._tokens.items()}
+        self._text_tokens = [t for t in tokenizer.added_text_tokens() if t not in self.marker_texts]
 
     def thought_after(self, body: ChatBody, prompt: list[int]) -> Thought:
         if not self._thinking:
             return Thought.OVER
         return thought_after(body, prompt, self._thinking, self._tokenizer)
 
-    def reasoning_parser(self, thought: Thought, is_structured: bool) -> MessageParser | None:
-        """It parts the reasoning from the answer, which it gives as content."""
+    def reasoning_parser(
+        self, thought: Thought, is_structured: bool, has_grammar: bool
+    ) -> ReasoningParser | None:
         if not self._thinking or (is_structured and thought is Thought.OVER):
             return None
-        return MessageParser(
-            self._thinking,
-            is_thinking=thought in (Thought.OPENED, Thought.MIDWAY),
-            calling=None,
-            names=(),
-            most_calls=0,
-            is_midway=thought is Thought.MIDWAY,
-            is_structured=is_structured,
+        return ReasoningParser(
+            self._thinking, thought, self._tokens if has_grammar else {}, is_structured
         )
 
     def call_parser(self, body: ChatBody) -> MessageParser | None:
@@ -83,7 +80,9 @@ class ChatStyle:
         if not self._tokenizer.takes_grammars:
             return None
         lax = {tool.function.name: {"type": "object"} for tool in body.tools}
-        return self._calls(body, calling, of_arguments(lax) | arguments).text_or_calls()
+        return self._calls(body, calling, of_arguments(lax) | arguments).text_or_calls(
+            self._text_tokens
+        )
 
     def after_reasoning(self, answer: Grammar, thought: Thought) -> Grammar:
         """The model may think freely first."""
@@ -92,10 +91,10 @@ class ChatStyle:
             return answer
         ending = f"/(?s:.*)/ {literal(thinking.closing, self._tokens)}"
         rule = f"thought{'' if thinking.closing in self._tokens else '[lazy]'}: {ending}"
-        first = 'thought "\\n\\n"?'
+        first = f'{text_with(self._text_tokens)} thought "\\n\\n"?'
         if thought is Thought.AHEAD:
             first = f"({literal(thinking.opening, self._tokens)} {first})?"
-        return lark(f"start: {first} @answer\n{rule}", answer=answer)
+        return lark(f"start: {first} @answer\n{rule}\n{TEXT_RULE}", answer=answer)
 
     def _calls(
         self, body: ChatBody, calling: Calling, arguments: dict[str, Grammar]

@@ -20,7 +20,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_IN_SET = re.compile(r"\[:\w+:\]|\\.|\[", re.DOTALL)
+_IN_SET = re.compile(r"(?P<dash>\\[dswDSW]-|-(?=\\[dswDSW]))|\[:\w+:\]|\\.|\[", re.DOTALL)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _PLAIN_SET = re.compile(r"\[((?:\w-\w|\w)+-?)\]", re.ASCII)
 # What JavaScript or Python reads in one way, and Rust in another or not at all.
@@ -51,10 +51,16 @@ def relax_pattern(pattern: str) -> tuple[str, bool]:
         elif kind == "repeat":
             text = "" if was_skipped else text.replace("{,", "{0,")
         elif kind == "set":
-            text = "[" + _IN_SET.sub(lambda m: _SPELLINGS_IN_SET.get(m[0], m[0]), text[1:])
+            text = "[" + _IN_SET.sub(_spelling_in_set, text[1:])
         pieces.append(_SPELLINGS.get(text, text))
         was_skipped = False
     return (pattern, True) if skipped_depth else ("".join(pieces), is_exact)
+
+
+def _spelling_in_set(match: re.Match[str]) -> str:
+    if match["dash"]:  # beside a class such as `\s` it is no range, except in Rust
+        return match[0].replace("-", r"\-")
+    return _SPELLINGS_IN_SET.get(match[0], match[0])
 
 
 def are_disjoint(patterns: list[str]) -> bool:

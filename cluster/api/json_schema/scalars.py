@@ -10,8 +10,9 @@ _SIZES = "minLength", "maxLength", "minItems", "maxItems"
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 SCALAR_KEYWORDS = frozenset({"const", "enum", "format", "pattern", "multipleOf", *_SIZES, *_BOUNDS})
 
-# llguidance holds a bound in 64 bits, and a size or the digits of a divisor in 32.
-_LOWEST_BOUND, _HIGHEST_BOUND = -(2**63) + 1024, 2**63 - 1
+# llguidance holds a bound in a double and spells it without an exponent. A size, or the digits of
+# a divisor, it holds in 32 bits.
+_LEAST_BOUND, _HIGHEST_BOUND = 1e-15, 2**63 - 1024
 _SIZE_LIMIT = 2**32
 
 
@@ -32,6 +33,9 @@ def common_types(schemas: Iterable[dict[str, Any]]) -> list[str]:
 def relax_scalars(schema: dict[str, Any]) -> dict[str, Any]:
     """A malformed value is kept, for llguidance to refuse."""
     kept = {keyword: value for keyword, value in schema.items() if keyword in SCALAR_KEYWORDS}
+    # llguidance's idea of a format can rule out all that these allow, as a time with no zone.
+    if kept.keys() & {"pattern", "enum", "const"}:
+        kept.pop("format", None)
     for keyword, value in list(kept.items()):
         if keyword == "pattern" and isinstance(value, str):
             kept[keyword], _ = relax_pattern(value)
@@ -45,7 +49,7 @@ def relax_scalars(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _can_enforce(keyword: str, value: float) -> bool:
     if keyword in _BOUNDS:
-        return _LOWEST_BOUND <= value <= _HIGHEST_BOUND
+        return value == 0 or _LEAST_BOUND <= abs(value) <= _HIGHEST_BOUND
     if keyword == "multipleOf":
         while value % 1 > 0:  # as llguidance finds its digits, with the same rounding errors
             value *= 10
