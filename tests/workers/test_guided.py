@@ -68,7 +68,12 @@ def test_two_steps_in_flight_and_preemption(make_rig, calm, monkeypatch):
 def test_drafts(make_rig, tiny, calm, draft):
     rig = make_rig(depth=2, draft_model=tiny("neo-24") if draft == "itself" else draft)
     assert_calm(rig, [submit(rig, seed) for seed in SEEDS], calm)
-    assert rig.d.status.draft_tokens > rig.d.status.accepted_draft_tokens > 0
+    # A drafter knows nothing of the grammar, so only chance would get those drafts accepted.
+    grammar, bias = as_text("regex", lark("start: /a{40}b/")), {"logit_bias": {ord("a"): 100.0}}
+    assert bytes(rig.same(prompt_of(40), 41, sampling=bias, grammar=grammar).tokens()) == (
+        b"a" * 40 + b"b"
+    )
+    assert rig.d.status.draft_tokens > rig.d.status.accepted_draft_tokens > 10
 
 
 def test_the_loss_of_the_decode_worker_halfway(make_rig, calm):
