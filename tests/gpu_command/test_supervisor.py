@@ -98,6 +98,12 @@ def test_a_crash_costs_its_case_and_the_rest_of_its_group_runs_last(folder, faul
     assert folder.take_ran() == ["test_crash", "test_other", "test_after"]
 
 
+def test_a_process_that_a_check_starts_finds_baton_where_it_is_not_installed(folder):
+    isolated = "[sys.executable, '-S', '-P', '-c', 'import workers']"
+    folder.add("a", f"def test_import(): subprocess.run({isolated}, check=True)\n")
+    assert folder.run() == (1, 0, 0)
+
+
 def test_a_group_that_cannot_be_imported_fails_with_the_cause(folder):
     folder.add("a", "import no_such_library\n")
     folder.add("b", "def test_other(): pass\n")

@@ -25,6 +25,9 @@ class GroupProcess:
         self._last_lines = deque(maxlen=LINES_KEPT)
         variables = {"PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         variables["FLASHINFER_NO_DOWNLOAD"] = variables["HF_HUB_OFFLINE"] = "1"
+        # Baton need not be installed, and a worker starts processes of its own for grammars.
+        paths = str(ROOT), os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if group.uses_gpu and not group.builds:
             variables["FLASHINFER_DISABLE_JIT"] = "1"  # or it could write into the running build
         self._process = subprocess.Popen(
