@@ -15,10 +15,10 @@ from typing import Any
 
 from benchmarks.server import serving
 from benchmarks.workloads import MODEL, flawless
-from cluster.bench.arrivals import at_concurrency
-from cluster.bench.client import Call, connect
-from cluster.bench.prompts import FIRST_TOKEN
-from cluster.bench.settings import VOCAB_SIZE
+from cluster.cli.bench.arrivals import at_concurrency
+from cluster.cli.bench.client import Call, connect
+from cluster.cli.bench.prompts import FIRST_TOKEN
+from cluster.cli.bench.settings import VOCAB_SIZE
 
 CODE = '''\
 def merge_spans(spans):

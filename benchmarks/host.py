@@ -13,11 +13,11 @@ from unittest import mock
 from transformers import LlamaConfig
 
 from benchmarks.device.engine import Driver
-from workers.backends.native.backend import NativeBackend
-from workers.backends.torch_attention import TorchAttention
-from workers.config import WorkerConfig
-from workers.mailbox import Mailbox
-from workers.models.decoder import Decoder
+from workers.backends.cpu.native.backend import NativeBackend
+from workers.backends.torch.attention import TorchAttention
+from workers.config.settings import WorkerConfig
+from workers.models.families.decoder import Decoder
+from workers.protocol.mailbox import Mailbox
 
 SEQUENCES, STEPS = 256, 96
 CONTEXTS = 1000, 32_000

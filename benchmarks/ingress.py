@@ -21,15 +21,15 @@ from benchmarks.workloads import MODEL
 from cluster.api.routes import create_app
 from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
-from cluster.config import parse_config
-from cluster.gateway import Gateway
+from cluster.config.settings import parse_config
+from cluster.ingress.gateway import Gateway
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
-from workers.cache.capacity import TARGET, Capacity
-from workers.links import Disconnected
-from workers.mailbox import Mailbox
-from workers.models.files import locate
-from workers.protocol import (
+from workers.models.loading.files import locate
+from workers.protocol.capacity import TARGET, Capacity
+from workers.protocol.links import Disconnected
+from workers.protocol.mailbox import Mailbox
+from workers.protocol.messages import (
     CacheEvents,
     Generate,
     Load,
@@ -39,7 +39,7 @@ from workers.protocol import (
     ToWorker,
     WorkerInfo,
 )
-from workers.request import Output, Sample
+from workers.protocol.requests import Output, Sample
 
 STREAMS, STEPS, STEP_S = 256, 150, 0.03
 TOKENS = range(100, 256)

@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.server import Server, serving
 from benchmarks.workloads import MODEL
-from workers.models.files import locate
+from workers.models.loading.files import locate
 
 MAX_PAUSE_S = 1.0
 PLAIN_STREAMS = 4

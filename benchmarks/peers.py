@@ -14,7 +14,7 @@ import aiohttp
 
 from benchmarks.server import Server, free_port, running
 from benchmarks.workloads import MODEL, Stream
-from cluster.bench.client import Call, Outcome, connect
+from cluster.cli.bench.client import Call, Outcome, connect
 
 KV_GIB = 1  # for each worker
 CORES = sorted(os.sched_getaffinity(0))

@@ -12,9 +12,9 @@ from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
-from workers.cache.capacity import TARGET, Capacity
-from workers.cache.hashing import HASH_BYTES
-from workers.protocol import CacheEvents, Load, ModelLimits, Report, Role, WorkerInfo
+from workers.protocol.capacity import TARGET, Capacity
+from workers.protocol.hashing import HASH_BYTES
+from workers.protocol.messages import CacheEvents, Load, ModelLimits, Report, Role, WorkerInfo
 
 BLOCK_SIZE = 16
 SYSTEM_BLOCKS, DOCUMENTS, COPIES = 64, 256, 4

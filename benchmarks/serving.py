@@ -8,8 +8,8 @@ import sys
 from benchmarks.limit import limits
 from benchmarks.server import serving
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS
-from cluster.bench.client import connect
-from cluster.bench.report import Figures, format_figures
+from cluster.cli.bench.client import connect
+from cluster.cli.bench.report import Figures, format_figures
 
 TOPOLOGIES = {"colocated": ["--prefill", "0"], "split": ["--disaggregate", "always"]}
 

@@ -21,7 +21,7 @@ from benchmarks.limit import limits
 from benchmarks.peers import CORES, KV_GIB, Contender, llama_cpp, vllm
 from benchmarks.server import serving
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, Stream, interference, lone_prompts
-from workers.backends.cpu import has_bfloat16_instructions
+from workers.backends.cpu.backend import has_bfloat16_instructions
 
 DTYPE = "bfloat16" if has_bfloat16_instructions() else "float32"
 TOKEN_BYTES = 30 * 3 * 2 * 64 * getattr(torch, DTYPE).itemsize

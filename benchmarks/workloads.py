@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from statistics import median
 
-from cluster.bench.arrivals import at_concurrency
-from cluster.bench.client import Call, Outcome
-from cluster.bench.prompts import Prompts
-from cluster.bench.report import Figures, summarize
-from cluster.bench.settings import VOCAB_SIZE
+from cluster.cli.bench.arrivals import at_concurrency
+from cluster.cli.bench.client import Call, Outcome
+from cluster.cli.bench.prompts import Prompts
+from cluster.cli.bench.report import Figures, summarize
+from cluster.cli.bench.settings import VOCAB_SIZE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

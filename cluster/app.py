@@ -10,7 +10,7 @@ from typing import Any, get_args
 import ray
 from ray import serve
 
-from cluster.config import API_KEY_VARIABLE, Config, parse_config
+from cluster.config.settings import API_KEY_VARIABLE, Config, parse_config
 from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.exposure import Exposure
 from cluster.serve.ingress import Ingress
@@ -19,7 +19,7 @@ from cluster.serve.overrides import overridden_deployments
 from cluster.serve.resources import allot, require_certain_size
 from cluster.serve.scaling import replica_options
 from cluster.serve.supervisor import Supervisor
-from workers.protocol import Role
+from workers.protocol.messages import Role
 
 logger = logging.getLogger("ray.serve")  # the one whose lines Serve shows
 

@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("tests.support", "tests.sim")
 def patient_mailboxes():
     from tests.support.steadiness import PatientLinks
 
-    with mock.patch("workers.mailbox.Links", PatientLinks):
+    with mock.patch("workers.protocol.mailbox.Links", PatientLinks):
         yield
 
 

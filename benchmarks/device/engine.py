@@ -12,15 +12,15 @@ import msgspec
 
 from benchmarks.device.roofline import StepLoad
 from kvtransfer.messages import Address
-from workers.assembly import assemble
-from workers.cache.capacity import TARGET
-from workers.config import Share, WorkerConfig
-from workers.engine import Engine
-from workers.errors import StartupError
-from workers.mailbox import Mailbox
-from workers.protocol import Abort, Generate, ToIngress
-from workers.request import Request, SamplingParams
-from workers.scheduling.step import Chunk, Step, StepResult
+from workers.config.errors import StartupError
+from workers.config.settings import Share, WorkerConfig
+from workers.core.scheduler.step import Chunk, Step, StepResult
+from workers.engine.engine import Engine
+from workers.engine.startup import assemble
+from workers.protocol.capacity import TARGET
+from workers.protocol.mailbox import Mailbox
+from workers.protocol.messages import Abort, Generate, ToIngress
+from workers.protocol.requests import Request, SamplingParams
 
 GREEDY = SamplingParams()
 WARM_UP_STEPS = 3

@@ -17,8 +17,8 @@ from benchmarks.device.roofline import Limits
 from benchmarks.device.shapes import Shape
 from benchmarks.device.sizes import Sizes, sizes_for
 from workers.backends.base import Backend
-from workers.config import WorkerConfig
-from workers.errors import StartupError
+from workers.config.errors import StartupError
+from workers.config.settings import WorkerConfig
 
 Plan = Callable[[Measures, Sizes], Iterator[Measurement]]
 

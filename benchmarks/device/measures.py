@@ -15,9 +15,9 @@ from benchmarks.device.roofline import Limits, Roofline, StepLoad
 from benchmarks.device.shapes import Shape
 from benchmarks.device.sizes import sizes_for
 from kvtransfer.messages import Address
-from workers.config import WorkerConfig
-from workers.errors import StartupError
-from workers.request import SamplingParams
+from workers.config.errors import StartupError
+from workers.config.settings import WorkerConfig
+from workers.protocol.requests import SamplingParams
 
 SAMPLINGS = {
     "greedy": GREEDY,

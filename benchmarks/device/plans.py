@@ -9,8 +9,8 @@ from benchmarks.device.measurement import Measurement
 from benchmarks.device.measures import Measures
 from benchmarks.device.sizes import Sizes, sizes_for
 from benchmarks.device.transfer import measure_transfer
-from workers.models.drafts import DEFAULT_TOKENS
-from workers.speculation.acceptance import Acceptance
+from workers.core.drafts.acceptance import Acceptance
+from workers.models.loading.drafts import DEFAULT_TOKENS
 
 
 def dense(bench: Bench) -> Iterator[Measurement]:

@@ -23,7 +23,7 @@ from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport
 from kvtransfer.transport import TransportEvent, Write, WriteEnded, WriteId
-from workers.assembly import cuda_major, region_of
+from workers.runner.parallel.rank import cuda_major, region_of
 
 POOL = PoolId("target", None)
 BLOCK_SIZE = 16

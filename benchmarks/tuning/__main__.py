@@ -10,9 +10,9 @@ from benchmarks.tuning.estimates import Efficiency
 from benchmarks.tuning.goodput import Traffic, goodput
 from benchmarks.tuning.points import POINTS, Point
 from benchmarks.tuning.search import Result, tune
-from cluster.config import Config
-from cluster.measuring.trace import read_trace
-from workers.errors import StartupError
+from cluster.cli.common.trace import read_trace
+from cluster.config.settings import Config
+from workers.config.errors import StartupError
 
 SHORT_REQUESTS, SHORT_TTFT_S = 4000, 2
 LONG_REQUESTS, LONG_TTFT_S = 1200, 10

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks.tuning.points import Point
-from cluster.measuring.trace import Row
-from cluster.replay.timing import Timing
+from cluster.cli.common.trace import Row
+from cluster.cli.simulate.timing import Timing
 from kvtransfer.layout import Layout, PoolId
-from workers.backends.cuda import CudaBackend
-from workers.cache.capacity import TARGET
-from workers.config import WorkerConfig
-from workers.memory import USABLE, Memory
-from workers.models.decoder import Decoder
-from workers.pace import attention_pairs
-from workers.ranks.collective import ALONE
-from workers.sizing import Sizer
+from workers.backends.collective import ALONE
+from workers.backends.cuda.backend import CudaBackend
+from workers.config.settings import WorkerConfig
+from workers.engine.memory import USABLE, Memory
+from workers.engine.sizing import Sizer
+from workers.models.families.decoder import Decoder
+from workers.protocol.capacity import TARGET
+from workers.protocol.latency import attention_pairs
 
 ELEMENT_BYTES = 2
 STEP_BYTES = 4 << 30

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from benchmarks.tuning.estimates import Efficiency, Estimate
 from benchmarks.tuning.points import Point
-from cluster.config import Config
-from cluster.measuring.trace import Row
-from cluster.replay.report import Figures, summarize
-from cluster.replay.run import replay
-from cluster.replay.scenario import Scenario
+from cluster.cli.common.trace import Row
+from cluster.cli.simulate.report import Figures, summarize
+from cluster.cli.simulate.run import replay
+from cluster.cli.simulate.scenario import Scenario
+from cluster.config.settings import Config
 
 MET_RATE = 0.9
 RATES = [2 ** (n / 20) for n in range(-80, 175)]  # from 1 in 16 s to 416 a second, by 3.5%

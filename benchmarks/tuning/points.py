@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster.config import Config, parse_config, read_config_file
-from workers.models.decoder_config import DecoderConfig
+from cluster.config.settings import Config, parse_config, read_config_file
+from workers.models.families.decoder_config import DecoderConfig
 from workers.models.families.gemma import Gemma3TextConfig
 from workers.models.families.llama import LlamaConfig
 from workers.models.families.qwen import Qwen3MoeConfig

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from benchmarks.tuning.estimates import Estimate
 from benchmarks.tuning.goodput import Goodput
 from benchmarks.tuning.points import Point
-from cluster.config import Config, parse_config
-from workers.errors import StartupError
+from cluster.config.settings import Config, parse_config
+from workers.config.errors import StartupError
 
 BATCH_TOKENS = 1024, 2048, 8192
 TYPICAL_TOKENS = 2048, 8192, 16_384

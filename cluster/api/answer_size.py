@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from cluster.api.errors import ApiError
 from cluster.api.schemas import GenerationBody
-from workers.request import Request
+from workers.protocol.requests import Request
 
 MAX_ENTRIES = 1 << 21  # tokens, and alternatives to them
 

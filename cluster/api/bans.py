@@ -6,7 +6,7 @@ from cluster.api.errors import ApiError
 from cluster.api.schemas import GenerationBody
 from cluster.api.tokenizer import Tokenizer
 from cluster.api.validation import check_tokens
-from workers.protocol import ModelLimits
+from workers.protocol.messages import ModelLimits
 
 MAX_WORD_TOKENS = 64
 MAX_TOTAL_TOKENS = 2048  # of all the words, each with a leading space and without

@@ -12,8 +12,8 @@ from cluster.api.errors import ApiError
 from cluster.api.masking import MaskedText, Masker
 from cluster.api.text import require_unicode
 from cluster.api.tool_prompt import Json, template_support, turns_of, with_tools_as_text
-from workers.errors import StartupError
-from workers.models.end_tokens import is_ordinary_text
+from workers.config.errors import StartupError
+from workers.models.loading.end_tokens import is_ordinary_text
 
 
 class ChatTemplate:

@@ -10,7 +10,7 @@ from cluster.api.json_schema.checks import Check
 from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.served_model import ServedModel
 from cluster.api.text import StopScanner
-from workers.request import FinishReason, Sample
+from workers.protocol.requests import FinishReason, Sample
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from cluster.api.encoding import encoded
 from cluster.api.schemas import CompletionBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
-from workers.request import EchoRequest, Request, Sample, SamplingParams
+from workers.protocol.requests import EchoRequest, Request, Sample, SamplingParams
 
 MAX_SKIPPED_BYTES = 16  # of text that the tokenizer has normalised into other bytes
 

@@ -9,10 +9,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from cluster.api.errors import ApiError
-from cluster.dispatcher import Failure
-from cluster.gateway import Gateway
+from cluster.ingress.dispatcher import Failure
+from cluster.ingress.gateway import Gateway
 from cluster.telemetry.stopwatch import Stopwatch
-from workers.request import Output, Request
+from workers.protocol.requests import Output, Request
 
 UNREAD_OUTPUTS = 1024
 UNREAD_OUTPUTS_PER_CHOICE = 16

@@ -15,7 +15,7 @@ from cluster.api.choice import Delta
 from cluster.api.encoding import encoded
 from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
-from workers.request import Sample
+from workers.protocol.requests import Sample
 
 Json = dict[str, Any]
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher
 
-from workers.deep_threads import deep_threads
+from workers.system.deep_threads import deep_threads
 
 MAX_COMPILE_S = 30
 REMEMBERED_GRAMMARS = 128

@@ -27,10 +27,10 @@ from cluster.api.validation import (
     shared_context,
     under_grammar,
 )
-from cluster.config import Config
-from cluster.gateway import Gateway
-from workers.protocol import WorkerInfo
-from workers.request import Request, ScoreRequest
+from cluster.config.settings import Config
+from cluster.ingress.gateway import Gateway
+from workers.protocol.messages import WorkerInfo
+from workers.protocol.requests import Request, ScoreRequest
 
 MAX_BODY_BYTES = 16 << 20
 LARGE_BODY_BYTES = 256 << 10

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from prometheus_client import Metric
 
-from cluster.gateway import Survey
+from cluster.ingress.gateway import Survey
 from cluster.routing.view import WorkerView
 
 Labels = dict[str, str]

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.api.errors import ApiError
 from cluster.api.timekeeping import REQUEST_ID
-from cluster.config import Config
+from cluster.config.settings import Config
 
 ANY = "*"
 # No public DNS can answer for these. The last is where containers find their host.

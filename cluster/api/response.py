@@ -16,8 +16,8 @@ from cluster.api.json_schema.checks import Check, first_fault, warm_up
 from cluster.api.schemas import GenerationBody
 from cluster.api.served_model import ServedModel
 from cluster.api.timekeeping import Timekeeper
-from cluster.gateway import Gateway
-from workers.request import Request
+from cluster.ingress.gateway import Gateway
+from workers.protocol.requests import Request
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 _JSON_HEADERS = {"content-type": "application/json"}

@@ -37,8 +37,8 @@ from cluster.api.tokenizing import (
     tokenize,
 )
 from cluster.api.validation import shared_context
-from cluster.config import Config
-from cluster.gateway import Gateway
+from cluster.config.settings import Config
+from cluster.ingress.gateway import Gateway
 
 RETRY_AFTER_S = 1
 

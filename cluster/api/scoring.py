@@ -19,10 +19,10 @@ from cluster.api.schemas import MAX_PROMPTS, MAX_TOKEN_IDS, Salt, TextOrTokens
 from cluster.api.timekeeping import Timekeeper
 from cluster.api.tokenizer import TextTooLong, Tokenizer
 from cluster.api.validation import CACHE_IS_SMALLER, check_tokens, shared_context
-from cluster.gateway import Gateway
-from workers.cache.geometry import Footprint
-from workers.protocol import WorkerInfo
-from workers.request import Output, Sample, ScoreRequest
+from cluster.ingress.gateway import Gateway
+from workers.protocol.geometry import Footprint
+from workers.protocol.messages import WorkerInfo
+from workers.protocol.requests import Output, Sample, ScoreRequest
 
 MAX_ITEMS = 16_384
 MAX_SCORES = 1 << 20

@@ -10,9 +10,9 @@ from cluster.api.errors import ApiError
 from cluster.api.grammar import as_text, asked_for, structure_of
 from cluster.api.schemas import ChatBody, GenerationBody
 from cluster.api.tokenizer import Tokenizer
-from cluster.config import Config
-from workers.errors import StartupError
-from workers.models.files import read_json
+from cluster.config.settings import Config
+from workers.config.errors import StartupError
+from workers.models.loading.files import read_json
 
 _SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 

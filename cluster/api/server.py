@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
-from workers.errors import StartupError
+from workers.config.errors import StartupError
 
 # Longer than the idle time after which clients and load balancers drop a connection themselves.
 KEEP_ALIVE_S = 620

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from cluster.gateway import Survey
+from cluster.ingress.gateway import Survey
 from cluster.routing.view import WorkerView
 from cluster.telemetry.census import IngressStatus
 from cluster.telemetry.tally import RECENT_REQUESTS
 from cluster.telemetry.timeline import Timeline
-from workers.protocol import WorkerStatus
+from workers.protocol.messages import WorkerStatus
 
 
 def status_json(model: str, survey: Survey) -> bytes:

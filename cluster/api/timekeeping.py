@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from cluster.gateway import Gateway
+from cluster.ingress.gateway import Gateway
 from cluster.telemetry.stopwatch import Stopwatch
 from cluster.telemetry.timeline import Outcome, Timeline
 

@@ -14,8 +14,8 @@ from cluster.api.conversation import Conversation
 from cluster.api.errors import ApiError
 from cluster.api.masking import MaskedText
 from cluster.api.text import REPLACEMENT, Detokenizer, require_unicode
-from workers.errors import StartupError
-from workers.models.vocabulary import has_tokenizer, load_tokenizer
+from workers.config.errors import StartupError
+from workers.models.loading.vocabulary import has_tokenizer, load_tokenizer
 
 LONG_CHARACTERS_PER_TOKEN = 16
 FIRST_PROBE_TOKENS = 1 << 16

@@ -10,7 +10,7 @@ from cluster.api.conversation import Conversation
 from cluster.api.errors import ApiError
 from cluster.api.tokenizer import Text, Tokenizer
 from cluster.api.validation import check_tokens, shared_context
-from workers.protocol import WorkerInfo
+from workers.protocol.messages import WorkerInfo
 
 # Clients count tokens to learn whether a text fits, so the context is no limit here.
 MAX_TOKENS = 1 << 19

@@ -8,9 +8,9 @@ from msgspec.structs import asdict, replace
 
 from cluster.api.errors import ApiError, context_exceeded
 from cluster.api.schemas import CompletionBody, GenerationBody
-from workers.cache.geometry import Footprint
-from workers.protocol import ModelLimits, WorkerInfo
-from workers.request import BeamRequest, Request, SamplingParams, generation_footprint
+from workers.protocol.geometry import Footprint
+from workers.protocol.messages import ModelLimits, WorkerInfo
+from workers.protocol.requests import BeamRequest, Request, SamplingParams, generation_footprint
 
 GREEDY_BELOW = 1e-5
 DEFAULT_COMPLETION_TOKENS = 16

@@ -9,10 +9,10 @@ from cluster.routing.index import CacheIndex
 from cluster.routing.profiles import Profile
 from cluster.routing.view import WorkerView
 from kvtransfer.messages import Loan
-from workers.cache.geometry import Footprint
-from workers.cache.hashing import block_hashes
-from workers.pace import attention_pairs, predict_s
-from workers.request import EchoRequest, Request, ScoreRequest, generation_footprint
+from workers.protocol.geometry import Footprint
+from workers.protocol.hashing import block_hashes
+from workers.protocol.latency import attention_pairs, predict_s
+from workers.protocol.requests import EchoRequest, Request, ScoreRequest, generation_footprint
 
 SHORTLIST = 16
 LENDER_TURNS = 2  # a lender reads the question, and then the grant, only between its steps

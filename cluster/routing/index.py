@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvtransfer.layout import PoolId
-from workers.cache.capacity import TARGET, Capacity
-from workers.cache.geometry import longest_hits
-from workers.protocol import CacheEvents
+from workers.protocol.capacity import TARGET, Capacity
+from workers.protocol.geometry import longest_hits
+from workers.protocol.messages import CacheEvents
 
 # Each look-up misses the processor's caches. A prefix outlasts its continuation, so gaps are rare,
 # and a long prompt is first looked up at intervals.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from cluster.routing.index import Geometry, geometry_of
-from workers.cache.capacity import TARGET
-from workers.pace import Evidence, Line, Pace, predict_s
-from workers.protocol import WorkerInfo
+from workers.protocol.capacity import TARGET
+from workers.protocol.latency import Evidence, Line, Pace, predict_s
+from workers.protocol.messages import WorkerInfo
 
 # An 8B model on a recent GPU. It serves only until some worker has measured better.
 UNMEASURED = Pace((0.01, 32e-6, 1.3e-9), (0.01, 40e-6), (0.001, 1 / 25e9), (0.001, 1 / 25e9))

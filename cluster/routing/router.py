@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from cluster.config import Disaggregate
+from cluster.config.settings import Disaggregate
 from cluster.routing.forecast import Forecast, Job
 from cluster.routing.history import History, Past
 from cluster.routing.index import CacheIndex
@@ -11,8 +11,8 @@ from cluster.routing.options import Choice, decode_options, prefill_options
 from cluster.routing.profiles import Profiler
 from cluster.routing.view import WorkerView
 from kvtransfer.messages import Address, Loan
-from workers.cache.geometry import Footprint
-from workers.protocol import Report, Role, WorkerInfo
+from workers.protocol.geometry import Footprint
+from workers.protocol.messages import Report, Role, WorkerInfo
 
 CALIBRATE_EVERY_S = 0.5
 RECENT_HALF_LIFE_S = 60.0

@@ -1,9 +1,9 @@
 """One worker's load as the router sees it: its reports, and our placements since."""
 
 from cluster.routing.profiles import Profile
-from workers.cache.capacity import TARGET
-from workers.pace import Pace
-from workers.protocol import Load, Role, WorkerInfo
+from workers.protocol.capacity import TARGET
+from workers.protocol.latency import Pace
+from workers.protocol.messages import Load, Role, WorkerInfo
 
 
 class WorkerView:

@@ -5,7 +5,7 @@ Two workers on one GPU would each keep a copy of the weights, and take turns on 
 
 from collections.abc import Callable, Sequence
 
-from cluster.config import Config
+from cluster.config.settings import Config
 from cluster.serve.resources import Resources, workers_fit
 
 

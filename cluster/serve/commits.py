@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from ray import serve
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
-from cluster.config import Config
+from cluster.config.settings import Config
 from cluster.serve.revisions import ALL_MODELS, pin_models
-from workers.models import hub
+from workers.models.loading import hub
 
 _NAMESPACE = "baton-commits"
 

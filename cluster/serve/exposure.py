@@ -7,8 +7,8 @@ from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
 from ray.serve.context import _get_global_client
 
 from cluster.api.origins import is_loopback
-from cluster.config import API_KEY_VARIABLE, Config
-from workers.errors import StartupError
+from cluster.config.settings import API_KEY_VARIABLE, Config
+from workers.config.errors import StartupError
 
 
 class Exposure(NamedTuple):

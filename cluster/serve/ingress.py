@@ -11,15 +11,15 @@ from cluster.api.routes import create_app
 from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
 from cluster.api.tokenizer import without_torch
-from cluster.config import Config, read_api_key
-from cluster.gateway import Gateway
+from cluster.config.settings import Config, read_api_key
+from cluster.ingress.gateway import Gateway
 from cluster.serve.commits import pin_for_application
 from cluster.serve.exposure import Exposure, check_may_lack_key
 from cluster.serve.membership import Membership
 from cluster.serve.ports import SharedPort
 from cluster.serve.revisions import remember_commits
-from workers.models.files import locate
-from workers.protocol import WorkerInfo
+from workers.models.loading.files import locate
+from workers.protocol.messages import WorkerInfo
 
 
 @serve.ingress()

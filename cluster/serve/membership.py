@@ -11,8 +11,8 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from cluster.gateway import Gateway
-from workers.protocol import Role
+from cluster.ingress.gateway import Gateway
+from workers.protocol.messages import Role
 
 logger = logging.getLogger(__name__)
 

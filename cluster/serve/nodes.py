@@ -6,7 +6,7 @@ import ray
 from ray._private.worker import global_worker
 
 from cluster.serve.resources import Resources
-from workers.errors import StartupError
+from workers.config.errors import StartupError
 
 # The chart gives its pods the first. Where KubeRay would not replace them, it gives the second to
 # the Serve config.

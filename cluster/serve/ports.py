@@ -12,7 +12,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from cluster.api.server import listen
-from workers.errors import StartupError
+from workers.config.errors import StartupError
 
 TURN_TIMEOUT_S = 10
 _TURN_POLL_S = 0.01

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from cluster.config import Config
+from cluster.config.settings import Config
 from cluster.serve.colocation import colocated, colocates_by_default
 from cluster.serve.resources import require_room
 from cluster.serve.revisions import pin_models, remember_commits
-from workers.errors import StartupError
-from workers.models.files import local_folder
+from workers.config.errors import StartupError
+from workers.models.loading.files import local_folder
 
 
 class Prepared(NamedTuple):
@@ -52,7 +52,7 @@ def prepare(config: Config) -> Prepared:
 
     from cluster.api.served_model import ServedModel
     from cluster.api.tokenizer import without_torch
-    from workers.models.sources import Sources
+    from workers.models.loading.sources import Sources
 
     resolved: dict[str, object] = {}
     expected = config  # the workers to check; `launch` settles them, from the GPUs that Ray finds

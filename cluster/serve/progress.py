@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ray.serve.schema import ApplicationStatusOverview
 
-from workers.errors import StartupError
+from workers.config.errors import StartupError
 
 MAX_FAILED_STARTS = 2
 SLOW_REPLACEMENT_S = 30  # as Serve allows a first start

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cluster.config import Config
-from workers.config import Share
-from workers.errors import StartupError
-from workers.protocol import Role
+from cluster.config.settings import Config
+from workers.config.errors import StartupError
+from workers.config.settings import Share
+from workers.protocol.messages import Role
 
 Resources = Mapping[str, float]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from cluster.config import Config
-from workers.errors import StartupError
-from workers.models import hub
-from workers.models.files import local_folder
+from cluster.config.settings import Config
+from workers.config.errors import StartupError
+from workers.models.loading import hub
+from workers.models.loading.files import local_folder
 
 _REVISION_SETTINGS = {"model": "revision", "draft_model": "draft_revision"}
 ALL_MODELS = tuple(_REVISION_SETTINGS)

@@ -4,8 +4,8 @@ from typing import Any
 
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
-from cluster.config import Config
-from workers.protocol import Role, WorkerStatus
+from cluster.config.settings import Config
+from workers.protocol.messages import Role, WorkerStatus
 
 DEMAND = "demand"
 LOOK_BACK_S = 15  # it must exceed the 10 s between a replica's reports

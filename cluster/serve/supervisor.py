@@ -14,17 +14,17 @@ import ray
 from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
-from cluster.config import Config
+from cluster.config.settings import Config
 from cluster.serve.commits import pin_for_application
 from cluster.serve.membership import new_engine_name
 from cluster.serve.resources import Allotment
 from cluster.serve.revisions import remember_commits
 from cluster.serve.scaling import DEMAND, demand
-from workers.actor import EngineActor
-from workers.config import Seat
-from workers.errors import StartupError
-from workers.links import SILENCE_S
-from workers.protocol import Role
+from workers.config.errors import StartupError
+from workers.config.settings import Seat
+from workers.engine.actor import EngineActor
+from workers.protocol.links import SILENCE_S
+from workers.protocol.messages import Role
 
 DRAIN_POLL_S = 0.1
 FROZEN_AFTER_S = SILENCE_S + 1

@@ -6,7 +6,7 @@ account for is time in a queue.
 
 from cluster.telemetry.tally import Tally
 from cluster.telemetry.timeline import Outcome, Span, Stage, Timeline
-from workers.request import Output, Start
+from workers.protocol.requests import Output, Start
 
 
 class Stopwatch:

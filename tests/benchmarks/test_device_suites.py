@@ -15,7 +15,7 @@ from benchmarks.device.bench import Bench
 from benchmarks.device.child import child
 from benchmarks.device.suites import SUITES
 from benchmarks.device.trace import Trace
-from workers.runner import Runner
+from workers.runner.model_runner import Runner
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_full_load_computes_as_many_prompt_tokens_as_it_generates(monkeypatch)
 
 
 def test_a_model_too_large_for_the_device_is_not_run(monkeypatch):
-    monkeypatch.setattr("workers.memory.available_host_bytes", lambda: 24 << 30)
+    monkeypatch.setattr("workers.engine.memory.available_host_bytes", lambda: 24 << 30)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     (result,) = SUITES["experts"].run(Bench())
     assert result.name == "Qwen3-30B-A3B"

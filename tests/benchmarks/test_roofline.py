@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.device.engine import load_of
 from benchmarks.device.roofline import Limits, Roofline, StepLoad
 from benchmarks.device.shapes import LLAMA_8B, QWEN3_30B_A3B, TINY_LLAMA, TINY_MIXTURE
-from workers.config import WorkerConfig
-from workers.models.sources import Sources
-from workers.request import SamplingParams
-from workers.scheduling.step import Chunk, Draw
-from workers.scheduling.tree import Tree
+from workers.config.settings import WorkerConfig
+from workers.core.scheduler.step import Chunk, Draw
+from workers.core.scheduler.tree import Tree
+from workers.models.loading.sources import Sources
+from workers.protocol.requests import SamplingParams
 
 LIMITS = Limits(bytes_per_s=3e12, flops_per_s=700e12, fp8_flops_per_s=1400e12)
 ONE_TOKEN = StepLoad(sequences=1, tokens=1, context_tokens=0, attention_pairs=0, sampled_rows=1)

@@ -13,10 +13,10 @@ from benchmarks.tuning.estimates import Efficiency, Estimate
 from benchmarks.tuning.goodput import RATES, Goodput, Traffic, goodput
 from benchmarks.tuning.points import CONFIGS, POINTS
 from benchmarks.tuning.search import Result, fits, layouts, tune
-from cluster.measuring.trace import Row
+from cluster.cli.common.trace import Row
 from kvtransfer.layout import PoolId
-from tests.workers.test_model_configs import PUBLISHED, sized, source_of
-from workers.backends.cpu import CpuBackend
+from tests.workers.models.test_model_configs import PUBLISHED, sized, source_of
+from workers.backends.cpu.backend import CpuBackend
 
 LLAMA_8B, LLAMA_70B, GEMMA, QWEN = POINTS
 # Each as it is published, and its billions of parameters.

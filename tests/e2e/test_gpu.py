@@ -15,7 +15,7 @@ from tests.support.clusters import python_path_with
 from tests.support.downloads import SMOLLM2
 from tests.support.models import prompt_of
 from tests.support.reference import reference_logprobs
-from workers.models.files import locate
+from workers.models.loading.files import locate
 
 pytestmark = pytest.mark.timeout(1800)  # on a card, the first start compiles FlashInfer's kernels
 

@@ -12,7 +12,7 @@ from tests.support.api import CHAT, SCORE, Api, cached_tokens
 from tests.support.beams import transformers_beams
 from tests.support.downloads import GPT_NEO, SMOLLM2, SMOLLM2_360M
 from tests.support.reference import TOLERANCE, assert_same, reference_scores
-from workers.models.files import locate
+from workers.models.loading.files import locate
 
 TEXT = "".join(f"On day {day} the ship made {day * 37 % 91} miles. " for day in range(200))
 

@@ -15,7 +15,7 @@ from tests.support.clusters import assert_stops_and_leaves_nothing, descendants
 from tests.support.faults import PROMPT, TOKENS, assert_replaced_and_clean, cluster
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
-from workers.ranks.follower import SOCKET
+from workers.runner.parallel.follower import SOCKET
 
 
 @pytest.fixture(scope="module")

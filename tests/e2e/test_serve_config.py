@@ -25,7 +25,7 @@ from ray import serve
 class Probe:
     def look(self, build_id, is_first_start):
         from unittest.mock import patch
-        from cluster.config import parse_config
+        from cluster.config.settings import parse_config
         from cluster.serve import commits, exposure
 
         config = parse_config({"model": "org/model"})

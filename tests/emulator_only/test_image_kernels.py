@@ -10,8 +10,8 @@ import torch
 from tests.emulated_gpu import flashinfer_modules
 from tests.gpu.backends import cuda_backend
 from workers.backends.attention import AttentionShape, KVStore
-from workers.backends.cuda import FLASHINFER_HEAD_DIMS
-from workers.backends.pinned_buffers import PinnedBuffers
+from workers.backends.cuda.backend import FLASHINFER_HEAD_DIMS
+from workers.backends.cuda.pinned_buffers import PinnedBuffers
 
 DOCKERFILE = (Path(__file__).parents[2] / "Dockerfile").read_text()
 
@@ -46,7 +46,7 @@ def compile_to_empty_files(specs, verbose):
 
 
 def use_every_kernel():
-    from workers.backends.flashinfer_attention import DecodeAttention
+    from workers.backends.cuda.flashinfer_attention import DecodeAttention
 
     kinds = ("bfloat16", None), ("bfloat16", 50.0), ("float16", None)
     for (dtype, cap), dim, is_fp8 in product(kinds, FLASHINFER_HEAD_DIMS, (False, True)):

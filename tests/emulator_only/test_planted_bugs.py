@@ -10,12 +10,12 @@ from tests.emulated_gpu.card import Violation, card
 from tests.emulated_gpu.checks import drain_streams
 from tests.gpu import test_engine, test_float32, test_overlap
 from tests.gpu.backends import gpu_rig
-from workers.backends.cuda import CudaBackend
-from workers.backends.graphs import DecodeGraph
-from workers.backends.pinned_buffers import PinnedBuffers
-from workers.backends.torch_attention import TorchAttention
-from workers.decoding.readout import Readout
-from workers.decoding.slots import SlotBuffer
+from workers.backends.cuda.backend import CudaBackend
+from workers.backends.cuda.graphs import DecodeGraph
+from workers.backends.cuda.pinned_buffers import PinnedBuffers
+from workers.backends.torch.attention import TorchAttention
+from workers.runner.logits import Readout
+from workers.runner.slots import SlotBuffer
 
 
 def steps(proposer, dtype):

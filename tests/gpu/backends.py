@@ -6,7 +6,7 @@ from tests.gpu.device import IS_EMULATED
 from tests.gpu.waits import forbid_waits_in_launch
 from workers.backends.attention import AttentionShape
 from workers.backends.selection import select_backend
-from workers.config import Share, WorkerConfig
+from workers.config.settings import Share, WorkerConfig
 
 ANY_SHAPE = AttentionShape(heads=2, kv_heads=1, head_dim=64, scale=1.0, windows=(None,))
 

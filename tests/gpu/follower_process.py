@@ -1,8 +1,8 @@
 """The process of a rank other than the first, without Ray."""
 
 from tests.gpu.device import prepare
-from workers.assembly import assemble
-from workers.ranks.follower import Follower
+from workers.engine.startup import assemble
+from workers.runner.parallel.follower import Follower
 
 
 def follow(config, share, seat):

@@ -10,7 +10,7 @@ import torch
 
 from tests.gpu.command.groups import FP8_CACHE, SIXTEEN_BIT
 from workers.backends.selection import prepare_flashinfer
-from workers.memory import available_host_bytes
+from workers.engine.memory import available_host_bytes
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 COMPILER_BYTES = 2 << 30  # allowed for each nvcc

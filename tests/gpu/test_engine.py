@@ -6,8 +6,8 @@ import torch
 from tests.gpu.backends import cuda_backend
 from tests.support.comparisons import compare, compare_drafts_beams_and_scores
 from tests.support.models import CONFIGS, save_model
-from workers.assembly import assemble
-from workers.config import Share, WorkerConfig
+from workers.config.settings import Share, WorkerConfig
+from workers.engine.startup import assemble
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.support.comparisons import compare, compare_restored_and_fetched, mix
 from tests.support.echoes import check_echoes, echo
 from tests.support.late_masks import make_masks_late
 from tests.support.models import EOS, FAMILIES, prompt_of
-from workers.assembly import cuda_major
+from workers.runner.parallel.rank import cuda_major
 
 
 @pytest.mark.parametrize("model", ["neo-24", "llama3", "llama-odd-heads", *FAMILIES])
@@ -38,7 +38,7 @@ def test_one_engine_under_preemption(make_rig):
 def test_a_seed_gives_the_same_stream_as_on_cpu(make_rig, monkeypatch):
     # A card's machine may have only NIXL's build for its own CUDA.
     major = cuda_major(torch.device("cuda"))
-    monkeypatch.setattr("workers.assembly.cuda_major", lambda _: major)
+    monkeypatch.setattr("workers.runner.parallel.rank.cuda_major", lambda _: major)
     sampling = {"temperature": 1.0, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2}
     rigs = [make_rig(device=device, prefill=None) for device in ("cpu", "cuda")]
     on_cpu, on_gpu = (rig.same(prompt_of(40), 40, sampling=sampling) for rig in rigs)

@@ -16,9 +16,9 @@ from tests.gpu.device import IS_EMULATED
 from tests.kvtransfer.remote import Remote
 from tests.support.models import llama, prompt_of, save_model
 from tests.support.reference import assert_same
-from workers.mailbox import Mailbox
-from workers.protocol import Generate, Report, Subscribe, ToIngress
-from workers.request import Request, SamplingParams
+from workers.protocol.mailbox import Mailbox
+from workers.protocol.messages import Generate, Report, Subscribe, ToIngress
+from workers.protocol.requests import Request, SamplingParams
 
 DECODE_SHARE = 0.6  # so a replacement cannot have all of it beside its predecessor's pools
 SMALL_POOLS = {"kv_cache_tokens": 1024}

@@ -5,7 +5,7 @@ import torch
 
 from tests.gpu.device import IS_EMULATED
 from tests.support.models import llama, save_model
-from workers.memory import GpuMemory
+from workers.engine.memory import GpuMemory
 
 
 def test_a_peak_is_seen_after_it_has_passed():

@@ -10,9 +10,9 @@ import torch
 from tests.gpu.device import IS_EMULATED
 from tests.gpu.follower_process import follow
 from tests.support.comparisons import compare
-from workers.backends.graphs import GraphRecorder
-from workers.config import Seat
-from workers.ranks import collective
+from workers.backends import collective
+from workers.backends.cuda.graphs import GraphRecorder
+from workers.config.settings import Seat
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])

@@ -9,10 +9,10 @@ import torch
 from tests.gpu.backends import cuda_backend
 from tests.gpu.waits import no_waits
 from tests.support.model_paths import check_fp8_linear
-from workers.backends.cuda import CudaBackend
-from workers.backends.graphs import GraphRecorder
+from workers.backends.cuda.backend import CudaBackend
+from workers.backends.cuda.graphs import GraphRecorder
+from workers.backends.cuda.pinned_buffers import PinnedBuffers
 from workers.backends.multi_arange import multi_arange
-from workers.backends.pinned_buffers import PinnedBuffers
 
 
 def test_copies_do_not_wait_and_have_the_values_of_their_launch():

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import Future
 
-from workers.allocator import use_ipc_capable_allocator
+from workers.engine.allocator import use_ipc_capable_allocator
 
 
 class WorkerProcess:
@@ -25,9 +25,9 @@ class WorkerProcess:
 
     def _run(self, role, memory_share, settings):
         try:
-            from workers.assembly import assemble
-            from workers.config import Share, WorkerConfig
-            from workers.engine import Engine
+            from workers.config.settings import Share, WorkerConfig
+            from workers.engine.engine import Engine
+            from workers.engine.startup import assemble
 
             assembly = assemble(WorkerConfig(**settings), Share(memory=memory_share))
             engine = Engine(assembly, role, "127.0.0.1")

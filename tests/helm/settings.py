@@ -3,7 +3,7 @@
 import json
 import re
 
-from cluster.config import Config
+from cluster.config.settings import Config
 from tests.support.chart import CHART
 
 SCHEMA = CHART / "values.schema.json"

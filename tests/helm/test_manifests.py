@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cluster.config import parse_config
+from cluster.config.settings import parse_config
 from tests.support.chart import CHART, groups, only, ray_service, render, serve_config
 
 

@@ -10,7 +10,7 @@ from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeDeploySchema
 
 from cluster.app import build
-from cluster.config import parse_config
+from cluster.config.settings import parse_config
 from tests.support.chart import CHART, groups, ray_service, render, serve_config
 
 

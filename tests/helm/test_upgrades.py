@@ -8,7 +8,7 @@ from ray.serve.schema import ServeApplicationSchema
 
 from cluster.app import build
 from tests.support.chart import CHART, groups, helm, only, ray_service, render, serve_config
-from workers.errors import StartupError
+from workers.config.errors import StartupError
 
 IN_PLACE = {"upgrade": {"strategy": "None"}}
 WITH_KEY = {"secrets": {"apiKey": {"name": "key"}}}

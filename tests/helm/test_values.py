@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from cluster.config import Config
+from cluster.config.settings import Config
 from tests.helm.settings import NOT_UNDER_BATON, SCHEMA, current_schema
 from tests.support.chart import CHART, HelmError, helm, render
 

@@ -5,7 +5,7 @@ from kvtransfer.messages import Address, Done, Grant, Process, Stopped
 from kvtransfer.pins import Pins
 from kvtransfer.sender import WRITE_TIMEOUT_S, Sender
 from kvtransfer.transport import Outbox, WriteEnded
-from workers.cache.pool import BlockPool
+from workers.core.cache.pool import BlockPool
 
 FULL, SHORT, LONG = (PoolId("target", window) for window in (None, 8, 64))
 PEER = Address("decode", "nowhere", b"secret")

@@ -8,10 +8,10 @@ import sys
 import time
 from urllib.request import Request, urlopen
 
-from cluster.bench.report import format_figures, summarize
-from cluster.config import API_KEY_VARIABLE
+from cluster.cli.bench.report import format_figures, summarize
+from cluster.config.settings import API_KEY_VARIABLE
 from tests.load.traffic import STREAMS, Traffic, answer_alone, make_calls
-from workers.errors import StartupError
+from workers.config.errors import StartupError
 
 TOLERANCES = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.5}  # for a token's logprob
 SETTLE_S = 90  # longer than any quarantine

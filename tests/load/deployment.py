@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from cluster.bench.report import format_figures, summarize
+from cluster.cli.bench.report import format_figures, summarize
 from tests.load.nodes import Nodes
 from tests.load.traffic import answer_alone
 from tests.support.api import Api, wait_until

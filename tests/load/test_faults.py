@@ -11,7 +11,7 @@ import pytest
 
 from tests.load.deployment import KEY, assert_all_right, eventually, is_long
 from tests.load.traffic import Traffic, make_calls
-from workers.links import SILENCE_S
+from workers.protocol.links import SILENCE_S
 
 REQUESTS = 500
 DELAY_S = 0.02

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, takewhile
 
-from cluster.bench.arrivals import at_concurrency
-from cluster.bench.client import Call, connect
+from cluster.cli.bench.arrivals import at_concurrency
+from cluster.cli.bench.client import Call, connect
 
 STREAMS = 16
 FIELDS = {"logprobs": 0, "return_token_ids": True}

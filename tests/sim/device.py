@@ -3,11 +3,11 @@
 from itertools import pairwise
 
 from tests.sim.model import VOCAB_SIZE, echoed
-from workers.cache.capacity import DRAFT, TARGET
-from workers.request import Sample
-from workers.scheduling.step import Candidate, Draw, Drawn, Echoing, Labelling, Ranking
-from workers.scheduling.tree import Tree
-from workers.speculation.speculator import Proposal
+from workers.core.drafts.speculative import Proposal
+from workers.core.scheduler.step import Candidate, Draw, Drawn, Echoing, Labelling, Ranking
+from workers.core.scheduler.tree import Tree
+from workers.protocol.capacity import DRAFT, TARGET
+from workers.protocol.requests import Sample
 
 
 class Device:

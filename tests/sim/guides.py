@@ -1,6 +1,6 @@
 """A grammar that allows every token. Its masks may be slow or late, and it may fail midway."""
 
-from workers.cache.capacity import TARGET
+from workers.protocol.capacity import TARGET
 
 TOO_COMPLEX = "too complex"  # a grammar that runs out of budget, sooner or later
 

@@ -1,15 +1,15 @@
 """The shell of an ingress, and clients that check every token as it comes."""
 
-from cluster.dispatcher import Dispatcher, Failure
+from cluster.ingress.crash_isolation import MAX_STRIKES
+from cluster.ingress.dispatcher import Dispatcher, Failure
 from cluster.routing.router import Router
-from cluster.suspicion import MAX_STRIKES
 from cluster.telemetry.stopwatch import Stopwatch
 from cluster.telemetry.timeline import Timeline
 from tests.sim.guides import TOO_COMPLEX
 from tests.sim.model import POISON, SLOW_POISON, expected_samples
 from tests.sim.network import Node
-from workers.cache.capacity import TARGET
-from workers.protocol import SetRole, ToIngress
+from workers.protocol.capacity import TARGET
+from workers.protocol.messages import SetRole, ToIngress
 
 RECOVERY_TIMEOUT_S = 300
 

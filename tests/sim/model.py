@@ -3,8 +3,8 @@
 from functools import reduce
 
 from tests.support.beam_search import search
-from workers.cache.hashing import block_hashes
-from workers.request import BeamRequest, EchoRequest, Sample, ScoreRequest
+from workers.protocol.hashing import block_hashes
+from workers.protocol.requests import BeamRequest, EchoRequest, Sample, ScoreRequest
 
 VOCAB_SIZE = 12
 POISON = 99  # a token that kills whichever worker computes it

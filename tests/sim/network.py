@@ -3,8 +3,8 @@
 import msgspec
 
 from kvtransfer.messages import Address
-from workers.links import Envelope, Links
-from workers.mailbox import TICK_S
+from workers.protocol.links import Envelope, Links
+from workers.protocol.mailbox import TICK_S
 
 
 class Node:

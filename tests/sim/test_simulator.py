@@ -10,12 +10,12 @@ from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
 from tests.sim.__main__ import simulate_all
 from tests.sim.world import PROPOSERS, RATES, simulate
-from workers.cache.capacity import DRAFT, TARGET
-from workers.cache.hashing import HASH_BYTES
-from workers.cache.table import BlockTable
-from workers.scheduling.plan import Plan
-from workers.scheduling.streams import StreamBatch
-from workers.speculation.draft_cache import EagleDrafter
+from workers.core.cache.block_table import BlockTable
+from workers.core.drafts.draft_cache import EagleDrafter
+from workers.core.scheduler.plan import Plan
+from workers.core.scheduler.streams import StreamBatch
+from workers.protocol.capacity import DRAFT, TARGET
+from workers.protocol.hashing import HASH_BYTES
 
 SEEDS = int(os.environ.get("BATON_SIM_SEEDS", 300))
 EXERCISED = [

@@ -12,10 +12,10 @@ from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
 from tests.sim.transport import Transport
 from tests.support.views import worker_info
-from workers.cache.capacity import TARGET
-from workers.core import Host, WorkerCore
-from workers.protocol import SetRole, ToWorker
-from workers.scheduling.step import Draw
+from workers.core.scheduler.step import Draw
+from workers.core.worker import Host, WorkerCore
+from workers.protocol.capacity import TARGET
+from workers.protocol.messages import SetRole, ToWorker
 
 
 class Worker(Node):

@@ -5,16 +5,22 @@ from collections import Counter
 
 from msgspec.structs import asdict
 
-from cluster.planner import Targets
-from cluster.suspicion import MAX_DEATHS
+from cluster.ingress.crash_isolation import MAX_DEATHS
+from cluster.ingress.planner import Targets
 from kvtransfer.layout import Layout, PoolId, PoolLayout
 from tests.sim.clock import Clock
 from tests.sim.guides import TOO_COMPLEX
 from tests.sim.ingress import Ingress
 from tests.sim.model import POISON, SALTS, SLOW_POISON, VOCAB_SIZE, Prefix
 from tests.sim.worker import Worker
-from workers.cache.capacity import DRAFT, TARGET, Capacity, Speculation
-from workers.request import BeamRequest, EchoRequest, Request, SamplingParams, ScoreRequest
+from workers.protocol.capacity import DRAFT, TARGET, Capacity, Speculation
+from workers.protocol.requests import (
+    BeamRequest,
+    EchoRequest,
+    Request,
+    SamplingParams,
+    ScoreRequest,
+)
 
 FAULTY_S = 20
 MAX_HEALING_S = 1000

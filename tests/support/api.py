@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from cluster.api.routes import create_app
 from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
-from cluster.config import parse_config
-from cluster.gateway import Gateway
+from cluster.config.settings import parse_config
+from cluster.ingress.gateway import Gateway
 from tests.support.reference import assert_same
 from tests.support.rig import make_engine
 from tests.support.steadiness import ignore_pace

@@ -4,7 +4,7 @@ import sys
 from typing import NamedTuple
 from unittest import mock
 
-from cluster import cli
+from cluster.cli import main as cli
 
 
 class Ended(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 
 from tests.support.models import prompt_of
 from tests.support.reference import assert_as_accurate_as_transformers
-from workers.request import BeamRequest, ScoreRequest
+from workers.protocol.requests import BeamRequest, ScoreRequest
 
 LENGTHS = [1, 2, 15, 16, 17, 33, 50, 50, 130]
 

@@ -3,14 +3,14 @@
 from collections import namedtuple
 from itertools import count
 
-from cluster.dispatcher import Dispatcher
+from cluster.ingress.dispatcher import Dispatcher
 from cluster.routing.profiles import UNMEASURED
 from cluster.routing.router import Router
 from tests.support.views import FULL, WINDOW, worker_info
-from workers.cache.hashing import block_hashes
-from workers.pace import Evidence
-from workers.protocol import CacheEvents, Report
-from workers.request import Output, Request, Sample
+from workers.protocol.hashing import block_hashes
+from workers.protocol.latency import Evidence
+from workers.protocol.messages import CacheEvents, Report
+from workers.protocol.requests import Output, Request, Sample
 
 IDS = map(str, count())
 

@@ -1,6 +1,6 @@
 """The published models that the tests use. Run this module to fetch them ahead of time."""
 
-from workers.models.files import locate
+from workers.models.loading.files import locate
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.reference import TOLERANCE, reference_logprobs
-from workers.request import EchoRequest
+from workers.protocol.requests import EchoRequest
 
 
 def echo(rig, prompt, alternatives=3):

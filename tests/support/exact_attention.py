@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from workers.backends.attention import KVStore
-from workers.cache.geometry import blocks_for, first_visible_block
-from workers.cache.table import Pages
-from workers.scheduling.step import Chunk
-from workers.scheduling.tree import ROOT, Tree
+from workers.core.cache.block_table import Pages
+from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.tree import ROOT, Tree
+from workers.protocol.geometry import blocks_for, first_visible_block
 
 WINDOWS = None, 24
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from workers.grammars.guides import Grammars
+from workers.runner.grammars.guides import Grammars
 
 
 def make_masks_late(monkeypatch):

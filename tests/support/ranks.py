@@ -7,8 +7,8 @@ from threading import Thread
 
 import torch
 
-from workers.config import Seat
-from workers.ranks.collective import join
+from workers.backends.collective import join
+from workers.config.settings import Seat
 
 
 def in_thread(work, *arguments):

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from cluster.dispatcher import Dispatcher, Failure
+from cluster.ingress.dispatcher import Dispatcher, Failure
 from cluster.routing.options import Choice
 from cluster.routing.router import Router
 from kvtransfer.messages import Loan
@@ -20,14 +20,14 @@ from tests.support.models import prompt_of
 from tests.support.ranks import in_thread
 from tests.support.reference import assert_same
 from tests.support.steadiness import Transit, ignore_pace
-from workers.assembly import assemble
-from workers.cache.capacity import TARGET
-from workers.config import Seat, Share, WorkerConfig
-from workers.engine import Engine
-from workers.mailbox import Mailbox
-from workers.protocol import ToIngress
-from workers.ranks.follower import Follower
-from workers.request import Request, SamplingParams
+from workers.config.settings import Seat, Share, WorkerConfig
+from workers.engine.engine import Engine
+from workers.engine.startup import assemble
+from workers.protocol.capacity import TARGET
+from workers.protocol.mailbox import Mailbox
+from workers.protocol.messages import ToIngress
+from workers.protocol.requests import Request, SamplingParams
+from workers.runner.parallel.follower import Follower
 
 DEFAULTS = {"device": "cpu", "dtype": "float32", "max_batch_tokens": 32, "kv_cache_tokens": 1024}
 POISON = 1e4

@@ -9,12 +9,12 @@ import torch
 from tests.support.ranks import on_ranks
 from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
-from workers.backends.cpu import CpuBackend
-from workers.cache.geometry import blocks_for, first_visible_block
-from workers.cache.table import Pages
-from workers.config import WorkerConfig
-from workers.models.loading import ModelSource
-from workers.scheduling.step import Chunk
+from workers.backends.cpu.backend import CpuBackend
+from workers.config.settings import WorkerConfig
+from workers.core.cache.block_table import Pages
+from workers.core.scheduler.step import Chunk
+from workers.models.loading.model_source import ModelSource
+from workers.protocol.geometry import blocks_for, first_visible_block
 
 BLOCK = 16
 

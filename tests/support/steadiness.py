@@ -8,7 +8,7 @@ from math import inf
 from msgspec.structs import replace
 
 from kvtransfer.transport import TransportFailed, WriteEnded
-from workers.links import HEARTBEAT_S, Disconnected, Links, M
+from workers.protocol.links import HEARTBEAT_S, Disconnected, Links, M
 
 MOST_TICKS_IN_TRANSIT = 3
 MOST_TICKS_IN_COPY = 1  # or a small pool would evict a block before it was saved

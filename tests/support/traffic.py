@@ -3,7 +3,7 @@
 from itertools import count
 from random import Random
 
-from cluster.measuring.trace import ID_TOKENS, Row
+from cluster.cli.common.trace import ID_TOKENS, Row
 
 
 def phases(seed, *specs):

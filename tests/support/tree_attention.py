@@ -10,12 +10,12 @@ import torch
 from tests.support.models import CONTEXT, prompt_of
 from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
-from workers.cache.geometry import blocks_for, first_visible_block
-from workers.cache.table import Pages
-from workers.config import WorkerConfig
-from workers.models.loading import ModelSource
-from workers.scheduling.step import Chunk
-from workers.scheduling.tree import ROOT, Tree
+from workers.config.settings import WorkerConfig
+from workers.core.cache.block_table import Pages
+from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.tree import ROOT, Tree
+from workers.models.loading.model_source import ModelSource
+from workers.protocol.geometry import blocks_for, first_visible_block
 
 POOL_TOKENS = 4096
 DRAFTS = Tree((ROOT, ROOT, 0, 0, 1, 2, 2, 5))

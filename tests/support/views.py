@@ -2,8 +2,8 @@
 
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
-from workers.cache.capacity import Capacity
-from workers.protocol import ModelLimits, WorkerInfo
+from workers.protocol.capacity import Capacity
+from workers.protocol.messages import ModelLimits, WorkerInfo
 
 FULL, WINDOW = PoolId("target", None), PoolId("target", 32)
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from kvtransfer.layout import PoolId, PoolLayout
 from workers.backends.fp8 import FP8, LARGEST
 from workers.backends.spans import host_ranges, only_decodes
-from workers.cache.geometry import blocks_for
-from workers.cache.table import Pages
-from workers.scheduling.step import Chunk
+from workers.core.cache.block_table import Pages
+from workers.core.scheduler.step import Chunk
+from workers.protocol.geometry import blocks_for
 
 # Puts an array on the device without waiting for the device.
 Upload = Callable[[NDArray[Any]], Tensor]

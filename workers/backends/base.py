@@ -15,8 +15,8 @@ from workers.backends.attention import Attend, Attention, AttentionShape, KVStor
 from workers.backends.experts import Experts, grouped_experts
 from workers.backends.fp8 import Matrix
 from workers.backends.spans import positions_of
-from workers.backends.torch_attention import TorchAttention
-from workers.scheduling.step import Chunk
+from workers.backends.torch.attention import TorchAttention
+from workers.core.scheduler.step import Chunk
 
 Linear = Callable[[Tensor], Tensor]
 # A model's forward pass: inputs, positions and attention to hidden states.

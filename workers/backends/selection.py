@@ -9,11 +9,11 @@ import torch
 
 from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
-from workers.backends.cpu import CpuBackend, has_bfloat16_instructions
-from workers.backends.cuda import FLASHINFER_HEAD_DIMS, CudaBackend
-from workers.backends.native.backend import NATIVE_DTYPES, NativeBackend
-from workers.config import Share, WorkerConfig
-from workers.errors import StartupError
+from workers.backends.cpu.backend import CpuBackend, has_bfloat16_instructions
+from workers.backends.cpu.native.backend import NATIVE_DTYPES, NativeBackend
+from workers.backends.cuda.backend import FLASHINFER_HEAD_DIMS, CudaBackend
+from workers.config.errors import StartupError
+from workers.config.settings import Share, WorkerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def select_backend(
     if importlib.util.find_spec("flashinfer") is None:
         raise StartupError("FlashInfer is not installed; install Baton with its cuda extra")
     prepare_flashinfer()
-    from workers.backends.flashinfer_backend import FlashInferBackend
+    from workers.backends.cuda.flashinfer_backend import FlashInferBackend
 
     return FlashInferBackend(device, dtype)
 

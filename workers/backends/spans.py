@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from workers.backends.multi_arange import multi_arange
-from workers.scheduling.step import Chunk
+from workers.core.scheduler.step import Chunk
 
 
 class Span(NamedTuple):

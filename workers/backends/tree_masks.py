@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from kvtransfer.layout import PoolId
 from workers.backends.spans import Span
-from workers.cache.geometry import blocks_for, first_visible_block
-from workers.cache.table import Pages
-from workers.scheduling.step import Chunk
-from workers.scheduling.tree import ROOT, Tree
+from workers.core.cache.block_table import Pages
+from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.tree import ROOT, Tree
+from workers.protocol.geometry import blocks_for, first_visible_block
 
 # With fewer, the prefix is read more often. With more, more scores of other paths are wasted.
 MAX_MASKED_TOKENS = 128

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workers.backends.attention import Attend
 from workers.backends.base import Forward
-from workers.models.weights import Weights
+from workers.models.layers.weights import Weights
 
 # Is shown each layer's index and the residual stream entering it, which the layer then overwrites.
 Watch = Callable[[int, Tensor], None]

@@ -3,8 +3,8 @@
 import os
 import time
 
-from workers import allocator
-from workers.errors import StartupError
+from workers.config.errors import StartupError
+from workers.engine import allocator
 
 
 def take_the_only_slot():

@@ -3,8 +3,8 @@
 import os
 import time
 
-from workers.core import WorkerCore
-from workers.pace import PaceMeter
+from workers.core.latency_meter import PaceMeter
+from workers.core.worker import WorkerCore
 
 BRAKED_STEP_S = 0.05
 on_step = WorkerCore.on_step

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from tests.gpu.command.groups import BUILDS, Group
 from tests.gpu.command.journal import FAILED, PASSED, SKIPPED, Journal
 from tests.gpu.command.process import DUMP_STACKS
-from workers.allocator import use_ipc_capable_allocator
+from workers.engine.allocator import use_ipc_capable_allocator
 
 
 def compile_kernels(group, journal):

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from pydantic import PositiveFloat, PositiveInt
 
-from workers.models.configs import TanhGelu
-from workers.models.decoder_config import DecoderConfig, Design, LayerType
-from workers.models.rope import Rope, completed
+from workers.models.families.decoder_config import DecoderConfig, Design, LayerType
+from workers.models.families.model_config import TanhGelu
+from workers.models.layers.rope import Rope, completed
 
 
 class _Gemma(DecoderConfig):

@@ -1,6 +1,6 @@
 """Llama, and what shares its architecture, such as SmolLM2."""
 
-from workers.models.decoder_config import DecoderConfig, Design
+from workers.models.families.decoder_config import DecoderConfig, Design
 
 
 class LlamaConfig(DecoderConfig):

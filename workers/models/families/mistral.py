@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, PositiveInt
 
-from workers.models.decoder_config import DecoderConfig, Design, LayerType, Mixture
+from workers.models.families.decoder_config import DecoderConfig, Design, LayerType, Mixture
 
 
 class _Defaults(DecoderConfig):

@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from workers.models.decoder_config import DecoderConfig, Design, LayerType, Mixture
+from workers.models.families.decoder_config import DecoderConfig, Design, LayerType, Mixture
 
 
 class _Defaults(DecoderConfig):

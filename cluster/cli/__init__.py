@@ -1,0 +1,1 @@
+"""The `baton` command, with a module or a folder for each subcommand."""

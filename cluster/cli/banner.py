@@ -1,0 +1,56 @@
+"""What `baton serve` prints when it is ready."""
+
+import json
+import shlex
+
+from cluster.serve.colocation import colocation_notice
+from cluster.serve.preflight import Prepared
+from workers.protocol.capacity import DRAFT
+from workers.protocol.messages import WorkerInfo
+
+
+def banner(prepared: Prepared, workers: list[WorkerInfo], is_colocated_by_default: bool) -> str:
+    config = prepared.config
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+    route, body = _example(prepared)
+    request = json.dumps({"model": config.model_names[0], **body, "max_tokens": 32})
+    key = " -H 'Authorization: Bearer YOUR_KEY'" if config.api_key else ""
+    notices = [f"\n{colocation_notice(config)}"] if is_colocated_by_default else []
+    return "\n".join(
+        [
+            *map(_describe, workers),
+            *notices,
+            f"\nBaton is ready at {url}. Try:\n",
+            f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json'"
+            f"{key} -d {shlex.quote(request)}\n",
+        ]
+    )
+
+
+def _describe(worker: WorkerInfo) -> str:
+    size = worker.capacity.block_size
+    pools = "; ".join(
+        f"{'draft ' * (pool.model == DRAFT)}"
+        f"{f'window {pool.window}' if pool.window else 'full attention'},"
+        f" {blocks:,} blocks ({blocks * size:,} tokens)"
+        for pool, blocks in worker.capacity.blocks.items()
+    )
+    pids = ", ".join(map(str, (worker.pid, *worker.followers)))
+    processes = f"ranks with pids {pids}" if worker.followers else f"pid {pids}"
+    drafts = worker.capacity.speculation
+    return (
+        f"\n{worker.address.name} on {worker.node}, {processes}\n"
+        f"  device     {worker.device}, {worker.dtype}\n"
+        f"  kernels    {worker.kernels}\n"
+        f"  transport  {worker.transport}\n"
+        f"  pools      {pools}"
+    ) + (f"\n  drafts     {drafts.proposer}, up to {drafts.tokens} a step" if drafts else "")
+
+
+def _example(prepared: Prepared) -> tuple[str, dict[str, object]]:
+    if prepared.has_chat_template:
+        message = {"role": "user", "content": "What is the capital of France?"}
+        return "/v1/chat/completions", {"messages": [message]}
+    prompt = "Once upon a time" if prepared.has_tokenizer else [1, 2, 3]
+    return "/v1/completions", {"prompt": prompt}

@@ -1,0 +1,108 @@
+"""Timed, streamed calls to an OpenAI-compatible server."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from cluster.cli.bench.endpoint import list_models, only_model
+from cluster.cli.bench.events import EventReader, MalformedStream
+from cluster.cli.bench.outcome import Call, Outcome, Tally
+from cluster.cli.common.fetching import base_url, describe_failure, read_start
+from cluster.cli.common.server_text import error_message
+
+__all__ = ["Call", "Client", "Outcome", "connect"]
+
+# Less than servers keep an idle connection, so that none is reused just as it is closed.
+KEEP_ALIVE_S = 2
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
+        self._session = session
+        self.url = url
+        self.model = model
+        self._open: dict[int, Outcome] = {}
+
+    @property
+    def open_chunks(self) -> int:
+        """How many events with tokens the calls that are still open have had."""
+        return sum(len(outcome.chunks_s) for outcome in self._open.values())
+
+    async def models(self) -> dict[str, int | None]:
+        return await list_models(self._session, self.url)
+
+    async def stream(self, call: Call, due_s: float | None = None) -> Outcome:
+        """A failure is an outcome too, and is never retried. By default the call is due now."""
+        outcome = Outcome(call, time.perf_counter() if due_s is None else due_s)
+        body = self._body(call)
+        may_stop = not body.get("ignore_eos") or body.get("stop") or body.get("stop_token_ids")
+        tally = Tally(outcome, exact_tokens=None if may_stop else body.get("max_tokens"))
+        self._open[id(outcome)] = outcome
+        try:
+            await self._read(body, tally)
+        except TimeoutError:
+            tally.fail("timeout", f"nothing came for {self._session.timeout.sock_read:g} s")
+        except MalformedStream as error:
+            tally.fail("malformed", str(error))
+        except aiohttp.ClientPayloadError:
+            tally.fail("ended early", "the connection closed in mid-stream")
+        except (aiohttp.ClientError, OSError) as error:
+            tally.fail("connection", describe_failure(error))
+        finally:
+            del self._open[id(outcome)]
+        return tally.close(time.perf_counter())
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        is_chat = bool(call.prompt) and isinstance(call.prompt[0], dict)
+        body = {
+            "model": self.model,
+            "messages" if is_chat else "prompt": call.prompt,
+            "max_tokens": call.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **call.fields,
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+    async def _read(self, body: dict[str, Any], tally: Tally) -> None:
+        url = f"{self.url}/{'chat/completions' if 'messages' in body else 'completions'}"
+        data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
+        # The session's limit on reading does not cover connecting, or sending a long prompt.
+        async with asyncio.timeout(self._session.timeout.sock_read):
+            response = await self._session.post(url, data=data, allow_redirects=False)
+        async with response:
+            if response.status != 200:
+                message = error_message(await read_start(response))
+                tally.fail(f"status {response.status}", message or response.reason or "")
+                return
+            reader = EventReader()
+            async for received in response.content.iter_any():
+                now_s = time.perf_counter()
+                for event in reader.feed(received):
+                    tally.add(event, now_s)
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str, model: str | None = None, api_key: str | None = None, timeout_s: float = 600
+) -> AsyncIterator[Client]:
+    """With no `model` it asks for the server's only one, and raises StartupError if it cannot."""
+    url = base_url(url)
+    headers = {"Accept-Encoding": "identity"}  # a proxy that compresses holds tokens back
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
+    async with aiohttp.ClientSession(
+        # By default only 100 calls would be open, and the rest would wait here unseen.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(sock_read=timeout_s),
+        cookie_jar=aiohttp.DummyCookieJar(),  # a balancer's cookie would pin all to one replica
+        headers=headers,
+    ) as session:
+        yield Client(session, url, model or only_model(await list_models(session, url)))

@@ -1,0 +1,50 @@
+"""Keeps outcomes as they come, so that a run can be watched, and reported if it is stopped."""
+
+import asyncio
+import sys
+import time
+from dataclasses import replace
+
+from cluster.cli.bench.client import Call, Client, Outcome
+
+TERMINAL_PERIOD_S, LOG_PERIOD_S = 0.25, 10
+
+
+class Progress:
+    def __init__(self, client: Client, requests: int | None) -> None:
+        self.outcomes: list[Outcome] = []
+        self.open = 0
+        self._client = client
+        self._requests = requests
+        self._failed = self._tokens = 0
+        self._start_s = time.perf_counter()
+
+    async def stream(self, call: Call, due_s: float | None) -> Outcome:
+        self.open += 1
+        outcome = await self._client.stream(call, due_s)
+        self.open -= 1
+        self._failed += bool(outcome.error)
+        self._tokens += outcome.output_tokens
+        # Only the times and counts are kept: the prompts of a long run would fill memory.
+        bare = replace(call, prompt="")
+        self.outcomes.append(replace(outcome, call=bare, text="", token_ids=[], logprobs=[]))
+        return outcome
+
+    async def show(self) -> None:
+        """Until it is cancelled. A terminal has one line rewritten, and a log gets few."""
+        is_terminal = sys.stderr.isatty()
+        erase, end = ("\r\x1b[K", "") if is_terminal else ("", "\n")
+        try:
+            while True:
+                await asyncio.sleep(TERMINAL_PERIOD_S if is_terminal else LOG_PERIOD_S)
+                print(erase + self._line(), end=end, file=sys.stderr, flush=True)
+        finally:
+            print(erase + self._line(), file=sys.stderr, flush=True)
+
+    def _line(self) -> str:
+        elapsed_s = time.perf_counter() - self._start_s
+        total = f" of {self._requests:,}" if self._requests else ""
+        return (
+            f"{elapsed_s:.0f} s: {len(self.outcomes):,}{total} ended, {self._failed:,} failed, "
+            f"{self.open:,} open, {self._tokens + self._client.open_chunks:,} tokens"
+        )

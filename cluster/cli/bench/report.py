@@ -1,0 +1,106 @@
+"""The figures of a run, and their text."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from cluster.cli.bench.outcome import Outcome
+from cluster.cli.common.percentile import percentile
+from cluster.ingress.planner import Targets
+
+Figures = dict[str, Any]
+
+DEFAULT_TARGETS = Targets(2, 0.05)
+
+_SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_LATENCIES = {
+    "ttft": "First token",
+    "gap": "Between tokens",
+    "tbt": "Between tokens, request's mean",
+    "latency": "Whole request",
+}
+_LINES = {
+    "Requests": "{requests:,} in {duration_s:,.1f} s, of which {failed:,} failed",
+    "Tokens": "{prompt_tokens:,} in, of which {cached_tokens:,} cached, and {output_tokens:,} out",
+    "Throughput": "{requests_per_s:,.2f} requests/s, {tokens_per_s:,.1f} output tokens/s",
+    "Goodput": "{good_requests_per_s:,.2f} requests/s, {good_tokens_per_s:,.1f} output tokens/s",
+    "Targets": "{ttft_target_s:g} s to the first token, {tbt_target_s:g} s between tokens: "
+    "met by {met_rate:.1%}",
+}
+
+
+def meets_targets(outcome: Outcome, targets: Targets) -> bool:
+    return not outcome.error and outcome.ttft_s <= targets.ttft_s and outcome.tbt_s <= targets.tbt_s
+
+
+def time_span(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+    """From when the first was due until the last had ended."""
+    ends_s = (max([o.due_s, o.ended_s, *o.chunks_s[-1:]]) for o in outcomes)
+    return min((o.due_s for o in outcomes), default=0.0), max(ends_s, default=0.0)
+
+
+def summarize(outcomes: Sequence[Outcome], targets: Targets = DEFAULT_TARGETS) -> Figures:
+    """A failed request takes time and misses the targets, but adds no tokens and no latency."""
+    whole = [outcome for outcome in outcomes if not outcome.error]
+    good = [outcome for outcome in whole if meets_targets(outcome, targets)]
+    start_s, end_s = time_span(outcomes)
+    per_s = 1 / (end_s - start_s) if end_s > start_s else 0.0
+    output_tokens = sum(outcome.output_tokens for outcome in whole)
+    return {
+        "requests": len(outcomes),
+        "failed": len(outcomes) - len(whole),
+        "duration_s": end_s - start_s,
+        "prompt_tokens": sum(outcome.prompt_tokens for outcome in whole),
+        "cached_tokens": sum(outcome.cached_tokens for outcome in whole),
+        "output_tokens": output_tokens,
+        "requests_per_s": len(whole) * per_s,
+        "tokens_per_s": output_tokens * per_s,
+        "ttft_target_s": targets.ttft_s,
+        "tbt_target_s": targets.tbt_s,
+        "met_rate": len(good) / max(1, len(outcomes)),
+        "good_requests_per_s": len(good) * per_s,
+        "good_tokens_per_s": sum(outcome.output_tokens for outcome in good) * per_s,
+        **_spread("ttft", [outcome.ttft_s for outcome in whole]),
+        **_spread("gap", [gap_s for outcome in whole for gap_s in outcome.gaps_s]),
+        **_spread("tbt", [outcome.tbt_s for outcome in whole if outcome.output_tokens > 1]),
+        **_spread("latency", [outcome.chunks_s[-1] - outcome.due_s for outcome in whole]),
+        "errors": _errors_by_kind(outcomes),
+    }
+
+
+def format_figures(figures: Figures) -> str:
+    totals = [f"{label:<12}{form.format(**figures)}" for label, form in _LINES.items()]
+    columns = "mean", *_SHARES
+    latencies = [
+        f"{label:<31}" + "".join(f" {1e3 * figures[f'{key}_{c}_s']:9,.1f}" for c in columns)
+        for key, label in _LATENCIES.items()
+        if figures[f"{key}_mean_s"] is not None
+    ]
+    errors = [
+        f"{kind:<14}{error['count']:>7,}  {error['first']}"
+        for kind, error in figures["errors"].items()
+    ]
+    tables = {
+        f"{'Milliseconds':<31}" + "".join(f"{column:>10}" for column in columns): latencies,
+        f"{'Error':<14}{'count':>7}  the first": errors,
+    }
+    sections = [totals, *([heading, *rows] for heading, rows in tables.items() if rows)]
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _spread(name: str, values_s: list[float]) -> dict[str, float | None]:
+    """None where nothing was measured, since 0 would pass any check."""
+    values_s.sort()  # once, for there may be millions
+    return {f"{name}_mean_s": fmean(values_s) if values_s else None} | {
+        f"{name}_{column}_s": percentile(values_s, share) if values_s else None
+        for column, share in _SHARES.items()
+    }
+
+
+def _errors_by_kind(outcomes: Sequence[Outcome]) -> dict[str, dict[str, Any]]:
+    errors: dict[str, dict[str, Any]] = {}
+    for outcome in outcomes:
+        if outcome.error:
+            kind, _, particulars = outcome.error.partition(": ")
+            errors.setdefault(kind, {"count": 0, "first": particulars})["count"] += 1
+    return errors

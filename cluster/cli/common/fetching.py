@@ -1,0 +1,74 @@
+"""Asking a server at the user's URL, with a line of advice for each way in which that fails."""
+
+import asyncio
+import os
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from cluster.cli.common.server_text import printable
+from cluster.config.settings import API_KEY_VARIABLE
+from workers.config.errors import StartupError
+
+MAX_BODY_BYTES = 1 << 20
+TIMEOUT_S = 30
+
+
+def base_url(url: str) -> str:
+    """Ending in /v1, which the given one may or may not."""
+    # No message repeats the URL, since it may hold a password.
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("write it as http://HOST:PORT")
+        parts.hostname.encode("idna")
+    except ValueError as error:
+        raise StartupError(f"bad URL: {printable(str(error))}") from error
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise StartupError("bad URL: it takes no user, query or fragment; a key goes in --api-key")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/v1"
+
+
+async def get(
+    session: aiohttp.ClientSession, url: str, route: str, max_bytes: int = MAX_BODY_BYTES
+) -> tuple[int, bytes]:
+    """The status and the body. No redirect is followed, so the key goes nowhere else."""
+    try:
+        async with (
+            asyncio.timeout(TIMEOUT_S),
+            session.get(url + route, allow_redirects=False) as response,
+        ):
+            body = await read_start(response, max_bytes)
+    except TimeoutError as error:
+        raise StartupError(f"{url} does not answer") from error
+    except (aiohttp.ClientError, OSError) as error:
+        raise StartupError(f"cannot reach {url}: {describe_failure(error)}") from error
+    if response.status in (401, 403):
+        raise key_error(sent="Authorization" in session.headers)
+    if 300 <= response.status < 400:
+        target = printable(response.headers.get("Location", ""))
+        raise StartupError(f"{url}{route} redirects to {target}: give the server's own URL")
+    if response.status >= 500:
+        raise StartupError(f"{url} is not ready: it answers with status {response.status}")
+    return response.status, body
+
+
+def key_error(sent: bool) -> StartupError:
+    problem = "refused the API key" if sent else "wants an API key"
+    return StartupError(f"the server {problem}: set --api-key or {API_KEY_VARIABLE}")
+
+
+def describe_failure(error: Exception) -> str:
+    """Without aiohttp's wrapping, which speaks of SSL even where there is none."""
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno)
+    return printable(str(cause))
+
+
+async def read_start(response: aiohttp.ClientResponse, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+    """The body, within a bound: the URL may be that of something else altogether."""
+    body = bytearray()
+    while part := await response.content.read(max_bytes - len(body)):
+        body += part
+    return bytes(body)

@@ -1,0 +1,88 @@
+"""Running the checks, and printing what they find."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from cluster.cli.common.server_text import printable
+from cluster.cli.doctor.apart import TIMEOUT_S, run_apart
+from cluster.cli.doctor.finding import Finding
+
+WIDTH, MARGIN = 100, " " * 22
+
+
+class Check(NamedTuple):
+    subject: str
+    generator: str  # of findings, as `module:name` in this package
+    remedy: str  # if it does not reach its end
+    arguments: tuple[object, ...] = ()
+
+
+_TORCH = "See that `python -c 'import torch'` and `nvidia-smi` work; reinstall whichever does not."
+_NIXL = (
+    "Unset the UCX_ variables and try again. If it still fails, reinstall NIXL and PyTorch with"
+    " pip: conda-forge's PyTorch brings a protobuf that crashes NIXL."
+)
+GPU = Check("GPU", "gpu:check", _TORCH)
+FLASHINFER = Check("FlashInfer", "kernels:check_flashinfer", "Reinstall Baton with its cuda extra.")
+CPU = Check("CPU", "kernels:check_cpu", "Unset CC and try again. If it fails, reinstall PyTorch.")
+GPU_TRANSFER = Check("GPU transfer", "transfer:check", _NIXL, ("GPU transfer", True))
+CPU_TRANSFER = Check("CPU transfer", "transfer:check", _NIXL, ("CPU transfer", False))
+
+
+def doctor(as_json: bool = False) -> int:
+    """Returns the exit status."""
+    findings = []
+    for finding in examine():
+        findings.append(finding)
+        if not as_json:
+            print(_format(finding), flush=True)
+    levels = [finding.level for finding in findings]
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(findings), indent=2))
+    elif "fail" in levels:
+        print("\nBaton cannot serve here until what failed is mended.")
+    else:
+        print("\nBaton can serve here" + (", but see the warnings." if "warn" in levels else "."))
+    return int("fail" in levels)
+
+
+def examine() -> Iterator[Finding]:
+    yield from (first := run_check(GPU))
+    has_gpu = [finding.level for finding in first] == ["ok"]
+    for check in (FLASHINFER, GPU_TRANSFER) if has_gpu else ():
+        yield from run_check(check)
+    for check in CPU, CPU_TRANSFER:
+        for finding in run_check(check):
+            is_spared = has_gpu and finding.level == "fail"  # its workers will be on the GPUs
+            yield msgspec.structs.replace(finding, level="warn") if is_spared else finding
+    yield from run_check(
+        Check("Transports", "obstacles:check", "See that /sys is mounted.", (has_gpu,))
+    )
+
+
+def run_check(check: Check, timeout_s: float = TIMEOUT_S) -> list[Finding]:
+    subject, generator, remedy, arguments = check
+    values, trouble = run_apart(f"{__package__}.{generator}", *arguments, timeout_s=timeout_s)
+    findings = msgspec.convert(values, list[Finding])
+    return findings + [Finding("fail", subject, f"The check {trouble}", remedy)] * bool(trouble)
+
+
+def _format(finding: Finding) -> str:
+    label = f"{finding.level:<6}{finding.subject}".ljust(len(MARGIN))
+    parts = (label, finding.text), (f"{MARGIN}-> ", finding.remedy)
+    return "\n".join(
+        line
+        for start, text in parts
+        for line in textwrap.wrap(
+            printable(text),
+            WIDTH,
+            initial_indent=start,
+            subsequent_indent=" " * len(start),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    )

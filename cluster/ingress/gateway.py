@@ -1,0 +1,174 @@
+"""The dispatcher on an event loop, joined to a mailbox. It is all that the API sees of workers."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from cluster.config.settings import Config
+from cluster.ingress.dispatcher import Dispatcher
+from cluster.ingress.planner import Targets
+from cluster.routing.router import Router
+from cluster.routing.view import WorkerView
+from cluster.telemetry.census import Census, IngressStatus, Question, Reply
+from kvtransfer.messages import Address
+from workers.protocol.links import Disconnected
+from workers.protocol.mailbox import Mailbox
+from workers.protocol.messages import ToIngress, WorkerInfo, WorkerStatus
+
+logger = logging.getLogger(__name__)
+
+STATUS_TIMEOUT_S = 3
+TICK_S = 0.1
+# A running service may lack a worker for good. Those that it has are heard from within this time.
+JOIN_WAIT_S = 5.0
+
+StatusQuery = Callable[[], Awaitable[WorkerStatus]]
+Mail = ToIngress | Question | Reply
+
+
+class Survey(NamedTuple):
+    workers: list[tuple[WorkerView, WorkerStatus]]
+    ingresses: list[IngressStatus]  # this one first
+
+
+class Gateway:
+    def __init__(self, config: Config, host: str, has_port: bool = True) -> None:
+        loop = asyncio.get_running_loop()
+
+        def deliver(peer: Address, message: Mail | Disconnected) -> None:
+            loop.call_soon_threadsafe(self._on_message, peer, message)
+
+        self._mailbox = Mailbox[Mail](f"ingress-{secrets.token_hex(4)}", host, Mail, deliver)
+        self._door = f"{host} {config.port}" if has_port else "Serve's proxies"
+        self._census = Census(self._mailbox.send, self._own_status)
+        self._peers: set[Address] = set()
+        self.tracer = None
+        if config.otlp_traces_endpoint:
+            from cluster.telemetry.tracing import Tracer  # most ingresses can do without its memory
+
+            self.tracer = Tracer(config.otlp_traces_endpoint, config.model_names[0])
+        ttft_s, tbt_s = config.ttft_target_s, config.tbt_target_s
+        targets = Targets(ttft_s, tbt_s) if ttft_s and tbt_s else None
+        router = Router(config.disaggregate)
+        self._dispatcher = Dispatcher(router, config.recovery_timeout_s, targets)
+        self.tally = self._dispatcher.tally
+        self._views = self._dispatcher.router.workers
+        self._config = config
+        self._status_of: dict[Address, StatusQuery] = {}
+        self._asking: dict[Address, asyncio.Future[WorkerStatus]] = {}
+        self._ticker = asyncio.create_task(self._tick())
+        self.started = asyncio.Event()
+        self._requested: Counter[str] | None = None
+        self._joined_s = inf  # when it first found a worker that had already served
+        self.is_leaving = False
+
+    def workers(self, role: str) -> list[WorkerInfo]:
+        """Those that take new work."""
+        return [view.info for view in self._views.values() if view.ready and view.role == role]
+
+    @property
+    def healthy(self) -> bool:
+        return self.started.is_set() and not self.is_leaving and bool(self.workers("decode"))
+
+    def expect(self, requested: Counter[str]) -> None:
+        """How many workers of each role there should be."""
+        self._requested = requested
+        self._start_if_due()
+
+    def has_room_for(self, requests: int) -> bool:
+        return len(self._dispatcher.unstarted) + requests <= self._config.max_queued_requests
+
+    @property
+    def queue_is_empty(self) -> bool:
+        return not self._dispatcher.unstarted
+
+    async def survey(self) -> Survey:
+        """Asks each worker and each ingress now. One that does not answer is left out."""
+        views = [view for view in self._views.values() if view.connected]
+        views.sort(key=lambda view: (view.role != "prefill", view.address.name))
+        queries = (asyncio.wait_for(self._ask(view.address), STATUS_TIMEOUT_S) for view in views)
+        answers = await asyncio.gather(*queries, return_exceptions=True)
+        workers = zip(views, answers, strict=True)
+        answered = [(view, status) for view, status in workers if isinstance(status, WorkerStatus)]
+        if answered:  # only workers know the other ingresses, which outlive them
+            self._peers = {peer for _, status in answered for peer in status.ingresses}
+            self._peers.discard(self._mailbox.address)
+        return Survey(answered, await self._census.take(self._peers, STATUS_TIMEOUT_S))
+
+    @contextlib.contextmanager
+    def dispatching(self) -> Iterator[Dispatcher]:
+        """What the dispatcher decides inside this block is sent at its end."""
+        self._dispatcher.router.now_s = time.monotonic()  # a prefill can be shorter than a tick
+        yield self._dispatcher
+        for to, message in self._dispatcher.outbox.take().messages:
+            self._mailbox.send(to, message)
+
+    def add_worker(self, info: WorkerInfo, status: StatusQuery, has_served: bool = False) -> None:
+        if has_served:
+            self._joined_s = min(self._joined_s, time.monotonic())
+        self._status_of[info.address] = status
+        with self.dispatching() as dispatcher:
+            dispatcher.add_worker(info)
+
+    def remove_worker(self, address: Address) -> None:
+        logger.warning("Worker %s is gone", address)
+        del self._status_of[address]
+        with self.dispatching() as dispatcher:
+            dispatcher.remove_worker(address)
+
+    def check(self) -> None:
+        self._mailbox.check()
+        if self._ticker.done():
+            self._ticker.result()
+
+    def close(self) -> None:
+        self._ticker.cancel()
+        self._mailbox.close()
+        if self.tracer:
+            self.tracer.close()
+
+    def _own_status(self) -> IngressStatus:
+        waiting = len(self._dispatcher.unstarted)
+        running = self._dispatcher.open_requests - waiting
+        return IngressStatus(self._mailbox.address.name, self._door, waiting, running, self.tally)
+
+    def _start_if_due(self) -> None:
+        """A worker is ready only once the snapshot of its cache has come."""
+        ready = Counter(view.info.role for view in self._views.values() if view.ready)
+        has_all = self._requested is not None and ready >= self._requested
+        if has_all or time.monotonic() >= self._joined_s + JOIN_WAIT_S:
+            self.started.set()
+
+    def _ask(self, address: Address) -> Awaitable[WorkerStatus]:
+        """Callers share a query, or many would crowd out the worker's health check."""
+        if address not in self._asking:
+            self._asking[address] = asyncio.ensure_future(self._status_of[address]())
+            self._asking[address].add_done_callback(lambda _: self._asking.pop(address))
+        return asyncio.shield(self._asking[address])
+
+    def _on_message(self, peer: Address, message: Mail | Disconnected) -> None:
+        if isinstance(message, Question | Reply):
+            self._census.on_message(peer, message)
+            return
+        if (
+            isinstance(message, Disconnected)
+            and peer in self._views
+            and self._views[peer].connected
+        ):
+            logger.warning("Lost contact with worker %s", peer)
+        with self.dispatching() as dispatcher:
+            dispatcher.on_message(peer, message)
+
+    async def _tick(self) -> None:
+        while True:
+            with self.dispatching() as dispatcher:
+                dispatcher.on_tick(time.monotonic())
+            if not self.started.is_set():
+                self._start_if_due()
+            await asyncio.sleep(TICK_S)

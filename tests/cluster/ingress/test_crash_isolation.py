@@ -1,0 +1,240 @@
+"""A real dispatcher and a real worker core, with the test carrying or holding their messages."""
+
+import pytest
+
+from cluster.ingress.crash_isolation import BACKOFF_S
+from cluster.ingress.dispatcher import Failure
+from kvtransfer.layout import Layout, PoolLayout
+from kvtransfer.messages import Address, Ask, Offer, Process, Stopped
+from tests.support.dispatching import Cluster
+from tests.support.views import FULL, WINDOW, worker_info
+from workers.core.crash_isolation import RECESS_S
+from workers.core.scheduler.step import Drawn
+from workers.core.worker import Host, WorkerCore
+from workers.protocol.links import SILENCE_S, Disconnected
+from workers.protocol.messages import Abort, Cleared, Generate, TrialBegan
+from workers.protocol.requests import Request, Sample
+
+INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
+PEER = Address("peer", "", b"")
+LAYOUT = Layout("float32", 16, tuple(PoolLayout(pool, (0,), 1, 1) for pool in (FULL, WINDOW)), {})
+
+
+class Harness:
+    """One worker, and all that it has sent."""
+
+    def __init__(self):
+        host = Host(b"", Process("host", 1), lambda _: False)
+        self.core = WorkerCore("d2", LAYOUT, worker_info("d2", "decode").capacity, host)
+        self.sent = []
+
+    def step(self, now_s=0):
+        self.sent += step(self.core, now_s)
+
+    def submit(self, id, strikes):
+        self.core.on_message(INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, None, strikes))
+
+    def ask(self, transfer, is_suspect, tokens=2):
+        self.core.on_message(PEER, Ask(transfer, LAYOUT, [3] * tokens, "", is_suspect=is_suspect))
+
+    def takes_prompt(self, is_suspect, now_s=0):
+        self.ask(transfer := f"transfer-{len(self.sent)}", is_suspect)
+        self.step(now_s)
+        (answer,) = (m for to, m in self.sent if to == PEER and m.transfer == transfer)
+        return {Offer: True, Stopped: False}[type(answer)]
+
+    def has_begun(self, id):
+        return (INGRESS, TrialBegan(id)) in self.sent
+
+
+def step(core, now_s):
+    core.on_tick(now_s)
+    if planned := core.scheduler.schedule():
+        core.scheduler.apply([Drawn([Sample(1)], []) for c in planned["target"] if c.reading])
+    return core.take_outbox().messages
+
+
+class Court(Cluster):
+    """A bystander with two strikes is on trial at d2, and another ingress's killer is next."""
+
+    def __init__(self, max_tokens=50):
+        super().__init__(prefill=0, decode=1)
+        self.now_s = 0.0
+        self.dispatcher.submit(Request("bystander", [1, 2], max_tokens), self.events.append)
+        for number in 0, 1:
+            address = self.infos[f"d{number}"].address
+            self.dispatcher.on_message(address, TrialBegan(f"bystander#{number + 1}"))
+            self.dispatcher.remove_worker(address)
+            self.add(f"d{number + 1}")
+            self.wait(BACKOFF_S)
+        self.worker = self.infos["d2"].address
+        self.core = Harness().core
+        self.to_worker()
+        self.core.on_message(OTHER_INGRESS, Generate(Request("killer", [3], 5), {0: []}, None, 2))
+        self.on_their_way = []
+        self.killer_began = False
+        self.step()
+        self.to_ingress()
+
+    def wait(self, seconds):
+        self.now_s += seconds
+        self.dispatcher.on_tick(self.now_s)
+
+    def step(self, times=1):
+        for _ in range(times):
+            for to, message in step(self.core, self.now_s):
+                self.killer_began |= message == TrialBegan("killer")
+                if to == INGRESS:
+                    self.on_their_way.append(message)
+
+    def to_worker(self):
+        for to, message in self.sent():
+            if to == "d2":
+                self.core.on_message(INGRESS, message)
+
+    def to_ingress(self):
+        while self.on_their_way:
+            self.dispatcher.on_message(self.worker, self.on_their_way.pop(0))
+
+    def death_condemns(self):
+        self.dispatcher.remove_worker(self.worker)
+        return any(isinstance(event, Failure) for event in self.events)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
+def test_the_next_trial_waits_until_the_ingress_has_heard_how_the_last_one_went(max_tokens):
+    court = Court(max_tokens)
+    court.step(10)
+    assert not court.killer_began
+    court.to_ingress()
+    court.to_worker()
+    court.step()
+    assert court.killer_began
+    assert not court.death_condemns()
+
+
+@pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
+def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condemn(max_tokens):
+    court = Court(max_tokens)
+    court.step(10)
+    court.core.on_message(INGRESS, Disconnected())
+    court.step()
+    court.wait(SILENCE_S)  # the longest that the ingress takes to notice
+    court.dispatcher.on_message(court.worker, Disconnected())
+    while not court.killer_began:
+        assert court.now_s < 30
+        court.wait(0.1)
+        court.step()
+    assert not court.death_condemns()
+    assert court.core._owners.keys() == {"killer"}
+
+
+def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
+    court = Court()
+    assert court.core.scheduler.schedule()
+    court.dispatcher.abort("bystander")
+    court.to_worker()
+    court.core.on_tick(court.now_s)
+    assert "killer" not in court.core._answers
+    court.core.scheduler.apply([Drawn([Sample(1)], [])])
+    court.step()
+    assert court.killer_began
+
+
+def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_with_its_strike():
+    cluster = Cluster(prefill=0, decode=2)
+    cluster.dispatcher.submit(Request("r", [1, 2], 50), cluster.events.append)
+    cluster.dispatcher.on_message(cluster.infos["d0"].address, Disconnected())
+    cluster.dispatcher.remove_worker(cluster.infos["d0"].address)
+    sent = [message for to, message in cluster.sent() if to == "d1"]
+    assert [m.strikes for m in sent if isinstance(m, Generate)] == [0, 1]
+    assert Abort("r#2") in sent
+
+
+def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
+    court = Court()
+    court.wait(SILENCE_S)
+    court.dispatcher.on_message(court.worker, Disconnected())
+    court.wait(3)
+    assert court.death_condemns()
+
+
+def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_trial():
+    cluster = Cluster(prefill=1, decode=4, disaggregate="always")
+    cluster.dispatcher.submit(Request("r", [1, 2], 50), cluster.events.append)
+
+    def attempt():
+        *_, (worker, message) = (sent for sent in cluster.sent() if isinstance(sent[1], Generate))
+        harness = Harness()
+        harness.core.on_message(INGRESS, message)
+        harness.step()
+        asks = [ask.is_suspect for _, ask in harness.sent if isinstance(ask, Ask)]
+        return cluster.infos[worker].address, message, asks
+
+    first, _, asks = attempt()
+    assert asks == [False]
+    cluster.dispatcher.on_message(first, Disconnected())
+    _, message, asks = attempt()
+    assert (message.strikes, asks) == (0, [True])
+    cluster.dispatcher.remove_worker(first)
+    second, message, asks = attempt()
+    assert (message.strikes, asks) == (1, [True])
+    cluster.dispatcher.on_message(second, TrialBegan(message.request.id))
+    cluster.dispatcher.remove_worker(second)
+    cluster.dispatcher.on_tick(BACKOFF_S)
+    _, message, asks = attempt()
+    assert (message.strikes, asks) == (2, [])
+
+
+def test_a_worker_computes_no_prompt_for_another_suspect_while_it_has_a_trial():
+    harness = Harness()
+    harness.submit("one strike", 1)
+    assert harness.takes_prompt(is_suspect=True)
+    harness.submit("on trial", 2)
+    assert not harness.takes_prompt(is_suspect=True)
+    harness.core.on_message(INGRESS, Abort("one strike"))
+    harness.step()
+    assert harness.has_begun("on trial")
+    open_transfers = harness.core.status().open_transfers
+    assert not harness.takes_prompt(is_suspect=True)
+    assert harness.core.status().open_transfers == open_transfers
+    assert harness.takes_prompt(is_suspect=False)
+    harness.core.on_message(INGRESS, Cleared("on trial"))
+    assert harness.takes_prompt(is_suspect=True)
+
+
+def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial():
+    harness = Harness()
+    for now_s in 0, 100:
+        harness.submit(f"on trial at {now_s}", 2)
+        harness.step(now_s)
+        harness.core.on_message(INGRESS, Disconnected())
+        assert not harness.takes_prompt(is_suspect=True, now_s=now_s)
+        harness.step(now_s + RECESS_S - 1)
+        assert not harness.takes_prompt(is_suspect=True, now_s=now_s + RECESS_S - 1)
+        harness.step(now_s + RECESS_S)
+        assert harness.takes_prompt(is_suspect=True, now_s=now_s + RECESS_S)
+
+
+def test_an_ingress_whose_trial_had_not_begun_can_blame_nothing_on_it():
+    harness = Harness()
+    harness.submit("one strike", 1)
+    harness.submit("next", 2)
+    harness.step()
+    harness.core.on_message(INGRESS, Disconnected())
+    assert harness.takes_prompt(is_suspect=True)
+
+
+def test_a_trial_ends_the_prompts_of_suspects_and_waits_only_for_their_step_in_flight():
+    harness = Harness()
+    for transfer, is_suspect in {"running": True, "queued": True, "innocent": False}.items():
+        harness.ask(transfer, is_suspect, tokens=200)
+    assert harness.core.scheduler.schedule()
+    harness.submit("on trial", 2)
+    harness.core.on_tick(0)
+    harness.sent += harness.core.take_outbox().messages
+    assert [m.transfer for _, m in harness.sent if isinstance(m, Stopped)] == ["running", "queued"]
+    assert not harness.has_begun("on trial")
+    harness.core.scheduler.apply([])
+    harness.step()
+    assert harness.has_begun("on trial")

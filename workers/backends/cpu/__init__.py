@@ -1,0 +1,1 @@
+"""The CPU back ends: our own C kernels, or oneDNN and FBGEMM."""

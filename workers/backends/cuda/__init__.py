@@ -1,0 +1,1 @@
+"""The CUDA back ends: FlashInfer with CUDA graphs, or plain PyTorch."""

@@ -1,0 +1,73 @@
+"""CUDA with plain PyTorch kernels: the host runs ahead, and waits once in each step."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.backends.base import Backend
+from workers.backends.cuda.graphs import BATCH_SIZES
+from workers.backends.experts import Experts, dense_experts
+from workers.backends.fp8 import Fp8, Matrix
+
+FLASHINFER_HEAD_DIMS = (64, 128, 256)
+
+
+class CudaBackend(Backend):
+    steps_in_flight = 2
+    default_batch_tokens = 4096
+    cheap_rows = 256
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._aside = torch.cuda.Stream(device)
+        capability = torch.cuda.get_device_capability(device)
+        # Elsewhere, `grouped_mm` fetches its offsets to the host and loops over the groups.
+        self._groups_on_device = dtype == torch.bfloat16 and capability[0] in (9, 10)
+        self.has_fp8_linear = dtype != torch.float32 and capability >= (8, 9)
+        self.has_fp8_experts = dtype == torch.bfloat16 and capability[0] == 9
+
+    @property
+    def kernels(self) -> str:
+        return "PyTorch"
+
+    def experts(self, gate_up: Matrix, down: Matrix) -> Experts:
+        grouped = super().experts(gate_up, down)
+        if self._groups_on_device:
+            return grouped
+        assert not isinstance(gate_up, Fp8) and not isinstance(down, Fp8)
+        dense = dense_experts(gate_up, down, self.silu_and_mul)
+        # So only a step that is too large for any graph waits for the device.
+        return lambda x, chosen: (dense if len(x) <= BATCH_SIZES[-1] else grouped)(x, chosen)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # PyTorch reuses pinned memory only after the copy from it has run.
+        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait() -> list[Tensor]:
+            done.synchronize()
+            return copies
+
+        return wait
+
+    def host_tensor(self, *shape: int) -> Tensor:
+        # Locked in place, since PyTorch rounds its own pinned memory up to a power of two.
+        array, runtime = super().host_tensor(*shape).numpy(), torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(array.ctypes.data, array.nbytes, 0))
+        # The array lives as long as any view of the result. The result itself may not.
+        weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False
+        return torch.from_numpy(array)
+
+    def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
+        with torch.cuda.stream(self._aside):
+            # One call, so that the engine's thread has the interpreter to itself meanwhile.
+            torch._foreach_copy_(destinations, sources, non_blocking=True)
+        self._aside.synchronize()

@@ -1,0 +1,1 @@
+"""Reference kernels in plain PyTorch, which run on any device."""

@@ -1,0 +1,1 @@
+"""A worker's settings, and the errors that an operator can mend."""

@@ -1,0 +1,86 @@
+"""The settings of one worker."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from workers.config.errors import StartupError
+
+
+class WorkerConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(min_length=1, description="a hub name, or a folder of safetensors")
+    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="auto prefers a GPU")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is the one that this device runs fast"
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
+        "auto", description="fp8 keeps and sends KV in 8 bits; auto is as dtype"
+    )
+    block_size: int = Field(16, ge=1, le=4096, description="tokens per KV block")
+    kv_cache_tokens: PositiveInt | None = Field(
+        None, description="KV capacity of each worker; by default from its share of memory"
+    )
+    typical_context_tokens: PositiveInt | None = Field(
+        None, description="the length of request for which memory is divided between windows"
+    )
+    host_cache_gib: float = Field(
+        0, ge=0, allow_inf_nan=False, description="host memory for each worker's evicted blocks"
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="context limit in tokens; by default the model's own"
+    )
+    max_batch_tokens: PositiveInt | None = Field(
+        None, description="tokens per step, and so the prefill chunk; by default from the device"
+    )
+    draft_model: str | None = Field(
+        None,
+        min_length=1,
+        description="ngram, or the hub name or folder of a small model, EAGLE-3 or Medusa",
+    )
+    draft_tokens: int | None = Field(
+        None, ge=1, le=16, description="most drafts per step; by default 4, or 8 for ngram"
+    )
+    draft_kv_cache_tokens: PositiveInt | None = Field(
+        None, description="KV capacity of each worker for the draft model"
+    )
+    # A worker reads it for the token that ends a turn.
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja template, or its file, in place of the model's own"
+    )
+    random_weights: bool = Field(False, description="build the model from its config alone")
+    drain_timeout_s: float = Field(
+        30,
+        ge=0,
+        allow_inf_nan=False,
+        description="how long a worker that is told to stop may go on with its work",
+    )
+
+    @model_validator(mode="after")
+    def _check_draft(self) -> Self:
+        for name in ("draft_tokens", "draft_kv_cache_tokens"):
+            if getattr(self, name) and not self.draft_model:
+                raise StartupError(f"{name} does nothing without draft_model")
+        return self
+
+
+class Share(BaseModel):
+    """One rank's part of the machine that it runs on."""
+
+    model_config = ConfigDict(frozen=True)
+
+    threads: PositiveInt = 1
+    memory: float = Field(1.0, gt=0, le=1)  # of its GPU's memory, or of the host's on CPU
+
+
+class Seat(NamedTuple):
+    """One rank's place in its worker."""
+
+    rank: int = 0
+    width: int = 1
+    folder: Path = Path()  # private to the ranks, which meet there
+
+
+ONLY_SEAT = Seat()

@@ -1,0 +1,200 @@
+"""Which unused block a pool gives up next."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Protocol
+
+from msgspec import Struct
+
+from workers.core.cache.reuse import AGES, TICKS, Kind, Reuse, Use
+
+GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
+WATCHED = TICKS  # an evicted block is still evidence at the ages for which LRU would have kept it
+SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
+
+
+class Eviction(Protocol):
+    """Orders one pool's blocks that are cached and unused."""
+
+    def __len__(self) -> int: ...
+
+    def add(self, block: int) -> None: ...
+
+    def remove(self, block: int) -> None:
+        """It is in use again. It may have come from `evict`, if nothing has overwritten it."""
+
+    def evict(self) -> int: ...
+
+    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        """`parent` is the block before it."""
+
+    def on_seen(self, blocks: Iterable[int]) -> None:
+        """Their text has come before, if perhaps to another worker."""
+
+    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+        """A sequence is about to release these published blocks, given in its own order."""
+
+
+class Lru:
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # least recent first
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def add(self, block: int) -> None:
+        self._blocks[block] = None
+
+    def remove(self, block: int) -> None:
+        self._blocks.pop(block, None)
+
+    def evict(self) -> int:
+        return self._blocks.popitem(last=False)[0]
+
+    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        pass
+
+    def on_seen(self, blocks: Iterable[int]) -> None:
+        pass
+
+    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+        pass
+
+
+class _Cohort(Struct):
+    """The blocks of one kind that were released in one tick."""
+
+    kind: Kind
+    tick: int
+    blocks: OrderedDict[int, None]  # least recent first
+    weight: float = 0.0  # of those that have not come back
+    evicted: float = 0.0  # the part of that weight which has gone
+
+
+class _Entry(Struct, gc=False):
+    hash: bytes
+    parent: bytes | None = None
+    is_new: bool = True
+    continuations: int = 0
+    kind: Kind = 0
+    weight: float = 1.0  # a sequence's blocks come back together, so they are one observation
+    tick: int = 0  # of its last release
+    is_unused: bool = False
+
+
+class Learned:
+    """Evicts where room earns the fewest hits, going by how each kind of block has been reused."""
+
+    def __init__(self, blocks: int, keeps_prefixes: bool) -> None:
+        self._blocks, self._keeps_prefixes = blocks, keeps_prefixes
+        self._entries: dict[int, _Entry] = {}
+        self._ghosts: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._cohorts: dict[tuple[Kind, int], _Cohort] = {}  # oldest first
+        self._victims: OrderedDict[int, None] | None = None  # the cohort of least worth
+        # A block whose turn comes before its children's is spared until they have gone.
+        self._children: dict[bytes, int] = {}
+        self._spared: dict[bytes, int] = {}
+        self._overdue: OrderedDict[int, None] = OrderedDict()
+        self._reuse = Reuse()
+        self._size = self._published = self._tick = 0
+        self._tick_blocks = max(16, blocks // TICKS)  # a tiny pool must not refit for each block
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, block: int) -> None:
+        entry = self._entries[block]
+        if not (cohort := self._cohorts.get(key := (entry.kind, self._tick))):
+            cohort = self._cohorts[key] = _Cohort(*key, OrderedDict())
+        if not cohort.blocks:  # it was not among those compared
+            self._victims = None
+        cohort.blocks[block] = None
+        cohort.weight += entry.weight
+        entry.tick, entry.is_unused = self._tick, True
+        self._size += 1
+        if entry.parent:
+            self._children[entry.parent] = self._children.get(entry.parent, 0) + 1
+
+    def remove(self, block: int) -> None:
+        entry = self._entries[block]
+        self._on_reuse(entry)
+        if entry.is_unused:
+            if cohort := self._cohorts.get((entry.kind, entry.tick)):
+                cohort.blocks.pop(block, None)
+            self._overdue.pop(block, None)
+            self._spared.pop(entry.hash, None)
+            self._leave(entry)
+        else:
+            self._ghosts.pop(entry.hash, None)
+
+    def evict(self) -> int:
+        while True:
+            if not (queue := self._overdue or self._victims):
+                cohorts = (cohort for cohort in self._cohorts.values() if cohort.blocks)
+                least = min(cohorts, key=lambda c: self._reuse.worth(c.kind, self._tick - c.tick))
+                queue = self._victims = least.blocks
+            entry = self._entries[block := queue.popitem(last=False)[0]]
+            if entry.hash not in self._children:
+                break
+            self._spared[entry.hash] = block
+        self._leave(entry)
+        if cohort := self._cohorts.get((entry.kind, entry.tick)):
+            cohort.evicted += entry.weight
+        self._ghosts[entry.hash] = entry
+        if len(self._ghosts) > GHOSTS * self._blocks:
+            self._ghosts.popitem(last=False)
+        return block
+
+    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+        if entry := self._ghosts.pop(block_hash, None):
+            self._on_reuse(entry)
+        entry = self._entries[block] = entry or _Entry(block_hash)
+        if parent is not None:
+            before = self._entries[parent]
+            before.continuations += entry.is_new
+            entry.parent = before.hash if self._keeps_prefixes else None
+        self._published += 1
+        if self._published % self._tick_blocks == 0:
+            self._end_tick()
+
+    def on_seen(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._entries[block].is_new = False
+
+    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+        entries = [self._entries[block] for block in blocks]
+        forks = (i for i, entry in enumerate(entries, 1) if entry.continuations >= SHARED_BY)
+        shared = max(forks, default=0)
+        new = sum(entry.is_new for entry in entries[shared:])
+        old = len(entries) - shared - new
+        kind = min(3, (2 * old // (new + 1)).bit_length()) if use is Use.EXTENDED else use
+        for i, entry in enumerate(entries):
+            entry.kind = Use.SHARED if i < shared else kind
+            entry.weight, entry.is_new = 1 / len(entries), False
+
+    def _on_reuse(self, entry: _Entry) -> None:
+        if (age := self._tick - entry.tick) < (AGES if entry.is_unused else WATCHED):
+            cohort = self._cohorts[entry.kind, entry.tick]
+            cohort.weight -= entry.weight
+            cohort.evicted -= entry.weight * (not entry.is_unused)
+            self._reuse.observe(entry.kind, age, entry.weight, reused=True)
+
+    def _leave(self, entry: _Entry) -> None:
+        entry.is_unused = False
+        self._size -= 1
+        if entry.parent:
+            if children := self._children.pop(entry.parent) - 1:
+                self._children[entry.parent] = children
+            elif entry.parent in self._spared:
+                self._overdue[self._spared.pop(entry.parent)] = None
+
+    def _end_tick(self) -> None:
+        for key, cohort in list(self._cohorts.items()):
+            age = self._tick - cohort.tick
+            weight = cohort.weight - cohort.evicted * (age >= WATCHED)
+            self._reuse.observe(cohort.kind, age, max(0.0, weight), reused=False)
+            if age >= AGES and not cohort.blocks:
+                del self._cohorts[key]
+        self._reuse.fit()
+        self._tick += 1
+        self._victims = None

@@ -1,0 +1,102 @@
+"""A second cache in host memory, for the blocks that the device evicts.
+
+A block is saved a while before its eviction, so no step waits for a copy. Nothing holds it
+meanwhile: if it is evicted first after all, its copy is thrown away.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from kvtransfer.layout import PoolId
+from workers.core.cache.block_table import BlockCopy, BlockTable
+from workers.core.cache.eviction import Lru
+from workers.core.cache.pool import BlockPool, Victim
+from workers.protocol.capacity import Capacity
+from workers.protocol.geometry import longest_hit
+
+SAVED_AHEAD = 0.25  # of a device pool
+
+
+class HostCopy(NamedTuple):
+    to_host: bool
+    blocks: list[BlockCopy]
+
+
+class HostTier:
+    """The shell makes its copies in order, and reports each to `on_copied`."""
+
+    def __init__(self, device: Mapping[PoolId, BlockPool], capacity: Capacity) -> None:
+        # They see copies, not the requests that a policy could learn from.
+        self.pools = {
+            id: BlockPool(id, capacity.host_blocks, Lru()) for id in device if capacity.host_blocks
+        }
+        self._device = device
+        self._block_size = capacity.block_size
+        self._due: list[HostCopy] = []
+        self._under_way: deque[tuple[HostCopy, Callable[[], None]]] = deque()
+
+    def hit(self, hashes: list[bytes], limit: int) -> int:
+        """Of both tiers together, or 0 if there is only one."""
+        holders = {id: partial(self._holds, id) for id in self.pools}
+        return longest_hit(hashes, limit, holders, self._block_size) if holders else 0
+
+    def restore(
+        self, table: BlockTable, hashes: list[bytes], tokens: int, then: Callable[[], None]
+    ) -> None:
+        """Bring a `hit` of this many tokens into the device's cache, by way of an empty table."""
+        blocks = [
+            BlockCopy(id, self.pools[id].by_hash[hashes[position]], block)
+            for id, empty in table.reserve(hashes, tokens).items()
+            for position, block in empty.items()
+        ]
+        for copy in blocks:
+            self.pools[copy.pool].hold([copy.source])
+
+        def finish() -> None:
+            for copy in reversed(blocks):
+                self.pools[copy.pool].release([copy.source])
+            table.commit(tokens, hashes)
+            table.release()
+            then()
+
+        self._start(HostCopy(False, blocks), finish)
+
+    def take_copies(self) -> list[HostCopy]:
+        for id, host in self.pools.items():
+            device = self._device[id]
+            self._save(device, host, device.condemn(int(device.blocks * SAVED_AHEAD)))
+        due, self._due = self._due, []
+        return due
+
+    def on_copied(self) -> HostCopy:
+        copy, finish = self._under_way.popleft()
+        finish()
+        return copy
+
+    def _holds(self, pool: PoolId, block_hash: bytes) -> bool:
+        return block_hash in self._device[pool].by_hash or block_hash in self.pools[pool].by_hash
+
+    def _save(self, device: BlockPool, host: BlockPool, victims: list[Victim]) -> None:
+        saves = []
+        for victim in victims:
+            if victim.hash in host.by_hash:  # it was restored from there; renew its place
+                host.hold([host.by_hash[victim.hash]])
+                host.release([host.by_hash[victim.hash]])
+            elif host.available:
+                saves.append((victim, host.allocate()))
+
+        def finish() -> None:
+            for victim, block in saves:
+                if device.is_still_condemned(victim):
+                    host.publish(block, victim.hash)
+                host.release([block])
+
+        if saves:
+            blocks = [BlockCopy(host.id, victim.block, block) for victim, block in saves]
+            self._start(HostCopy(True, blocks), finish)
+
+    def _start(self, copy: HostCopy, finish: Callable[[], None]) -> None:
+        self._due.append(copy)
+        self._under_way.append((copy, finish))

@@ -1,0 +1,121 @@
+"""One pool of blocks: who uses each, and which unused ones still hold reusable KV."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvtransfer.layout import PoolId
+from workers.core.cache.eviction import Eviction, Learned
+from workers.core.cache.reuse import Use
+from workers.protocol.messages import PoolStatus
+
+
+class Victim(NamedTuple):
+    block: int
+    hash: bytes
+
+
+class BlockPool:
+    def __init__(self, id: PoolId, blocks: int, eviction: Eviction | None = None) -> None:
+        self.id = id
+        self.blocks = blocks
+        self.by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._users = [0] * blocks  # holds and pins together
+        self._pins: dict[int, int] = {}
+        self._free = list(reversed(range(blocks)))
+        if eviction is None:  # a window can do without the start of its sequence
+            eviction = Learned(blocks, keeps_prefixes=id.window is None)
+        self._cached = eviction  # unused
+        self._condemned: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached) + len(self._condemned)
+
+    def in_use(self, block: int) -> bool:
+        return self._users[block] > 0
+
+    def allocate(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        else:
+            condemned = self._condemned
+            block = condemned.popitem(last=False)[0] if condemned else self._cached.evict()
+            evicted = self._hash_of.pop(block)
+            del self.by_hash[evicted]
+            self._changes[evicted] = False
+        self._users[block] = 1
+        return block
+
+    def condemn(self, allocations: int) -> list[Victim]:
+        """Settle what the next allocations will evict, and return what is new of that.
+
+        A condemned block is still cached, and holding it spares it.
+        """
+        count = min(len(self._cached), allocations - len(self._free) - len(self._condemned))
+        blocks = [self._cached.evict() for _ in range(count)]
+        victims = {block: Victim(block, self._hash_of[block]) for block in blocks}
+        self._condemned.update(victims)
+        return list(victims.values())
+
+    def is_still_condemned(self, victim: Victim) -> bool:
+        """If so, nothing has written to its block since."""
+        return self._condemned.get(victim.block) is victim
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        """Become one more user of blocks that are in use or cached."""
+        for block in blocks:
+            if not self._users[block]:
+                self._condemned.pop(block, None)
+                self._cached.remove(block)
+            self._users[block] += 1
+
+    def note_seen(self, blocks: Iterable[int]) -> None:
+        self._cached.on_seen(filter(self._hash_of.__contains__, blocks))
+
+    def note_use(self, blocks: Iterable[int], use: Use) -> None:
+        """Apart from `release`, since a pin may be the last to let go."""
+        self._cached.on_used(filter(self._hash_of.__contains__, blocks), use)
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Other things being equal, the first of `blocks` is the first to be evicted."""
+        for block in blocks:
+            assert self._users[block] > self._pins.get(block, 0)
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._hash_of:
+                self._cached.add(block)
+            else:
+                self._free.append(block)
+
+    def pin(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.hold([block])
+            self._pins[block] = self._pins.get(block, 0) + 1
+
+    def unpin(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a prefix should outlast its continuation
+            if (pins := self._pins.pop(block) - 1) > 0:
+                self._pins[block] = pins
+            self.release([block])
+
+    def publish(self, block: int, block_hash: bytes, parent: bytes | None = None) -> None:
+        """Make a fully computed block reusable, unless its twin already is."""
+        if block_hash not in self.by_hash:
+            self.by_hash[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._changes[block_hash] = True
+            self._cached.on_publish(block, block_hash, self.by_hash.get(parent) if parent else None)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """Whether the pool now has each hash that came or went since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def status(self) -> PoolStatus:
+        free, pinned = len(self._free), len(self._pins)
+        held = self.blocks - self.available - pinned
+        return PoolStatus(*self.id, self.blocks, free, self.available - free, held, pinned)

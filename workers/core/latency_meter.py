@@ -1,0 +1,86 @@
+"""Fits a worker's latency model to the durations of its own steps and copies."""
+
+from operator import mul
+
+from workers.core.scheduler.step import Chunk
+from workers.protocol.latency import Evidence, Line, Pace, attention_pairs
+
+PUBLISH_EVERY_S = 0.5
+# A worker that seems slow gets no work that could show otherwise, so old measurements lapse.
+LAPSE_S = 300.0
+SWEEPS = 50
+
+
+class Fit:
+    """Least squares with no negative coefficient, over about the last `memory` samples."""
+
+    def __init__(self, terms: int, memory: int) -> None:
+        self._has_news = False
+        self._terms = terms
+        self._decay = 1 - 1 / memory
+        self._measured_s = 0.0
+        self._sums: list[list[float]]  # of each term times each term, and times the seconds
+        self.evidence: Evidence
+        self._forget()
+
+    def add(self, seconds: float, *terms: float) -> None:
+        # Weighted so that the error is relative, and one stall cannot drag the line far.
+        weight, sample = 1 / max(seconds, 1e-6), (*terms, seconds)
+        self._sums = [
+            [total * self._decay + weight * term * x for total, x in zip(row, sample, strict=True)]
+            for row, term in zip(self._sums, terms, strict=True)
+        ]
+        samples, usual = self.evidence
+        share = max(1 / (samples + 1), 1 - self._decay)
+        means = (old + share * (new - old) for old, new in zip(usual or terms, terms, strict=True))
+        self.evidence, self._has_news = Evidence(samples + 1, tuple(means)), True
+
+    def line(self, now_s: float) -> Line:
+        if self._has_news:
+            self._has_news, self._measured_s = False, now_s
+            if self.evidence.samples >= self._terms:
+                self._solve()
+        elif now_s - self._measured_s > LAPSE_S:
+            self._forget()
+        return self._line
+
+    def _forget(self) -> None:
+        self._sums = [[0.0] * (self._terms + 1) for _ in range(self._terms)]
+        self._line: Line = ()
+        self.evidence = Evidence()
+
+    def _solve(self) -> None:
+        """What the samples cannot tell apart goes to the first term, which is the fixed cost.
+
+        That errs towards speed for larger work, which then comes and corrects it.
+        """
+        line = list(self._line) or [0.0] * self._terms
+        for i, row in list(enumerate(self._sums)) * SWEEPS:
+            if row[i]:
+                line[i] = max(0.0, line[i] + (row[-1] - sum(map(mul, line, row))) / row[i])
+        self._line = tuple(line)
+
+
+class PaceMeter:
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self.prefill = Fit(3, memory=200)
+        self.decode = Fit(2, memory=2000)
+        self.link = Fit(2, memory=50)
+        self.restore = Fit(2, memory=50)
+        self._published_s = float("-inf")
+
+    def on_step(self, chunks: list[Chunk], seconds: float) -> None:
+        longer = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
+        if prompts := [(c.start, c.end) for c in longer if c.end - c.start - c.drafts > 1]:
+            tokens = len(chunks) + sum(end - start - 1 for start, end in prompts)
+            self.prefill.add(seconds, 1, tokens, sum(attention_pairs(*span) for span in prompts))
+        elif chunks:
+            self.decode.add(seconds, 1, len(chunks))
+
+    def on_tick(self, now_s: float) -> None:
+        if now_s - self._published_s >= PUBLISH_EVERY_S:
+            fits = self.prefill, self.decode, self.link, self.restore
+            prefill, decode, link, restore = (fit.line(now_s) for fit in fits)
+            self.pace = Pace(prefill, decode, link, restore, tuple(fit.evidence for fit in fits))
+            self._published_s = now_s

@@ -1,0 +1,305 @@
+"""All of a worker's decisions, with no tensor, socket or clock: events in, an outbox out."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvtransfer.layout import Layout
+from kvtransfer.messages import Address, Ask, Borrow, Cancel, Done, Grant, Offer, Process, Stopped
+from kvtransfer.pins import Pins
+from kvtransfer.receiver import Receiver
+from kvtransfer.sender import Sender
+from kvtransfer.transport import (
+    AgentReplaced,
+    Clock,
+    Outbox,
+    TransportEvent,
+    TransportFailed,
+    WriteEnded,
+)
+from workers.core.cache.host_tier import HostTier
+from workers.core.crash_isolation import Probation
+from workers.core.drafts.selection import drafter_for
+from workers.core.handoff.inbound import Inbound, PeerSource
+from workers.core.handoff.outbound import Outbound
+from workers.core.handoff.prefetch import Warmer
+from workers.core.handoff.prefix_server import Lender
+from workers.core.latency_meter import PaceMeter
+from workers.core.modes.beams import BeamSearch
+from workers.core.modes.echo import Echo
+from workers.core.modes.generation import Generation
+from workers.core.modes.guided import GuidedGeneration, NewGuides
+from workers.core.modes.request_group import Answer
+from workers.core.modes.scoring import Scoring
+from workers.core.reporter import Reporter
+from workers.core.scheduler.scheduler import Scheduler
+from workers.core.scheduler.step import StepResult
+from workers.protocol.capacity import TARGET, Capacity
+from workers.protocol.links import Disconnected
+from workers.protocol.messages import (
+    Abort,
+    Cleared,
+    ForgetGrammar,
+    Generate,
+    KeepGrammar,
+    Load,
+    PeerLost,
+    Rejected,
+    Role,
+    SetRole,
+    Subscribe,
+    ToWorker,
+    TrialBegan,
+    WorkerStatus,
+)
+from workers.protocol.requests import BeamRequest, EchoRequest, Output, ScoreRequest
+
+
+class Host(NamedTuple):
+    """What the core needs of the process that it runs in."""
+
+    memory: bytes
+    process: Process
+    is_live_neighbour: Callable[[Process], bool]
+    new_guides: NewGuides | None = None  # for requests with a grammar
+    clock: Clock = float
+
+
+class WorkerCore:
+    def __init__(self, name: str, layout: Layout, capacity: Capacity, host: Host) -> None:
+        self._outbox = outbox = Outbox()
+        self.scheduler = scheduler = Scheduler(capacity, host.clock)
+        self._receiver = Receiver(host.memory, host.is_live_neighbour, outbox)
+        self._sender = Sender(host.process, Pins(scheduler.pools), outbox, host.clock)
+        self._inbound = Inbound(name, layout, scheduler, self._receiver)
+        self._target_pools = {
+            id: pool for id, pool in scheduler.pools.items() if id.model == TARGET
+        }
+        self._token_bytes = layout.token_bytes()
+        self.host_tier = tier = HostTier(self._target_pools, capacity)
+        self._warmer = Warmer(self._inbound, tier)
+        scheduler.own_source = self._warmer if tier.pools else None
+        lender = Lender(scheduler, tier, self._sender)
+        self._drafter = drafter_for(scheduler)
+        self._probation = probation = Probation(self._start)
+        self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter, probation)
+        self._reporter = Reporter(self._target_pools, tier.pools, outbox)
+        self._new_guides = host.new_guides
+        self._meter = PaceMeter()
+        self._last_step_s = 0.0
+        self._role: Role | None = None
+        self._answers: dict[str, Answer] = {}
+        self._owners: dict[str, Address] = {}
+        self._grammars: dict[tuple[Address, str], str] = {}  # by ingress and call
+        self._generated_tokens = 0
+        self._open_choices = 0  # of all the answers
+
+    def on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
+        match message:
+            case Subscribe():
+                self._reporter.subscribe(peer)
+            case KeepGrammar():
+                self._grammars[peer, message.call] = message.grammar
+            case ForgetGrammar():
+                self._grammars.pop((peer, message.call), None)
+            case Generate():
+                self._generate(peer, message)
+            case Abort():
+                self._abort(message)
+            case Cleared():
+                self._probation.release(message.request)
+                self._forget_if_finished(message.request)
+            case SetRole() if peer.name == self._reporter.planner:
+                self._role = message.role
+            case Disconnected():
+                self._lose(peer)
+            case PeerLost():
+                self._lose(message.peer)
+            case Ask() | Borrow() | Grant() | Cancel():
+                self._outbound.on_message(peer, message)
+            case Offer() | Done() | Stopped():
+                self._receiver.on_message(message)
+
+    def on_transport(self, event: TransportEvent) -> None:
+        match event:
+            case WriteEnded():
+                self._outbound.on_write_ended(event)
+                if event.bytes_written:
+                    self._meter.link.add(event.seconds, 1, event.bytes_written)
+            case AgentReplaced():
+                self._receiver.on_agent_replaced(event.memory)
+            case TransportFailed():
+                self._outbox.fatal = f"the transport failed: {event.reason}"
+
+    def on_step(self, result: StepResult, seconds: float) -> None:
+        self._meter.on_step(self.scheduler.apply(result), seconds)
+        self._last_step_s = seconds
+
+    def on_host_copied(self, seconds: float) -> None:
+        copy = self.host_tier.on_copied()
+        if not copy.to_host:
+            token_bytes = sum(self._token_bytes[block.pool] for block in copy.blocks)
+            self._meter.restore.add(seconds, 1, token_bytes * self.scheduler.capacity.block_size)
+
+    def on_tick(self, now_s: float) -> None:
+        self._meter.on_tick(now_s)
+        self._receiver.on_tick(now_s)
+        if self._outbound.on_tick(now_s):
+            self._receiver.replace_agent()  # nothing less ends a write
+        self._probation.on_tick(now_s)
+        # A request that has ended may still have a step in flight, which could yet kill us.
+        if self._probation and not any(group.finished for group in self.scheduler.running):
+            self._probation.start_those_due()
+
+    def drain(self) -> None:
+        """Refuse prefills, and have the ingresses send nothing new and move what they can."""
+        self._outbound.draining = True
+
+    @property
+    def drained(self) -> bool:
+        busy = self._owners or self._outbound.prefills or self._sender.has_pins
+        return self._outbound.draining and not busy
+
+    @property
+    def awaits_last_writes(self) -> bool:
+        return self._sender.awaits_last_writes
+
+    @property
+    def may_stay_silent(self) -> bool:
+        """Nothing is due but news of the load and the cache, and a short step will bring that."""
+        return self.scheduler.only_streams and self._outbox == Outbox() and not self.host_tier.pools
+
+    def take_outbox(self) -> Outbox:
+        for id, pool in self.scheduler.pools.items():
+            if id.model != TARGET:
+                pool.take_changes()  # no router follows them, and they would pile up
+        self._reporter.report(self._load(), self._meter.pace)
+        return self._outbox.take()
+
+    def status(self) -> WorkerStatus:
+        """Its load is that of the last outbox."""
+        return WorkerStatus(
+            pools=[pool.status() for pool in self.scheduler.pools.values()],
+            queued_tokens=self._reporter.load.queued_tokens,
+            sequences=self._reporter.load.sequences,
+            prefilled_tokens=self.scheduler.prefilled_tokens,
+            generated_tokens=self._generated_tokens + self.scheduler.streamed_tokens,
+            preemptions=self.scheduler.preemptions,
+            kv_bytes_sent=self._sender.bytes_sent,
+            kv_bytes_received=self._receiver.bytes_received,
+            host_pools=[pool.status() for pool in self.host_tier.pools.values()],
+            pace=self._meter.pace,
+            draft_tokens=self._drafter.draft_tokens,
+            accepted_draft_tokens=self._drafter.accepted_tokens,
+            links=list(self._sender.links.values()),
+            open_transfers=self._sender.open_transfers,
+            quarantined_transfers=self._receiver.quarantined,
+            transfers_done=self._sender.transfers_done,
+            transfers_stopped=self._sender.transfers_stopped,
+            ingresses=self._reporter.ingresses,
+        )
+
+    def _generate(self, ingress: Address, message: Generate) -> None:
+        request = message.request
+        if request.call:
+            if not (grammar := self._grammars.get((ingress, request.call))):
+                return  # it went with a broken link, for which the ingress ends this attempt too
+            message = replace(message, request=replace(request, grammar=grammar))
+        if self.scheduler.capacity.fits(request.footprint):
+            self._owners[request.id] = ingress
+            self._probation.admit(ingress, message)
+            if self._probation.has_trial:
+                self._outbound.stop_suspects()
+        else:
+            self._outbox.send(ingress, Rejected(request.id, "it does not fit the KV cache"))
+
+    def _start(self, ingress: Address, message: Generate) -> None:
+        request, scheduler = message.request, self.scheduler
+        answer = self._answer(ingress, message)
+        answer.seen_tokens = message.seen_tokens
+        wanted_tokens = len(answer.lead.tokens) - 1
+        if message.prefill_on and scheduler.hit(answer) < wanted_tokens:
+            # A strike may come while the prompt is out, and its recall could then be too late.
+            is_suspect = message.follows_loss
+            answer.source = PeerSource(self._inbound, message.prefill_on, message.loan, is_suspect)
+        else:
+            answer.source = self._warmer.source_for(answer, message.loan)
+        self._answers[request.id] = answer
+        self._open_choices += len(answer.open_choices)
+        scheduler.add(answer)
+        if message.strikes:
+            self._outbox.send(ingress, TrialBegan(request.id))
+
+    def _answer(self, ingress: Address, message: Generate) -> Answer:
+        request, arrival = message.request, self.scheduler.next_arrival(message.request.priority)
+        emit = partial(self._emit, ingress, request.DECODES)
+        match request:
+            case BeamRequest():
+                return BeamSearch(arrival, request, message.outputs, emit)
+            case EchoRequest():
+                return Echo(arrival, request, message.outputs, emit)
+            case ScoreRequest():
+                return Scoring(arrival, request, message.outputs, emit)
+            case _:
+                streamed = self._reporter.outputs_for(ingress)
+                parts = arrival, request, message.outputs, emit, streamed, self._drafter
+                if not request.grammar:
+                    return Generation(*parts)
+                assert self._new_guides
+                guided = GuidedGeneration(*parts)
+                guided.follow_grammar(self._new_guides, partial(self._reject, ingress, request.id))
+                return guided
+
+    def _reject(self, ingress: Address, request_id: str, error: str) -> None:
+        reason = f"the grammar cannot be followed: {error}"
+        self._outbox.send(ingress, Rejected(request_id, reason, status=400))
+
+    def _abort(self, abort: Abort) -> None:
+        self._probation.on_stopped(abort.request, abort.choice)
+        if answer := self._answers.get(abort.request):
+            for choice in range(answer.request.n) if abort.choice is None else [abort.choice]:
+                self._open_choices -= choice in answer.open_choices
+                answer.stop(choice)
+            self.scheduler.reap(answer)
+        self._forget_if_finished(abort.request)
+
+    def _lose(self, peer: Address) -> None:
+        """End everything that the peer owned here, without its help."""
+        self._probation.on_ingress_lost(peer)
+        for request_id in [id for id, owner in self._owners.items() if owner == peer]:
+            self._abort(Abort(request_id))
+        self._grammars = {key: text for key, text in self._grammars.items() if key[0] != peer}
+        self._reporter.unsubscribe(peer)
+        self._receiver.on_sender_lost(peer)
+        self._outbound.on_receiver_lost(peer)
+
+    def _emit(self, ingress: Address, is_text: bool, output: Output) -> None:
+        self._generated_tokens += is_text * len(output.samples)
+        output.start = self._answers[output.request].take_start(self.scheduler.clock())
+        self._reporter.add(ingress, output)
+        if output.finish:
+            self._open_choices -= 1
+            self._forget_if_finished(output.request)
+
+    def _forget_if_finished(self, request_id: str) -> None:
+        answer = self._answers.get(request_id)
+        if answer and answer.open_choices:
+            return
+        self._answers.pop(request_id, None)
+        if request_id not in self._probation:  # a trial must still end if its ingress is lost
+            self._owners.pop(request_id, None)
+
+    def _load(self) -> Load:
+        backlog, pools = self.scheduler.backlog(), self._target_pools.values()
+        largest = max(pool.blocks for pool in pools)
+        return Load(
+            queued_tokens=sum(work.tokens for work in backlog),
+            queued_pairs=sum(work.pairs for work in backlog),
+            sequences=self._open_choices,
+            used_blocks=max(largest - largest * pool.available // pool.blocks for pool in pools),
+            turn_s=self._last_step_s if self.scheduler.running else 0.0,
+            draining=self._outbound.draining,
+            role=self._role,
+        )

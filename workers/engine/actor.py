@@ -1,0 +1,109 @@
+"""The Ray actor around each rank. Ray finds it, watches it and asks its status; no token passes."""
+
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, NoReturn, cast
+
+import ray
+
+from workers.config.settings import ONLY_SEAT, Seat, Share, WorkerConfig
+from workers.engine.allocator import use_ipc_capable_allocator
+from workers.engine.watchdog import wait_for_stall
+from workers.protocol.messages import Role, WorkerInfo, WorkerStatus
+
+if TYPE_CHECKING:
+    from workers.engine.engine import Engine
+    from workers.runner.parallel.follower import Follower
+
+logger = logging.getLogger(__name__)
+
+LAST_MESSAGES_S = 0.2
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+class EngineActor:
+    """One rank. However it ends, the process ends: a dead actor is noticed and replaced."""
+
+    def __init__(self, config: WorkerConfig, share: Share, role: Role) -> None:
+        self._config, self._share, self._role = config, share, role
+        self._rank: Future[Engine | Follower] = Future()
+        # Only an actor with no async method is built on the main thread, as this needs.
+        signal.signal(signal.SIGTERM, lambda *_: self.drain())
+
+    def process(self) -> tuple[int, str]:
+        """Its pid, and the GPU that Ray gave it."""
+        return os.getpid(), os.environ.get(VISIBLE_GPUS, "")
+
+    def start(self, seat: Seat = ONLY_SEAT, gpus: Sequence[str] = ()) -> None:
+        """Waits until it is ready, and raises whatever kept it from starting."""
+        if any(gpus):
+            # NCCL is fastest between GPUs that each rank can see. The first is every thread's own.
+            os.environ[VISIBLE_GPUS] = ",".join([*gpus[seat.rank :], *gpus[: seat.rank]])
+        _start_thread(lambda: self._run(seat))
+        self._rank.result()
+
+    def info(self) -> WorkerInfo:
+        return self._engine.info
+
+    def status(self) -> WorkerStatus:
+        return self._engine.status
+
+    def drain(self) -> None:
+        """Returns at once. The process ends when its work has, or when the time is up."""
+        if not self._rank.done() or self._rank.exception():
+            os._exit(0)
+        self._rank.result().drain()
+        threading.Timer(self._config.drain_timeout_s, _exit, ["The drain ran out of time"]).start()
+
+    @property
+    def _engine(self) -> "Engine":
+        """Only of the first rank, and not before it is ready."""
+        return cast("Engine", self._rank.result(timeout=0))
+
+    def _run(self, seat: Seat) -> None:
+        # The model loads on this thread too: a second thread would bring a second OpenMP team.
+        try:
+            rank = self._load(seat)
+        except Exception as error:
+            self._rank.set_exception(error)
+            return
+        self._rank.set_result(rank)
+        if seat.rank == 0:  # it also stalls when a follower does
+            _start_thread(lambda: _exit(wait_for_stall(lambda: self._engine.progress)))
+        try:
+            rank.run()
+        except BaseException:
+            _exit("The engine failed", with_traceback=True)
+        time.sleep(LAST_MESSAGES_S)
+        os._exit(0)
+
+    def _load(self, seat: Seat) -> "Engine | Follower":
+        use_ipc_capable_allocator()
+        # Imported here, so that a process which only holds a handle never loads PyTorch.
+        gc.disable()
+        from workers.engine.engine import Engine
+        from workers.engine.startup import assemble
+        from workers.runner.parallel.follower import Follower
+        from workers.system.freed_memory import return_freed_memory
+
+        gc.freeze()  # or each full collection would stall a step to walk the libraries
+        gc.enable()
+        assembly, host = assemble(self._config, self._share, seat), ray.util.get_node_ip_address()
+        rank = Follower(assembly) if seat.rank else Engine(assembly, self._role, host)
+        return_freed_memory()  # what loading the weights took
+        return rank
+
+
+def _start_thread(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()
+
+
+def _exit(reason: str, with_traceback: bool = False) -> NoReturn:
+    logger.error(reason, exc_info=with_traceback)
+    os._exit(1)

@@ -1,0 +1,194 @@
+"""A whole worker, without Ray: the core, joined to a device, a mailbox, NIXL and its ranks."""
+
+import contextlib
+import os
+import queue
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from kvtransfer.messages import Address
+from kvtransfer.processes import is_live_neighbour, own_process
+from kvtransfer.slicing import SlicedTransport
+from workers.core.scheduler.step import StepResult
+from workers.core.worker import Host, WorkerCore
+from workers.protocol.links import Disconnected
+from workers.protocol.mailbox import Mailbox
+from workers.protocol.messages import PeerLost, Role, ToWorker, WorkerInfo
+from workers.runner.grammars.guides import Grammars
+from workers.runner.parallel.follower import News, lead
+from workers.runner.parallel.rank import Assembly
+
+IDLE_TICK_S = 0.1
+MASK_TICK_S = 0.002  # how long other news may wait while the engine waits for a grammar's masks
+LINGER_SHARE = 0.1  # of the step before
+
+
+class EngineFailed(Exception):
+    """The worker cannot go on safely, and must be replaced."""
+
+
+class Engine:
+    """Other threads only queue events. All else happens on the thread that calls `tick`."""
+
+    def __init__(self, assembly: Assembly, role: Role, host: str) -> None:
+        name, backend = f"{role}-{secrets.token_hex(4)}", assembly.backend
+        self._runner = assembly.runner
+        self._backend = backend
+        self._ticks = 0
+        self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._step_began_s = 0.0
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.transport = assembly.transport(name, partial(self._post_news, 0))
+        self._host_memory = assembly.host_memory(partial(self._post_news, 0))
+        self._followers = followers = lead(assembly, self._post_news)
+        self._host_copies = [0] * assembly.seat.width  # that each rank has made
+        self._transports = SlicedTransport(
+            [self.transport, *followers],
+            [assembly.slices, *(follower.slices for follower in followers)],
+            report=lambda event: self.core.on_transport(event),
+        )
+        self._grammars = grammars = Grammars(assembly.folder, assembly.limits)
+        if backend.device.type == "cuda":
+            grammars.warm_up()
+        pids = tuple(follower.pid for follower in followers)
+        memory, process = self._transports.memory, replace(own_process(), followers=pids)
+        here = Host(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)
+        self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
+        self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
+        self.status = self.core.status()  # replaced whole, so any thread may read it
+        self.info = WorkerInfo(
+            address=self._mailbox.address,
+            role=role,
+            node=host,
+            pid=os.getpid(),
+            device=backend.device.type,
+            dtype=assembly.layout.dtype,
+            kernels=backend.kernels,
+            transport="NIXL over UCX",
+            capacity=assembly.capacity,
+            limits=assembly.limits,
+            token_bytes=assembly.layout.token_bytes(),
+            followers=pids,
+        )
+
+    @property
+    def progress(self) -> int:
+        """It keeps rising unless the engine hangs, also when idle and during a long step."""
+        return self._ticks + self._backend.progress
+
+    def deliver(self, peer: Address, message: ToWorker | Disconnected) -> None:
+        self._events.put(partial(self._on_message, peer, message))
+
+    def drain(self) -> None:
+        self._events.put(self.core.drain)
+
+    def run(self) -> None:
+        """Returns once drained."""
+        while True:
+            busy = self.tick()
+            if self.core.drained:  # only after a tick, which sends the last words
+                return
+            if not busy:
+                self.wait()
+
+    def wait(self) -> None:
+        """Sleep until there is news, or it is time to look at the deadlines."""
+        if self._grammars.is_busy:
+            self._grammars.receive(MASK_TICK_S)
+            return
+        with contextlib.suppress(queue.Empty):
+            self._events.get(timeout=IDLE_TICK_S)()
+
+    def tick(self) -> bool:
+        """Launch a step, then digest the one before. False if there was neither."""
+        self._ticks += 1
+        self._mailbox.check()
+        for _ in range(self._events.qsize()):
+            self._events.get()()
+        # After the events: news that waited out a long step comes before the deadlines it meets.
+        self.core.on_tick(time.monotonic())
+        self._grammars.receive()
+        step = self.core.scheduler.schedule()
+        self._grammars.send()
+        if not self.core.may_stay_silent:
+            self._flush()
+        if step:
+            if not self._in_flight:
+                self._step_began_s = time.monotonic()
+            self._in_flight.append(self._runner.launch(step))
+        elif not self._in_flight:
+            return False
+        if not step or len(self._in_flight) == self._backend.steps_in_flight:
+            # Blocks are staged for sending only here, after their kernels have run.
+            result, ended_s = self._in_flight.popleft()(), time.monotonic()
+            seconds, was_waiting = ended_s - self._step_began_s, self.core.awaits_last_writes
+            self.core.on_step(result, seconds)
+            self._step_began_s = ended_s  # of the next, if it is in flight
+            self._flush()
+            if self.core.awaits_last_writes and not was_waiting:  # a slow link is not waited for
+                self._linger(ended_s + LINGER_SHARE * seconds)
+        return True
+
+    def close(self) -> None:
+        self._mailbox.close()
+        self._transports.close()
+        self._host_memory.close()
+        self._grammars.close()
+
+    def _linger(self, until_s: float) -> None:
+        """Or a hand-off's end, and so its first token, would wait for the next step."""
+        with contextlib.suppress(queue.Empty):
+            while self.core.awaits_last_writes and (left_s := until_s - time.monotonic()) > 0:
+                self._events.get(timeout=left_s)()
+        self._flush()
+
+    def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
+        self.core.on_message(peer, message)
+        if isinstance(message, Disconnected):
+            self._forget(peer)
+        elif isinstance(message, PeerLost):
+            self._forget(message.peer)
+
+    def _forget(self, peer: Address) -> None:
+        """Close every rank's connection to a lost peer, which lets its GPU pools be freed."""
+        self._flush()  # or a write that is still in the outbox would connect again
+        self._transports.forget(peer)
+
+    def _post_news(self, rank: int, news: News) -> None:
+        self._events.put(partial(self._on_news, rank, news))
+
+    def _on_news(self, rank: int, news: News) -> None:
+        match news:
+            case "lost":
+                raise EngineFailed(f"rank {rank} was lost")
+            case "drain":
+                self.core.drain()
+            case Exception():
+                raise EngineFailed("a copy to or from host memory failed") from news
+            case float():
+                self._host_copies[rank] += 1
+                if self._host_copies[rank] == min(self._host_copies):  # it was the last
+                    self.core.on_host_copied(news)
+            case _:
+                self._transports.on_event(rank, news)
+
+    def _flush(self) -> None:
+        for copy in self.core.host_tier.take_copies():
+            self._host_memory.start(copy)
+            for follower in self._followers:
+                follower.copy(copy)
+        outbox = self.core.take_outbox()
+        self.status = self.core.status()  # before sending, so it is never older than a response
+        if outbox.fatal:
+            raise EngineFailed(outbox.fatal)
+        if outbox.replace_agent:
+            self._transports.replace_agent()
+        for write in outbox.writes:
+            self._transports.write(write)
+        for to, message in outbox.messages:
+            self._mailbox.send(to, message)

@@ -1,0 +1,173 @@
+"""How many blocks each of a worker's pools gets, and whether its model fits at all."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+
+from kvtransfer.layout import Layout, PoolId
+from workers.backends.collective import Ranks
+from workers.config.errors import StartupError
+from workers.config.settings import WorkerConfig
+from workers.engine.memory import USABLE, Memory, available_host_bytes
+from workers.protocol.capacity import DRAFT, TARGET
+from workers.protocol.geometry import Footprint, blocks_for
+
+logger = logging.getLogger(__name__)
+
+MAX_SEQUENCES = 256
+TYPICAL_TOKENS = 4096
+# No step takes this much, so pools that leave it need no step to be measured.
+AMPLE_BYTES, AMPLE_BYTES_PER_BATCH_TOKEN = 2 << 30, 1 << 20
+
+
+def require_room_for_weights(
+    config: WorkerConfig, weight_bytes: Callable[[int], int], widths: list[int], memory: Memory
+) -> None:
+    """`widths` are the present one, and then each greater one that the model allows."""
+    width = widths[0]
+    needed = weight_bytes(width)
+    room = memory.wait_for_room(needed)
+    if needed <= room:
+        return
+    fitting = (n for n in widths[1:] if weight_bytes(n) <= room)
+    remedies = [f"--tensor-parallel {n}" for n in islice(fitting, 1) if not memory.is_shared]
+    if config.dtype == "float32" and needed / 2 <= room:
+        remedies.append("--dtype bfloat16")
+    raise StartupError(
+        f"the weights need {_gib(needed)}{f' on each of {width} ranks' * (width > 1)}, and the"
+        f" device has room for {_gib(room)}; try {', or '.join(remedies or ['a smaller model'])}"
+    )
+
+
+@dataclass(frozen=True)
+class Sizer:
+    """For one rank. `layout` has only its own pools and heads."""
+
+    config: WorkerConfig
+    layout: Layout
+    context: int
+    batch_tokens: int
+
+    def count_blocks(
+        self, memory: Memory, ranks: Ranks, step_bytes: Callable[[], int]
+    ) -> dict[PoolId, int]:
+        """Every rank gets the same for the target's pools, and all or none call `step_bytes`."""
+        config, size = self.config, self.layout.block_size
+        wanted = blocks_for(config.kv_cache_tokens or 0, size) or max(
+            1, self._most_blocks_in(memory.default_kv_bytes)
+        )
+        ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
+        room, step = memory.wait_for_room(self._bytes(wanted) + ample), 0
+        if ranks.least(room - self._bytes(wanted) - ample) < 0:
+            try:
+                step = step_bytes()
+            except torch.OutOfMemoryError as error:
+                raise StartupError(
+                    f"the weights leave {_gib(room)}, and a step of {self.batch_tokens} tokens"
+                    " needs more; try a lower --max-batch-tokens, or a higher --tensor-parallel"
+                ) from error
+        left = f"the weights leave {_gib(room)}, of which a step takes {_gib(step)}"
+        for name, blocks in ("draft_kv_cache_tokens", 0), ("kv_cache_tokens", wanted):
+            if (tokens := getattr(config, name)) and self._bytes(blocks) > room - step:
+                raise StartupError(
+                    f"{name} of {tokens} needs {_gib(self._bytes(blocks))}, and {left}"
+                )
+        if config.kv_cache_tokens:
+            return self._blocks(wanted)
+        blocks = ranks.least(own := min(wanted, self._most_blocks_in(room - step)))
+        if own == blocks:  # the figures of a rank with more room would not explain it
+            self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
+        return self._blocks(blocks)
+
+    def count_host_blocks(self, memory: Memory, blocks: dict[PoolId, int], width: int) -> int:
+        """The pools have these `blocks`, and have yet to take their memory."""
+        pools = self._bytes_of(blocks) * width if memory.is_shared else 0
+        asked = self.config.host_cache_gib
+        free = max(0, available_host_bytes() * USABLE - pools) / 2**30
+        sizes = [size for pool, size in self.layout.token_bytes().items() if pool.model == TARGET]
+        block_gib = sum(sizes) * self.layout.block_size * width / 2**30
+        if asked > free:
+            raise StartupError(
+                f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free"
+                + f" beside {_gib(pools)} of pools" * bool(pools)
+            )
+        if 0 < asked < block_gib:
+            raise StartupError(
+                f"host_cache_gib is {asked:g}, and one block takes {block_gib:.2g} GiB"
+            )
+        return int(asked / block_gib)
+
+    def _check_context(
+        self, blocks: int, left: str, memory: Memory, is_short_of_memory: bool
+    ) -> None:
+        size, whole = self.layout.block_size, self.context
+        windows = (pool.id.window for pool in self.layout.pools if pool.id.model == TARGET)
+        least = max(Footprint(whole).peak_blocks(w, size, self.batch_tokens) for w in windows)
+        if blocks >= least:
+            return
+        tokens = blocks * size
+        shorter = self._longest_context_in(self._bytes(blocks))
+        remedies = [f"--max-model-len {shorter}"] * bool(shorter)
+        remedies += ["--kv-cache-dtype fp8"] * (not self.layout.is_fp8)
+        if is_short_of_memory:
+            remedies += ["a lower --max-batch-tokens"]
+            remedies += ["a higher --typical-context-tokens"] * self._has_several_windows()
+            remedies += ["a higher --tensor-parallel"] * (not memory.is_shared)
+        else:
+            remedies.append(f"--kv-cache-tokens {min(whole, least * size)}")
+        needed = _gib(self._bytes(least))
+        why = left if is_short_of_memory else f"the pools' default size is {tokens} tokens"
+        shortfall = f"a context of {whole} tokens needs {needed} of KV, and {why}"
+        advice = f"try {', or '.join(remedies)}"
+        # A context that nobody asked for is only the model's maximum.
+        if is_short_of_memory and (self.config.max_model_len or tokens < self.batch_tokens):
+            raise StartupError(f"{shortfall}; {advice}")
+        logger.warning("Requests past %d tokens will be refused: %s; %s", tokens, shortfall, advice)
+
+    def _has_several_windows(self) -> bool:
+        return len({pool.id.window for pool in self.layout.pools}) > 1
+
+    def _longest_context_in(self, budget: int) -> int:
+        """A shorter context has shorter typical requests, and so gives more to the windows."""
+        size = self.layout.block_size
+        counts = range(1, blocks_for(self.context, size))
+        return size * bisect_right(
+            counts, budget, key=lambda count: replace(self, context=count * size)._bytes(count)
+        )
+
+    def _most_blocks_in(self, budget: float) -> int:
+        useful = MAX_SEQUENCES * blocks_for(self.context, self.layout.block_size)
+        return bisect_right(range(1, useful + 1), budget, key=self._bytes)
+
+    def _bytes(self, blocks: int) -> int:
+        return self._bytes_of(self._blocks(blocks))
+
+    def _bytes_of(self, blocks: dict[PoolId, int]) -> int:
+        sizes = self.layout.token_bytes()
+        return self.layout.block_size * sum(n * sizes[pool] for pool, n in blocks.items())
+
+    def _blocks(self, blocks: int) -> dict[PoolId, int]:
+        """Each pool's, for this many blocks of context. A draft has as many, unless it is told."""
+        draft = blocks_for(self.config.draft_kv_cache_tokens or 0, self.layout.block_size)
+        return {
+            pool.id: draft if draft and pool.id.model == DRAFT else self._need(pool.id, blocks)
+            for pool in self.layout.pools
+        }
+
+    def _need(self, pool: PoolId, blocks: int) -> int:
+        """A window for each typical sequence that the context holds, and room for a chunk."""
+        config, size = self.config, self.layout.block_size
+        if pool.window is None or (config.kv_cache_tokens and not config.typical_context_tokens):
+            return blocks
+        typical = config.typical_context_tokens or min(TYPICAL_TOKENS, self.context // 4 + 1)
+        whole = Footprint(self.context)
+        windows = blocks_for(blocks * size, typical) * whole.peak_blocks(pool.window, size, 1)
+        return min(blocks, windows + whole.peak_blocks(pool.window, size, self.batch_tokens))
+
+
+def _gib(size: float) -> str:
+    return f"{max(0, size) / 2**30:.2f} GiB"

@@ -1,0 +1,145 @@
+"""Loads a model onto its device, sizes the pools and warms up."""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+
+from kvtransfer.layout import Layout, PoolId
+from workers.backends.attention import AttentionShape, KVStore
+from workers.backends.base import Backend, Executor, Forward
+from workers.backends.collective import ALONE, join
+from workers.backends.selection import select_backend
+from workers.config.settings import ONLY_SEAT, Seat, Share, WorkerConfig
+from workers.engine.memory import memory_of
+from workers.engine.sizing import MAX_SEQUENCES, Sizer, require_room_for_weights
+from workers.models.base import Model
+from workers.models.families.eagle import Eagle3
+from workers.models.families.medusa import Medusa
+from workers.models.loading.drafts import Draft, DraftSource
+from workers.models.loading.sources import Sources
+from workers.protocol.capacity import DRAFT, TARGET, Capacity, Speculation
+from workers.runner.model_runner import Runner, Target
+from workers.runner.parallel.rank import Assembly, region_of
+from workers.runner.parallel.relay import Relay
+from workers.runner.proposers.draft_model import DraftModel
+from workers.runner.proposers.draft_runner import Proposer
+from workers.runner.proposers.eagle import EagleProposer
+from workers.runner.proposers.medusa import MedusaProposer
+
+WARM_UP_TOKENS = 64
+
+
+@torch.inference_mode()
+def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Assembly:
+    """Every rank of a worker must call it at once. Only the first has the draft, and all of it."""
+    loaded = _Loaded(config, share, seat)
+    backend, context = loaded.backend, loaded.source.limits.context_tokens
+    batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
+    sizer = Sizer(config, loaded.layout(loaded.own_shapes), context, batch_tokens)
+
+    def try_worst_step() -> None:
+        runner = loaded.runner(defaultdict(int), Relay(ALONE))
+        for pool in runner.pools.values():
+            pool.zero_()
+        runner.run_worst_step(batch_tokens, MAX_SEQUENCES, context)
+
+    step_bytes = partial(loaded.memory.peak_bytes, try_worst_step)
+    blocks = sizer.count_blocks(loaded.memory, loaded.ranks, step_bytes)
+    capacity = Capacity(
+        config.block_size,
+        blocks,
+        dict.fromkeys(loaded.shapes, batch_tokens),
+        MAX_SEQUENCES,
+        sizer.count_host_blocks(loaded.memory, blocks, seat.width),
+        _speculation(loaded.drafts, loaded.draft, backend) if loaded.drafts else None,
+    )
+    runner = loaded.runner(capacity.blocks, loaded.relay)
+    for pool in runner.pools.values() if config.kv_cache_tokens else ():
+        pool.zero_()  # it was asked for, so take the memory now and spare the steps its page faults
+    runner.warm_up(min(WARM_UP_TOKENS, context))
+    host_pools = {
+        id: backend.host_tensor(capacity.host_blocks, pool[0].nbytes)
+        .view(pool.dtype)
+        .view(-1, *pool.shape[1:])
+        for id, pool in runner.pools.items()
+        if capacity.host_blocks and id.model == TARGET
+    }
+    first_head = loaded.source.shape.kv_part(seat.rank, seat.width).start
+    return Assembly(
+        runner,
+        backend,
+        loaded.layout(loaded.shapes),
+        capacity,
+        loaded.source.limits,
+        host_pools,
+        loaded.source.folder,
+        seat,
+        loaded.ranks,
+        loaded.relay,
+        {id: region_of(pool, first_head) for id, pool in runner.pools.items()},
+    )
+
+
+class _Loaded:
+    """One rank's weights, before it has pools."""
+
+    def __init__(self, config: WorkerConfig, share: Share, seat: Seat) -> None:
+        self._config = config
+        sources = Sources(config)
+        self.source = source = sources.target
+        source.check_width(seat.width)
+        self.drafts = drafts = None if seat.rank else sources.draft
+        self.shapes = {TARGET: source.shape}
+        if drafts and drafts.shape:
+            self.shapes[DRAFT] = drafts.shape
+        self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
+        own = self.own_shapes[TARGET]
+        backend = select_backend(config, share, own, source.stored_dtype, sources.all_fit_float16)
+        self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
+        widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
+        weight_bytes = partial(source.weight_bytes, backend)
+        require_room_for_weights(config, weight_bytes, [*widths], self.memory)
+        self.ranks = join(seat, backend.device)
+        self.relay = Relay(self.ranks)
+        self._model, identity = source.load(backend, self.ranks)
+        embed = self.relay.rows("embed", self._model.embed)
+        self.draft, draft_identity = drafts.load(backend, embed) if drafts else (None, {})
+        self._identity = identity | draft_identity
+        self._is_fp8 = config.kv_cache_dtype != "auto"
+
+    def layout(self, shapes: dict[str, AttentionShape]) -> Layout:
+        pools = tuple(pool for name, shape in shapes.items() for pool in shape.pools(name))
+        dtype = str(self.backend.dtype).removeprefix("torch.")
+        return Layout(dtype, self._config.block_size, pools, self._identity, is_fp8=self._is_fp8)
+
+    def runner(self, blocks: dict[PoolId, int], relay: Relay) -> Runner:
+        backend, model, limits = self.backend, self._model, self.source.limits
+        like = torch.empty(0, dtype=backend.dtype, device=backend.device)
+
+        def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
+            shape = self.own_shapes[name]
+            store = KVStore(shape.pools(name), blocks, self._config.block_size, like, self._is_fp8)
+            return store, backend.executor(forward, shape, store, limits.context_tokens, width)
+
+        match draft := self.draft:
+            case Model():
+                proposer: Proposer = DraftModel(backend, draft, *cached(DRAFT, draft.forward))
+            case Eagle3() if self.drafts:
+                own = cached(DRAFT, draft.forward, draft.width)
+                proposer = EagleProposer(backend, draft, *own, self.drafts.tokens)
+            case Medusa():
+                proposer = MedusaProposer(backend, draft, model.width)
+            case _:
+                proposer = Proposer(backend)
+        store, execute = cached(TARGET, model.tapped(proposer.taps))
+        logits, execute = relay.rows("logits", model.logits), relay.executor(execute, store.pools)
+        target = Target(logits, model.width, store, execute, limits.vocab_size)
+        return Runner(target, proposer, backend)
+
+
+def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> Speculation:
+    tokens = min(drafts.tokens, draft.heads) if isinstance(draft, Medusa) else drafts.tokens
+    return Speculation(
+        drafts.kind, tokens, max(backend.cheap_rows, tokens + 1), drafts.context_tokens
+    )

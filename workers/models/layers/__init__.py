@@ -1,0 +1,1 @@
+"""The layers that model families are composed of."""

@@ -1,0 +1,37 @@
+"""A checksum of weights that does not depend on how the ranks divide them."""
+
+from hashlib import sha256, shake_128
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.backends.collective import Ranks
+from workers.models.layers.shards import Cut
+
+LANES = 4
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+class Checksum:
+    """The sum of each element's bits, times odd factors for its row and its column in the whole.
+
+    That runs at memory speed, where hashing would take minutes, and the sums of slices add up.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = np.zeros((2, LANES), np.uint32)
+
+    def add(self, name: str, part: Tensor, cuts: list[Cut]) -> None:
+        bits = part.view(_BITS[part.itemsize])
+        for axis, cut in enumerate(cuts):
+            sums = bits.sum(1 - axis, dtype=bits.dtype) if len(cuts) == 2 else bits
+            noise = shake_128(f"{name} {axis}".encode()).digest(cut.own.stop * LANES * 4)
+            factors = np.frombuffer(noise, np.uint32).reshape(-1, LANES)[cut.own.start :] | 1
+            # In the top bits, so that the lanes wrap where the sums did.
+            shifted = sums.cpu().numpy().astype(np.uint32) << (32 - 8 * part.itemsize)
+            self._lanes[axis] += shifted @ factors
+
+    def over(self, ranks: Ranks, device: torch.device) -> str:
+        total = ranks.sum(torch.from_numpy(self._lanes.astype(np.int64)).to(device))
+        return sha256(total.cpu().numpy().astype(np.uint32).tobytes()).hexdigest()[:16]

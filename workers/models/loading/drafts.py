@@ -1,0 +1,163 @@
+"""From the `draft_model` setting to what drafts tokens for the target."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from workers.backends.attention import AttentionShape
+from workers.backends.base import Backend
+from workers.config.errors import StartupError
+from workers.config.settings import WorkerConfig
+from workers.models.base import Embed, Model
+from workers.models.families.eagle import Eagle3
+from workers.models.families.eagle_config import EagleConfig
+from workers.models.families.medusa import Medusa, MedusaConfig
+from workers.models.layers.weights import Weights
+from workers.models.loading.checkpoint import Checkpoint, RandomWeights
+from workers.models.loading.files import (
+    SMALL_FILES,
+    WEIGHT_FILES,
+    download,
+    locate,
+    locate_first,
+    read_json,
+)
+from workers.models.loading.model_source import ModelSource
+from workers.models.loading.stored import open_heads, open_shards
+
+Kind = Literal["ngram", "model", "eagle3", "medusa"]
+Draft = Model | Eagle3 | Medusa
+
+DEFAULT_TOKENS = 4
+DEFAULT_NGRAM_TOKENS = 8  # they cost nothing to draft
+
+
+class DraftSource:
+    """A draft that suits the target. Its weights are neither fetched nor read yet."""
+
+    def __init__(self, settings: WorkerConfig, target: ModelSource) -> None:
+        assert settings.draft_model
+        self.name = settings.draft_model
+        self.kind: Kind = "ngram"
+        self.shape: AttentionShape | None = None
+        self.context_tokens = target.limits.context_tokens
+        self.fits_float16 = True
+        self._settings, self._target = settings, target
+        with self._named():
+            if self.name != "ngram":
+                self._read_config()
+            if settings.draft_kv_cache_tokens and not self.shape:
+                raise StartupError("it keeps no KV, so draft_kv_cache_tokens does nothing")
+        default = DEFAULT_NGRAM_TOKENS if self.kind == "ngram" else DEFAULT_TOKENS
+        self.tokens = settings.draft_tokens or default
+
+    def fetch_weights(self) -> Path | None:
+        """Its folder. This also refuses what only the tensors give away."""
+        if self.kind == "ngram":
+            return None
+        if self._settings.random_weights:
+            return self._folder
+        with self._named():
+            if isinstance(self._spec, ModelSource):
+                self._refuse_earlier_eagles(self._spec)
+                return self._spec.fetch_weights()
+            stored = open_heads(path := self._heads_file())
+            if isinstance(self._spec, MedusaConfig):  # whose config.json has no sizes
+                name = f"{self._spec.projection(0)}.weight"
+                if name not in stored or len(shape := stored[name]().shape) != 2:
+                    raise StartupError(f"{path.name} has no matrix {name}")
+                self._check_sizes(*shape)
+            return path.parent
+
+    def load(self, backend: Backend, embed: Embed) -> tuple[Draft | None, dict[str, str]]:
+        """The draft, and all that identifies the KV that it makes. `embed` is the target's."""
+        if self.fetch_weights() is None:
+            return None, {}
+        draft: Draft
+        with self._named():
+            if isinstance(self._spec, ModelSource):
+                draft, identity = self._spec.load(backend)
+            else:
+                draft, identity = self._load_heads(self._spec, backend, embed)
+        return draft, {f"draft_{name}": value for name, value in identity.items()}
+
+    def _read_config(self) -> None:
+        self._folder = locate(self.name, weights=False)
+        written = read_json(self._folder / "config.json")
+        self.kind = _kind_of(written)
+        self._spec: ModelSource | EagleConfig | MedusaConfig
+        if self.kind == "medusa":
+            self._spec = MedusaConfig(written)
+        elif self.kind == "eagle3":
+            self._spec = eagle = EagleConfig(written, self._target)
+            self.shape = eagle.shape
+            self._check_sizes(eagle.layer.vocab_size, eagle.target_width)
+        else:
+            own = self._settings.model_copy(update={"model": self.name, "max_model_len": None})
+            self._spec = model = ModelSource(own)
+            self.shape, self.fits_float16 = model.shape, model.fits_float16
+            self.context_tokens = min(self.context_tokens, model.limits.context_tokens)
+            self._check_sizes(model.limits.vocab_size)
+
+    def _check_sizes(self, vocab_size: int, width: int | None = None) -> None:
+        if vocab_size != (wanted := self._target.limits.vocab_size):
+            raise StartupError(f"its vocabulary has {vocab_size} tokens, and the target's {wanted}")
+        if width not in (None, wanted := self._target.width):
+            raise StartupError(f"it is for a hidden size of {width}, and the target's is {wanted}")
+
+    def _refuse_earlier_eagles(self, model: ModelSource) -> None:
+        """Their config is that of a Llama with one layer."""
+        if len(model.shape.windows) == 1:
+            folder = download(self.name, SMALL_FILES + WEIGHT_FILES)
+            if not any(folder.glob(WEIGHT_FILES[0])) or "fc.weight" in open_shards(folder):
+                raise StartupError(
+                    "it has one layer and no whole model in safetensors, like EAGLE-1 and EAGLE-2,"
+                    " which are not supported"
+                )
+
+    def _heads_file(self) -> Path:
+        return locate_first(self.name, Medusa.FILES if self.kind == "medusa" else Eagle3.FILES)
+
+    def _load_heads(
+        self, config: EagleConfig | MedusaConfig, backend: Backend, embed: Embed
+    ) -> tuple[Draft, dict[str, str]]:
+        weights: Weights = RandomWeights(self._target.stored_dtype, backend)
+        if not self._settings.random_weights:
+            stored = open_heads(self._heads_file())
+            stored.pop("t2d", None)  # it only repeats `d2t`
+            weights = Checkpoint(stored, backend)
+        heads: Draft
+        if isinstance(config, EagleConfig):
+            heads = Eagle3(config, weights, backend, embed, self.context_tokens)
+            identity = heads.identity | {"weights": weights.fingerprint()}
+        else:
+            heads = Medusa(config, weights, self._target.width, self._target.limits.vocab_size)
+            identity = {}
+        weights.finish()  # variants add tensors without a word in the config
+        return heads, identity
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            reason = str(error).replace(f"model {self.name!r}", "it")
+            raise StartupError(f"draft_model {self.name!r}: {reason}") from error
+
+
+def _kind_of(written: dict[str, Any]) -> Kind:
+    names = [written.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
+    label = str(names).lower()
+    # The first EAGLE-3 heads call themselves plain Llamas.
+    if "eagle3" in label or ("draft_vocab_size" in written and names[0] == ["LlamaForCausalLM"]):
+        return "eagle3"
+    if "eagle" in label:
+        raise StartupError("EAGLE-1 and EAGLE-2 are not supported; EAGLE-3 is")
+    if "medusa_num_heads" in written:
+        return "medusa"
+    if "medusa" in label:
+        raise StartupError("vLLM's layout of Medusa is not supported; the original one is")
+    if "draft_vocab_size" in written or "speculators_model_type" in written:
+        raise StartupError(f"the architecture {names[2] or names[0]!r} is not supported")
+    return "model"

@@ -1,0 +1,67 @@
+"""Opening the files of a checkpoint."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from workers.config.errors import StartupError
+from workers.models.loading.files import read_json
+
+WHOLE = "model.safetensors"
+# For each tensor's name, a function that maps it. Its pages are read when they are touched.
+Stored = dict[str, Callable[[], Tensor]]
+
+
+def open_shards(folder: Path) -> Stored:
+    """A whole model, in safetensors. Only the shard that was last read from stays mapped."""
+    index = folder / "model.safetensors.index.json"
+    mapped = lru_cache(1)(lambda shard: safe_open(folder / shard, "pt"))
+
+    def read(shard: str, name: str) -> Tensor:
+        with _reading(folder):
+            tensor: Tensor = mapped(shard).get_tensor(name)
+        return tensor
+
+    stored: Stored = {}
+    with _reading(folder):
+        shards = {WHOLE}
+        # As in `transformers`, a whole file wins over an index, which may be a leftover.
+        if index.is_file() and not (folder / WHOLE).is_file():
+            shards = set(read_json(index)["weight_map"].values())
+        for shard in sorted(shards):
+            names = mapped(shard).keys()
+            if repeated := stored.keys() & names:
+                raise ValueError(f"tensor {min(repeated)} is in {shard} and in another shard")
+            stored |= {name: partial(read, shard, name) for name in names}
+    return stored
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+        raise StartupError(f"cannot read the weights in {folder}: {error}") from error
+
+
+def open_heads(path: Path) -> Stored:
+    """Draft heads, many of which are published only as pickles."""
+    try:
+        if path.suffix == ".safetensors":
+            return _open_safetensors(path)
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {str(name): tensor.detach for name, tensor in tensors.items()}
+    except Exception as error:  # a damaged pickle can raise anything
+        # PyTorch's own message is a page long, and advises loading the file unsafely.
+        raise StartupError(f"cannot read {path}: it is damaged, or not only tensors") from error
+
+
+def _open_safetensors(path: Path) -> Stored:
+    file = safe_open(path, "pt")
+    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118

@@ -1,0 +1,37 @@
+"""How much a worker can hold and do at once. The ingress refuses by the same rule as the worker."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvtransfer.layout import PoolId
+from workers.protocol.geometry import Footprint
+
+TARGET, DRAFT = "target", "draft"
+
+
+class Speculation(Struct, frozen=True):
+    proposer: Literal["ngram", "model", "eagle3", "medusa"]
+    tokens: int  # the most that one sequence drafts ahead
+    rows: int  # tokens in a step, drafts included, beyond which more drafts cost too much
+    context_tokens: int
+
+
+class Capacity(Struct, frozen=True):
+    block_size: int
+    blocks: dict[PoolId, int]
+    batch_tokens: dict[str, int]  # tokens per step, for each model
+    sequences: int  # sequences per step
+    host_blocks: int = 0  # in host memory, for each of the target's pools
+    speculation: Speculation | None = None
+
+    def peak_blocks(self, footprint: Footprint, pool: PoolId) -> int:
+        return footprint.peak_blocks(pool.window, self.block_size, self.batch_tokens[pool.model])
+
+    def fits(self, footprint: Footprint) -> bool:
+        """Whether it could run with the worker to itself. It can always do without drafts."""
+        return all(
+            self.peak_blocks(footprint, pool) <= blocks
+            for pool, blocks in self.blocks.items()
+            if pool.model == TARGET
+        )

@@ -1,0 +1,118 @@
+"""A validated, tokenized request, and what comes back for it."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from workers.protocol.geometry import Footprint
+
+FinishReason = Literal["stop", "length"]
+
+
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprobs
+    allowed_tokens: bytes = b""  # a bit for each token, the lowest first; empty allows them all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of two tokens or more that no output has
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @property
+    def reads_history(self) -> bool:
+        return self.has_penalties or bool(self.bad_words)
+
+
+class Request(Struct, frozen=True, tag=True):
+    """For `n` choices, each sampled on its own."""
+
+    DECODES: ClassVar[bool] = True
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: SamplingParams = SamplingParams()
+    n: int = 1
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    salt: str = ""
+    priority: int = 0  # the lower, the sooner
+    grammar: str = ""  # in llguidance's form, which the output must follow
+    call: str = ""  # names the requests of one HTTP call, if they share a grammar
+
+    @property
+    def footprint(self) -> Footprint:
+        return generation_footprint(len(self.prompt), self.max_tokens, self.n)
+
+
+class BeamRequest(Request, frozen=True):
+    """For the `n` best choices that a beam search of that width finds."""
+
+    length_penalty: float = 1.0
+
+
+class ScoreRequest(Request, frozen=True):
+    """Its one choice has a sample for each item, whose alternatives are the labels after it."""
+
+    DECODES = False
+
+    items: list[list[int]] = []
+    labels: list[int] = []
+
+    @property
+    def item_tokens(self) -> int:
+        return sum(map(len, self.items))
+
+    @property
+    def footprint(self) -> Footprint:
+        longest = max(map(len, self.items))
+        return Footprint(len(self.prompt) + longest, tentative=longest)
+
+
+class EchoRequest(Request, frozen=True):
+    """Its one choice has a sample for each token of the prompt but the first."""
+
+    DECODES = False
+
+
+def generation_footprint(prompt_tokens: int, output_tokens: int, n: int) -> Footprint:
+    # The last token sampled is never fed back, so it needs no room.
+    return Footprint(prompt_tokens + output_tokens - 1, n, shared=prompt_tokens - 1)
+
+
+class Sample(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A token. Logprobs are the model's own, before any penalty, bias or temperature."""
+
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # only of a prompt's token; the likeliest is 1
+
+
+class Start(Struct, array_like=True, gc=False):
+    """How a prompt was computed."""
+
+    prefilled_on: str | None  # if on another worker
+    cached_tokens: int
+    prefill_s: float
+    transfer_s: float  # from the end of the prefill there, since the rest is hidden behind it
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step gave one choice of a request."""
+
+    request: str
+    choice: int
+    samples: list[Sample]
+    finish: FinishReason | None
+    cached_tokens: int
+    start: Start | None = None  # in a request's first

@@ -1,0 +1,57 @@
+"""Bans the last token of each bad word that a draw's output has begun, without a wait."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.backends.attention import Upload
+from workers.core.scheduler.step import Draw
+
+REMEMBERED_LISTS = 256
+
+
+def ban_bad_words(scores: Tensor, draws: list[Draw], inputs: Tensor, upload: Upload) -> None:
+    """The words are matched on the device, which alone has the `unseen` tokens in `inputs`."""
+    tables = [_tables(draw.params.bad_words) for draw in draws]
+    length = max(int(checks[0].max()) for checks, _ in tables)
+    tails = _tails(draws, length, inputs, upload).view(-1)
+    all_checks, cells, words = [], [], 0
+    for row, (checks, last_tokens) in enumerate(tables):
+        distances, tokens, own_words = checks
+        all_checks.append(np.stack([(row + 1) * length - distances, tokens, words + own_words]))
+        cells.append(row * scores.shape[1] + last_tokens)
+        words += len(last_tokens)
+    places, expected, word_of = upload(np.concatenate(all_checks, 1)).unbind()
+    mismatches = scores.new_zeros(words).index_add_(0, word_of, (tails[places] != expected).float())
+    bans = torch.zeros_like(mismatches).masked_fill_(mismatches == 0, -torch.inf)
+    scores.view(-1).index_add_(0, upload(np.concatenate(cells)), bans)
+
+
+@lru_cache(REMEMBERED_LISTS)
+def _tables(words: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Each other token's distance from its word's end, id and word; and the words' last tokens."""
+    checks = [
+        (len(word) - 1 - place, token, number)
+        for number, word in enumerate(words)
+        for place, token in enumerate(word[:-1])
+    ]
+    return np.array(checks, np.int64).T, np.array([word[-1] for word in words], np.int64)
+
+
+def _tails(draws: list[Draw], length: int, inputs: Tensor, upload: Upload) -> Tensor:
+    """The last tokens of each draw's output, padded with -1 in front."""
+    known = np.full((len(draws), length), -1, np.int64)
+    unseen: list[tuple[int, int]] = []
+    for row, draw in enumerate(draws):
+        indices = draw.unseen[-length:]
+        end = length - len(indices)
+        output = draw.history[max(draw.prompt_tokens, len(draw.history) - end) :]
+        known[row, end - len(output) : end] = output
+        unseen += enumerate(indices, row * length + end)
+    tails = upload(known)
+    if unseen:
+        places, sources = upload(np.array(unseen, np.int64)).unbind(1)
+        tails.view(-1)[places] = inputs[sources]
+    return tails

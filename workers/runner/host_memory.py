@@ -1,0 +1,52 @@
+"""The tensors of the host tier, and the thread that copies blocks to and from them."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvtransfer.layout import PoolId
+from workers.backends.base import Backend
+from workers.core.cache.host_tier import HostCopy
+
+
+class HostMemory:
+    """`report` gets the seconds that each copy took, in order, or the error that ends them all."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        device: dict[PoolId, Tensor],
+        host: dict[PoolId, Tensor],
+        report: Callable[[float | Exception], None],
+    ) -> None:
+        self._backend = backend
+        self._device, self._host = device, host
+        self._report = report
+        self._copies: queue.SimpleQueue[HostCopy | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="host-memory", daemon=True)
+        self._thread.start()
+
+    def start(self, copy: HostCopy) -> None:
+        self._copies.put(copy)
+
+    def close(self) -> None:
+        self._copies.put(None)
+        self._thread.join()
+
+    @torch.inference_mode()
+    def _run(self) -> None:
+        try:
+            while (copy := self._copies.get()) is not None:
+                start_s = time.monotonic()
+                sources, destinations = (self._host, self._device)[:: -1 if copy.to_host else 1]
+                self._backend.copy_aside(
+                    [destinations[block.pool][block.destination] for block in copy.blocks],
+                    [sources[block.pool][block.source] for block in copy.blocks],
+                )
+                self._report(time.monotonic() - start_s)
+        except Exception as error:
+            self._report(error)

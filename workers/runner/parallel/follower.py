@@ -1,0 +1,120 @@
+"""A rank other than the first, and the leader's hold on it.
+
+They talk over a socket in the worker's private folder. Either takes its closing as the end.
+"""
+
+import contextlib
+import os
+import pickle
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Client, Connection, Listener
+from operator import methodcaller
+from typing import Literal, NamedTuple
+
+from kvtransfer.layout import Slices
+from kvtransfer.messages import Address
+from kvtransfer.transport import TransportEvent, Write
+from workers.core.cache.host_tier import HostCopy
+from workers.runner.parallel.rank import Assembly
+from workers.runner.parallel.relay import Call
+
+SOCKET = "leader"
+
+# Seconds or an error are the outcome of a host copy.
+News = TransportEvent | float | Exception | Literal["drain", "lost"]
+
+
+class _Hello(NamedTuple):
+    rank: int
+    pid: int
+    memory: bytes
+    slices: Slices
+
+
+class Follower:
+    def __init__(self, assembly: Assembly) -> None:
+        self._sending = threading.Lock()
+        self.transport = transport = assembly.transport(secrets.token_hex(8), self._report)
+        self._host_memory = assembly.host_memory(self._report)
+        self.write, self.forget = transport.write, transport.forget
+        self.replace_agent = transport.replace_agent
+        self.copy, self.repeat = self._host_memory.start, assembly.relay.repeat
+        assembly.ranks.least(0)  # after which the leader is listening
+        self._leader = Client(str(assembly.seat.folder / SOCKET))
+        self._report(_Hello(assembly.seat.rank, os.getpid(), transport.memory, assembly.slices))
+
+    def run(self) -> None:
+        """Returns once the leader has gone."""
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                self._leader.recv()(self)
+
+    def drain(self) -> None:
+        self._report("drain")
+
+    def close(self) -> None:
+        _hang_up(self._leader)
+        self.transport.close()
+        self._host_memory.close()
+
+    def _report(self, news: News | _Hello) -> None:
+        with self._sending, contextlib.suppress(ConnectionError):
+            self._leader.send(news)
+
+
+class RemoteRank:
+    """It is a `Transport`. Its own thread calls `report`."""
+
+    def __init__(self, connection: Connection, report: Callable[[int, News], None]) -> None:
+        hello: _Hello = connection.recv()
+        self.rank, self.pid, self.memory, self.slices = hello
+        self.connection, self._report = connection, report
+        threading.Thread(target=self._listen, name=f"rank-{self.rank}", daemon=True).start()
+
+    def write(self, write: Write) -> None:
+        self.connection.send(methodcaller("write", write))
+
+    def forget(self, peer: Address) -> None:
+        self.connection.send(methodcaller("forget", peer))
+
+    def replace_agent(self) -> None:
+        self.connection.send(methodcaller("replace_agent"))
+
+    def copy(self, copy: HostCopy) -> None:
+        self.connection.send(methodcaller("copy", copy))
+
+    def close(self) -> None:
+        _hang_up(self.connection)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                news = self.connection.recv()
+                self._report(self.rank, news)
+        self._report(self.rank, "lost")
+
+
+def lead(assembly: Assembly, report: Callable[[int, News], None]) -> list[RemoteRank]:
+    """Waits for the followers, which from then on repeat the leader's calls."""
+    if (others := assembly.seat.width - 1) == 0:
+        return []
+    with Listener(str(assembly.seat.folder / SOCKET), backlog=others) as listener:
+        assembly.ranks.least(0)
+        followers = [RemoteRank(listener.accept(), report) for _ in range(others)]
+    assembly.relay.tell = lambda call: _tell(followers, call)
+    return sorted(followers, key=lambda follower: follower.rank)
+
+
+def _tell(followers: Sequence[RemoteRank], call: Call) -> None:
+    message = pickle.dumps(methodcaller("repeat", call))
+    for follower in followers:
+        follower.connection.send_bytes(message)
+
+
+def _hang_up(connection: Connection) -> None:
+    """Closing it would not wake the thread that reads it."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as end:
+        end.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,55 @@
+"""One rank of a worker, loaded and ready to run steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kvtransfer.layout import Layout, PoolId, Slices
+from kvtransfer.nixl_transport import NixlTransport, Region
+from kvtransfer.transport import TransportEvent
+from workers.backends.base import Backend
+from workers.backends.collective import Ranks
+from workers.config.settings import Seat
+from workers.protocol.capacity import Capacity
+from workers.protocol.messages import ModelLimits
+from workers.runner.host_memory import HostMemory
+from workers.runner.model_runner import Runner
+from workers.runner.parallel.relay import Relay
+
+
+@dataclass(frozen=True)
+class Assembly:
+    runner: Runner
+    backend: Backend
+    layout: Layout
+    capacity: Capacity
+    limits: ModelLimits
+    host_pools: dict[PoolId, torch.Tensor]
+    folder: Path
+    seat: Seat
+    ranks: Ranks
+    relay: Relay
+    regions: dict[PoolId, Region]
+
+    @property
+    def slices(self) -> Slices:
+        return {id: region.slice for id, region in self.regions.items()}
+
+    def transport(self, name: str, report: Callable[[TransportEvent], None]) -> NixlTransport:
+        return NixlTransport(name, self.regions, report, cuda_major(self.backend.device))
+
+    def host_memory(self, report: Callable[[float | Exception], None]) -> HostMemory:
+        return HostMemory(self.backend, self.runner.pools, self.host_pools, report)
+
+
+def region_of(pool: torch.Tensor, first_head: int = 0) -> Region:
+    size = pool[0].nbytes
+    start = first_head * size // pool.shape[1]
+    return Region(pool.data_ptr(), len(pool), size, pool.device.index, start)
+
+
+def cuda_major(device: torch.device) -> int:
+    """NIXL has a build for each CUDA. The one for 12 serves host memory too."""
+    return int(str(torch.version.cuda).partition(".")[0]) if device.type == "cuda" else 12

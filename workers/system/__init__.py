@@ -1,0 +1,1 @@
+"""Operating-system helpers: cgroup limits, freed memory and thread stacks."""
