@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.server import serving
 from benchmarks.workloads import MODEL, flawless
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import Call, connect
+from cluster.cli.bench.client import BenchRequest, connect
 from cluster.cli.bench.prompts import FIRST_TOKEN
 from cluster.cli.bench.settings import VOCAB_SIZE
 
@@ -51,7 +51,7 @@ def call(url: str, body: dict[str, Any] | None = None) -> Any:
         return json.load(response)
 
 
-def seconds_for(url: str, calls: list[Call], concurrency: int = 1) -> float:
+def seconds_for(url: str, calls: list[BenchRequest], concurrency: int = 1) -> float:
     async def run() -> float:
         async with connect(url) as client:
             outcomes = await at_concurrency(client.stream, calls, concurrency)
@@ -72,8 +72,8 @@ def compare_drafts(plain: str, drafting: str, runs: int, tokens: int) -> None:
         for seed in range(runs):
             fields = {"temperature": temperature, "seed": seed}
             for url in (plain, drafting)[:: 1 if seed % 2 else -1]:
-                seconds_for(url, [Call(prompt, 1, fields)])  # so that the prompt is cached
-                times_s[url].append(seconds_for(url, [Call(prompt, tokens, fields)]))
+                seconds_for(url, [BenchRequest(prompt, 1, fields)])  # so that the prompt is cached
+                times_s[url].append(seconds_for(url, [BenchRequest(prompt, tokens, fields)]))
         drafts, accepted = (b - a for a, b in zip(before, draft_counts(drafting), strict=True))
         rates = " | ".join(f"{tokens / statistics.median(own):.1f}" for own in times_s.values())
         ratio = statistics.median(a / b for a, b in zip(*times_s.values(), strict=True))
@@ -88,9 +88,9 @@ def compare_scoring(url: str, runs: int, items: int, vocabulary: range = ORDINAR
         return time.perf_counter() - start_s
 
     def requested(query: list[int], endings: list[list[int]], cached: bool) -> float:
-        def one(ending: list[int]) -> Call:
+        def one(ending: list[int]) -> BenchRequest:
             salt = "" if cached else secrets.token_hex(8)
-            return Call(query + ending, 1, {"logprobs": 2, "cache_salt": salt})
+            return BenchRequest(query + ending, 1, {"logprobs": 2, "cache_salt": salt})
 
         return seconds_for(url, list(map(one, endings)), CONCURRENCY)
 

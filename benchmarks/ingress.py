@@ -32,12 +32,12 @@ from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import (
     CacheEvents,
     Generate,
-    Load,
     ModelLimits,
     Report,
     Subscribe,
     ToWorker,
     WorkerInfo,
+    WorkerLoad,
 )
 from workers.protocol.requests import Output, Sample
 
@@ -64,12 +64,12 @@ class StandIn:
         outputs = [
             Output(id, 0, own, None, 0) for id, own in zip(self.requests, samples, strict=False)
         ]
-        self.mailbox.send(self._ingress, Report(outputs, Load(sequences=len(outputs)), None))
+        self.mailbox.send(self._ingress, Report(outputs, WorkerLoad(sequences=len(outputs)), None))
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         if isinstance(message, Subscribe):
             self._ingress = peer
-            snapshot = Report([], Load(), CacheEvents({}, is_snapshot=True))
+            snapshot = Report([], WorkerLoad(), CacheEvents({}, is_snapshot=True))
             Thread(target=self.mailbox.send, args=[peer, snapshot]).start()  # we hold its lock
         elif isinstance(message, Generate):
             self.requests.append(message.request.id)

@@ -14,7 +14,7 @@ from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from workers.protocol.capacity import TARGET, Capacity
 from workers.protocol.hashing import HASH_BYTES
-from workers.protocol.messages import CacheEvents, Load, ModelLimits, Report, Role, WorkerInfo
+from workers.protocol.messages import CacheEvents, ModelLimits, Report, Role, WorkerInfo, WorkerLoad
 
 BLOCK_SIZE = 16
 SYSTEM_BLOCKS, DOCUMENTS, COPIES = 64, 256, 4
@@ -39,7 +39,7 @@ class Cluster:
         changes = dict.fromkeys(self._pools, dict.fromkeys(hashes, present))
         events = CacheEvents(changes, is_snapshot=not worker.connected)
         streams = self.random.randrange(64) * (worker.role == "decode")
-        load = Load(self.random.randrange(8000), streams, used_blocks=streams * 200)
+        load = WorkerLoad(self.random.randrange(8000), streams, used_blocks=streams * 200)
         self.router.on_report(worker, Report([], load, events))
 
     def _add(self, number: int, role: Role) -> WorkerView:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from statistics import median
 
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import Call, Outcome
+from cluster.cli.bench.client import BenchRequest, Outcome
 from cluster.cli.bench.prompts import Prompts
 from cluster.cli.bench.report import Figures, summarize
 from cluster.cli.bench.settings import VOCAB_SIZE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Stream = Callable[[Call], Awaitable[Outcome]]
+Stream = Callable[[BenchRequest], Awaitable[Outcome]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Workload:
         """With fresh prompts each time, or it would measure the prefix cache."""
         prompts = Prompts(secrets.randbits(64), vocab_size=vocab_size)
         calls = [
-            Call(prompts.make(number, self.own_tokens, self.shared_tokens), self.output_tokens)
+            BenchRequest(
+                prompts.make(number, self.own_tokens, self.shared_tokens), self.output_tokens
+            )
             for number in range(self.requests)
         ]
         return flawless(await at_concurrency(stream, calls, self.concurrency))

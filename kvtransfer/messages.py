@@ -8,7 +8,7 @@
                 ◀───  Done       every write has completed
 
 The receiver may `Cancel` at any point, and the sender may end with `Stopped` in place of `Done`.
-A `Borrow` in place of the `Ask` wants only what the sender has cached.
+A `FetchPrefix` in place of the `RequestPrefill` wants only what the sender has cached.
 """
 
 from typing import Literal
@@ -39,28 +39,28 @@ class Message(Struct, tag=True, array_like=True):
     """Anything that one process tells another."""
 
 
-class Loan(Struct, frozen=True, array_like=True):
+class PeerPrefix(Struct, frozen=True, array_like=True):
     """A worker that is believed to have this much of a prompt cached."""
 
-    lender: Address
+    holder: Address
     tokens: int
 
 
-class Ask(Message):
+class RequestPrefill(Message):
     """Send the KV of all but the last of these tokens."""
 
     transfer: str
     layout: Layout
     tokens: list[int]
     salt: str
-    loan: Loan | None = None
+    peer_prefix: PeerPrefix | None = None
     seen_tokens: int = 0  # that an earlier request had too
     with_draft: bool = False  # the draft's KV too, if the sender has room for it
     priority: int = 0
-    is_suspect: bool = False  # its request has lost a worker, and may have killed it
+    lost_a_worker: bool = False  # its request has lost a worker, and may have killed it
 
 
-class Borrow(Message):
+class FetchPrefix(Message):
     """Send the longest cached prefix of the target's blocks with these hashes."""
 
     transfer: str
@@ -101,5 +101,5 @@ class Stopped(Message):
     writes: Writes = "ended"
 
 
-ToSender = Ask | Borrow | Grant | Cancel
+ToSender = RequestPrefill | FetchPrefix | Grant | Cancel
 ToReceiver = Offer | Done | Stopped

@@ -20,7 +20,7 @@ from msgspec import Struct
 from kvtransfer.cuda_ipc import UctError, set_up_cuda_ipc
 from kvtransfer.layout import BlockIds, PoolId, Slice, Slices
 from kvtransfer.messages import Address
-from kvtransfer.paths import PathFinder, Route, own_machine
+from kvtransfer.paths import PathFinder, TransferPath, own_machine
 from kvtransfer.transport import AgentReplaced, TransportEvent, TransportFailed, Write, WriteEnded
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _Connection:
     rank: int
     agent_name: bytes
     regions: dict[PoolId, Region]
-    route: Route
+    route: TransferPath
     mappings: contextlib.ExitStack  # of the peer's GPU pools, which stay allocated until it closes
     # By NIXL's handle, each with the time of its start.
     writes: dict[int, tuple[Write, float]] = field(default_factory=dict)
@@ -210,7 +210,9 @@ class NixlTransport:
             stale.closing |= (stale.peer, stale.rank) == (write.receiver, write.rank)
         memory = msgspec.msgpack.decode(write.memory, type=_Memory)
         agent_name = self._agent.loadRemoteMD(memory.metadata)
-        route = Route(memory.machine, any(r.gpu is not None for r in memory.regions.values()))
+        route = TransferPath(
+            memory.machine, any(r.gpu is not None for r in memory.regions.values())
+        )
         connection = _Connection(
             write.receiver, write.rank, agent_name, memory.regions, route, self._map_pools(memory)
         )

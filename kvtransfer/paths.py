@@ -27,7 +27,7 @@ def own_machine() -> str:
 
 
 @dataclass
-class Route:
+class TransferPath:
     """The `path` is empty until a write has shown it."""
 
     machine: str  # the peer's
@@ -47,10 +47,10 @@ class PathFinder:
 
     def __init__(self) -> None:
         self._foreign = tcp_bytes_sent().keys()  # older than the agent, as those of Gloo are
-        self._writes: dict[int, tuple[Route, int]] = {}
+        self._writes: dict[int, tuple[TransferPath, int]] = {}
         self._watches: dict[int, _Watch] = {}
 
-    def begin(self, handle: int, route: Route, size: int) -> None:
+    def begin(self, handle: int, route: TransferPath, size: int) -> None:
         for watched, watch in self._watches.items():
             watch.rival_bytes += size * (self._writes[watched][0] is not route)
         if not route.path and size >= MIN_TELLING_BYTES:
@@ -71,7 +71,7 @@ class PathFinder:
         }
 
 
-def _judge(route: Route, size: int, watch: _Watch, sockets: dict[int, int]) -> str:
+def _judge(route: TransferPath, size: int, watch: _Watch, sockets: dict[int, int]) -> str:
     if sockets and not any(sockets.values()):
         return UNKNOWN  # a sandbox's kernel, which does not count
     tcp_bytes = sum(sent - watch.tcp_before.get(inode, 0) for inode, sent in sockets.items())

@@ -14,13 +14,13 @@ from typing import Protocol
 from kvtransfer.layout import Placement
 from kvtransfer.messages import (
     Address,
-    Ask,
-    Borrow,
     Cancel,
     Done,
+    FetchPrefix,
     Grant,
     Offer,
     Process,
+    RequestPrefill,
     Stopped,
     ToReceiver,
 )
@@ -41,7 +41,7 @@ class Destination(Protocol):
     def reserve(self) -> Placement | None:
         """Hold every block that is needed, and name the empty ones. None refuses the offer."""
 
-    def land(self, done: Done) -> None:
+    def on_received(self, done: Done) -> None:
         """The blocks now belong to the destination, filled but for those of missing models."""
 
     def fail(self, reason: str) -> None:
@@ -84,7 +84,9 @@ class Receiver:
     def quarantined(self) -> int:
         return len(self._quarantined)
 
-    def ask(self, sender: Address, ask: Ask | Borrow, destination: Destination) -> None:
+    def ask(
+        self, sender: Address, ask: RequestPrefill | FetchPrefix, destination: Destination
+    ) -> None:
         self._wanted[ask.transfer] = _Transfer(ask.transfer, sender, destination)
         self._outbox.send(sender, ask)
 
@@ -155,7 +157,7 @@ class Receiver:
     def _on_done(self, done: Done) -> None:
         self.bytes_received += done.bytes_written
         if transfer := self._wanted.pop(done.transfer, None):
-            transfer.destination.land(done)
+            transfer.destination.on_received(done)
         elif done.transfer in self._quarantined:
             self._release(done.transfer)
 

@@ -12,7 +12,7 @@ from kvtransfer.transport import Clock, Outbox, Write, WriteEnded, WriteId
 WRITE_TIMEOUT_S = 30.0
 
 
-class Link(NamedTuple):
+class LinkStats(NamedTuple):
     """All that has been written to one peer."""
 
     to: str
@@ -48,7 +48,7 @@ class Sender:
         self._pins = pins
         self._outbox = outbox
         self._transfers: dict[str, _Transfer] = {}
-        self.links: dict[Address, Link] = {}
+        self.links: dict[Address, LinkStats] = {}
         self.bytes_sent = self.transfers_done = self.transfers_stopped = 0
 
     @property
@@ -138,9 +138,11 @@ class Sender:
         if ended.error is not None:
             transfer.stop_reason = f"a write failed: {ended.error}"
         elif transfer.stop_reason is None:  # or a lost peer could be listed again
-            to, _, size, seconds = self.links.get(transfer.receiver) or Link(transfer.receiver.name)
+            to, _, size, seconds = self.links.get(transfer.receiver) or LinkStats(
+                transfer.receiver.name
+            )
             size, seconds = size + ended.bytes_written, seconds + ended.seconds
-            self.links[transfer.receiver] = Link(to, ended.path, size, seconds)
+            self.links[transfer.receiver] = LinkStats(to, ended.path, size, seconds)
         self._advance(ended.id.transfer)
 
     def _advance(self, transfer_id: str) -> None:

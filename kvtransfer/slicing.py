@@ -71,8 +71,8 @@ class SlicedTransport:
                     self._report(_outcome(whole, [*filter(None, self._parts.pop(whole))]))
             case AgentReplaced():
                 self._new_memories[rank] = event.memory
-                if len(self._new_memories) == (width := len(self._transports)):
-                    self.memory = self._joined([*map(self._new_memories.pop, range(width))])
+                if len(self._new_memories) == (tp_size := len(self._transports)):
+                    self.memory = self._joined([*map(self._new_memories.pop, range(tp_size))])
                     self._report(AgentReplaced(self.memory))
             case _:
                 self._report(event)

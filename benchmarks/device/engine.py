@@ -13,10 +13,10 @@ import msgspec
 from benchmarks.device.roofline import StepLoad
 from kvtransfer.messages import Address
 from workers.config.errors import StartupError
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 from workers.core.scheduler.step import Chunk, Step, StepResult
 from workers.engine.engine import Engine
-from workers.engine.startup import assemble
+from workers.engine.startup import load_rank
 from workers.protocol.capacity import TARGET
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import Abort, Generate, ToIngress
@@ -31,10 +31,10 @@ class Driver:
     """Steps an engine on this thread. Its reports go to a mailbox in the same process."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        assembly = assemble(config, Share(memory=1))
-        self.backend = assembly.backend
-        self.engine = Engine(assembly, "decode", "127.0.0.1")
-        self._runner = assembly.runner
+        loaded = load_rank(config, RankResources(memory=1))
+        self.backend = loaded.backend
+        self.engine = Engine(loaded, "decode", "127.0.0.1")
+        self._runner = loaded.runner
         self._ingress = Mailbox[ToIngress]("ingress", "127.0.0.1", ToIngress, lambda *_: None)
         self._ids = map(str, count())
         self._open_ids: list[str] = []
@@ -199,7 +199,7 @@ def load_of(chunks: list[Chunk]) -> StepLoad:
 def serve_prefills(parent: Connection, config: WorkerConfig) -> None:
     """Sends the parent its address, or the reason why it cannot start."""
     try:
-        engine = Engine(assemble(config, Share(memory=1)), "prefill", "127.0.0.1")
+        engine = Engine(load_rank(config, RankResources(memory=1)), "prefill", "127.0.0.1")
     except StartupError as error:
         parent.send(error)
     else:

@@ -22,7 +22,7 @@ HEADER = "File", "Prefill", "Decode", "Other settings", "Short prompts", "Long p
 
 def describe(point: Point, result: Result) -> str:
     config = result.config
-    roles = {role: f"{s.workers} of {s.width}" for role, s in config.roles.items()}
+    roles = {role: f"{s.workers} of {s.tp_size}" for role, s in config.roles.items()}
     tuned = {"max_batch_tokens", "typical_context_tokens"}
     others = config.model_dump(include=tuned, exclude_none=True)
     cells = [f"`{point.file}`", roles.get("prefill", "none"), roles["decode"]]

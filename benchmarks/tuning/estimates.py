@@ -8,7 +8,7 @@ from benchmarks.tuning.points import Point
 from cluster.cli.common.trace import Row
 from cluster.cli.simulate.timing import Timing
 from kvtransfer.layout import Layout, PoolId
-from workers.backends.collective import ALONE
+from workers.backends.collective import SINGLE_RANK_GROUP
 from workers.backends.cuda.backend import CudaBackend
 from workers.config.settings import WorkerConfig
 from workers.engine.memory import USABLE, Memory
@@ -64,7 +64,7 @@ class Estimate:
         assert self.config.max_model_len
         sizer = Sizer(self.config, self._layout, self.config.max_model_len, self.batch_tokens)
         room = _Room(int(self.point.card.gib * 2**30 * USABLE) - self.weight_bytes)
-        blocks = sizer.count_blocks(room, ALONE, lambda: STEP_BYTES)
+        blocks = sizer.count_blocks(room, SINGLE_RANK_GROUP, lambda: STEP_BYTES)
         return {pool: count * self.config.block_size for pool, count in blocks.items()}
 
     def kv_cache_tokens(self, rows: Sequence[Row]) -> int:

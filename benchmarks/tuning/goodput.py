@@ -46,7 +46,7 @@ def goodput(point: Point, config: Config, traffic: Traffic, efficiency: Efficien
     longest = max(row.prompt_tokens + row.output_tokens for row in traffic.rows) + BLOCK_SIZE
     scenarios = {}
     for role, settings in config.roles.items():
-        estimate = Estimate(point, config, settings.width)
+        estimate = Estimate(point, config, settings.tp_size)
         scenarios[role] = Scenario.model_validate(
             {
                 "prefill": config.prefill,

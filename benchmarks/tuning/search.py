@@ -46,7 +46,7 @@ def layouts(point: Point) -> Iterator[Config]:
 def fits(point: Point, config: Config) -> bool:
     try:
         for role in config.roles.values():
-            Estimate(point, config, role.width).pool_tokens()
+            Estimate(point, config, role.tp_size).pool_tokens()
     except StartupError:
         return False
     return True

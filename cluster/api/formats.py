@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from cluster.api.chat.parser import Call, Message
+from cluster.api.chat.parser import Message, ToolCall
 from cluster.api.choice import Delta
 from cluster.api.encoding import encoded
 from cluster.api.schemas import ChatBody, GenerationBody
@@ -144,7 +144,7 @@ class ChatFormat(Format):
             parts["tool_calls"] = [self._call(*call) for call in message.calls.items()]
         return {"content": message.content or (None if parts else "")} | parts
 
-    def _call(self, index: int, call: Call) -> Json:
+    def _call(self, index: int, call: ToolCall) -> Json:
         place = {"index": index} if self._is_streamed else {}
         if not call.id:
             return place | {"function": {"arguments": call.arguments}}

@@ -29,6 +29,7 @@ def status_json(model: str, survey: Survey) -> bytes:
 def _worker(view: WorkerView, status: WorkerStatus) -> dict[str, Any]:
     info, fields = view.info, msgspec.structs.asdict(status)
     del fields["ingresses"]  # their addresses hold keys
+    del fields["latency"]  # it is shown as `pace`
     return {
         "id": info.address.name,
         "role": view.role,
@@ -41,7 +42,7 @@ def _worker(view: WorkerView, status: WorkerStatus) -> dict[str, Any]:
         "kernels": info.kernels,
         "transport": info.transport,
         **fields,
-        "pace": status.pace.lines,
+        "pace": status.latency.lines,
         "links": [link._asdict() | {"bytes_per_s": link.bytes_per_s} for link in status.links],
     }
 

@@ -69,7 +69,7 @@ class RoleSettings(NamedTuple):
     cpus: float | None
     gpus: float | None
     resource: str | None
-    width: int
+    tp_size: int
 
     @property
     def autoscales(self) -> bool:
@@ -254,7 +254,7 @@ def _check_roles(config: Config) -> None:
             raise StartupError(f"max_{role} is below {role}, which is {settings.workers}")
         if settings.gpus and config.device == "cpu":
             raise StartupError(f"{role}_gpus does nothing when device is cpu")
-        if settings.width > 1 and (settings.gpus or 1) < 1:
+        if settings.tp_size > 1 and (settings.gpus or 1) < 1:
             raise StartupError(f"{role}_gpus must be 1, since NCCL needs a whole GPU for each rank")
         if settings.autoscales and config.adaptive_roles:
             raise StartupError(

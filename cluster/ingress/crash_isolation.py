@@ -8,23 +8,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvtransfer.messages import Address
-from workers.protocol.messages import BLAME_S, STRIKES_TO_RUN_ALONE
+from workers.protocol.messages import CRASH_ATTRIBUTION_S, CRASHES_TO_ISOLATE
 from workers.protocol.requests import Output
 
-MAX_STRIKES = STRIKES_TO_RUN_ALONE + 1
+MAX_CRASH_COUNT = CRASHES_TO_ISOLATE + 1
 MAX_DEATHS = 16  # for one whose workers die before they can say that it runs
 # Each death multiplies the progress that clears, or a few tokens before each crash would do.
-TRIAL_GROWTH = 4
+PROGRESS_GROWTH = 4
 # Workers often die together, and the news of the others takes a moment.
 BACKOFF_S = 1.0
 
 
 @dataclass
-class Suspicion:
-    strikes: int = 0
+class CrashRecord:
+    crash_count: int = 0
     not_before_s: float = float("-inf")
     _deaths: int = 0
-    _strikes_sent: int = 0  # with this attempt; news of an earlier death may come later
+    _crash_count_sent: int = 0  # with this attempt; news of an earlier death may come later
     _at_stake: int = 0  # the strikes that it has if this attempt's worker dies
     # The same for each worker lost since it was cleared, and when. Not all will prove dead.
     _lost_on: dict[Address, tuple[int, float]] = field(default_factory=dict)
@@ -32,38 +32,38 @@ class Suspicion:
     _owed: dict[int, int] | None = None
 
     @property
-    def is_guilty(self) -> bool:
-        return self.strikes >= MAX_STRIKES or self._deaths >= MAX_DEATHS
+    def causes_crashes(self) -> bool:
+        return self.crash_count >= MAX_CRASH_COUNT or self._deaths >= MAX_DEATHS
 
     @property
     def is_understated(self) -> bool:
         """The attempt under way was sent before the news of a death."""
-        return self.strikes > self._strikes_sent
+        return self.crash_count > self._crash_count_sent
 
     @property
-    def follows_loss(self) -> bool:
+    def lost_a_worker(self) -> bool:
         return bool(self._lost_on)
 
     def on_attempt(self, open_choices: Iterable[int]) -> None:
         # A suspect may be kept waiting, and then a death says nothing about it.
-        self._strikes_sent, self._at_stake = self.strikes, 0 if self.strikes else 1
-        tokens = TRIAL_GROWTH ** max(0, self._deaths - 1)
-        self._owed = dict.fromkeys(open_choices, tokens) if self.follows_loss else None
+        self._crash_count_sent, self._at_stake = self.crash_count, 0 if self.crash_count else 1
+        tokens = PROGRESS_GROWTH ** max(0, self._deaths - 1)
+        self._owed = dict.fromkeys(open_choices, tokens) if self.lost_a_worker else None
 
-    def on_trial_began(self) -> None:
-        self._at_stake = self._strikes_sent + 1
+    def on_isolation_started(self) -> None:
+        self._at_stake = self._crash_count_sent + 1
 
     def on_loss(self, worker: Address, now_s: float) -> None:
-        if self.follows_loss:
+        if self.lost_a_worker:
             self.not_before_s = now_s + BACKOFF_S
         self._lost_on[worker] = self._at_stake, now_s
 
     def on_death(self, worker: Address, now_s: float) -> None:
         if worker in self._lost_on:
-            strikes, lost_s = self._lost_on[worker]
-            if now_s - lost_s > BLAME_S:  # the worker may have gone on to another trial
-                strikes = min(strikes, STRIKES_TO_RUN_ALONE)
-            self.strikes = max(self.strikes, strikes)
+            crash_count, lost_s = self._lost_on[worker]
+            if now_s - lost_s > CRASH_ATTRIBUTION_S:  # the worker may have gone on to another trial
+                crash_count = min(crash_count, CRASHES_TO_ISOLATE)
+            self.crash_count = max(self.crash_count, crash_count)
             self._deaths += 1
 
     def on_output(self, output: Output) -> bool:
@@ -75,8 +75,8 @@ class Suspicion:
             self._owed[output.choice] = owed
         if self._owed:
             return False
-        self._lost_on, self._owed, self.strikes, self._at_stake = {}, None, 0, 1
-        return self._strikes_sent > 0
+        self._lost_on, self._owed, self.crash_count, self._at_stake = {}, None, 0, 1
+        return self._crash_count_sent > 0
 
     def on_stopped(self, choice: int) -> None:
         if self._owed:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cluster.ingress.crash_isolation import Suspicion
+from cluster.ingress.crash_isolation import CrashRecord
 from cluster.ingress.planner import Planner, Targets
 from cluster.ingress.shared_grammars import SharedGrammars
 from cluster.routing.forecast import Job
@@ -22,17 +22,17 @@ from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.protocol.links import Disconnected
 from workers.protocol.messages import (
-    STRIKES_TO_RUN_ALONE,
+    CRASHES_TO_ISOLATE,
     Abort,
-    Cleared,
     Generate,
+    IsolationStarted,
     PeerLost,
     Rejected,
+    ReleaseIsolation,
     Report,
     SetRole,
     Subscribe,
     ToIngress,
-    TrialBegan,
     WorkerInfo,
 )
 from workers.protocol.requests import Output, Request
@@ -50,12 +50,12 @@ Listener = Callable[[Output | Failure], None]
 
 
 @dataclass(eq=False)
-class _Stream:
+class _OpenRequest:
     request: Request
     listener: Listener
     outputs: dict[int, list[int]]  # of the choices that are still open
     watch: Stopwatch | None
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    crashes: CrashRecord = field(default_factory=CrashRecord)
     attempts: int = 0
     route: Route | None = None  # None between attempts
     idle_since_s: float = 0.0
@@ -79,9 +79,9 @@ class Dispatcher:
         self.unstarted: set[str] = set()  # requests that have had no token yet
         self._recovery_timeout_s = recovery_timeout_s
         self._now_s = 0.0
-        self._streams: dict[str, _Stream] = {}
-        self._attempts: dict[str, _Stream] = {}
-        self._idle: dict[str, _Stream] = {}
+        self._streams: dict[str, _OpenRequest] = {}
+        self._attempts: dict[str, _OpenRequest] = {}
+        self._idle: dict[str, _OpenRequest] = {}
 
     @property
     def open_requests(self) -> int:
@@ -99,15 +99,15 @@ class Dispatcher:
         for survivor in self.router.workers:
             self.outbox.send(survivor, PeerLost(address))
         for stream in list(self._streams.values()):
-            stream.suspicion.on_death(address, self._now_s)
-            if stream.suspicion.is_guilty:
+            stream.crashes.on_death(address, self._now_s)
+            if stream.crashes.causes_crashes:
                 self._fail(stream, Failure("workers keep dying while they run this request", 500))
-            elif stream.suspicion.is_understated:  # its worker would let it run beside a trial
+            elif stream.crashes.is_understated:  # its worker would let it run beside a trial
                 self._end_attempt(stream)
         self._restart_idle()
 
     def submit(self, request: Request, listener: Listener, watch: Stopwatch | None = None) -> None:
-        stream = _Stream(request, listener, {choice: [] for choice in range(request.n)}, watch)
+        stream = _OpenRequest(request, listener, {choice: [] for choice in range(request.n)}, watch)
         self._streams[request.id] = stream
         self.unstarted.add(request.id)
         if not self._start_attempt(stream):
@@ -121,7 +121,7 @@ class Dispatcher:
             self._close(stream)
         elif choice in stream.outputs:
             del stream.outputs[choice]
-            stream.suspicion.on_stopped(choice)
+            stream.crashes.on_stopped(choice)
             if stream.route:
                 self.outbox.send(stream.route.decode.address, Abort(stream.attempt_id, choice))
 
@@ -143,8 +143,8 @@ class Dispatcher:
         match message:
             case Report() if worker:
                 self._on_report(worker, message)
-            case TrialBegan() if message.request in self._attempts:
-                self._attempts[message.request].suspicion.on_trial_began()
+            case IsolationStarted() if message.request in self._attempts:
+                self._attempts[message.request].crashes.on_isolation_started()
             case Rejected() if message.request in self._attempts:
                 self._fail(self._attempts[message.request], Failure(message.reason, message.status))
             case Disconnected() if worker:
@@ -179,8 +179,8 @@ class Dispatcher:
                     stream.watch.on_tokens(output, self.router.now_s)
             if stream and stream.route and output.choice in stream.outputs:
                 self.router.on_prefilled(stream.route)
-                if stream.suspicion.on_output(output):
-                    self.outbox.send(worker.address, Cleared(stream.attempt_id))
+                if stream.crashes.on_output(output):
+                    self.outbox.send(worker.address, ReleaseIsolation(stream.attempt_id))
                 stream.outputs[output.choice] += [sample.token for sample in output.samples]
                 self.unstarted.discard(stream.request.id)
                 if output.finish:
@@ -196,7 +196,7 @@ class Dispatcher:
     def _lose(self, worker: WorkerView) -> None:
         for stream in list(self._attempts.values()):
             if stream.route and stream.route.decode is worker:
-                stream.suspicion.on_loss(worker.address, self._now_s)
+                stream.crashes.on_loss(worker.address, self._now_s)
                 self.tally.counts.recoveries += 1
                 if stream.watch:
                     stream.watch.timeline.recoveries += 1
@@ -214,11 +214,11 @@ class Dispatcher:
             if not stream.paused:
                 self._start_attempt(stream)
 
-    def _start_attempt(self, stream: _Stream) -> bool:
-        suspicion = stream.suspicion
-        if self._now_s < suspicion.not_before_s:
+    def _start_attempt(self, stream: _OpenRequest) -> bool:
+        crashes = stream.crashes
+        if self._now_s < crashes.not_before_s:
             return False
-        may_split = suspicion.strikes < STRIKES_TO_RUN_ALONE  # or it could take two workers a try
+        may_split = crashes.crash_count < CRASHES_TO_ISOLATE  # or it could take two workers a try
         job = Job.of(stream.request, stream.outputs)
         if stream.request.DECODES:
             route = self.router.place(job, stream.attempts > 0, may_split)
@@ -227,27 +227,27 @@ class Dispatcher:
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)
-        self.tally.on_placed(bool(route.prefill), bool(route.loan))
+        self.tally.on_placed(bool(route.prefill), bool(route.peer_prefix))
         if stream.watch:
             stream.watch.on_attempt(self.router.now_s)
         stream.attempts += 1
         stream.route = route
-        suspicion.on_attempt(stream.outputs)
+        crashes.on_attempt(stream.outputs)
         self._attempts[stream.attempt_id] = stream
         request = self._grammars.on_attempt(route.decode.address, stream.request)
         message = Generate(
             replace(request, id=stream.attempt_id),
             {choice: list(tokens) for choice, tokens in stream.outputs.items()},
             route.prefill.address if route.prefill else None,
-            suspicion.strikes,
-            route.loan,
+            crashes.crash_count,
+            route.peer_prefix,
             route.seen_tokens,
-            suspicion.follows_loss,
+            crashes.lost_a_worker,
         )
         self.outbox.send(route.decode.address, message)
         return True
 
-    def _end_attempt(self, stream: _Stream) -> None:
+    def _end_attempt(self, stream: _OpenRequest) -> None:
         if route := stream.route:
             is_alive = route.decode.address in self.router.workers
             if stream.outputs and is_alive:
@@ -258,12 +258,12 @@ class Dispatcher:
             stream.route, stream.idle_since_s = None, self._now_s
             self._idle[stream.request.id] = stream
 
-    def _close(self, stream: _Stream) -> None:
+    def _close(self, stream: _OpenRequest) -> None:
         self._end_attempt(stream)
         del self._streams[stream.request.id]
         self._idle.pop(stream.request.id, None)
         self.unstarted.discard(stream.request.id)
 
-    def _fail(self, stream: _Stream, failure: Failure) -> None:
+    def _fail(self, stream: _OpenRequest, failure: Failure) -> None:
         self._close(stream)
         stream.listener(failure)

@@ -152,7 +152,7 @@ class _Pressures:
     ) -> None:
         self._demand = demand
         self._workers = workers
-        fixed_s = sum(worker.profile.pace.decode[0] for worker in decoders) / len(decoders)
+        fixed_s = sum(worker.profile.latency.decode[0] for worker in decoders) / len(decoders)
         # A step takes its fixed cost over the share of time that other work leaves.
         self._usable = max(0.1, 1 - fixed_s / targets.tbt_s)
         self._idle = max(0.05, 1 - demand.decode / len(decoders))
@@ -187,9 +187,9 @@ def _demand_on(worker: WorkerView, ttft_s: float, count_sequences: bool) -> Dema
     # In a worker that is full of streams, prompts wait for room and not for time.
     tokens = load.queued_tokens if room < 1 else 0
     share = min(1.0, profile.batch_tokens / tokens) if tokens else 0.0
-    prompts_s = predict_s(profile.pace.prefill, 0, tokens * share, load.queued_pairs * share)
-    fixed_s = profile.pace.decode[0] if load.sequences else profile.pace.prefill[0]
-    step_s = max(load.turn_s if load.sequences else 0.0, fixed_s + prompts_s, 1e-9)
+    prompts_s = predict_s(profile.latency.prefill, 0, tokens * share, load.queued_pairs * share)
+    fixed_s = profile.latency.decode[0] if load.sequences else profile.latency.prefill[0]
+    step_s = max(load.last_step_s if load.sequences else 0.0, fixed_s + prompts_s, 1e-9)
     backlog = min(1.0, _queued_s(worker) / ttft_s) if tokens else 0.0
     streams_s = step_s - fixed_s - prompts_s if load.sequences else 0.0
     return Demand(prompts_s / step_s, backlog, streams_s / step_s, room)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from cluster.routing.index import CacheIndex
 from cluster.routing.profiles import Profile
 from cluster.routing.view import WorkerView
-from kvtransfer.messages import Loan
+from kvtransfer.messages import PeerPrefix
 from workers.protocol.geometry import Footprint
 from workers.protocol.hashing import block_hashes
 from workers.protocol.latency import attention_pairs, predict_s
 from workers.protocol.requests import EchoRequest, Request, ScoreRequest, generation_footprint
 
 SHORTLIST = 16
-LENDER_TURNS = 2  # a lender reads the question, and then the grant, only between its steps
+PREFIX_SERVER_STEPS = 2  # a lender reads the question, and then the grant, only between its steps
 
 
 class Job(NamedTuple):
@@ -44,7 +44,7 @@ class Job(NamedTuple):
         return generation_footprint(self.prompt_tokens, self.max_tokens, self.n)
 
 
-class Outlook(NamedTuple):
+class DecodeEstimate(NamedTuple):
     """Its decoding, on the workers of one profile."""
 
     step_s: float
@@ -53,14 +53,14 @@ class Outlook(NamedTuple):
     blocks: int
 
 
-class Estimate(NamedTuple):
+class PrefillEstimate(NamedTuple):
     """For the workers of one profile that have the same hits."""
 
     hit: int  # in their own tiers
-    loan: Loan | None  # if that is quicker
+    peer_prefix: PeerPrefix | None  # if that is quicker
     prefill_s: float  # until the first token, with the loan or the restore
     stall_s: float  # what that would add to each running stream
-    outlook: Outlook
+    outlook: DecodeEstimate
 
 
 class Forecast:
@@ -71,8 +71,8 @@ class Forecast:
         self._answer_tokens = min(job.max_tokens, answer_tokens)
         self._hits = index.hits(job.hashes, job.prompt_tokens - 1)
         self.longest_hit = max(self._hits, default=0)
-        self.lender = self._choose_lender(workers)
-        self._outlooks: dict[Profile, Outlook] = {}
+        self.holder = self._choose_holder(workers)
+        self._outlooks: dict[Profile, DecodeEstimate] = {}
 
     def shortlist(self, workers: list[WorkerView]) -> list[WorkerView]:
         """The least loaded, and any other that a longer hit or its own speed may make up for."""
@@ -89,56 +89,60 @@ class Forecast:
             if hits[2 * w.slot] > hit or hits[2 * w.slot + 1] > hit or w.profile is not profile
         ]
 
-    def estimates(self, workers: list[WorkerView]) -> list[Estimate]:
+    def estimates(self, workers: list[WorkerView]) -> list[PrefillEstimate]:
         estimate, hits = cache(self._estimate), self._hits
         return [estimate(w.profile, hits[2 * w.slot], hits[2 * w.slot + 1]) for w in workers]
 
-    def handoff_s(self, profile: Profile, estimate: Estimate, decode_hit: int) -> float:
+    def handoff_s(self, profile: Profile, estimate: PrefillEstimate, decode_hit: int) -> float:
         """The writes that outlast the prefill. Each chunk is written while the next is computed."""
         tokens = self.job.prompt_tokens
-        computed = tokens - (estimate.loan.tokens if estimate.loan else estimate.hit)
+        computed = tokens - (estimate.peer_prefix.tokens if estimate.peer_prefix else estimate.hit)
         chunks = -(-computed // profile.batch_tokens)
-        writes_s = predict_s(profile.pace.link, chunks, profile.kv_bytes(tokens - decode_hit))
+        writes_s = predict_s(profile.latency.link, chunks, profile.kv_bytes(tokens - decode_hit))
         return max(writes_s / chunks, writes_s - estimate.stall_s * (1 - 1 / chunks))
 
-    def _choose_lender(self, workers: Collection[WorkerView]) -> WorkerView | None:
+    def _choose_holder(self, workers: Collection[WorkerView]) -> WorkerView | None:
         hits, longest = self._hits, self.longest_hit
         for tier in (0, 1) if longest else ():
             holders = [w for w in workers if hits[2 * w.slot + tier] == longest and w.ready]
             if holders:
-                return min(holders, key=lambda worker: worker.reported.turn_s)
+                return min(holders, key=lambda worker: worker.reported.last_step_s)
         return None
 
-    def _estimate(self, profile: Profile, on_device: int, in_any_tier: int) -> Estimate:
+    def _estimate(self, profile: Profile, on_device: int, in_any_tier: int) -> PrefillEstimate:
         hit = max(on_device, in_any_tier)
-        moving_s, loan = _restore_s(profile, hit - on_device), None
+        moving_s, peer_prefix = _restore_s(profile, hit - on_device), None
         compute_s, stall_s = self._compute_s(profile, hit)
-        lender = self.lender
-        if lender and hit < self.longest_hit and lender.profile.geometry == profile.geometry:
-            loan_s = self._loan_s(lender, on_device)
+        holder = self.holder
+        if holder and hit < self.longest_hit and holder.profile.geometry == profile.geometry:
+            fetch_s = self._fetch_s(holder, on_device)
             rest_s = self._compute_s(profile, self.longest_hit)
-            if loan_s + rest_s[0] < moving_s + compute_s:
-                moving_s, loan = loan_s, Loan(lender.address, self.longest_hit)
+            if fetch_s + rest_s[0] < moving_s + compute_s:
+                moving_s, peer_prefix = fetch_s, PeerPrefix(holder.address, self.longest_hit)
                 compute_s, stall_s = rest_s
         if profile not in self._outlooks:
             self._outlooks[profile] = self._outlook(profile)
-        return Estimate(hit, loan, moving_s + compute_s, stall_s, self._outlooks[profile])
+        return PrefillEstimate(
+            hit, peer_prefix, moving_s + compute_s, stall_s, self._outlooks[profile]
+        )
 
     def _compute_s(self, profile: Profile, hit: int) -> tuple[float, float]:
         """In all, and without the fixed cost of the steps, which streams pay in any case."""
         end, items = self.job.prompt_tokens, self.job.item_tokens
         tokens, pairs = end - hit + items, attention_pairs(hit, end) + items * end
-        return profile.prefill_s(tokens, pairs), predict_s(profile.pace.prefill, 0, tokens, pairs)
+        return profile.prefill_s(tokens, pairs), predict_s(
+            profile.latency.prefill, 0, tokens, pairs
+        )
 
-    def _loan_s(self, lender: WorkerView, borrower_hit: int) -> float:
-        profile, tokens = lender.profile, self.longest_hit
-        write_s = predict_s(profile.pace.link, 1, profile.kv_bytes(tokens - borrower_hit))
-        restore_s = _restore_s(profile, tokens - self._hits[2 * lender.slot])
-        return LENDER_TURNS * lender.reported.turn_s + restore_s + write_s
+    def _fetch_s(self, holder: WorkerView, local_hit: int) -> float:
+        profile, tokens = holder.profile, self.longest_hit
+        write_s = predict_s(profile.latency.link, 1, profile.kv_bytes(tokens - local_hit))
+        restore_s = _restore_s(profile, tokens - self._hits[2 * holder.slot])
+        return PREFIX_SERVER_STEPS * holder.reported.last_step_s + restore_s + write_s
 
-    def _outlook(self, profile: Profile) -> Outlook:
+    def _outlook(self, profile: Profile) -> DecodeEstimate:
         job, tokens = self.job, self._answer_tokens
-        fixed_s, sequence_s = profile.pace.decode
+        fixed_s, sequence_s = profile.latency.decode
         # A step may seem to cost the same for any batch, but the batch has a limit.
         sequence_s = max(sequence_s, fixed_s / profile.sequences)
         step_s = fixed_s + job.n * sequence_s
@@ -147,8 +151,8 @@ class Forecast:
         blocks = max(
             footprint.peak_blocks(p.window, block_size, profile.batch_tokens) for p in pools
         )
-        return Outlook(step_s, tokens * step_s, tokens * (1 + job.n) * sequence_s, blocks)
+        return DecodeEstimate(step_s, tokens * step_s, tokens * (1 + job.n) * sequence_s, blocks)
 
 
 def _restore_s(profile: Profile, tokens: int) -> float:
-    return predict_s(profile.pace.restore, 1, profile.kv_bytes(tokens)) if tokens else 0.0
+    return predict_s(profile.latency.restore, 1, profile.kv_bytes(tokens)) if tokens else 0.0

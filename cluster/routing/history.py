@@ -8,7 +8,7 @@ REMEMBERED = 4096
 LONGEST_TURN = 512  # in blocks; it bounds the search for the turn before
 
 
-class Past(NamedTuple):
+class PrefixHistory(NamedTuple):
     uses: int  # earlier requests whose longest hit ended at the same block
     seen_tokens: int  # the longest prefix that was an earlier prompt, or is cached
 
@@ -17,7 +17,7 @@ class History:
     def __init__(self) -> None:
         self._uses: OrderedDict[bytes, int] = OrderedDict()
 
-    def add(self, hashes: list[bytes], hit_tokens: int, block_size: int) -> Past:
+    def add(self, hashes: list[bytes], hit_tokens: int, block_size: int) -> PrefixHistory:
         hit = hit_tokens // block_size
         is_known = map(
             self._uses.__contains__, reversed(hashes[max(hit, len(hashes) - LONGEST_TURN) :])
@@ -26,7 +26,7 @@ class History:
         uses = self._note(hashes[hit - 1], 1) if hit else 0
         if hashes:
             self._note(hashes[-1], 0)
-        return Past(uses, seen * block_size)
+        return PrefixHistory(uses, seen * block_size)
 
     def _note(self, block_hash: bytes, more_uses: int) -> int:
         uses = self._uses.pop(block_hash, 0)

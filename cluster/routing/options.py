@@ -5,16 +5,16 @@ from functools import cache
 from math import inf
 from typing import NamedTuple
 
-from cluster.routing.forecast import Estimate, Forecast, Outlook
+from cluster.routing.forecast import DecodeEstimate, Forecast, PrefillEstimate
 from cluster.routing.view import WorkerView
 
 NEAR_TIE = 0.1  # predictions are no finer
 ROUNDING_S = 1e-9
 
 
-class Choice(NamedTuple):
+class Placement(NamedTuple):
     worker: WorkerView
-    estimate: Estimate
+    estimate: PrefillEstimate
     is_split: bool = False
 
 
@@ -23,13 +23,13 @@ class Options:
     """One entry for each worker. A cost is the request's own time, and what it adds to others'."""
 
     workers: list[WorkerView]
-    estimates: list[Estimate]
+    estimates: list[PrefillEstimate]
     now_s: float
     costs_s: list[float] = field(default_factory=list)
     prompts_s: list[float] = field(default_factory=list)  # the part that a longer hit would cut
     splits: set[int] = field(default_factory=set)
 
-    def choose(self, uses: int) -> Choice:
+    def choose(self, uses: int) -> Placement:
         """The cheapest, or the one with the least recent work among its near ties.
 
         A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix
@@ -49,7 +49,7 @@ class Options:
 
         near = (i for i, cost_s in enumerate(costs_s) if cost_s <= limit_s + most_copy_s)
         chosen = min(filter(is_tie, near), key=lambda i: workers[i].recent_work_s)
-        return Choice(workers[chosen], self.estimates[chosen], chosen in self.splits)
+        return Placement(workers[chosen], self.estimates[chosen], chosen in self.splits)
 
 
 def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float) -> Options:
@@ -67,7 +67,7 @@ def decode_options(
     forecast: Forecast,
     workers: list[WorkerView],
     now_s: float,
-    prefill: Choice | None,
+    prefill: Placement | None,
     split_up_to: int,
 ) -> Options:
     """Each with `prefill` or without. A hit up to `split_up_to` is split at any cost."""
@@ -97,7 +97,7 @@ def decode_options(
     return options
 
 
-def _wait_for_room_s(worker: WorkerView, outlook: Outlook) -> float:
+def _wait_for_room_s(worker: WorkerView, outlook: DecodeEstimate) -> float:
     """Until enough of the worker's streams have ended."""
     streams, missing_blocks = worker.sequences, outlook.blocks - worker.free_blocks
     if missing_blocks <= 0 and streams < worker.profile.sequences:

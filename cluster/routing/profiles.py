@@ -6,11 +6,13 @@ from statistics import fmean
 
 from cluster.routing.index import Geometry, geometry_of
 from workers.protocol.capacity import TARGET
-from workers.protocol.latency import Evidence, Line, Pace, predict_s
+from workers.protocol.latency import Coefficients, FitStats, LatencyModel, predict_s
 from workers.protocol.messages import WorkerInfo
 
 # An 8B model on a recent GPU. It serves only until some worker has measured better.
-UNMEASURED = Pace((0.01, 32e-6, 1.3e-9), (0.01, 40e-6), (0.001, 1 / 25e9), (0.001, 1 / 25e9))
+UNMEASURED = LatencyModel(
+    (0.01, 32e-6, 1.3e-9), (0.01, 40e-6), (0.001, 1 / 25e9), (0.001, 1 / 25e9)
+)
 # Equal machines measure this far apart, and the luckiest must not get all the work for it.
 NOISE_FACTOR = 2
 CONVINCING_SAMPLES = 20
@@ -20,14 +22,14 @@ CONVINCING_SAMPLES = 20
 class Profile:
     """All that decides how long a worker takes. Like workers share one, and so one forecast."""
 
-    pace: Pace
+    latency: LatencyModel
     geometry: Geometry
     token_bytes: tuple[int, ...]  # for each pool of the geometry
     batch_tokens: int
     sequences: int
 
     def prefill_s(self, tokens: int, pairs: int) -> float:
-        return predict_s(self.pace.prefill, -(-tokens // self.batch_tokens), tokens, pairs)
+        return predict_s(self.latency.prefill, -(-tokens // self.batch_tokens), tokens, pairs)
 
     def kv_bytes(self, tokens: int) -> int:
         """What must move so that a worker can go on from this many tokens later."""
@@ -39,11 +41,12 @@ class Profiler:
     def __init__(self) -> None:
         self._typical = UNMEASURED.lines
 
-    def profiles(self, workers: Collection[tuple[WorkerInfo, Pace]]) -> list[Profile]:
+    def profiles(self, workers: Collection[tuple[WorkerInfo, LatencyModel]]) -> list[Profile]:
         # Only use could show that a slow link has recovered, so its last figure is not kept.
         self._typical |= {"link": UNMEASURED.link, "restore": UNMEASURED.restore}
         measured = [
-            list(zip(pace.lines.values(), pace.evidence, strict=True)) for _, pace in workers
+            list(zip(latency.lines.values(), latency.fit_stats, strict=True))
+            for _, latency in workers
         ]
         for name, column in zip(self._typical, zip(*measured, strict=True), strict=False):
             self._typical[name] = _median(column) or self._typical[name]
@@ -53,7 +56,7 @@ class Profiler:
             prefill, decode, link, restore = map(_trusted, own, self._typical.values())
             geometry = geometry_of(info.capacity)
             fields = (
-                Pace(prefill, decode, link, restore),
+                LatencyModel(prefill, decode, link, restore),
                 geometry,
                 tuple(info.token_bytes[pool] for pool in geometry[1]),
                 info.capacity.batch_tokens[TARGET],
@@ -63,18 +66,20 @@ class Profiler:
         return profiles
 
 
-def _median(measured: Collection[tuple[Line, Evidence]]) -> Line:
+def _median(measured: Collection[tuple[Coefficients, FitStats]]) -> Coefficients:
     """Of the lines with the best evidence, as judged on their usual work."""
-    best = min(CONVINCING_SAMPLES, max(evidence.samples for _, evidence in measured))
-    known = [(line, evidence) for line, evidence in measured if line and evidence.samples >= best]
+    best = min(CONVINCING_SAMPLES, max(fit_stats.samples for _, fit_stats in measured))
+    known = [
+        (line, fit_stats) for line, fit_stats in measured if line and fit_stats.samples >= best
+    ]
     if not known:
         return ()
-    usual = [fmean(term) for term in zip(*(evidence.usual for _, evidence in known), strict=True)]
+    usual = [fmean(term) for term in zip(*(fit_stats.usual for _, fit_stats in known), strict=True)]
     ranked = sorted((line for line, _ in known), key=lambda line: predict_s(line, *usual))
     return ranked[(len(ranked) - 1) // 2]
 
 
-def _trusted(measured: tuple[Line, Evidence], typical: Line) -> Line:
+def _trusted(measured: tuple[Coefficients, FitStats], typical: Coefficients) -> Coefficients:
     own, (samples, usual) = measured
     if samples < CONVINCING_SAMPLES:
         return typical

@@ -5,12 +5,12 @@ from math import inf
 
 from cluster.config.settings import Disaggregate
 from cluster.routing.forecast import Forecast, Job
-from cluster.routing.history import History, Past
+from cluster.routing.history import History, PrefixHistory
 from cluster.routing.index import CacheIndex
-from cluster.routing.options import Choice, decode_options, prefill_options
+from cluster.routing.options import Placement, decode_options, prefill_options
 from cluster.routing.profiles import Profiler
 from cluster.routing.view import WorkerView
-from kvtransfer.messages import Address, Loan
+from kvtransfer.messages import Address, PeerPrefix
 from workers.protocol.geometry import Footprint
 from workers.protocol.messages import Report, Role, WorkerInfo
 
@@ -25,7 +25,7 @@ class Route:
 
     decode: WorkerView
     prefill: WorkerView | None
-    loan: Loan | None  # for whichever of them prefills
+    peer_prefix: PeerPrefix | None  # for whichever of them prefills
     sequences: int
     blocks: int
     seen_tokens: int = 0
@@ -53,8 +53,8 @@ class Router:
 
     def on_report(self, worker: WorkerView, report: Report) -> None:
         worker.on_load(report.load)
-        if report.pace:
-            worker.pace = report.pace
+        if report.latency:
+            worker.latency = report.latency
         if report.load.draining:  # it lends nothing, and would hide those that do
             self.index.clear(worker.slot)
         elif report.events:
@@ -89,7 +89,7 @@ class Router:
         route.decode.add_streams(-route.sequences, 0)
 
     def able(self, role: Role, footprint: Footprint) -> list[WorkerView]:
-        tokens = footprint.tokens if footprint.width == 1 else inf  # the quick and usual case
+        tokens = footprint.tokens if footprint.sequences == 1 else inf  # the quick and usual case
         workers = (w for w in self.workers.values() if w.role == role and w.ready)
         return [w for w in workers if tokens <= w.sure_tokens or w.info.capacity.fits(footprint)]
 
@@ -127,33 +127,37 @@ class Router:
 
     def _calibrate(self) -> None:
         workers = self.workers.values()
-        profiles = self._profiler.profiles([(worker.info, worker.pace) for worker in workers])
+        profiles = self._profiler.profiles([(worker.info, worker.latency) for worker in workers])
         for worker, profile in zip(workers, profiles, strict=True):
             worker.profile = profile
 
-    def _forecast(self, job: Job) -> tuple[Forecast, Past]:
+    def _forecast(self, job: Job) -> tuple[Forecast, PrefixHistory]:
         forecast = Forecast(job, self.index, self.workers.values(), self.answer_tokens)
-        block_size = (forecast.lender or next(iter(self.workers.values()))).profile.geometry[0]
+        block_size = (forecast.holder or next(iter(self.workers.values()))).profile.geometry[0]
         return forecast, self._history.add(job.hashes(block_size), forecast.longest_hit, block_size)
 
-    def _choose_prefiller(self, forecast: Forecast, past: Past) -> Choice | None:
+    def _choose_prefiller(self, forecast: Forecast, past: PrefixHistory) -> Placement | None:
         workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
         return prefill_options(forecast, workers, self.now_s).choose(past.uses) if workers else None
 
-    def _must_split_up_to(self, job: Job, prefill: Choice) -> int:
+    def _must_split_up_to(self, job: Job, prefill: Placement) -> int:
         """The longest hit on a decode worker with which the job is split at any cost."""
         if self._disaggregate == "always":
             return job.prompt_tokens
         worker = prefill.worker
-        if worker.pace.link or worker.queued_s(self.now_s):
+        if worker.latency.link or worker.queued_s(self.now_s):
             return -1
         # A link is measured only by use, so an idle one is tried if that costs no more computing.
         return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry[0])
 
-    def _book(self, decode: Choice, prefill: Choice | None, sequences: int, past: Past) -> Route:
+    def _book(
+        self, decode: Placement, prefill: Placement | None, sequences: int, past: PrefixHistory
+    ) -> Route:
         (prefiller, estimate, _), outlook = prefill or decode, decode.estimate.outlook
         blocks, remote = outlook.blocks if sequences else 0, prefiller if prefill else None
-        route = Route(decode.worker, remote, estimate.loan, sequences, blocks, past.seen_tokens)
+        route = Route(
+            decode.worker, remote, estimate.peer_prefix, sequences, blocks, past.seen_tokens
+        )
         # Also if a full decode worker holds it back: hiding that backlog makes an overload worse.
         prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
         decode.worker.add_streams(sequences, blocks)

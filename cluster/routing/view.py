@@ -2,8 +2,8 @@
 
 from cluster.routing.profiles import Profile
 from workers.protocol.capacity import TARGET
-from workers.protocol.latency import Pace
-from workers.protocol.messages import Load, Role, WorkerInfo
+from workers.protocol.latency import LatencyModel
+from workers.protocol.messages import Role, WorkerInfo, WorkerLoad
 
 
 class WorkerView:
@@ -19,8 +19,8 @@ class WorkerView:
         self.blocks = max(sizes)  # a window's pool is smaller, and a request takes less of it
         self.sure_tokens = min(sizes) * info.capacity.block_size
         self.connected = False
-        self.reported = Load()
-        self.pace = Pace()
+        self.reported = WorkerLoad()
+        self.latency = LatencyModel()
         self.recent_work_s = 0.0
         self.awaited = 0  # our sequences that wait for another worker, and so cannot be stalled
         # Our own placements count at once, so that a burst spreads before any report of it.
@@ -36,7 +36,7 @@ class WorkerView:
         left_s = self._busy_until_s - now_s
         return left_s if left_s > self._least_queued_s else self._least_queued_s
 
-    def on_load(self, load: Load) -> None:
+    def on_load(self, load: WorkerLoad) -> None:
         self.reported = load
         queued_s = load.queued_tokens and self.profile.prefill_s(
             load.queued_tokens, load.queued_pairs

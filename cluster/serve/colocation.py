@@ -16,7 +16,7 @@ def colocates_by_default(config: Config, nodes: Callable[[], Sequence[Resources]
     gpus = [int(node.get("GPU", 0)) for node in nodes()]
     if not any(gpus):  # the workers run on cores, or an autoscaler will bring a GPU for each
         return False
-    prefill, decode = config.roles["prefill"].width, config.roles["decode"].width
+    prefill, decode = config.roles["prefill"].tp_size, config.roles["decode"].tp_size
     return workers_fit([decode], gpus) and not workers_fit([prefill, decode], gpus)
 
 
@@ -26,7 +26,7 @@ def colocated(config: Config) -> Config:
 
 def colocation_notice(config: Config) -> str:
     """Tells the operator that `config` was colocated by default, and how to split."""
-    ranks = config.roles["decode"].width
+    ranks = config.roles["decode"].tp_size
     if ranks == 1:
         return (
             "Serving colocated: the GPUs hold one worker, so it does both prefill and decode.\n"

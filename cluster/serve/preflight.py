@@ -72,7 +72,7 @@ def prepare(config: Config) -> Prepared:
     source, draft = sources.target, sources.draft
     for role, settings in expected.roles.items():
         own = f"{role}_tensor_parallel"
-        source.check_width(settings.width, own if getattr(config, own) else "tensor_parallel")
+        source.check_tp_size(settings.tp_size, own if getattr(config, own) else "tensor_parallel")
     with without_torch():
         tokenizer = ServedModel(config, source.folder).tokenizer
     if config.address:

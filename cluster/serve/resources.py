@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cluster.config.settings import Config
 from workers.config.errors import StartupError
-from workers.config.settings import Share
+from workers.config.settings import RankResources
 from workers.protocol.messages import Role
 
 Resources = Mapping[str, float]
@@ -20,7 +20,7 @@ class Allotment:
     cpus: float
     gpus: float
     resource: str | None  # only the first takes it
-    width: int = 1
+    tp_size: int = 1
 
     @property
     def device(self) -> str:
@@ -29,12 +29,12 @@ class Allotment:
     @property
     def bundles(self) -> list[dict[str, float]]:
         each = {name: n for name, n in (("CPU", self.cpus), ("GPU", self.gpus)) if n}
-        return [each | ({self.resource: 1} if self.resource else {}), *[each] * (self.width - 1)]
+        return [each | ({self.resource: 1} if self.resource else {}), *[each] * (self.tp_size - 1)]
 
-    def share(self, node: Resources, host_bytes: int) -> Share:
+    def resources(self, node: Resources, host_bytes: int) -> RankResources:
         """A node in a container has less memory than its host."""
         memory = self.gpus or self.cpus / node["CPU"] * min(1, node["memory"] / host_bytes)
-        return Share(threads=math.ceil(self.cpus) or 1, memory=memory)
+        return RankResources(threads=math.ceil(self.cpus) or 1, memory=memory)
 
 
 def allot(config: Config, role: Role, nodes: Callable[[], Sequence[Resources]]) -> Allotment:
@@ -46,12 +46,12 @@ def allot(config: Config, role: Role, nodes: Callable[[], Sequence[Resources]]) 
         if count or config.device == "cuda":
             # With no GPU in sight, assume that an autoscaler will bring one for each.
             workers = sum(settings.workers for settings in roles)
-            is_wide = any(settings.width > 1 for settings in roles)  # NCCL shares no GPU
+            is_wide = any(settings.tp_size > 1 for settings in roles)  # NCCL shares no GPU
             gpus = 1 if is_wide else _one_in(math.ceil(workers / (count or workers)))
     if not (gpus or cpus):
-        widths = [settings.width for settings in roles for _ in range(settings.most_workers)]
-        cpus = _cores_for_each_rank(widths, nodes())
-    return Allotment(cpus, gpus, own.resource, own.width)
+        tp_sizes = [settings.tp_size for settings in roles for _ in range(settings.most_workers)]
+        cpus = _cores_for_each_rank(tp_sizes, nodes())
+    return Allotment(cpus, gpus, own.resource, own.tp_size)
 
 
 def require_room(config: Config, machine: Resources) -> None:
@@ -105,15 +105,15 @@ def _require_whole_gpus(config: Config, nodes: Callable[[], Sequence[Resources]]
         )
 
 
-def workers_fit(widths: list[int], places: list[int]) -> bool:
+def workers_fit(tp_sizes: list[int], places: list[int]) -> bool:
     """Whether each worker finds a node with a place for every one of its ranks."""
     left = list(places)
-    for width in sorted(widths, reverse=True):
-        left[left.index(max(left))] -= width
+    for tp_size in sorted(tp_sizes, reverse=True):
+        left[left.index(max(left))] -= tp_size
     return min(left) >= 0
 
 
-def _cores_for_each_rank(widths: list[int], nodes: Sequence[Resources]) -> float:
+def _cores_for_each_rank(tp_sizes: list[int], nodes: Sequence[Resources]) -> float:
     cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
     if not cores:
         raise StartupError(
@@ -121,9 +121,9 @@ def _cores_for_each_rank(widths: list[int], nodes: Sequence[Resources]) -> float
             " decode_cpus, or set device to cuda"
         )
     for whole in range(max(cores), 0, -1):
-        if workers_fit(widths, [count // whole for count in cores]):
+        if workers_fit(tp_sizes, [count // whole for count in cores]):
             return whole
-    parts = (n for n in itertools.count(2) if workers_fit(widths, [count * n for count in cores]))
+    parts = (n for n in itertools.count(2) if workers_fit(tp_sizes, [count * n for count in cores]))
     return _one_in(next(parts))
 
 

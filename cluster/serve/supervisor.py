@@ -21,7 +21,7 @@ from cluster.serve.resources import Allotment
 from cluster.serve.revisions import remember_commits
 from cluster.serve.scaling import DEMAND, demand
 from workers.config.errors import StartupError
-from workers.config.settings import Seat
+from workers.config.settings import RankInfo
 from workers.engine.actor import EngineActor
 from workers.protocol.links import SILENCE_S
 from workers.protocol.messages import Role
@@ -50,21 +50,23 @@ class Supervisor:
         self._demands = deque[float]([0], maxlen=DEMANDS_REMEMBERED)
         here = ray.get_runtime_context().get_node_id()
         (node,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-        share = allotment.share(node, psutil.virtual_memory().total)
+        resources = allotment.resources(node, psutil.virtual_memory().total)
         worker = config.worker.model_copy(update={"device": allotment.device})
         options = {"num_cpus": allotment.cpus, "num_gpus": allotment.gpus}
         actor: Any = ray.remote(EngineActor)
-        names = [new_engine_name(config.model), *[None] * (allotment.width - 1)]
+        names = [new_engine_name(config.model), *[None] * (allotment.tp_size - 1)]
         self._ranks = [
-            actor.options(name=name, **options).remote(worker, share, role) for name in names
+            actor.options(name=name, **options).remote(worker, resources, role) for name in names
         ]
         pids, gpus = zip(
             *await asyncio.gather(*(r.process.remote() for r in self._ranks)), strict=True
         )
         processes = list(map(psutil.Process, pids))  # they are on this node
-        seats = [Seat(rank, len(names), Path(self._folder.name)) for rank in range(len(names))]
+        rank_infos = [
+            RankInfo(rank, len(names), Path(self._folder.name)) for rank in range(len(names))
+        ]
         try:
-            await asyncio.gather(*(self._ranks[s.rank].start.remote(s, gpus) for s in seats))
+            await asyncio.gather(*(self._ranks[s.rank].start.remote(s, gpus) for s in rank_infos))
         except ActorDiedError as error:
             raise StartupError(
                 f"a rank of a {role} worker died as it started, perhaps for want of host memory;"

@@ -6,7 +6,7 @@ account for is time in a queue.
 
 from cluster.telemetry.tally import Tally
 from cluster.telemetry.timeline import Outcome, Span, Stage, Timeline
-from workers.protocol.requests import Output, Start
+from workers.protocol.requests import Output, PrefillStats
 
 
 class Stopwatch:
@@ -25,7 +25,7 @@ class Stopwatch:
         if self._stage != "queue":
             self._mark(max(self._last_output_s.values(), default=now_s), "queue", None)
 
-    def on_start(self, start: Start, worker: str, decodes: bool, now_s: float) -> None:
+    def on_start(self, start: PrefillStats, worker: str, decodes: bool, now_s: float) -> None:
         """The first output of an attempt has come."""
         prefiller = start.prefilled_on or worker
         self._mark(now_s - start.prefill_s - start.transfer_s, "prefill", prefiller)

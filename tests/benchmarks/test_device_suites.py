@@ -15,13 +15,13 @@ from benchmarks.device.bench import Bench
 from benchmarks.device.child import child
 from benchmarks.device.suites import SUITES
 from benchmarks.device.trace import Trace
-from workers.runner.model_runner import Runner
+from workers.runner.model_runner import ModelRunner
 
 
 @pytest.fixture
 def untimed(monkeypatch):
     """A bench whose tracer counts one operation for each step, and gives times to be ignored."""
-    launch, launched = Runner.launch, []
+    launch, launched = ModelRunner.launch, []
 
     def counted_launch(runner, step):
         launched.append(step)
@@ -34,7 +34,7 @@ def untimed(monkeypatch):
         trace.operations = len(launched) - before
         trace.kernels = Counter(step=trace.operations)
 
-    monkeypatch.setattr(Runner, "launch", counted_launch)
+    monkeypatch.setattr(ModelRunner, "launch", counted_launch)
     monkeypatch.setattr(loading, "_measure_limits", pytest.fail)
     return Bench(tiny=True, timed=False, tracer=tracer)
 
@@ -83,7 +83,7 @@ def test_a_load_too_large_for_the_pool_is_not_run(monkeypatch, untimed):
 def test_a_suite_that_has_ended_leaves_the_device_to_the_next(untimed):
     def runners():
         gc.collect()
-        return {id(thing) for thing in gc.get_objects() if type(thing) is Runner}
+        return {id(thing) for thing in gc.get_objects() if type(thing) is ModelRunner}
 
     before = runners()
     list(SUITES["drafts"].run(untimed))

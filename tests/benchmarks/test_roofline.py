@@ -10,7 +10,7 @@ from benchmarks.device.engine import load_of
 from benchmarks.device.roofline import Limits, Roofline, StepLoad
 from benchmarks.device.shapes import LLAMA_8B, QWEN3_30B_A3B, TINY_LLAMA, TINY_MIXTURE
 from workers.config.settings import WorkerConfig
-from workers.core.scheduler.step import Chunk, Draw
+from workers.core.scheduler.step import Chunk, SampleRequest
 from workers.core.scheduler.tree import Tree
 from workers.models.loading.sources import Sources
 from workers.protocol.requests import SamplingParams
@@ -88,8 +88,8 @@ def test_each_step_is_bound_by_its_slower_limit(shape, steps, least_s, limit):
 
 
 def test_a_steps_load_is_read_from_its_chunks():
-    draw = Draw(SamplingParams(), choice=0, position=11, prompt_tokens=10, history=())
-    verifying = Draw(SamplingParams(), 0, 21, 20, (), drafts=Tree.chain(2))
+    draw = SampleRequest(SamplingParams(), choice=0, position=11, prompt_tokens=10, history=())
+    verifying = SampleRequest(SamplingParams(), 0, 21, 20, (), drafts=Tree.chain(2))
     chunks = [
         Chunk(10, 11, [], {}, reading=draw),
         Chunk(20, 23, [], {}, reading=verifying),

@@ -35,7 +35,7 @@ each_point = pytest.mark.parametrize("point", POINTS, ids=lambda point: point.fi
 
 
 def shape_of(config):
-    return tuple((role.workers, role.width) for role in config.roles.values())
+    return tuple((role.workers, role.tp_size) for role in config.roles.values())
 
 
 def timing(point, width, tokens=1000):
@@ -51,13 +51,13 @@ def test_each_role_holds_a_whole_context(tmp_path, point):
     assert source.shape.pools("target") == point.model.shape.pools("target")
     assert sum(workers * width for workers, width in shape_of(config)) == point.gpus
     for role, settings in config.roles.items():
-        source.check_width(settings.width)
-        estimate = Estimate(point, config, settings.width)
-        assert estimate.weight_bytes == source.weight_bytes(backend, settings.width)
+        source.check_tp_size(settings.tp_size)
+        estimate = Estimate(point, config, settings.tp_size)
+        assert estimate.weight_bytes == source.weight_bytes(backend, settings.tp_size)
         tokens = estimate.pool_tokens()[PoolId("target", None)]
         assert tokens >= config.max_model_len
         sizes = f"{estimate.weight_bytes / 2**30:.1f} | {tokens // 1000:,},000"
-        assert f"| {role} | {settings.workers} of {settings.width} | {sizes} |" in MANUAL
+        assert f"| {role} | {settings.workers} of {settings.tp_size} | {sizes} |" in MANUAL
 
 
 @each_point

@@ -6,14 +6,14 @@ from tests.gpu.device import IS_EMULATED
 from tests.gpu.waits import forbid_waits_in_launch
 from workers.backends.attention import AttentionShape
 from workers.backends.selection import select_backend
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 
 ANY_SHAPE = AttentionShape(heads=2, kv_heads=1, head_dim=64, scale=1.0, windows=(None,))
 
 
 def cuda_backend(dtype, shape=ANY_SHAPE):
     config = WorkerConfig(model="unused", device="cuda", dtype=dtype)
-    backend = select_backend(config, Share(), shape, torch.float32, fits_float16=True)
+    backend = select_backend(config, RankResources(), shape, torch.float32, fits_float16=True)
     assert ("FlashInfer" in backend.kernels) == (dtype != "float32")
     return backend
 

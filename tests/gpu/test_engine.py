@@ -6,8 +6,8 @@ import torch
 from tests.gpu.backends import cuda_backend
 from tests.support.comparisons import compare, compare_drafts_beams_and_scores
 from tests.support.models import CONFIGS, save_model
-from workers.config.settings import Share, WorkerConfig
-from workers.engine.startup import assemble
+from workers.config.settings import RankResources, WorkerConfig
+from workers.engine.startup import load_rank
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_drafts_beams_and_scores(make_rig, draft_of, proposer):
 def test_auto_is_the_stored_float16_unless_the_draft_overflows_it(tiny, tmp_path, draft):
     save_model(CONFIGS["llama"](), tmp_path, torch.float16)
     config = WorkerConfig(model=str(tmp_path), draft_model=tiny(draft), device="cuda")
-    backend = assemble(config, Share(memory=0.3)).backend
+    backend = load_rank(config, RankResources(memory=0.3)).backend
     assert (backend.dtype == torch.float16) == (draft == "llama")
 
 

@@ -12,7 +12,7 @@ from tests.gpu.follower_process import follow
 from tests.support.comparisons import compare
 from workers.backends import collective
 from workers.backends.cuda.graphs import GraphRecorder
-from workers.config.settings import Seat
+from workers.config.settings import RankInfo
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])
@@ -21,12 +21,14 @@ def test_heads_move_between_ranks_on_one_gpu(make_rig, monkeypatch, prefill, dec
     dtype = "bfloat16" if IS_EMULATED else "float32"
     if not IS_EMULATED:
         monkeypatch.setattr(collective, "nccl_group", collective.gloo_group)
-    compare(make_rig("llama3", dtype=dtype, prefill={"width": prefill}, decode={"width": decode}))
+    compare(
+        make_rig("llama3", dtype=dtype, prefill={"tp_size": prefill}, decode={"tp_size": decode})
+    )
 
 
 def test_nccl_starts_and_lets_a_graph_capture_its_call(tmp_path):
     """With one rank it moves nothing."""
-    ranks = collective.Ranks(0, 2, collective.nccl_group(Seat(0, 1, tmp_path)))
+    ranks = collective.Ranks(0, 2, collective.nccl_group(RankInfo(0, 1, tmp_path)))
     x = torch.ones(4, device="cuda")
     replay = GraphRecorder().capture(lambda: ranks.sum(2 * x))
     x.fill_(3)
@@ -38,10 +40,12 @@ def start_rank():
     """In a process of its own, which sees its own GPU first, as under Ray."""
     processes = []
 
-    def start(config, share, seat):
+    def start(config, resources, rank_info):
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-        own = ",".join([*gpus[seat.rank :], *gpus[: seat.rank]])
-        processes.append(get_context("spawn").Process(target=follow, args=(config, share, seat)))
+        own = ",".join([*gpus[rank_info.rank :], *gpus[: rank_info.rank]])
+        processes.append(
+            get_context("spawn").Process(target=follow, args=(config, resources, rank_info))
+        )
         with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=own):
             processes[-1].start()
 
@@ -54,7 +58,7 @@ def start_rank():
 def test_ranks_in_two_processes_match_transformers_over_nccl(start_rank, make_rig, replays):
     if not IS_EMULATED and torch.cuda.device_count() < 2:
         pytest.skip("needs 2 cards: NCCL lets no two ranks share one")
-    rig = make_rig("mixtral", dtype="bfloat16", decode={"width": 2, "start_rank": start_rank})
+    rig = make_rig("mixtral", dtype="bfloat16", decode={"tp_size": 2, "start_rank": start_rank})
     replays.clear()
     compare(rig)
     assert replays and rig.d.status.kv_bytes_received > 0

@@ -25,12 +25,12 @@ class WorkerProcess:
 
     def _run(self, role, memory_share, settings):
         try:
-            from workers.config.settings import Share, WorkerConfig
+            from workers.config.settings import RankResources, WorkerConfig
             from workers.engine.engine import Engine
-            from workers.engine.startup import assemble
+            from workers.engine.startup import load_rank
 
-            assembly = assemble(WorkerConfig(**settings), Share(memory=memory_share))
-            engine = Engine(assembly, role, "127.0.0.1")
+            loaded = load_rank(WorkerConfig(**settings), RankResources(memory=memory_share))
+            engine = Engine(loaded, role, "127.0.0.1")
         except Exception as error:
             self._engine.set_exception(error)
         else:

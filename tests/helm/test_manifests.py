@@ -73,7 +73,7 @@ def test_a_pod_has_room_for_every_rank_of_its_workers():
         "baton-decode": "2",
     }
     config = parse_config(serve_config(manifests)["applications"][0]["args"])
-    assert [settings.width for settings in config.roles.values()] == [1, 4]
+    assert [settings.tp_size for settings in config.roles.values()] == [1, 4]
 
 
 def test_resources_add_to_what_the_workers_need(everything):

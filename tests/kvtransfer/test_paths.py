@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from kvtransfer import paths
-from kvtransfer.paths import PathFinder, Route, own_machine, tcp_bytes_sent
+from kvtransfer.paths import PathFinder, TransferPath, own_machine, tcp_bytes_sent
 from tests.kvtransfer.test_nixl_transport import FULL, Side
 
 SIZE = 1 << 20
@@ -58,7 +58,11 @@ def sockets(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("rival_first", [True, False])
 def test_another_peer_s_tcp_is_not_taken_for_this_one_s(sockets, rival_first):
-    finder, route, rival = PathFinder(), Route(own_machine(), False), Route("far", False, "tcp")
+    finder, route, rival = (
+        PathFinder(),
+        TransferPath(own_machine(), False),
+        TransferPath("far", False, "tcp"),
+    )
     for handle in (1, 0) if rival_first else (0, 1):
         finder.begin(handle, (route, rival)[handle], SIZE)
     sockets[3] = SIZE
@@ -70,7 +74,7 @@ def test_another_peer_s_tcp_is_not_taken_for_this_one_s(sockets, rival_first):
 def test_the_ranks_own_traffic_is_not_taken_for_a_write(sockets):
     sockets[3] = 1
     finder = PathFinder()
-    finder.begin(0, Route(own_machine(), False), SIZE)
+    finder.begin(0, TransferPath(own_machine(), False), SIZE)
     sockets.update({3: 2 * SIZE, 4: 100})
     assert finder.end(0, True) == "shared memory"
 
@@ -78,7 +82,7 @@ def test_the_ranks_own_traffic_is_not_taken_for_a_write(sockets):
 def test_two_peers_that_both_fell_back_are_found_at_once(sockets):
     finder = PathFinder()
     for handle in 0, 1:
-        finder.begin(handle, Route("far", True), SIZE)
+        finder.begin(handle, TransferPath("far", True), SIZE)
     sockets.update({4: SIZE, 5: SIZE})
     assert (finder.end(0, True), finder.end(1, True)) == ("tcp", "tcp")
 
@@ -101,6 +105,6 @@ def test_a_write_from_a_gpu_that_no_socket_saw(
     counter.write_text("7\n")
     finder = PathFinder()
     sockets[3] = int(counts)
-    finder.begin(0, Route(own_machine() if is_near else "far", True), SIZE)
+    finder.begin(0, TransferPath(own_machine() if is_near else "far", True), SIZE)
     counter.write_text(f"{7 + rdma_bytes // 4}\n")
     assert finder.end(0, succeeded) == path

@@ -24,14 +24,14 @@ SOURCES, DESTINATIONS = [1, 2], [3, 0]
 
 
 class Worker:
-    def __init__(self, name, width, seed):
+    def __init__(self, name, tp_size, seed):
         rng = np.random.default_rng(seed)
         self.whole = {
             p: rng.integers(256, size=(BLOCKS, n, HEAD_BYTES), dtype=np.uint8)
             for p, n in HEADS.items()
         }
         self.address, self.events, self.reported = Address(name, "", b""), queue.SimpleQueue(), []
-        self.heads = [self._heads(rank, width) for rank in range(width)]
+        self.heads = [self._heads(rank, tp_size) for rank in range(tp_size)]
         self.pools = [{p: self.whole[p][:, h].copy() for p, h in own.items()} for own in self.heads]
         self.ranks, slices = [], []
         for rank, pools in enumerate(self.pools):
@@ -45,9 +45,9 @@ class Worker:
             slices.append({pool: region.slice for pool, region in regions.items()})
         self.transport = SlicedTransport(self.ranks, slices, self.reported.append)
 
-    def _heads(self, rank, width):
-        firsts = {pool: rank * HEADS[pool] // width for pool in (MANY, FEW)}
-        heads = {p: range(at, at + max(1, HEADS[p] // width)) for p, at in firsts.items()}
+    def _heads(self, rank, tp_size):
+        firsts = {pool: rank * HEADS[pool] // tp_size for pool in (MANY, FEW)}
+        heads = {p: range(at, at + max(1, HEADS[p] // tp_size)) for p, at in firsts.items()}
         return heads | ({} if rank else {DRAFT: range(1)})
 
     def _post(self, *event):
@@ -70,8 +70,8 @@ class Worker:
 def pair():
     workers = []
 
-    def make(*widths):
-        workers.extend(map(Worker, "ab", widths, range(2)))
+    def make(*tp_sizes):
+        workers.extend(map(Worker, "ab", tp_sizes, range(2)))
         return workers
 
     yield make
@@ -80,8 +80,8 @@ def pair():
 
 
 @pytest.mark.parametrize("widths", [(1, 4), (4, 1), (2, 2), (4, 6)])
-def test_each_rank_gets_its_own_heads_once(pair, widths):
-    source, destination = pair(*widths)
+def test_each_rank_gets_its_own_heads_once(pair, tp_sizes):
+    source, destination = pair(*tp_sizes)
     source.write(destination)
     ended = source.outcome()
     for pool, whole in destination.whole.items():
@@ -90,7 +90,7 @@ def test_each_rank_gets_its_own_heads_once(pair, widths):
         np.testing.assert_equal(pools, {p: destination.whole[p][:, h] for p, h in heads.items()})
     wanted = sum(a[DESTINATIONS].nbytes for pools in destination.pools for a in pools.values())
     assert (ended.id, ended.error, ended.bytes_written) == (WriteId("t", 7), None, wanted)
-    assert sum(len(rank.connections) for rank in source.ranks) >= max(widths)
+    assert sum(len(rank.connections) for rank in source.ranks) >= max(tp_sizes)
 
 
 def test_a_write_fails_with_any_part_but_only_once_the_others_have_ended(pair):

@@ -1,6 +1,6 @@
 """Load adds workers of each role, and its end drains them."""
 
-from cluster.cli.bench.client import Call
+from cluster.cli.bench.client import BenchRequest
 from tests.load.deployment import KEY, assert_all_right, eventually, is_long
 from tests.load.traffic import FIELDS, Traffic
 from tests.support.models import prompt_of
@@ -22,8 +22,10 @@ def test_load_scales_each_role_up_and_its_end_scales_them_down(deployment):
     deployment.install(VALUES, first=["prefill", "decode"])
     api, nodes = deployment.api, deployment.nodes
     first = {worker["id"] for worker in api.workers()}
-    long_prompts = deployment.answer_alone([Call(prompt_of(400, n), 1, FIELDS) for n in range(8)])
-    long_answers = deployment.answer_alone([Call(prompt_of(8), 250, FIELDS)])
+    long_prompts = deployment.answer_alone(
+        [BenchRequest(prompt_of(400, n), 1, FIELDS) for n in range(8)]
+    )
+    long_answers = deployment.answer_alone([BenchRequest(prompt_of(8), 250, FIELDS)])
 
     def replicas():
         return [len(nodes.replicas(role)) for role in ("prefill", "decode")]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count, takewhile
 
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import Call, connect
+from cluster.cli.bench.client import BenchRequest, connect
 
 STREAMS = 16
 FIELDS = {"logprobs": 0, "return_token_ids": True}
@@ -20,7 +20,7 @@ def make_calls(number=24):
     rng = random.Random(0)
     prefix = rng.choices(range(256), k=100)
     prompts = (prefix * (n % 2) + rng.choices(range(256), k=rng.randint(1, 200)) for n in count())
-    return [Call(next(prompts), rng.randint(8, 48), FIELDS) for _ in range(number)]
+    return [BenchRequest(next(prompts), rng.randint(8, 48), FIELDS) for _ in range(number)]
 
 
 def differs(outcome, calm, tolerance):

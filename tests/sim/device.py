@@ -4,7 +4,14 @@ from itertools import pairwise
 
 from tests.sim.model import VOCAB_SIZE, echoed
 from workers.core.drafts.speculative import Proposal
-from workers.core.scheduler.step import Candidate, Draw, Drawn, Echoing, Labelling, Ranking
+from workers.core.scheduler.step import (
+    Candidate,
+    LabelLogprobs,
+    PromptLogprobs,
+    SampleRequest,
+    SampleResult,
+    TopKRequest,
+)
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.requests import Sample
@@ -39,7 +46,11 @@ class Device:
         if drafted:
             assert drafted[0] == states[-1 - chunk.drafts].digest, "the draft has other tokens"
         if mirror:
-            drawn = [sample.token for sample in result.samples] if isinstance(draw, Draw) else []
+            drawn = (
+                [sample.token for sample in result.samples]
+                if isinstance(draw, SampleRequest)
+                else []
+            )
             pairs = list(zip(tokens, mirror.tokens + drawn, strict=True))
             assert mirror.start == chunk.start, "the head is out of step"
             first = self._memory.compute(DRAFT, mirror, pairs)[0]
@@ -82,14 +93,14 @@ class Device:
 
     def _read(self, chunk, states, tokens):
         match chunk.reading:
-            case Draw() as draw:
+            case SampleRequest() as draw:
                 return self._draw(draw, states[-1 - chunk.drafts :], tokens, bool(chunk.tokens))
-            case Ranking(_, count):
+            case TopKRequest(_, count):
                 ranked = sorted(range(VOCAB_SIZE), key=states[-1].logprob, reverse=True)
                 return [Candidate(states[-1].logprob(t), Sample(t)) for t in ranked[:count]]
-            case Echoing(following):
+            case PromptLogprobs(following):
                 return echoed(states[-len(following) :], following)
-            case Labelling(rows, labels):
+            case LabelLogprobs(rows, labels):
                 self._world.seen["packed items"] += len(rows) > 1
                 return [Sample(0, None, states[row].labelled(labels)) for row in rows]
         return None
@@ -104,10 +115,10 @@ class Device:
         self._slots[draw.slot] = list(zip(states, drawn, strict=True))
         if draw.drafts:
             self._world.seen[f"{self._world.proposer} drafts"] += 1
-        return Drawn(list(map(Sample, drawn)), tokens[len(tokens) - len(draw.drafts) :])
+        return SampleResult(list(map(Sample, drawn)), tokens[len(tokens) - len(draw.drafts) :])
 
 
-def draft_trees(drafter, rng):
+def draft_trees(draft_scheduler, rng):
     """Has a drafter of heads ask for trees, and for explicit paths, as other proposers would."""
 
     def propose(plan, sequence, depth, nodes):
@@ -116,4 +127,4 @@ def draft_trees(drafter, rng):
             tree = Tree.of_paths([depth] * min(3, nodes // depth))
         return Proposal(tree, [])
 
-    drafter.propose = propose
+    draft_scheduler.propose = propose

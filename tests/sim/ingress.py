@@ -1,6 +1,6 @@
 """The shell of an ingress, and clients that check every token as it comes."""
 
-from cluster.ingress.crash_isolation import MAX_STRIKES
+from cluster.ingress.crash_isolation import MAX_CRASH_COUNT
 from cluster.ingress.dispatcher import Dispatcher, Failure
 from cluster.routing.router import Router
 from cluster.telemetry.stopwatch import Stopwatch
@@ -95,6 +95,6 @@ class Client:
             self._world.seen["poison stopped"] += 1
             return
         deaths = self._world.deaths - self._deaths_before
-        is_unlucky = deaths.total() >= MAX_STRIKES and deaths.total() > deaths["poisoned"]
+        is_unlucky = deaths.total() >= MAX_CRASH_COUNT and deaths.total() > deaths["poisoned"]
         assert is_unlucky, "a request failed for what another did"
         self._world.seen["failed by chance"] += 1

@@ -116,13 +116,13 @@ class Memory:
         return states[1:]
 
     def watch(self, pool):
-        publish = pool.publish
+        cache_block = pool.cache_block
 
-        def checking_publish(block, block_hash, *more, **options):
+        def checking_cache_block(block, block_hash, *more, **options):
             self._check_reusable(pool.id, block, block_hash)
-            publish(block, block_hash, *more, **options)
+            cache_block(block, block_hash, *more, **options)
 
-        pool.publish = checking_publish
+        pool.cache_block = checking_cache_block
 
     def _check_reusable(self, pool, block, block_hash):
         slots = self.pools[pool][block]

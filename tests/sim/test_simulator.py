@@ -11,7 +11,7 @@ from kvtransfer.sender import Sender
 from tests.sim.__main__ import simulate_all
 from tests.sim.world import PROPOSERS, RATES, simulate
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.draft_cache import EagleDrafter
+from workers.core.drafts.draft_cache import EagleScheduler
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.streams import StreamBatch
 from workers.protocol.capacity import DRAFT, TARGET
@@ -88,7 +88,9 @@ def close_no_connection(original):
 
 def give_the_draft_the_targets_chunk_size(original):
     def add(plan, group, sequence, table, end, tokens):
-        has_own_pace = table.model == DRAFT and not isinstance(group.drafter, EagleDrafter)
+        has_own_pace = table.model == DRAFT and not isinstance(
+            group.draft_scheduler, EagleScheduler
+        )
         if has_own_pace and plan.work and plan.work[-1].sequence is sequence:
             target = plan.work[-1].chunks[TARGET]
             if not target.drafts:
@@ -104,8 +106,8 @@ def keep_rejected_drafts(original):
 
 
 def hash_eagles_blocks_like_the_targets(original):
-    def hashes(drafter, sequence):
-        return [block_hash[:HASH_BYTES] for block_hash in original(drafter, sequence)]
+    def hashes(draft_scheduler, sequence):
+        return [block_hash[:HASH_BYTES] for block_hash in original(draft_scheduler, sequence)]
 
     return hashes
 
@@ -133,7 +135,7 @@ def keep_a_streams_pages_while_its_window_moves(original):
         (Receiver, "replace_agent", close_no_connection, "reached a released block"),
         (Plan, "add", give_the_draft_the_targets_chunk_size, "over its budget|fit its tokens"),
         (BlockTable, "roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
-        (EagleDrafter, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
+        (EagleScheduler, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
         (BlockTable, "fork", write_to_a_shared_partial_block, "cached|stale or misplaced|changed"),
         (StreamBatch, "__init__", keep_a_streams_pages_while_its_window_moves, "released under"),
     ],

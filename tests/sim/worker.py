@@ -3,7 +3,7 @@
 from collections import Counter, deque
 
 from kvtransfer.layout import Slice
-from kvtransfer.messages import Borrow, Done, Grant, Process
+from kvtransfer.messages import Done, FetchPrefix, Grant, Process
 from kvtransfer.slicing import SlicedTransport
 from tests.sim.device import Device, draft_trees
 from tests.sim.guides import Guide, request_masks
@@ -12,8 +12,8 @@ from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
 from tests.sim.transport import Transport
 from tests.support.views import worker_info
-from workers.core.scheduler.step import Draw
-from workers.core.worker import Host, WorkerCore
+from workers.core.scheduler.step import SampleRequest
+from workers.core.worker import Environment, WorkerCore
 from workers.protocol.capacity import TARGET
 from workers.protocol.messages import SetRole, ToWorker
 
@@ -23,12 +23,14 @@ class Worker(Node):
         super().__init__(world, name, host, ToWorker)
         self.info = worker_info(name, role, capacity)
         self.memory = Memory(capacity, world.roots)
-        width = world.rng.choice([1, 1, 2, 4])
-        self.ranks = [Transport(self, rank) for rank in range(width)]
-        slices = [_slices(world.layout, rank, width) for rank in range(width)]
+        tp_size = world.rng.choice([1, 1, 2, 4])
+        self.ranks = [Transport(self, rank) for rank in range(tp_size)]
+        slices = [_slices(world.layout, rank, tp_size) for rank in range(tp_size)]
         self.transport = SlicedTransport(self.ranks, slices, lambda e: self.core.on_transport(e))
         self.process = Process(host, len(world.nodes))
-        here = Host(self.transport.memory, self.process, self._is_live_neighbour, self._new_guides)
+        here = Environment(
+            self.transport.memory, self.process, self._is_live_neighbour, self._new_guides
+        )
         here = here._replace(clock=lambda: world.clock.now)
         self.core = WorkerCore(name, world.layout, capacity, here)
         self.pools = self.core.scheduler.pools
@@ -38,7 +40,7 @@ class Worker(Node):
         self._busy = False
         self._device = Device(world, self.memory)
         if world.proposer == "trees":
-            draft_trees(self.core._drafter, world.rng)
+            draft_trees(self.core._draft_scheduler, world.rng)
         self.owners = Counter()  # how often each block has been handed out
         self.guides = set()  # that are open
         self._granted = {}
@@ -80,9 +82,9 @@ class Worker(Node):
             core._owners,
             core._grammars,
             self.guides,
-            core._probation._suspects,
-            core._inbound.landings,
-            core._warmer._first_missing,
+            core._isolation._isolated,
+            core._inbound.pending,
+            core._prefetcher._first_missing,
         ]
         tables += [core._receiver._wanted, core._receiver._quarantined, core._sender._transfers]
         return any(
@@ -138,7 +140,10 @@ class Worker(Node):
             is_held = self.owners[pool, block] == owner and self.pools[pool].in_use(block)
             assert is_held, "a block was released under a step in flight"
         for chunk in step.get(TARGET, []):
-            if isinstance(chunk.reading, Draw) and chunk.reading.params.seed == SLOW_POISON:
+            if (
+                isinstance(chunk.reading, SampleRequest)
+                and chunk.reading.params.seed == SLOW_POISON
+            ):
                 self._slow_poison_draws += 1
             if POISON in chunk.tokens or self._slow_poison_draws > 1:
                 return self.world.kill(self, "poisoned")
@@ -170,7 +175,7 @@ class Worker(Node):
             self.world.seen.update({f"{pool.model} write" for pool in write.sources})
             self.transport.write(write)
         for _, message in outbox.messages:
-            if isinstance(message, Borrow):
+            if isinstance(message, FetchPrefix):
                 self.world.seen["borrow"] += 1
             if isinstance(message, Done) and message.missing:
                 self.world.seen["hand-off without the draft"] += 1
@@ -189,11 +194,11 @@ def _blocks_of(step):
             yield from ((copy.pool, copy.source) for copy in chunk.copies)
 
 
-def _slices(layout, rank, width):
+def _slices(layout, rank, tp_size):
     """The target has two heads, each half of a block's slots. Only the leader has the draft."""
     whole, half = Slice(0, layout.block_size), layout.block_size // 2
     halves = Slice(0, half), Slice(half, layout.block_size)
-    own = whole if width == 1 else halves[2 * rank // width]
+    own = whole if tp_size == 1 else halves[2 * rank // tp_size]
     return {
         pool.id: own if pool.id.model == TARGET else whole
         for pool in layout.pools

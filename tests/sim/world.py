@@ -13,7 +13,7 @@ from tests.sim.guides import TOO_COMPLEX
 from tests.sim.ingress import Ingress
 from tests.sim.model import POISON, SALTS, SLOW_POISON, VOCAB_SIZE, Prefix
 from tests.sim.worker import Worker
-from workers.protocol.capacity import DRAFT, TARGET, Capacity, Speculation
+from workers.protocol.capacity import DRAFT, TARGET, Capacity, SpeculativeConfig
 from workers.protocol.requests import (
     BeamRequest,
     EchoRequest,
@@ -134,7 +134,9 @@ class World:
         speculation = None
         if kind := {"trees": "medusa"}.get(self.proposer, self.proposer):
             context = self.draft_context if kind == "model" else 99
-            speculation = Speculation(kind, rng.choice([1, 3, 5]), rng.choice([8, 256]), context)
+            speculation = SpeculativeConfig(
+                kind, rng.choice([1, 3, 5]), rng.choice([8, 256]), context
+            )
         if kind == "eagle3":
             batch_tokens[DRAFT] = batch_tokens[TARGET]
         sequences = rng.choice([3, 8, 256])
@@ -187,8 +189,8 @@ class World:
             ingress.later(0, ingress.accept, request)
 
     def _as_beams(self, request):
-        width, length_penalty = self.rng.choice([1, 2, 4]), self.rng.choice([0, 1, 2])
-        return BeamRequest(**asdict(request) | {"n": width}, length_penalty=length_penalty)
+        beam_width, length_penalty = self.rng.choice([1, 2, 4]), self.rng.choice([0, 1, 2])
+        return BeamRequest(**asdict(request) | {"n": beam_width}, length_penalty=length_penalty)
 
     def _as_echo(self, request):
         return EchoRequest(request.id, [*request.prompt, 1], 1, salt=request.salt)

@@ -3,7 +3,7 @@
 
 def search(logprobs_after, request):
     """The outputs, best first. `logprobs_after` takes an output so far."""
-    width, beams, done = request.n, [(0.0, [])], []
+    beam_width, beams, done = request.n, [(0.0, [])], []
     for depth in range(1, request.max_tokens + 1):
         ranked = [
             (score + logprob, [*output, token])
@@ -13,9 +13,11 @@ def search(logprobs_after, request):
         ranked.sort(key=lambda candidate: -candidate[0])
         divisor = depth**request.length_penalty
         ends = [o[-1] in request.stop_tokens or depth == request.max_tokens for _, o in ranked]
-        done += [(s / divisor, o) for (s, o), end in zip(ranked, ends[:width], strict=False) if end]
-        done = sorted(done, key=lambda hypothesis: -hypothesis[0])[:width]
-        beams = [beam for beam, end in zip(ranked, ends, strict=True) if not end][:width]
-        if not beams or (len(done) == width and beams[0][0] / divisor <= done[-1][0]):
+        done += [
+            (s / divisor, o) for (s, o), end in zip(ranked, ends[:beam_width], strict=False) if end
+        ]
+        done = sorted(done, key=lambda hypothesis: -hypothesis[0])[:beam_width]
+        beams = [beam for beam, end in zip(ranked, ends, strict=True) if not end][:beam_width]
+        if not beams or (len(done) == beam_width and beams[0][0] / divisor <= done[-1][0]):
             break
     return [output for _, output in done]

@@ -6,14 +6,14 @@ from tests.support.beam_search import search
 from tests.support.reference import assert_same, reference_logprobs, reference_model
 
 
-def transformers_beams(model, prompt, width, max_tokens, stops=(), **options):
+def transformers_beams(model, prompt, beam_width, max_tokens, stops=(), **options):
     inputs, stops = torch.tensor([prompt]), sorted(stops)
     outputs = reference_model(model).generate(
         inputs,
         attention_mask=torch.ones_like(inputs),
         do_sample=False,
-        num_beams=width,
-        num_return_sequences=width,
+        num_beams=beam_width,
+        num_return_sequences=beam_width,
         max_new_tokens=max_tokens,
         eos_token_id=stops or None,
         pad_token_id=1,

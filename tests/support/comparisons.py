@@ -53,7 +53,7 @@ def compare_restored_and_fetched(rig):
     assert rig.d.status.prefilled_tokens == 800
     restored = rig.submit_on(rig.d, prompts[0])
     rig.assert_same(restored)
-    fetched = rig.submit_on(rig.p, prompts[1], lender=rig.d)
+    fetched = rig.submit_on(rig.p, prompts[1], holder=rig.d)
     rig.assert_same(fetched)
     assert (restored.cached_tokens, fetched.cached_tokens) == (96, 96)
     assert (rig.d.status.prefilled_tokens, rig.p.status.prefilled_tokens) == (804, 4)

@@ -8,7 +8,7 @@ from cluster.routing.profiles import UNMEASURED
 from cluster.routing.router import Router
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.protocol.hashing import block_hashes
-from workers.protocol.latency import Evidence
+from workers.protocol.latency import FitStats
 from workers.protocol.messages import CacheEvents, Report
 from workers.protocol.requests import Output, Request, Sample
 
@@ -36,16 +36,16 @@ class Cluster:
     def sent(self):
         return [(to.name, message) for to, message in self.dispatcher.outbox.take().messages]
 
-    def report(self, name, outputs=(), load=None, events=None, pace=None):
+    def report(self, name, outputs=(), load=None, events=None, latency=None):
         address = self.infos[name].address
         load = load or self.dispatcher.router.workers[address].reported
-        self.dispatcher.on_message(address, Report(list(outputs), load, events, pace))
+        self.dispatcher.on_message(address, Report(list(outputs), load, events, latency))
 
     def measure(self, *names, samples=100, **lines):
         usual = (1, 1000, 500_000), (1, 16), (1, 1 << 26), (1, 1 << 26)
-        evidence = tuple(Evidence(samples, terms) for terms in usual)
+        fit_stats = tuple(FitStats(samples, terms) for terms in usual)
         for name in names or self.infos:
-            self.report(name, pace=UNMEASURED._replace(**lines, evidence=evidence))
+            self.report(name, latency=UNMEASURED._replace(**lines, fit_stats=fit_stats))
         self._now_s += 1
         self.dispatcher.on_tick(self._now_s)
 
@@ -60,5 +60,5 @@ class Cluster:
         ((decode, message),) = self.sent()
         if finish:
             self.report(decode, [Output(message.request.id, 0, [Sample(1)], "length", 0)])
-        prefill, loan = message.prefill_on, message.loan
-        return Placed(prefill and prefill.name, decode, loan and loan.lender.name)
+        prefill, peer_prefix = message.prefill_on, message.peer_prefix
+        return Placed(prefill and prefill.name, decode, peer_prefix and peer_prefix.holder.name)

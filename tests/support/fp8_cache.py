@@ -43,5 +43,5 @@ def compare_restored_and_fetched_with_computed(make_rig, **settings):
     prompts = [prompt_of(LENGTH, seed) for seed in range(6)]
     computed = [samples_of(rig, rig.submit_on(rig.d, prompt)) for prompt in prompts]
     assert samples_of(rig, rig.submit_on(rig.d, prompts[0])) == computed[0]
-    assert samples_of(rig, rig.submit_on(rig.p, prompts[1], lender=rig.d)) == computed[1]
+    assert samples_of(rig, rig.submit_on(rig.p, prompts[1], holder=rig.d)) == computed[1]
     assert (rig.d.status.prefilled_tokens, rig.p.status.prefilled_tokens) == (6 * LENGTH + 1, 1)

@@ -8,7 +8,7 @@ from threading import Thread
 import torch
 
 from workers.backends.collective import join
-from workers.config.settings import Seat
+from workers.config.settings import RankInfo
 
 
 def in_thread(work, *arguments):
@@ -25,13 +25,13 @@ def in_thread(work, *arguments):
     return future
 
 
-def on_ranks(width, work):
+def on_ranks(tp_size, work):
     """Each rank's result of `work(ranks)`."""
     with tempfile.TemporaryDirectory() as folder:
 
         @torch.inference_mode()
         def run(rank):
-            return work(join(Seat(rank, width, Path(folder)), torch.device("cpu")))
+            return work(join(RankInfo(rank, tp_size, Path(folder)), torch.device("cpu")))
 
-        futures = [in_thread(run, rank) for rank in range(width)]
+        futures = [in_thread(run, rank) for rank in range(tp_size)]
         return [future.result(timeout=120) for future in futures]

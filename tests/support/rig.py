@@ -13,16 +13,16 @@ from unittest import mock
 import torch
 
 from cluster.ingress.dispatcher import Dispatcher, Failure
-from cluster.routing.options import Choice
+from cluster.routing.options import Placement
 from cluster.routing.router import Router
-from kvtransfer.messages import Loan
+from kvtransfer.messages import PeerPrefix
 from tests.support.models import prompt_of
 from tests.support.ranks import in_thread
 from tests.support.reference import assert_same
 from tests.support.steadiness import Transit, ignore_pace
-from workers.config.settings import Seat, Share, WorkerConfig
+from workers.config.settings import RankInfo, RankResources, WorkerConfig
 from workers.engine.engine import Engine
-from workers.engine.startup import assemble
+from workers.engine.startup import load_rank
 from workers.protocol.capacity import TARGET
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import ToIngress
@@ -34,34 +34,32 @@ POISON = 1e4
 GIVE_UP_S = 120
 
 
-def make_engine(model, role, depth=None, blocks=None, width=1, start_rank=None, **settings):
+def make_engine(model, role, depth=None, blocks=None, tp_size=1, start_rank=None, **settings):
     """An engine that overwrites each block as it is handed out, so that stale KV cannot pass.
 
     Its other ranks, in `followers`, run on threads, unless `start_rank` starts each elsewhere.
     """
     config = WorkerConfig(**{"model": model} | DEFAULTS | settings)
     folder = tempfile.TemporaryDirectory()
-    seats = [Seat(rank, width, Path(folder.name)) for rank in range(width)]
-    share, loading = Share(memory=0.3), []
-    for seat in seats[1:]:
+    rank_infos = [RankInfo(rank, tp_size, Path(folder.name)) for rank in range(tp_size)]
+    resources, loading = RankResources(memory=0.3), []
+    for rank_info in rank_infos[1:]:
         if start_rank:
-            start_rank(config, share, seat)
+            start_rank(config, resources, rank_info)
         else:
-            loading.append(in_thread(assemble, config, share, seat))
-    assembly = assemble(config, share, seats[0])
+            loading.append(in_thread(load_rank, config, resources, rank_info))
+    loaded = load_rank(config, resources, rank_infos[0])
     others = [future.result() for future in loading]
-    assembly.backend.steps_in_flight = depth or assembly.backend.steps_in_flight
-    for pool in assembly.capacity.blocks:
-        assembly.capacity.blocks[pool] = (blocks or {}).get(
-            pool.window, assembly.capacity.blocks[pool]
-        )
+    loaded.backend.steps_in_flight = depth or loaded.backend.steps_in_flight
+    for pool in loaded.capacity.blocks:
+        loaded.capacity.blocks[pool] = (blocks or {}).get(pool.window, loaded.capacity.blocks[pool])
     joining = [in_thread(Follower, other) for other in others]
-    engine = Engine(assembly, role, "127.0.0.1")
+    engine = Engine(loaded, role, "127.0.0.1")
     engine.followers, engine.folder = [future.result() for future in joining], folder
     for follower in engine.followers:
         in_thread(follower.run).add_done_callback(lambda _, own=follower: own.close())
     for id, pool in engine.core.scheduler.pools.items():
-        tensors = [own.runner.pools[id] for own in (assembly, *others) if id in own.runner.pools]
+        tensors = [own.runner.pools[id] for own in (loaded, *others) if id in own.runner.pools]
         pool.allocate = _poisoning(pool.allocate, tensors)
     return engine
 
@@ -136,16 +134,18 @@ class Rig:
         self.dispatcher.submit(run.request, run)
         return run
 
-    def submit_on(self, decode, prompt, *arguments, prefill=None, lender=None, **options):
+    def submit_on(self, decode, prompt, *arguments, prefill=None, holder=None, **options):
         """On these engines, whatever the router would predict."""
         router = self.dispatcher.router
         views = [router.workers[engine.info.address] for engine in (decode, prefill) if engine]
 
         def place(job, *_):
             forecast, past = router._forecast(job)
-            choices = [*map(Choice, views, forecast.estimates(views)), None]
+            choices = [*map(Placement, views, forecast.estimates(views)), None]
             route = router._book(*choices[:2], job.n, past)
-            route.loan = lender and Loan(lender.info.address, (len(prompt) - 1) // 16 * 16)
+            route.peer_prefix = holder and PeerPrefix(
+                holder.info.address, (len(prompt) - 1) // 16 * 16
+            )
             return route
 
         with mock.patch.object(router, "place", place):

@@ -28,12 +28,12 @@ def plain_backend(shape):
     return CpuBackend(torch.float32, 1)
 
 
-def run_prompt(folder, prompt, width=1, make_backend=plain_backend, decoded=0, **settings):
+def run_prompt(folder, prompt, tp_size=1, make_backend=plain_backend, decoded=0, **settings):
     """The last `decoded` tokens each have a step of their own."""
     source = ModelSource(WorkerConfig(model=str(folder), **settings))
-    shape, blocks = source.shape.part(width), blocks_for(len(prompt), BLOCK)
+    shape, blocks = source.shape.part(tp_size), blocks_for(len(prompt), BLOCK)
     pools = shape.pools("target")
-    backends = [make_backend(shape) for _ in range(width)]
+    backends = [make_backend(shape) for _ in range(tp_size)]
 
     def chunk(start, end):
         firsts = {pool.id: first_visible_block(start, pool.id.window, BLOCK) for pool in pools}
@@ -54,7 +54,7 @@ def run_prompt(folder, prompt, width=1, make_backend=plain_backend, decoded=0, *
         hidden = torch.cat([execute([chunk(a, b)], tokens[a:b]).clone() for a, b in steps])
         return Result(model.logits(hidden).float().log_softmax(-1).cpu(), identity)
 
-    return on_ranks(width, run)
+    return on_ranks(tp_size, run)
 
 
 def exact_logprobs(folder, prompt, dtype=torch.float32):

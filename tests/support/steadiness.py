@@ -20,7 +20,7 @@ def ignore_pace(router):
     on_report = router.on_report
 
     def on_report_without_times(worker, report):
-        on_report(worker, replace(report, pace=None, load=replace(report.load, turn_s=0.0)))
+        on_report(worker, replace(report, latency=None, load=replace(report.load, last_step_s=0.0)))
 
     router.on_report = on_report_without_times
 

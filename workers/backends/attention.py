@@ -32,17 +32,19 @@ class AttentionShape:
     windows: tuple[int | None, ...]  # one for each layer
     soft_cap: float | None = None  # scaled scores become `soft_cap * tanh(score / soft_cap)`
 
-    def kv_part(self, rank: int, width: int) -> range:
+    def kv_part(self, rank: int, tp_size: int) -> range:
         """The KV heads of one rank. With fewer heads than ranks, several ranks have each."""
-        first = rank * self.kv_heads // width
-        return range(first, first + max(1, self.kv_heads // width))
+        first = rank * self.kv_heads // tp_size
+        return range(first, first + max(1, self.kv_heads // tp_size))
 
-    def divides(self, width: int) -> bool:
-        return not self.heads % width and not (self.kv_heads % width and width % self.kv_heads)
+    def divides(self, tp_size: int) -> bool:
+        return not self.heads % tp_size and not (
+            self.kv_heads % tp_size and tp_size % self.kv_heads
+        )
 
-    def part(self, width: int) -> "AttentionShape":
+    def part(self, tp_size: int) -> "AttentionShape":
         """What each of this many ranks has."""
-        return replace(self, heads=self.heads // width, kv_heads=len(self.kv_part(0, width)))
+        return replace(self, heads=self.heads // tp_size, kv_heads=len(self.kv_part(0, tp_size)))
 
     def pools(self, model: str) -> tuple[PoolLayout, ...]:
         return tuple(

@@ -8,37 +8,37 @@ import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import FileStore
 
-from workers.config.settings import Seat
+from workers.config.settings import RankInfo
 
 # One rank may take far longer than another to load. A lost or frozen one is noticed in other ways.
 TIMEOUT = timedelta(hours=2)
 
 
-class Ranks:
+class TensorParallelGroup:
     """One rank's view of them all. On a GPU only `least` waits, so a graph can capture the rest."""
 
     def __init__(
-        self, rank: int = 0, width: int = 1, group: Any = None, device: torch.device | None = None
+        self, rank: int = 0, tp_size: int = 1, group: Any = None, device: torch.device | None = None
     ) -> None:
-        self.rank, self.width, self._group, self.device = rank, width, group, device
+        self.rank, self.tp_size, self._group, self.device = rank, tp_size, group, device
 
     def part(self, size: int, unit: int = 1) -> range:
         """This rank's share, in whole units. The last shares may be short, or empty."""
-        each = -(-size // (unit * self.width)) * unit
+        each = -(-size // (unit * self.tp_size)) * unit
         return range(min(size, self.rank * each), min(size, (self.rank + 1) * each))
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
-        if self.width > 1:
+        if self.tp_size > 1:
             assert x.is_contiguous()
             self._group.allreduce([x]).wait()
         return x
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, joined along the last dimension. All must have one shape."""
-        if self.width == 1:
+        if self.tp_size == 1:
             return x
-        parts = [*x.new_empty(self.width, *x.shape)]
+        parts = [*x.new_empty(self.tp_size, *x.shape)]
         self._group.allgather([parts], [x.contiguous()]).wait()
         return torch.cat(parts, dim=-1)
 
@@ -51,36 +51,36 @@ class Ranks:
         self._group.broadcast([x]).wait()
 
 
-ALONE = Ranks()
+SINGLE_RANK_GROUP = TensorParallelGroup()
 
 
-def join(seat: Seat, device: torch.device) -> Ranks:
+def join(rank_info: RankInfo, device: torch.device) -> TensorParallelGroup:
     """Waits for the others. They share a machine, so nothing listens beyond loopback."""
-    if seat.width == 1:
-        return ALONE
-    group = nccl_group(seat) if device.type == "cuda" else gloo_group(seat)
-    return Ranks(seat.rank, seat.width, group, device)
+    if rank_info.tp_size == 1:
+        return SINGLE_RANK_GROUP
+    group = nccl_group(rank_info) if device.type == "cuda" else gloo_group(rank_info)
+    return TensorParallelGroup(rank_info.rank, rank_info.tp_size, group, device)
 
 
 # Groups of our own, and not the process's default one, so that one process can hold several.
-def nccl_group(seat: Seat) -> Any:
+def nccl_group(rank_info: RankInfo) -> Any:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # Where NVLink SHARP cannot bind its memory, as in many containers, NCCL 2.29 fails at start.
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     nccl: Any = distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = TIMEOUT
-    return nccl(_store(seat), seat.rank, seat.width, options)
+    return nccl(_store(rank_info), rank_info.rank, rank_info.tp_size, options)
 
 
-def gloo_group(seat: Seat) -> Any:
+def gloo_group(rank_info: RankInfo) -> Any:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._timeout, options._devices = TIMEOUT, [gloo.create_device(hostname="127.0.0.1")]
-    return gloo(_store(seat), seat.rank, seat.width, options)
+    return gloo(_store(rank_info), rank_info.rank, rank_info.tp_size, options)
 
 
-def _store(seat: Seat) -> FileStore:
-    store = FileStore(str(seat.folder / "store"), seat.width)
+def _store(rank_info: RankInfo) -> FileStore:
+    store = FileStore(str(rank_info.folder / "store"), rank_info.tp_size)
     store.set_timeout(TIMEOUT)
     return store

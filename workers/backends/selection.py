@@ -13,24 +13,24 @@ from workers.backends.cpu.backend import CpuBackend, has_bfloat16_instructions
 from workers.backends.cpu.native.backend import NATIVE_DTYPES, NativeBackend
 from workers.backends.cuda.backend import FLASHINFER_HEAD_DIMS, CudaBackend
 from workers.config.errors import StartupError
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 
 logger = logging.getLogger(__name__)
 
 
 def select_backend(
     config: WorkerConfig,
-    share: Share,
+    resources: RankResources,
     shape: AttentionShape,
     stored_dtype: torch.dtype,
     fits_float16: bool,
 ) -> Backend:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        return _cpu_backend(dtype, share.threads, shape, config.block_size)
+        return _cpu_backend(dtype, resources.threads, shape, config.block_size)
     if not torch.cuda.is_available():
         raise StartupError("device is cuda, but PyTorch sees no GPU; try --device cpu")
-    torch.set_num_threads(share.threads)
+    torch.set_num_threads(resources.threads)
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = dtype or cuda_dtype(stored_dtype, fits_float16, has_bfloat16)
     device = torch.device("cuda", torch.cuda.current_device())

@@ -66,7 +66,7 @@ class WorkerConfig(BaseModel):
         return self
 
 
-class Share(BaseModel):
+class RankResources(BaseModel):
     """One rank's part of the machine that it runs on."""
 
     model_config = ConfigDict(frozen=True)
@@ -75,12 +75,12 @@ class Share(BaseModel):
     memory: float = Field(1.0, gt=0, le=1)  # of its GPU's memory, or of the host's on CPU
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """One rank's place in its worker."""
 
     rank: int = 0
-    width: int = 1
+    tp_size: int = 1
     folder: Path = Path()  # private to the ranks, which meet there
 
 
-ONLY_SEAT = Seat()
+SINGLE_RANK = RankInfo()

@@ -9,52 +9,52 @@ from dataclasses import dataclass
 
 from kvtransfer.messages import Address
 from workers.protocol.links import SILENCE_S
-from workers.protocol.messages import BLAME_S, STRIKES_TO_RUN_ALONE, Generate
+from workers.protocol.messages import CRASH_ATTRIBUTION_S, CRASHES_TO_ISOLATE, Generate
 
 # An ingress may notice a broken link a whole silence after we do, and a tick or two.
-RECESS_S = SILENCE_S + BLAME_S + 1
+COOLDOWN_S = SILENCE_S + CRASH_ATTRIBUTION_S + 1
 
 
 @dataclass
-class _Suspect:
+class _IsolatedRequest:
     ingress: Address
     message: Generate
     running: bool = False
 
     @property
     def runs_alone(self) -> bool:
-        return self.message.strikes >= STRIKES_TO_RUN_ALONE
+        return self.message.crash_count >= CRASHES_TO_ISOLATE
 
 
-class Probation:
+class CrashIsolation:
     def __init__(self, start: Callable[[Address, Generate], None]) -> None:
         self._start = start
-        self._suspects: dict[str, _Suspect] = {}
-        self._in_recess = False
-        self._recess_ends_s: float | None = None
+        self._isolated: dict[str, _IsolatedRequest] = {}
+        self._in_cooldown = False
+        self._cooldown_ends_s: float | None = None
 
     def __len__(self) -> int:
-        return len(self._suspects)
+        return len(self._isolated)
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self._suspects
+        return request_id in self._isolated
 
     @property
-    def has_trial(self) -> bool:
+    def is_isolating(self) -> bool:
         """One is waiting or running, or its ingress may yet blame a death on it."""
-        return self._in_recess or any(suspect.runs_alone for suspect in self._suspects.values())
+        return self._in_cooldown or any(suspect.runs_alone for suspect in self._isolated.values())
 
     def admit(self, ingress: Address, message: Generate) -> None:
-        if message.strikes:
-            self._suspects[message.request.id] = _Suspect(ingress, message)
+        if message.crash_count:
+            self._isolated[message.request.id] = _IsolatedRequest(ingress, message)
         else:
             self._start(ingress, message)
 
     def release(self, request_id: str) -> None:
-        self._suspects.pop(request_id, None)
+        self._isolated.pop(request_id, None)
 
     def on_stopped(self, request_id: str, choice: int | None) -> None:
-        if suspect := self._suspects.get(request_id):
+        if suspect := self._isolated.get(request_id):
             if choice is not None:
                 suspect.message.outputs.pop(choice, None)
             if choice is None or not suspect.message.outputs:
@@ -62,22 +62,24 @@ class Probation:
 
     def on_ingress_lost(self, ingress: Address) -> None:
         if any(
-            s.ingress == ingress and s.running and s.runs_alone for s in self._suspects.values()
+            s.ingress == ingress and s.running and s.runs_alone for s in self._isolated.values()
         ):
-            self._in_recess, self._recess_ends_s = True, None
+            self._in_cooldown, self._cooldown_ends_s = True, None
 
     def on_tick(self, now_s: float) -> None:
-        if self._in_recess:
-            if self._recess_ends_s is None:  # timed from here: the last tick may be a long step ago
-                self._recess_ends_s = now_s + RECESS_S
-            self._in_recess = now_s < self._recess_ends_s
+        if self._in_cooldown:
+            if (
+                self._cooldown_ends_s is None
+            ):  # timed from here: the last tick may be a long step ago
+                self._cooldown_ends_s = now_s + COOLDOWN_S
+            self._in_cooldown = now_s < self._cooldown_ends_s
 
     def start_those_due(self) -> None:
         """In order of arrival, so those that run are always the first."""
-        if self._in_recess:
+        if self._in_cooldown:
             return
         one_runs_alone = False
-        for place, suspect in enumerate(self._suspects.values()):
+        for place, suspect in enumerate(self._isolated.values()):
             one_runs_alone |= suspect.runs_alone
             if place and one_runs_alone:
                 return

@@ -3,7 +3,7 @@
 from operator import mul
 
 from workers.core.scheduler.step import Chunk
-from workers.protocol.latency import Evidence, Line, Pace, attention_pairs
+from workers.protocol.latency import Coefficients, FitStats, LatencyModel, attention_pairs
 
 PUBLISH_EVERY_S = 0.5
 # A worker that seems slow gets no work that could show otherwise, so old measurements lapse.
@@ -11,7 +11,7 @@ LAPSE_S = 300.0
 SWEEPS = 50
 
 
-class Fit:
+class LinearFit:
     """Least squares with no negative coefficient, over about the last `memory` samples."""
 
     def __init__(self, terms: int, memory: int) -> None:
@@ -20,7 +20,7 @@ class Fit:
         self._decay = 1 - 1 / memory
         self._measured_s = 0.0
         self._sums: list[list[float]]  # of each term times each term, and times the seconds
-        self.evidence: Evidence
+        self.fit_stats: FitStats
         self._forget()
 
     def add(self, seconds: float, *terms: float) -> None:
@@ -30,15 +30,15 @@ class Fit:
             [total * self._decay + weight * term * x for total, x in zip(row, sample, strict=True)]
             for row, term in zip(self._sums, terms, strict=True)
         ]
-        samples, usual = self.evidence
+        samples, usual = self.fit_stats
         share = max(1 / (samples + 1), 1 - self._decay)
         means = (old + share * (new - old) for old, new in zip(usual or terms, terms, strict=True))
-        self.evidence, self._has_news = Evidence(samples + 1, tuple(means)), True
+        self.fit_stats, self._has_news = FitStats(samples + 1, tuple(means)), True
 
-    def line(self, now_s: float) -> Line:
+    def line(self, now_s: float) -> Coefficients:
         if self._has_news:
             self._has_news, self._measured_s = False, now_s
-            if self.evidence.samples >= self._terms:
+            if self.fit_stats.samples >= self._terms:
                 self._solve()
         elif now_s - self._measured_s > LAPSE_S:
             self._forget()
@@ -46,8 +46,8 @@ class Fit:
 
     def _forget(self) -> None:
         self._sums = [[0.0] * (self._terms + 1) for _ in range(self._terms)]
-        self._line: Line = ()
-        self.evidence = Evidence()
+        self._line: Coefficients = ()
+        self.fit_stats = FitStats()
 
     def _solve(self) -> None:
         """What the samples cannot tell apart goes to the first term, which is the fixed cost.
@@ -61,13 +61,13 @@ class Fit:
         self._line = tuple(line)
 
 
-class PaceMeter:
+class LatencyMeter:
     def __init__(self) -> None:
-        self.pace = Pace()
-        self.prefill = Fit(3, memory=200)
-        self.decode = Fit(2, memory=2000)
-        self.link = Fit(2, memory=50)
-        self.restore = Fit(2, memory=50)
+        self.latency = LatencyModel()
+        self.prefill = LinearFit(3, memory=200)
+        self.decode = LinearFit(2, memory=2000)
+        self.link = LinearFit(2, memory=50)
+        self.restore = LinearFit(2, memory=50)
         self._published_s = float("-inf")
 
     def on_step(self, chunks: list[Chunk], seconds: float) -> None:
@@ -82,5 +82,7 @@ class PaceMeter:
         if now_s - self._published_s >= PUBLISH_EVERY_S:
             fits = self.prefill, self.decode, self.link, self.restore
             prefill, decode, link, restore = (fit.line(now_s) for fit in fits)
-            self.pace = Pace(prefill, decode, link, restore, tuple(fit.evidence for fit in fits))
+            self.latency = LatencyModel(
+                prefill, decode, link, restore, tuple(fit.fit_stats for fit in fits)
+            )
             self._published_s = now_s

@@ -4,8 +4,8 @@ from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.core.cache.pool import BlockPool
-from workers.protocol.latency import Pace
-from workers.protocol.messages import CacheEvents, Load, Report
+from workers.protocol.latency import LatencyModel
+from workers.protocol.messages import CacheEvents, Report, WorkerLoad
 from workers.protocol.requests import Output
 
 Pools = dict[PoolId, BlockPool]
@@ -16,8 +16,8 @@ class Reporter:
         self._tiers = device, host
         self._outbox = outbox
         self._outputs: dict[Address, list[Output]] = {}
-        self.load = Load()
-        self._pace = Pace()
+        self.load = WorkerLoad()
+        self._latency = LatencyModel()
 
     @property
     def ingresses(self) -> list[Address]:
@@ -36,7 +36,7 @@ class Reporter:
             for tier in self._tiers
         )
         snapshot = CacheEvents(device, host, is_snapshot=True)
-        self._outbox.send(ingress, Report([], self.load, snapshot, self._pace))
+        self._outbox.send(ingress, Report([], self.load, snapshot, self._latency))
 
     def unsubscribe(self, ingress: Address) -> None:
         self._outputs.pop(ingress, None)
@@ -48,15 +48,15 @@ class Reporter:
     def add(self, ingress: Address, output: Output) -> None:
         self.outputs_for(ingress).append(output)
 
-    def report(self, load: Load, pace: Pace) -> None:
+    def report(self, load: WorkerLoad, latency: LatencyModel) -> None:
         device, host = (
             {id: changes for id, pool in tier.items() if (changes := pool.take_changes())}
             for tier in self._tiers
         )
         events = CacheEvents(device, host) if device or host else None
-        new_pace = pace if pace != self._pace else None
+        new_latency = latency if latency != self._latency else None
         for ingress, outputs in self._outputs.items():
-            if outputs or events or new_pace or load != self.load:
-                self._outbox.send(ingress, Report(outputs.copy(), load, events, new_pace))
+            if outputs or events or new_latency or load != self.load:
+                self._outbox.send(ingress, Report(outputs.copy(), load, events, new_latency))
                 outputs.clear()
-        self.load, self._pace = load, pace
+        self.load, self._latency = load, latency

@@ -7,7 +7,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvtransfer.layout import Layout
-from kvtransfer.messages import Address, Ask, Borrow, Cancel, Done, Grant, Offer, Process, Stopped
+from kvtransfer.messages import (
+    Address,
+    Cancel,
+    Done,
+    FetchPrefix,
+    Grant,
+    Offer,
+    Process,
+    RequestPrefill,
+    Stopped,
+)
 from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
@@ -20,18 +30,18 @@ from kvtransfer.transport import (
     WriteEnded,
 )
 from workers.core.cache.host_tier import HostTier
-from workers.core.crash_isolation import Probation
-from workers.core.drafts.selection import drafter_for
-from workers.core.handoff.inbound import Inbound, PeerSource
-from workers.core.handoff.outbound import Outbound
-from workers.core.handoff.prefetch import Warmer
-from workers.core.handoff.prefix_server import Lender
-from workers.core.latency_meter import PaceMeter
+from workers.core.crash_isolation import CrashIsolation
+from workers.core.drafts.selection import draft_scheduler_for
+from workers.core.handoff.inbound import InboundTransfers, RemotePrefillSource
+from workers.core.handoff.outbound import OutboundTransfers
+from workers.core.handoff.prefetch import Prefetcher
+from workers.core.handoff.prefix_server import PrefixServer
+from workers.core.latency_meter import LatencyMeter
 from workers.core.modes.beams import BeamSearch
 from workers.core.modes.echo import Echo
 from workers.core.modes.generation import Generation
 from workers.core.modes.guided import GuidedGeneration, NewGuides
-from workers.core.modes.request_group import Answer
+from workers.core.modes.request_group import RequestGroup
 from workers.core.modes.scoring import Scoring
 from workers.core.reporter import Reporter
 from workers.core.scheduler.scheduler import Scheduler
@@ -40,24 +50,24 @@ from workers.protocol.capacity import TARGET, Capacity
 from workers.protocol.links import Disconnected
 from workers.protocol.messages import (
     Abort,
-    Cleared,
     ForgetGrammar,
     Generate,
+    IsolationStarted,
     KeepGrammar,
-    Load,
     PeerLost,
     Rejected,
+    ReleaseIsolation,
     Role,
     SetRole,
     Subscribe,
     ToWorker,
-    TrialBegan,
+    WorkerLoad,
     WorkerStatus,
 )
 from workers.protocol.requests import BeamRequest, EchoRequest, Output, ScoreRequest
 
 
-class Host(NamedTuple):
+class Environment(NamedTuple):
     """What the core needs of the process that it runs in."""
 
     memory: bytes
@@ -68,29 +78,31 @@ class Host(NamedTuple):
 
 
 class WorkerCore:
-    def __init__(self, name: str, layout: Layout, capacity: Capacity, host: Host) -> None:
+    def __init__(self, name: str, layout: Layout, capacity: Capacity, host: Environment) -> None:
         self._outbox = outbox = Outbox()
         self.scheduler = scheduler = Scheduler(capacity, host.clock)
         self._receiver = Receiver(host.memory, host.is_live_neighbour, outbox)
         self._sender = Sender(host.process, Pins(scheduler.pools), outbox, host.clock)
-        self._inbound = Inbound(name, layout, scheduler, self._receiver)
+        self._inbound = InboundTransfers(name, layout, scheduler, self._receiver)
         self._target_pools = {
             id: pool for id, pool in scheduler.pools.items() if id.model == TARGET
         }
         self._token_bytes = layout.token_bytes()
         self.host_tier = tier = HostTier(self._target_pools, capacity)
-        self._warmer = Warmer(self._inbound, tier)
-        scheduler.own_source = self._warmer if tier.pools else None
-        lender = Lender(scheduler, tier, self._sender)
-        self._drafter = drafter_for(scheduler)
-        self._probation = probation = Probation(self._start)
-        self._outbound = Outbound(self._warmer, self._sender, lender, self._drafter, probation)
+        self._prefetcher = Prefetcher(self._inbound, tier)
+        scheduler.own_source = self._prefetcher if tier.pools else None
+        prefix_server = PrefixServer(scheduler, tier, self._sender)
+        self._draft_scheduler = draft_scheduler_for(scheduler)
+        self._isolation = isolation = CrashIsolation(self._start)
+        self._outbound = OutboundTransfers(
+            self._prefetcher, self._sender, prefix_server, self._draft_scheduler, isolation
+        )
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
         self._new_guides = host.new_guides
-        self._meter = PaceMeter()
+        self._meter = LatencyMeter()
         self._last_step_s = 0.0
         self._role: Role | None = None
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[str, RequestGroup] = {}
         self._owners: dict[str, Address] = {}
         self._grammars: dict[tuple[Address, str], str] = {}  # by ingress and call
         self._generated_tokens = 0
@@ -108,8 +120,8 @@ class WorkerCore:
                 self._generate(peer, message)
             case Abort():
                 self._abort(message)
-            case Cleared():
-                self._probation.release(message.request)
+            case ReleaseIsolation():
+                self._isolation.release(message.request)
                 self._forget_if_finished(message.request)
             case SetRole() if peer.name == self._reporter.planner:
                 self._role = message.role
@@ -117,7 +129,7 @@ class WorkerCore:
                 self._lose(peer)
             case PeerLost():
                 self._lose(message.peer)
-            case Ask() | Borrow() | Grant() | Cancel():
+            case RequestPrefill() | FetchPrefix() | Grant() | Cancel():
                 self._outbound.on_message(peer, message)
             case Offer() | Done() | Stopped():
                 self._receiver.on_message(message)
@@ -148,10 +160,10 @@ class WorkerCore:
         self._receiver.on_tick(now_s)
         if self._outbound.on_tick(now_s):
             self._receiver.replace_agent()  # nothing less ends a write
-        self._probation.on_tick(now_s)
+        self._isolation.on_tick(now_s)
         # A request that has ended may still have a step in flight, which could yet kill us.
-        if self._probation and not any(group.finished for group in self.scheduler.running):
-            self._probation.start_those_due()
+        if self._isolation and not any(group.finished for group in self.scheduler.running):
+            self._isolation.start_those_due()
 
     def drain(self) -> None:
         """Refuse prefills, and have the ingresses send nothing new and move what they can."""
@@ -175,7 +187,7 @@ class WorkerCore:
         for id, pool in self.scheduler.pools.items():
             if id.model != TARGET:
                 pool.take_changes()  # no router follows them, and they would pile up
-        self._reporter.report(self._load(), self._meter.pace)
+        self._reporter.report(self._load(), self._meter.latency)
         return self._outbox.take()
 
     def status(self) -> WorkerStatus:
@@ -190,9 +202,9 @@ class WorkerCore:
             kv_bytes_sent=self._sender.bytes_sent,
             kv_bytes_received=self._receiver.bytes_received,
             host_pools=[pool.status() for pool in self.host_tier.pools.values()],
-            pace=self._meter.pace,
-            draft_tokens=self._drafter.draft_tokens,
-            accepted_draft_tokens=self._drafter.accepted_tokens,
+            latency=self._meter.latency,
+            draft_tokens=self._draft_scheduler.draft_tokens,
+            accepted_draft_tokens=self._draft_scheduler.accepted_tokens,
             links=list(self._sender.links.values()),
             open_transfers=self._sender.open_transfers,
             quarantined_transfers=self._receiver.quarantined,
@@ -209,9 +221,9 @@ class WorkerCore:
             message = replace(message, request=replace(request, grammar=grammar))
         if self.scheduler.capacity.fits(request.footprint):
             self._owners[request.id] = ingress
-            self._probation.admit(ingress, message)
-            if self._probation.has_trial:
-                self._outbound.stop_suspects()
+            self._isolation.admit(ingress, message)
+            if self._isolation.is_isolating:
+                self._outbound.stop_after_loss()
         else:
             self._outbox.send(ingress, Rejected(request.id, "it does not fit the KV cache"))
 
@@ -222,29 +234,41 @@ class WorkerCore:
         wanted_tokens = len(answer.lead.tokens) - 1
         if message.prefill_on and scheduler.hit(answer) < wanted_tokens:
             # A strike may come while the prompt is out, and its recall could then be too late.
-            is_suspect = message.follows_loss
-            answer.source = PeerSource(self._inbound, message.prefill_on, message.loan, is_suspect)
+            lost_a_worker = message.lost_a_worker
+            answer.source = RemotePrefillSource(
+                self._inbound, message.prefill_on, message.peer_prefix, lost_a_worker
+            )
         else:
-            answer.source = self._warmer.source_for(answer, message.loan)
+            answer.source = self._prefetcher.source_for(answer, message.peer_prefix)
         self._answers[request.id] = answer
         self._open_choices += len(answer.open_choices)
         scheduler.add(answer)
-        if message.strikes:
-            self._outbox.send(ingress, TrialBegan(request.id))
+        if message.crash_count:
+            self._outbox.send(ingress, IsolationStarted(request.id))
 
-    def _answer(self, ingress: Address, message: Generate) -> Answer:
-        request, arrival = message.request, self.scheduler.next_arrival(message.request.priority)
+    def _answer(self, ingress: Address, message: Generate) -> RequestGroup:
+        request, queue_position = (
+            message.request,
+            self.scheduler.next_queue_position(message.request.priority),
+        )
         emit = partial(self._emit, ingress, request.DECODES)
         match request:
             case BeamRequest():
-                return BeamSearch(arrival, request, message.outputs, emit)
+                return BeamSearch(queue_position, request, message.outputs, emit)
             case EchoRequest():
-                return Echo(arrival, request, message.outputs, emit)
+                return Echo(queue_position, request, message.outputs, emit)
             case ScoreRequest():
-                return Scoring(arrival, request, message.outputs, emit)
+                return Scoring(queue_position, request, message.outputs, emit)
             case _:
                 streamed = self._reporter.outputs_for(ingress)
-                parts = arrival, request, message.outputs, emit, streamed, self._drafter
+                parts = (
+                    queue_position,
+                    request,
+                    message.outputs,
+                    emit,
+                    streamed,
+                    self._draft_scheduler,
+                )
                 if not request.grammar:
                     return Generation(*parts)
                 assert self._new_guides
@@ -257,7 +281,7 @@ class WorkerCore:
         self._outbox.send(ingress, Rejected(request_id, reason, status=400))
 
     def _abort(self, abort: Abort) -> None:
-        self._probation.on_stopped(abort.request, abort.choice)
+        self._isolation.on_stopped(abort.request, abort.choice)
         if answer := self._answers.get(abort.request):
             for choice in range(answer.request.n) if abort.choice is None else [abort.choice]:
                 self._open_choices -= choice in answer.open_choices
@@ -267,7 +291,7 @@ class WorkerCore:
 
     def _lose(self, peer: Address) -> None:
         """End everything that the peer owned here, without its help."""
-        self._probation.on_ingress_lost(peer)
+        self._isolation.on_ingress_lost(peer)
         for request_id in [id for id, owner in self._owners.items() if owner == peer]:
             self._abort(Abort(request_id))
         self._grammars = {key: text for key, text in self._grammars.items() if key[0] != peer}
@@ -277,7 +301,7 @@ class WorkerCore:
 
     def _emit(self, ingress: Address, is_text: bool, output: Output) -> None:
         self._generated_tokens += is_text * len(output.samples)
-        output.start = self._answers[output.request].take_start(self.scheduler.clock())
+        output.start = self._answers[output.request].take_prefill_stats(self.scheduler.clock())
         self._reporter.add(ingress, output)
         if output.finish:
             self._open_choices -= 1
@@ -288,18 +312,18 @@ class WorkerCore:
         if answer and answer.open_choices:
             return
         self._answers.pop(request_id, None)
-        if request_id not in self._probation:  # a trial must still end if its ingress is lost
+        if request_id not in self._isolation:  # a trial must still end if its ingress is lost
             self._owners.pop(request_id, None)
 
-    def _load(self) -> Load:
+    def _load(self) -> WorkerLoad:
         backlog, pools = self.scheduler.backlog(), self._target_pools.values()
         largest = max(pool.blocks for pool in pools)
-        return Load(
+        return WorkerLoad(
             queued_tokens=sum(work.tokens for work in backlog),
             queued_pairs=sum(work.pairs for work in backlog),
             sequences=self._open_choices,
             used_blocks=max(largest - largest * pool.available // pool.blocks for pool in pools),
-            turn_s=self._last_step_s if self.scheduler.running else 0.0,
+            last_step_s=self._last_step_s if self.scheduler.running else 0.0,
             draining=self._outbound.draining,
             role=self._role,
         )

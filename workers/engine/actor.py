@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 import ray
 
-from workers.config.settings import ONLY_SEAT, Seat, Share, WorkerConfig
+from workers.config.settings import SINGLE_RANK, RankInfo, RankResources, WorkerConfig
 from workers.engine.allocator import use_ipc_capable_allocator
 from workers.engine.watchdog import wait_for_stall
 from workers.protocol.messages import Role, WorkerInfo, WorkerStatus
@@ -30,8 +30,8 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 class EngineActor:
     """One rank. However it ends, the process ends: a dead actor is noticed and replaced."""
 
-    def __init__(self, config: WorkerConfig, share: Share, role: Role) -> None:
-        self._config, self._share, self._role = config, share, role
+    def __init__(self, config: WorkerConfig, resources: RankResources, role: Role) -> None:
+        self._config, self._resources, self._role = config, resources, role
         self._rank: Future[Engine | Follower] = Future()
         # Only an actor with no async method is built on the main thread, as this needs.
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
@@ -40,12 +40,12 @@ class EngineActor:
         """Its pid, and the GPU that Ray gave it."""
         return os.getpid(), os.environ.get(VISIBLE_GPUS, "")
 
-    def start(self, seat: Seat = ONLY_SEAT, gpus: Sequence[str] = ()) -> None:
+    def start(self, rank_info: RankInfo = SINGLE_RANK, gpus: Sequence[str] = ()) -> None:
         """Waits until it is ready, and raises whatever kept it from starting."""
         if any(gpus):
             # NCCL is fastest between GPUs that each rank can see. The first is every thread's own.
-            os.environ[VISIBLE_GPUS] = ",".join([*gpus[seat.rank :], *gpus[: seat.rank]])
-        _start_thread(lambda: self._run(seat))
+            os.environ[VISIBLE_GPUS] = ",".join([*gpus[rank_info.rank :], *gpus[: rank_info.rank]])
+        _start_thread(lambda: self._run(rank_info))
         self._rank.result()
 
     def info(self) -> WorkerInfo:
@@ -66,15 +66,15 @@ class EngineActor:
         """Only of the first rank, and not before it is ready."""
         return cast("Engine", self._rank.result(timeout=0))
 
-    def _run(self, seat: Seat) -> None:
+    def _run(self, rank_info: RankInfo) -> None:
         # The model loads on this thread too: a second thread would bring a second OpenMP team.
         try:
-            rank = self._load(seat)
+            rank = self._load(rank_info)
         except Exception as error:
             self._rank.set_exception(error)
             return
         self._rank.set_result(rank)
-        if seat.rank == 0:  # it also stalls when a follower does
+        if rank_info.rank == 0:  # it also stalls when a follower does
             _start_thread(lambda: _exit(wait_for_stall(lambda: self._engine.progress)))
         try:
             rank.run()
@@ -83,19 +83,22 @@ class EngineActor:
         time.sleep(LAST_MESSAGES_S)
         os._exit(0)
 
-    def _load(self, seat: Seat) -> "Engine | Follower":
+    def _load(self, rank_info: RankInfo) -> "Engine | Follower":
         use_ipc_capable_allocator()
         # Imported here, so that a process which only holds a handle never loads PyTorch.
         gc.disable()
         from workers.engine.engine import Engine
-        from workers.engine.startup import assemble
+        from workers.engine.startup import load_rank
         from workers.runner.parallel.follower import Follower
         from workers.system.freed_memory import return_freed_memory
 
         gc.freeze()  # or each full collection would stall a step to walk the libraries
         gc.enable()
-        assembly, host = assemble(self._config, self._share, seat), ray.util.get_node_ip_address()
-        rank = Follower(assembly) if seat.rank else Engine(assembly, self._role, host)
+        loaded, host = (
+            load_rank(self._config, self._resources, rank_info),
+            ray.util.get_node_ip_address(),
+        )
+        rank = Follower(loaded) if rank_info.rank else Engine(loaded, self._role, host)
         return_freed_memory()  # what loading the weights took
         return rank
 

@@ -15,13 +15,13 @@ from kvtransfer.messages import Address
 from kvtransfer.processes import is_live_neighbour, own_process
 from kvtransfer.slicing import SlicedTransport
 from workers.core.scheduler.step import StepResult
-from workers.core.worker import Host, WorkerCore
+from workers.core.worker import Environment, WorkerCore
 from workers.protocol.links import Disconnected
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import PeerLost, Role, ToWorker, WorkerInfo
 from workers.runner.grammars.guides import Grammars
-from workers.runner.parallel.follower import News, lead
-from workers.runner.parallel.rank import Assembly
+from workers.runner.parallel.follower import RankEvent, lead
+from workers.runner.parallel.rank import LoadedRank
 
 IDLE_TICK_S = 0.1
 MASK_TICK_S = 0.002  # how long other news may wait while the engine waits for a grammar's masks
@@ -35,30 +35,30 @@ class EngineFailed(Exception):
 class Engine:
     """Other threads only queue events. All else happens on the thread that calls `tick`."""
 
-    def __init__(self, assembly: Assembly, role: Role, host: str) -> None:
-        name, backend = f"{role}-{secrets.token_hex(4)}", assembly.backend
-        self._runner = assembly.runner
+    def __init__(self, loaded: LoadedRank, role: Role, host: str) -> None:
+        name, backend = f"{role}-{secrets.token_hex(4)}", loaded.backend
+        self._runner = loaded.runner
         self._backend = backend
         self._ticks = 0
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._step_began_s = 0.0
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.transport = assembly.transport(name, partial(self._post_news, 0))
-        self._host_memory = assembly.host_memory(partial(self._post_news, 0))
-        self._followers = followers = lead(assembly, self._post_news)
-        self._host_copies = [0] * assembly.seat.width  # that each rank has made
+        self.transport = loaded.transport(name, partial(self._post_news, 0))
+        self._host_memory = loaded.host_memory(partial(self._post_news, 0))
+        self._followers = followers = lead(loaded, self._post_news)
+        self._host_copies = [0] * loaded.rank_info.tp_size  # that each rank has made
         self._transports = SlicedTransport(
             [self.transport, *followers],
-            [assembly.slices, *(follower.slices for follower in followers)],
+            [loaded.slices, *(follower.slices for follower in followers)],
             report=lambda event: self.core.on_transport(event),
         )
-        self._grammars = grammars = Grammars(assembly.folder, assembly.limits)
+        self._grammars = grammars = Grammars(loaded.folder, loaded.limits)
         if backend.device.type == "cuda":
             grammars.warm_up()
         pids = tuple(follower.pid for follower in followers)
         memory, process = self._transports.memory, replace(own_process(), followers=pids)
-        here = Host(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)
-        self.core = WorkerCore(name, assembly.layout, assembly.capacity, here)
+        here = Environment(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)
+        self.core = WorkerCore(name, loaded.layout, loaded.capacity, here)
         self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
         self.status = self.core.status()  # replaced whole, so any thread may read it
         self.info = WorkerInfo(
@@ -67,12 +67,12 @@ class Engine:
             node=host,
             pid=os.getpid(),
             device=backend.device.type,
-            dtype=assembly.layout.dtype,
+            dtype=loaded.layout.dtype,
             kernels=backend.kernels,
             transport="NIXL over UCX",
-            capacity=assembly.capacity,
-            limits=assembly.limits,
-            token_bytes=assembly.layout.token_bytes(),
+            capacity=loaded.capacity,
+            limits=loaded.limits,
+            token_bytes=loaded.layout.token_bytes(),
             followers=pids,
         )
 
@@ -159,10 +159,10 @@ class Engine:
         self._flush()  # or a write that is still in the outbox would connect again
         self._transports.forget(peer)
 
-    def _post_news(self, rank: int, news: News) -> None:
+    def _post_news(self, rank: int, news: RankEvent) -> None:
         self._events.put(partial(self._on_news, rank, news))
 
-    def _on_news(self, rank: int, news: News) -> None:
+    def _on_news(self, rank: int, news: RankEvent) -> None:
         match news:
             case "lost":
                 raise EngineFailed(f"rank {rank} was lost")

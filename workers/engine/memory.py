@@ -43,8 +43,8 @@ class Memory(ABC):
         """Beyond what was in use before it."""
 
 
-def memory_of(device: torch.device, share: float, width: int) -> Memory:
-    return GpuMemory(device, share) if device.type == "cuda" else CpuMemory(share, width)
+def memory_of(device: torch.device, share: float, tp_size: int) -> Memory:
+    return GpuMemory(device, share) if device.type == "cuda" else CpuMemory(share, tp_size)
 
 
 def available_host_bytes() -> int:
@@ -55,13 +55,13 @@ def available_host_bytes() -> int:
 class CpuMemory(Memory):
     is_shared = True
 
-    def __init__(self, share: float, width: int) -> None:
-        self._width = width
+    def __init__(self, share: float, tp_size: int) -> None:
+        self._tp_size = tp_size
         own = psutil.virtual_memory().total * share
         self.default_kv_bytes = min(own * KV_SHARE_OF_HOST, MAX_DEFAULT_HOST_KV_BYTES)
 
     def room_bytes(self) -> int:
-        return int(available_host_bytes() * USABLE / self._width)
+        return int(available_host_bytes() * USABLE / self._tp_size)
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
         return_freed_memory()  # or the work would reuse it, and seem to need less

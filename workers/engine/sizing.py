@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 
 from kvtransfer.layout import Layout, PoolId
-from workers.backends.collective import Ranks
+from workers.backends.collective import TensorParallelGroup
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.engine.memory import USABLE, Memory, available_host_bytes
@@ -25,20 +25,21 @@ AMPLE_BYTES, AMPLE_BYTES_PER_BATCH_TOKEN = 2 << 30, 1 << 20
 
 
 def require_room_for_weights(
-    config: WorkerConfig, weight_bytes: Callable[[int], int], widths: list[int], memory: Memory
+    config: WorkerConfig, weight_bytes: Callable[[int], int], tp_sizes: list[int], memory: Memory
 ) -> None:
-    """`widths` are the present one, and then each greater one that the model allows."""
-    width = widths[0]
-    needed = weight_bytes(width)
+    """`tp_sizes` are the present one, and then each greater one that the model allows."""
+    tp_size = tp_sizes[0]
+    needed = weight_bytes(tp_size)
     room = memory.wait_for_room(needed)
     if needed <= room:
         return
-    fitting = (n for n in widths[1:] if weight_bytes(n) <= room)
+    fitting = (n for n in tp_sizes[1:] if weight_bytes(n) <= room)
     remedies = [f"--tensor-parallel {n}" for n in islice(fitting, 1) if not memory.is_shared]
     if config.dtype == "float32" and needed / 2 <= room:
         remedies.append("--dtype bfloat16")
+    where = f" on each of {tp_size} ranks" if tp_size > 1 else ""
     raise StartupError(
-        f"the weights need {_gib(needed)}{f' on each of {width} ranks' * (width > 1)}, and the"
+        f"the weights need {_gib(needed)}{where}, and the"
         f" device has room for {_gib(room)}; try {', or '.join(remedies or ['a smaller model'])}"
     )
 
@@ -53,7 +54,7 @@ class Sizer:
     batch_tokens: int
 
     def count_blocks(
-        self, memory: Memory, ranks: Ranks, step_bytes: Callable[[], int]
+        self, memory: Memory, ranks: TensorParallelGroup, step_bytes: Callable[[], int]
     ) -> dict[PoolId, int]:
         """Every rank gets the same for the target's pools, and all or none call `step_bytes`."""
         config, size = self.config, self.layout.block_size
@@ -83,13 +84,13 @@ class Sizer:
             self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
         return self._blocks(blocks)
 
-    def count_host_blocks(self, memory: Memory, blocks: dict[PoolId, int], width: int) -> int:
+    def count_host_blocks(self, memory: Memory, blocks: dict[PoolId, int], tp_size: int) -> int:
         """The pools have these `blocks`, and have yet to take their memory."""
-        pools = self._bytes_of(blocks) * width if memory.is_shared else 0
+        pools = self._bytes_of(blocks) * tp_size if memory.is_shared else 0
         asked = self.config.host_cache_gib
         free = max(0, available_host_bytes() * USABLE - pools) / 2**30
         sizes = [size for pool, size in self.layout.token_bytes().items() if pool.model == TARGET]
-        block_gib = sum(sizes) * self.layout.block_size * width / 2**30
+        block_gib = sum(sizes) * self.layout.block_size * tp_size / 2**30
         if asked > free:
             raise StartupError(
                 f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free"

@@ -8,9 +8,9 @@ import torch
 from kvtransfer.layout import Layout, PoolId
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.base import Backend, Executor, Forward
-from workers.backends.collective import ALONE, join
+from workers.backends.collective import SINGLE_RANK_GROUP, join
 from workers.backends.selection import select_backend
-from workers.config.settings import ONLY_SEAT, Seat, Share, WorkerConfig
+from workers.config.settings import SINGLE_RANK, RankInfo, RankResources, WorkerConfig
 from workers.engine.memory import memory_of
 from workers.engine.sizing import MAX_SEQUENCES, Sizer, require_room_for_weights
 from workers.models.base import Model
@@ -18,28 +18,30 @@ from workers.models.families.eagle import Eagle3
 from workers.models.families.medusa import Medusa
 from workers.models.loading.drafts import Draft, DraftSource
 from workers.models.loading.sources import Sources
-from workers.protocol.capacity import DRAFT, TARGET, Capacity, Speculation
-from workers.runner.model_runner import Runner, Target
-from workers.runner.parallel.rank import Assembly, region_of
+from workers.protocol.capacity import DRAFT, TARGET, Capacity, SpeculativeConfig
+from workers.runner.model_runner import ModelRunner, TargetModel
+from workers.runner.parallel.rank import LoadedRank, region_of
 from workers.runner.parallel.relay import Relay
-from workers.runner.proposers.draft_model import DraftModel
-from workers.runner.proposers.draft_runner import Proposer
-from workers.runner.proposers.eagle import EagleProposer
-from workers.runner.proposers.medusa import MedusaProposer
+from workers.runner.proposers.draft_model import DraftModelRunner
+from workers.runner.proposers.draft_runner import DraftRunner
+from workers.runner.proposers.eagle import EagleRunner
+from workers.runner.proposers.medusa import MedusaRunner
 
 WARM_UP_TOKENS = 64
 
 
 @torch.inference_mode()
-def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Assembly:
+def load_rank(
+    config: WorkerConfig, resources: RankResources, rank_info: RankInfo = SINGLE_RANK
+) -> LoadedRank:
     """Every rank of a worker must call it at once. Only the first has the draft, and all of it."""
-    loaded = _Loaded(config, share, seat)
+    loaded = _Loaded(config, resources, rank_info)
     backend, context = loaded.backend, loaded.source.limits.context_tokens
     batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
     sizer = Sizer(config, loaded.layout(loaded.own_shapes), context, batch_tokens)
 
     def try_worst_step() -> None:
-        runner = loaded.runner(defaultdict(int), Relay(ALONE))
+        runner = loaded.runner(defaultdict(int), Relay(SINGLE_RANK_GROUP))
         for pool in runner.pools.values():
             pool.zero_()
         runner.run_worst_step(batch_tokens, MAX_SEQUENCES, context)
@@ -51,7 +53,7 @@ def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Asse
         blocks,
         dict.fromkeys(loaded.shapes, batch_tokens),
         MAX_SEQUENCES,
-        sizer.count_host_blocks(loaded.memory, blocks, seat.width),
+        sizer.count_host_blocks(loaded.memory, blocks, rank_info.tp_size),
         _speculation(loaded.drafts, loaded.draft, backend) if loaded.drafts else None,
     )
     runner = loaded.runner(capacity.blocks, loaded.relay)
@@ -65,8 +67,8 @@ def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Asse
         for id, pool in runner.pools.items()
         if capacity.host_blocks and id.model == TARGET
     }
-    first_head = loaded.source.shape.kv_part(seat.rank, seat.width).start
-    return Assembly(
+    first_head = loaded.source.shape.kv_part(rank_info.rank, rank_info.tp_size).start
+    return LoadedRank(
         runner,
         backend,
         loaded.layout(loaded.shapes),
@@ -74,7 +76,7 @@ def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Asse
         loaded.source.limits,
         host_pools,
         loaded.source.folder,
-        seat,
+        rank_info,
         loaded.ranks,
         loaded.relay,
         {id: region_of(pool, first_head) for id, pool in runner.pools.items()},
@@ -84,23 +86,28 @@ def assemble(config: WorkerConfig, share: Share, seat: Seat = ONLY_SEAT) -> Asse
 class _Loaded:
     """One rank's weights, before it has pools."""
 
-    def __init__(self, config: WorkerConfig, share: Share, seat: Seat) -> None:
+    def __init__(self, config: WorkerConfig, resources: RankResources, rank_info: RankInfo) -> None:
         self._config = config
         sources = Sources(config)
         self.source = source = sources.target
-        source.check_width(seat.width)
-        self.drafts = drafts = None if seat.rank else sources.draft
+        source.check_tp_size(rank_info.tp_size)
+        self.drafts = drafts = None if rank_info.rank else sources.draft
         self.shapes = {TARGET: source.shape}
         if drafts and drafts.shape:
             self.shapes[DRAFT] = drafts.shape
-        self.own_shapes = self.shapes | {TARGET: source.shape.part(seat.width)}
+        self.own_shapes = self.shapes | {TARGET: source.shape.part(rank_info.tp_size)}
         own = self.own_shapes[TARGET]
-        backend = select_backend(config, share, own, source.stored_dtype, sources.all_fit_float16)
-        self.backend, self.memory = backend, memory_of(backend.device, share.memory, seat.width)
-        widths = filter(source.shape.divides, range(seat.width, source.shape.heads + 1))
+        backend = select_backend(
+            config, resources, own, source.stored_dtype, sources.all_fit_float16
+        )
+        self.backend, self.memory = (
+            backend,
+            memory_of(backend.device, resources.memory, rank_info.tp_size),
+        )
+        tp_sizes = filter(source.shape.divides, range(rank_info.tp_size, source.shape.heads + 1))
         weight_bytes = partial(source.weight_bytes, backend)
-        require_room_for_weights(config, weight_bytes, [*widths], self.memory)
-        self.ranks = join(seat, backend.device)
+        require_room_for_weights(config, weight_bytes, [*tp_sizes], self.memory)
+        self.ranks = join(rank_info, backend.device)
         self.relay = Relay(self.ranks)
         self._model, identity = source.load(backend, self.ranks)
         embed = self.relay.rows("embed", self._model.embed)
@@ -113,7 +120,7 @@ class _Loaded:
         dtype = str(self.backend.dtype).removeprefix("torch.")
         return Layout(dtype, self._config.block_size, pools, self._identity, is_fp8=self._is_fp8)
 
-    def runner(self, blocks: dict[PoolId, int], relay: Relay) -> Runner:
+    def runner(self, blocks: dict[PoolId, int], relay: Relay) -> ModelRunner:
         backend, model, limits = self.backend, self._model, self.source.limits
         like = torch.empty(0, dtype=backend.dtype, device=backend.device)
 
@@ -124,22 +131,24 @@ class _Loaded:
 
         match draft := self.draft:
             case Model():
-                proposer: Proposer = DraftModel(backend, draft, *cached(DRAFT, draft.forward))
+                proposer: DraftRunner = DraftModelRunner(
+                    backend, draft, *cached(DRAFT, draft.forward)
+                )
             case Eagle3() if self.drafts:
-                own = cached(DRAFT, draft.forward, draft.width)
-                proposer = EagleProposer(backend, draft, *own, self.drafts.tokens)
+                own = cached(DRAFT, draft.forward, draft.input_size)
+                proposer = EagleRunner(backend, draft, *own, self.drafts.tokens)
             case Medusa():
-                proposer = MedusaProposer(backend, draft, model.width)
+                proposer = MedusaRunner(backend, draft, model.hidden_size)
             case _:
-                proposer = Proposer(backend)
+                proposer = DraftRunner(backend)
         store, execute = cached(TARGET, model.tapped(proposer.taps))
         logits, execute = relay.rows("logits", model.logits), relay.executor(execute, store.pools)
-        target = Target(logits, model.width, store, execute, limits.vocab_size)
-        return Runner(target, proposer, backend)
+        target = TargetModel(logits, model.hidden_size, store, execute, limits.vocab_size)
+        return ModelRunner(target, proposer, backend)
 
 
-def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> Speculation:
+def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> SpeculativeConfig:
     tokens = min(drafts.tokens, draft.heads) if isinstance(draft, Medusa) else drafts.tokens
-    return Speculation(
+    return SpeculativeConfig(
         drafts.kind, tokens, max(backend.cheap_rows, tokens + 1), drafts.context_tokens
     )

@@ -29,11 +29,11 @@ class Model(ABC):
     It holds one rank's slice. All ranks make the same calls, and each gets the whole result.
     """
 
-    width: int  # of a hidden state
+    hidden_size: int
 
     @staticmethod
     @abstractmethod
-    def layer_weights(config: Any, width: int) -> LayerWeights: ...
+    def layer_weights(config: Any, tp_size: int) -> LayerWeights: ...
 
     @abstractmethod
     def __init__(self, config: Any, weights: Weights, context: int) -> None: ...

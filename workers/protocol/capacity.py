@@ -10,7 +10,7 @@ from workers.protocol.geometry import Footprint
 TARGET, DRAFT = "target", "draft"
 
 
-class Speculation(Struct, frozen=True):
+class SpeculativeConfig(Struct, frozen=True):
     proposer: Literal["ngram", "model", "eagle3", "medusa"]
     tokens: int  # the most that one sequence drafts ahead
     rows: int  # tokens in a step, drafts included, beyond which more drafts cost too much
@@ -23,7 +23,7 @@ class Capacity(Struct, frozen=True):
     batch_tokens: dict[str, int]  # tokens per step, for each model
     sequences: int  # sequences per step
     host_blocks: int = 0  # in host memory, for each of the target's pools
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
 
     def peak_blocks(self, footprint: Footprint, pool: PoolId) -> int:
         return footprint.peak_blocks(pool.window, self.block_size, self.batch_tokens[pool.model])

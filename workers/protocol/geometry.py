@@ -101,10 +101,10 @@ def _prefix_ends(holders: Iterable[int], caches: int) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Footprint:
-    """`width` sequences that each compute up to `tokens`, and share the first `shared`."""
+    """`sequences` sequences that each compute up to `tokens`, and share the first `shared`."""
 
     tokens: int
-    width: int = 1
+    sequences: int = 1
     shared: int = 0
     tentative: int = 0  # the most that are written while the windows stay where they are
 
@@ -115,7 +115,7 @@ class Footprint:
         if window is not None:
             ahead = max(chunk_tokens, block_size, self.tentative)
             span = blocks_for(window - 1 + ahead, block_size) + 1
-            if self.width * span < common + self.width * own:
+            if self.sequences * span < common + self.sequences * own:
                 common, own = 0, span
-        copied_from = 1 if self.width > 1 else 0
-        return common + self.width * own + copied_from
+        copied_from = 1 if self.sequences > 1 else 0
+        return common + self.sequences * own + copied_from

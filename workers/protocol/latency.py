@@ -3,29 +3,29 @@
 from operator import mul
 from typing import NamedTuple
 
-Line = tuple[float, ...]  # seconds for one unit of each term
+Coefficients = tuple[float, ...]  # seconds for one unit of each term
 
 
-class Evidence(NamedTuple):
+class FitStats(NamedTuple):
     samples: int = 0
     usual: tuple[float, ...] = ()  # the mean of each term; far from there, a line is a guess
 
 
-class Pace(NamedTuple):
+class LatencyModel(NamedTuple):
     """A line is empty until it has been measured."""
 
-    prefill: Line = ()  # a step, a token, and a pair of tokens of which one attends to the other
-    decode: Line = ()  # a step, and a sequence in it
-    link: Line = ()  # a write to a peer, and a byte
-    restore: Line = ()  # a copy from host memory, and a byte
-    evidence: tuple[Evidence, ...] = (Evidence(),) * 4
+    prefill: Coefficients = ()  # a step, a token, and a query-key pair of attention
+    decode: Coefficients = ()  # a step, and a sequence in it
+    link: Coefficients = ()  # a write to a peer, and a byte
+    restore: Coefficients = ()  # a copy from host memory, and a byte
+    fit_stats: tuple[FitStats, ...] = (FitStats(),) * 4
 
     @property
-    def lines(self) -> dict[str, Line]:
+    def lines(self) -> dict[str, Coefficients]:
         return dict(zip(self._fields, self[:-1], strict=False))
 
 
-def predict_s(line: Line, *terms: float) -> float:
+def predict_s(line: Coefficients, *terms: float) -> float:
     return float(sum(map(mul, line, terms)))
 
 

@@ -5,18 +5,18 @@ from typing import Literal
 from msgspec import Struct
 
 from kvtransfer.layout import PoolId
-from kvtransfer.messages import Address, Loan, Message, ToReceiver, ToSender
-from kvtransfer.sender import Link
+from kvtransfer.messages import Address, Message, PeerPrefix, ToReceiver, ToSender
+from kvtransfer.sender import LinkStats
 from workers.protocol.capacity import TARGET, Capacity
-from workers.protocol.latency import Pace
+from workers.protocol.latency import LatencyModel
 from workers.protocol.requests import BeamRequest, EchoRequest, Output, Request, ScoreRequest
 
 Role = Literal["prefill", "decode"]
 
-STRIKES_TO_RUN_ALONE = 2
+CRASHES_TO_ISOLATE = 2
 # A trial that loses its link answers for a death this much later, since a freeze shows first as
 # a silence. So the worker, if it lives, begins no other trial until that time has passed.
-BLAME_S = 5.0
+CRASH_ATTRIBUTION_S = 5.0
 
 
 class Subscribe(Message):
@@ -38,10 +38,10 @@ class Generate(Message):
     request: Request | BeamRequest | ScoreRequest | EchoRequest
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
-    strikes: int = 0  # workers that have died under it since it was last cleared
-    loan: Loan | None = None  # for whichever worker prefills
+    crash_count: int = 0  # workers that have died under it since it was last cleared
+    peer_prefix: PeerPrefix | None = None  # for whichever worker prefills
     seen_tokens: int = 0  # that an earlier request had too, whether or not they are still cached
-    follows_loss: bool = False  # of a worker, which is known before that worker's death
+    lost_a_worker: bool = False  # of a worker, which is known before that worker's death
 
 
 class Abort(Message):
@@ -49,7 +49,7 @@ class Abort(Message):
     choice: int | None = None  # None is all of them
 
 
-class Cleared(Message):
+class ReleaseIsolation(Message):
     """A request with strikes has passed its trial or finished, so the next trial may begin."""
 
     request: str
@@ -67,13 +67,13 @@ class PeerLost(Message):
     peer: Address
 
 
-class Load(Struct, frozen=True, array_like=True):
+class WorkerLoad(Struct, frozen=True, array_like=True):
     queued_tokens: int = 0  # prompt tokens that this worker has yet to compute
     sequences: int = 0  # choices that it has yet to finish
     draining: bool = False
     queued_pairs: int = 0  # the attention that the queued tokens need
     used_blocks: int = 0  # held or pinned in the target's fullest pool, scaled to its largest
-    turn_s: float = 0.0  # how long its last step took, if it is still stepping
+    last_step_s: float = 0.0  # how long its last step took, if it is still stepping
     role: Role | None = None  # once it differs from the first
 
 
@@ -89,12 +89,12 @@ class Report(Message):
     """All that one step has for one ingress."""
 
     outputs: list[Output]
-    load: Load
+    load: WorkerLoad
     events: CacheEvents | None
-    pace: Pace | None = None  # when it has changed
+    latency: LatencyModel | None = None  # when it has changed
 
 
-class TrialBegan(Message):
+class IsolationStarted(Message):
     """A request with strikes is now running."""
 
     request: str
@@ -106,9 +106,9 @@ class Rejected(Message):
     status: int = 503
 
 
-_AboutRequests = KeepGrammar | ForgetGrammar | Generate | Abort | Cleared
+_AboutRequests = KeepGrammar | ForgetGrammar | Generate | Abort | ReleaseIsolation
 ToWorker = Subscribe | _AboutRequests | SetRole | PeerLost | ToSender | ToReceiver
-ToIngress = Report | TrialBegan | Rejected
+ToIngress = Report | IsolationStarted | Rejected
 
 
 class ModelLimits(Struct, frozen=True):
@@ -158,10 +158,10 @@ class WorkerStatus(Struct, frozen=True):
     kv_bytes_sent: int
     kv_bytes_received: int
     host_pools: list[PoolStatus]
-    pace: Pace
+    latency: LatencyModel
     draft_tokens: int
     accepted_draft_tokens: int
-    links: list[Link]
+    links: list[LinkStats]
     open_transfers: int
     quarantined_transfers: int
     transfers_done: int

@@ -98,7 +98,7 @@ class Sample(Struct, array_like=True, omit_defaults=True, gc=False):
     rank: int | None = None  # only of a prompt's token; the likeliest is 1
 
 
-class Start(Struct, array_like=True, gc=False):
+class PrefillStats(Struct, array_like=True, gc=False):
     """How a prompt was computed."""
 
     prefilled_on: str | None  # if on another worker
@@ -115,4 +115,4 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     samples: list[Sample]
     finish: FinishReason | None
     cached_tokens: int
-    start: Start | None = None  # in a request's first
+    start: PrefillStats | None = None  # in a request's first

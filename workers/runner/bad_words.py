@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from workers.backends.attention import Upload
-from workers.core.scheduler.step import Draw
+from workers.core.scheduler.step import SampleRequest
 
 REMEMBERED_LISTS = 256
 
 
-def ban_bad_words(scores: Tensor, draws: list[Draw], inputs: Tensor, upload: Upload) -> None:
+def ban_bad_words(
+    scores: Tensor, draws: list[SampleRequest], inputs: Tensor, upload: Upload
+) -> None:
     """The words are matched on the device, which alone has the `unseen` tokens in `inputs`."""
     tables = [_tables(draw.params.bad_words) for draw in draws]
     length = max(int(checks[0].max()) for checks, _ in tables)
@@ -40,7 +42,7 @@ def _tables(words: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]
     return np.array(checks, np.int64).T, np.array([word[-1] for word in words], np.int64)
 
 
-def _tails(draws: list[Draw], length: int, inputs: Tensor, upload: Upload) -> Tensor:
+def _tails(draws: list[SampleRequest], length: int, inputs: Tensor, upload: Upload) -> Tensor:
     """The last tokens of each draw's output, padded with -1 in front."""
     known = np.full((len(draws), length), -1, np.int64)
     unseen: list[tuple[int, int]] = []

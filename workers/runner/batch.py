@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from workers.backends.attention import Upload
-from workers.core.scheduler.step import NO_DRAFTS, Chunk, Draw
+from workers.core.scheduler.step import NO_DRAFTS, Chunk, SampleRequest
 from workers.runner.indices import upload_ints
 from workers.runner.slots import SlotBuffer
 
@@ -15,14 +15,14 @@ from workers.runner.slots import SlotBuffer
 class Drawing(NamedTuple):
     """A chunk that ends in a draw. Its drafts are in the rows after `root`."""
 
-    draw: Draw
+    draw: SampleRequest
     root: int
 
     @property
     def rows(self) -> range:
         return range(self.root, self.root + 1 + len(self.draw.drafts))
 
-    def after(self, nodes: list[int] | range) -> Draw:
+    def after(self, nodes: list[int] | range) -> SampleRequest:
         """The draw that would follow this path of drafts."""
         return self.draw.ahead(len(nodes), tuple(self.root + 1 + node for node in nodes))
 
@@ -32,7 +32,7 @@ class Batch:
 
     def __init__(self, chunks: list[Chunk], last_drawn: SlotBuffer, upload: Upload) -> None:
         self.chunks = chunks
-        self.draws: list[Draw] = []
+        self.draws: list[SampleRequest] = []
         self.drawn_rows: list[int] = []  # of each draw, and then of its drafts
         self.others: list[Chunk] = []  # that have no draw
         self._last_drawn, self._upload = last_drawn, upload
@@ -44,7 +44,7 @@ class Batch:
             end = row + chunk.end - chunk.start
             if len(known) < end:
                 known += [0] * (end - len(known))
-            if not isinstance(draw, Draw):
+            if not isinstance(draw, SampleRequest):
                 self.others.append(chunk)
                 continue
             self.draws.append(draw)
@@ -73,7 +73,7 @@ class Batch:
         return {
             chunk: Drawing(draw, rows[-1] - len(draw.drafts))
             for chunk, rows in self.rows.items()
-            if isinstance(draw := chunk.reading, Draw)
+            if isinstance(draw := chunk.reading, SampleRequest)
         }
 
     def keep(self, drawn: Tensor) -> None:

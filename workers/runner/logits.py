@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Backend
-from workers.core.scheduler.step import Candidate, Chunk, Draw, Drawn, Echoing, Labelling, Ranking
+from workers.core.scheduler.step import (
+    Candidate,
+    Chunk,
+    LabelLogprobs,
+    PromptLogprobs,
+    SampleRequest,
+    SampleResult,
+    TopKRequest,
+)
 from workers.protocol.requests import Sample
 from workers.runner.batch import Batch
 from workers.runner.sampler import Sampled, Sampler, describe
@@ -29,7 +37,7 @@ class Readout:
 
     def draw(
         self, batch: Batch, hidden: Tensor, inputs: Callable[[], list[Tensor]] | None
-    ) -> tuple[Tensor, Callable[[], list[Drawn]]]:
+    ) -> tuple[Tensor, Callable[[], list[SampleResult]]]:
         """Every draw of the batch. The tensor has the token drawn at each of its `drawn_rows`.
 
         If any draw has a guide, `inputs` waits for the batch's tokens.
@@ -44,13 +52,13 @@ class Readout:
         waits = [(self._download(list(sampled)), its_draws) for sampled, its_draws in parts]
         wait = self._download([batch.tokens[batch.ints(draft_rows)]] if draft_rows else [])
 
-        def result() -> list[Drawn]:
+        def result() -> list[SampleResult]:
             rows = chain.from_iterable(Sampled(*wait()).samples(own) for wait, own in waits)
             if not draft_rows:
-                return list(map(Drawn, rows))
+                return list(map(SampleResult, rows))
             samples, drafts = chain.from_iterable(rows), iter(wait()[0].tolist())
             counts = (len(draw.drafts) for draw in batch.draws)
-            return [Drawn([*islice(samples, n + 1)], [*islice(drafts, n)]) for n in counts]
+            return [SampleResult([*islice(samples, n + 1)], [*islice(drafts, n)]) for n in counts]
 
         drawn = [sampled.tokens for sampled, _ in parts]
         return (torch.cat(drawn) if len(drawn) > 1 else drawn[0]).view(-1), result
@@ -60,7 +68,7 @@ class Readout:
     ) -> Callable[[], Iterator[list[Candidate]]]:
         parts = []
         for part, logits in self._slices(batch, hidden, [batch.rows[c][-1] for c in chunks]):
-            rankings = [cast(Ranking, chunk.reading) for chunk in chunks[part]]
+            rankings = [cast(TopKRequest, chunk.reading) for chunk in chunks[part]]
             draws, logprobs = [draw for draw, _ in rankings], logits.float().log_softmax(-1)
             scores = self._sampler.adjust(logprobs.clone(), draws, batch.tokens)
             best = scores.topk(min(max(count for _, count in rankings), scores.shape[1]))
@@ -81,7 +89,7 @@ class Readout:
     ) -> Callable[[], list[list[Sample]]]:
         parts = []
         for chunk in chunks:
-            rows, labels = cast(Labelling, chunk.reading)
+            rows, labels = cast(LabelLogprobs, chunk.reading)
             slices = self._slices(batch, hidden, [batch.rows[chunk][row] for row in rows])
             index = batch.ints(labels)
             logprobs = torch.cat([logits.float().log_softmax(-1)[:, index] for _, logits in slices])
@@ -94,7 +102,7 @@ class Readout:
     def echo(
         self, batch: Batch, hidden: Tensor, chunks: list[Chunk]
     ) -> Callable[[], list[list[Sample]]]:
-        readings = [cast(Echoing, chunk.reading) for chunk in chunks]
+        readings = [cast(PromptLogprobs, chunk.reading) for chunk in chunks]
         rows = [row for c in chunks for row in batch.rows[c][c.rows_before_reading :]]
         tokens = batch.ints([token for reading in readings for token in reading.tokens])[:, None]
         most, waits = max(reading.alternatives for reading in readings), []
@@ -126,7 +134,7 @@ class Readout:
             yield part, self._logits(own.contiguous())
 
 
-def _fetch_masks(batch: Batch, draws: list[Draw], tokens: list[int]) -> None:
+def _fetch_masks(batch: Batch, draws: list[SampleRequest], tokens: list[int]) -> None:
     """Give each guided draw its mask. A sequence that lacks any of its masks draws in vain."""
     requests = [
         (draw, draw.guide.request_mask([tokens[row] for row in draw.unseen]))
@@ -142,7 +150,7 @@ def _fetch_masks(batch: Batch, draws: list[Draw], tokens: list[int]) -> None:
         draw.is_void = draw.guide in late
 
 
-def _with_drafts(batch: Batch) -> tuple[list[Draw], list[int]]:
+def _with_drafts(batch: Batch) -> tuple[list[SampleRequest], list[int]]:
     """A draw for each of the batch's `drawn_rows`, and those of the rows that hold a draft."""
     draws, draft_rows = [], list[int]()
     for drawing in batch.drawings.values():

@@ -10,13 +10,13 @@ from workers.backends.attention import KVStore
 from workers.backends.base import Backend, Executor
 from workers.core.scheduler.step import (
     Chunk,
-    Draw,
-    Echoing,
-    Labelling,
-    Ranking,
+    LabelLogprobs,
+    PromptLogprobs,
     Result,
+    SampleRequest,
     Step,
     StepResult,
+    TopKRequest,
 )
 from workers.core.scheduler.tree import ROOT, Tree
 from workers.protocol.capacity import DRAFT, TARGET
@@ -25,14 +25,14 @@ from workers.runner.batch import Batch
 from workers.runner.indices import upload_ints
 from workers.runner.logits import Readout
 from workers.runner.parallel.relay import Rows, copy_blocks
-from workers.runner.proposers.draft_runner import Proposer
+from workers.runner.proposers.draft_runner import DraftRunner
 from workers.runner.slots import SlotBuffer
 
 # For each kind of reading in a step, a function that waits for the results of that kind.
 Readings = dict[type, Callable[[], Iterable[Result]]]
 
 
-class Target(NamedTuple):
+class TargetModel(NamedTuple):
     logits: Rows
     width: int  # of the final state
     store: KVStore
@@ -40,8 +40,8 @@ class Target(NamedTuple):
     vocab_size: int
 
 
-class Runner:
-    def __init__(self, target: Target, proposer: Proposer, backend: Backend) -> None:
+class ModelRunner:
+    def __init__(self, target: TargetModel, proposer: DraftRunner, backend: Backend) -> None:
         self.pools = target.store.pools | proposer.pools
         self._target = target
         self._proposer = proposer
@@ -95,7 +95,7 @@ class Runner:
         params = SamplingParams(
             temperature=1, top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, logprobs=1
         )
-        draw = Draw(params, 0, length, length, [0] * length)
+        draw = SampleRequest(params, 0, length, length, [0] * length)
         return replace(self._target.store.scratch_chunk(length), reading=draw)
 
     def _run_target(self, batch: Batch, draft_chunks: list[Chunk]) -> Readings:
@@ -110,13 +110,13 @@ class Runner:
         readings: Readings = {}
         drawn = self._none_drawn
         if batch.draws:
-            drawn, readings[Draw] = readout.draw(batch, hidden, inputs)
+            drawn, readings[SampleRequest] = readout.draw(batch, hidden, inputs)
             if self._backend.steps_in_flight > 1:
                 batch.keep(drawn)
         for kind, start in (
-            (Ranking, readout.rank),
-            (Labelling, readout.label),
-            (Echoing, readout.echo),
+            (TopKRequest, readout.rank),
+            (LabelLogprobs, readout.label),
+            (PromptLogprobs, readout.echo),
         ):
             if own := [chunk for chunk in batch.others if isinstance(chunk.reading, kind)]:
                 readings[kind] = start(batch, hidden, own)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Backend
-from workers.core.scheduler.step import Draw
+from workers.core.scheduler.step import SampleRequest
 from workers.protocol.requests import Sample
 from workers.runner.bad_words import ban_bad_words
 from workers.runner.indices import upload_ints
@@ -23,7 +23,7 @@ class Sampled(NamedTuple):
     likeliest_logprobs: Tensor
     likeliest: Tensor
 
-    def samples(self, draws: list[Draw]) -> list[list[Sample]]:
+    def samples(self, draws: list[SampleRequest]) -> list[list[Sample]]:
         if self.tokens.shape[1] == 1 and not len(self.logprobs):
             return [[Sample(token)] for token in self.tokens.view(-1).tolist()]
         tokens, logprobs, likeliest_logprobs, likeliest = (tensor.tolist() for tensor in self)
@@ -36,12 +36,12 @@ class Sampled(NamedTuple):
         return rows
 
 
-def describe(tokens: Tensor, logprobs: Tensor, draws: list[Draw]) -> Sampled:
+def describe(tokens: Tensor, logprobs: Tensor, draws: list[SampleRequest]) -> Sampled:
     count = min(max(draw.params.logprobs or 0 for draw in draws), logprobs.shape[1])
     return Sampled(tokens, logprobs.gather(1, tokens), *logprobs.topk(count))
 
 
-def _is_plain_argmax(draw: Draw) -> bool:
+def _is_plain_argmax(draw: SampleRequest) -> bool:
     params = draw.params
     is_banning = draw.banned and draw.position < draw.banned_before
     is_masked = draw.mask or params.allowed_tokens
@@ -55,7 +55,7 @@ class Sampler:
     def __init__(self, backend: Backend) -> None:
         self._upload, self._argmax = backend.upload, backend.argmax
 
-    def sample(self, logits: Tensor, draws: list[Draw], inputs: Tensor) -> Sampled:
+    def sample(self, logits: Tensor, draws: list[SampleRequest], inputs: Tensor) -> Sampled:
         """One token for each draw. `logits` is used up."""
         logprobs = None
         if all(map(_is_plain_argmax, draws)):
@@ -69,13 +69,13 @@ class Sampler:
             return Sampled(tokens, *[tokens[:0]] * 3)
         return describe(tokens, logprobs, draws)
 
-    def choose(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> Tensor:
+    def choose(self, scores: Tensor, draws: list[SampleRequest], inputs: Tensor) -> Tensor:
         self.adjust(scores, draws, inputs)
         if rows := [row for row, draw in enumerate(draws) if draw.params.temperature > 0]:
             self._update(scores, draws, rows, self._perturb)
         return scores.argmax(-1)
 
-    def adjust(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> Tensor:
+    def adjust(self, scores: Tensor, draws: list[SampleRequest], inputs: Tensor) -> Tensor:
         """Apply biases, bans, penalties and masks, in place."""
         self._add_biases(scores, draws)
         if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
@@ -93,9 +93,9 @@ class Sampler:
     def _update(
         self,
         scores: Tensor,
-        draws: list[Draw],
+        draws: list[SampleRequest],
         rows: list[int],
-        change: Callable[[Tensor, list[Draw]], object],
+        change: Callable[[Tensor, list[SampleRequest]], object],
     ) -> None:
         """Make an in-place `change` to these rows alone, so that the others do not pay for it."""
         if len(rows) == len(draws):
@@ -106,7 +106,7 @@ class Sampler:
             change(part, [draws[row] for row in rows])
             scores[index] = part
 
-    def _add_biases(self, scores: Tensor, draws: list[Draw]) -> None:
+    def _add_biases(self, scores: Tensor, draws: list[SampleRequest]) -> None:
         cells: list[int] = []
         biases: list[float] = []
         for row, draw in enumerate(draws):
@@ -118,7 +118,7 @@ class Sampler:
         if cells:
             scores.view(-1).index_add_(0, self._ints(cells), self._column(biases)[:, 0])
 
-    def _penalise(self, scores: Tensor, draws: list[Draw], inputs: Tensor) -> None:
+    def _penalise(self, scores: Tensor, draws: list[SampleRequest], inputs: Tensor) -> None:
         """Repetition looks at the prompt and the output; frequency and presence at the output."""
         in_prompt = self._count([d.history[: d.prompt_tokens] for d in draws], scores)
         in_output = self._count([d.history[d.prompt_tokens :] for d in draws], scores)
@@ -132,7 +132,7 @@ class Sampler:
         scores -= in_output * self._column([d.params.frequency_penalty for d in draws])
         scores -= in_output.sign_() * self._column([d.params.presence_penalty for d in draws])
 
-    def _keep_allowed(self, scores: Tensor, draws: list[Draw]) -> None:
+    def _keep_allowed(self, scores: Tensor, draws: list[SampleRequest]) -> None:
         self._mask(scores, [draw.params.allowed_tokens for draw in draws])
 
     def _mask(self, scores: Tensor, masks: list[bytes]) -> None:
@@ -140,7 +140,7 @@ class Sampler:
         bits = packed[:, :, None] & self._upload(1 << np.arange(8, dtype=np.uint8))
         scores.masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
-    def _perturb(self, scores: Tensor, draws: list[Draw]) -> None:
+    def _perturb(self, scores: Tensor, draws: list[SampleRequest]) -> None:
         """After this, the argmax is a sample."""
         scores /= self._column([d.params.temperature for d in draws])
         if any(d.params.min_p for d in draws):
@@ -153,7 +153,7 @@ class Sampler:
         keys = noise_keys([(d.params.seed, d.choice, d.position) for d in draws])
         scores += gumbel(self._upload(keys), scores.shape[1])
 
-    def _keep_top(self, scores: Tensor, draws: list[Draw]) -> None:
+    def _keep_top(self, scores: Tensor, draws: list[SampleRequest]) -> None:
         """Top-k, then top-p. They cut by value, so the order of equal scores does not matter."""
         vocab_size = scores.shape[1]
         top_k = [min(d.params.top_k or vocab_size, vocab_size) for d in draws]

@@ -21,7 +21,7 @@ _WHOLE_ESCAPES = re.compile(r'"(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*+', re.DOTALL
 
 
 @dataclass
-class Call:
+class ToolCall:
     arguments: str = ""
     # Only in its first part.
     id: str = ""
@@ -34,7 +34,7 @@ class Message:
 
     reasoning: str = ""
     content: str = ""
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, ToolCall] = field(default_factory=dict)
 
     def extend(self, later: "Message") -> None:
         self.reasoning += later.reasoning
@@ -157,7 +157,7 @@ class MessageParser:
         self.calls += 1
         if self.calls <= self._most_calls:
             id = secrets.token_hex(calling.id_length)[: calling.id_length]
-            self._new.calls[self.calls - 1] = Call("", id, name)
+            self._new.calls[self.calls - 1] = ToolCall("", id, name)
 
     def _arguments(self) -> Reading[None]:
         """An object is shown as it comes. Anything else may stand for one, and is read whole."""
@@ -170,7 +170,7 @@ class MessageParser:
 
     def _add_arguments(self, text: str) -> None:
         if text and self.calls <= self._most_calls:
-            self._new.calls.setdefault(self.calls - 1, Call()).arguments += text
+            self._new.calls.setdefault(self.calls - 1, ToolCall()).arguments += text
 
     def _value(self, show: Callable[[str], None] = lambda _: None) -> Reading[str]:
         """The text of one JSON value, or as much as there is. `show` gets it as it comes."""

@@ -11,11 +11,11 @@ import msgspec
 
 from cluster.cli.bench.endpoint import list_models, only_model
 from cluster.cli.bench.events import EventReader, MalformedStream
-from cluster.cli.bench.outcome import Call, Outcome, Tally
+from cluster.cli.bench.outcome import BenchRequest, Outcome, StreamAccumulator
 from cluster.cli.common.fetching import base_url, describe_failure, read_start
 from cluster.cli.common.server_text import error_message
 
-__all__ = ["Call", "Client", "Outcome", "connect"]
+__all__ = ["BenchRequest", "Client", "Outcome", "connect"]
 
 # Less than servers keep an idle connection, so that none is reused just as it is closed.
 KEEP_ALIVE_S = 2
@@ -36,12 +36,14 @@ class Client:
     async def models(self) -> dict[str, int | None]:
         return await list_models(self._session, self.url)
 
-    async def stream(self, call: Call, due_s: float | None = None) -> Outcome:
+    async def stream(self, call: BenchRequest, due_s: float | None = None) -> Outcome:
         """A failure is an outcome too, and is never retried. By default the call is due now."""
         outcome = Outcome(call, time.perf_counter() if due_s is None else due_s)
         body = self._body(call)
         may_stop = not body.get("ignore_eos") or body.get("stop") or body.get("stop_token_ids")
-        tally = Tally(outcome, exact_tokens=None if may_stop else body.get("max_tokens"))
+        tally = StreamAccumulator(
+            outcome, exact_tokens=None if may_stop else body.get("max_tokens")
+        )
         self._open[id(outcome)] = outcome
         try:
             await self._read(body, tally)
@@ -57,7 +59,7 @@ class Client:
             del self._open[id(outcome)]
         return tally.close(time.perf_counter())
 
-    def _body(self, call: Call) -> dict[str, Any]:
+    def _body(self, call: BenchRequest) -> dict[str, Any]:
         is_chat = bool(call.prompt) and isinstance(call.prompt[0], dict)
         body = {
             "model": self.model,
@@ -71,7 +73,7 @@ class Client:
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    async def _read(self, body: dict[str, Any], tally: Tally) -> None:
+    async def _read(self, body: dict[str, Any], tally: StreamAccumulator) -> None:
         url = f"{self.url}/{'chat/completions' if 'messages' in body else 'completions'}"
         data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
         # The session's limit on reading does not cover connecting, or sending a long prompt.

@@ -25,7 +25,7 @@ class _Logprobs(Struct):
     content: list[_Entry] | None = None
 
 
-class Choice(Struct):
+class EventChoice(Struct):
     text: str | None = None
     delta: _Delta | None = None
     token_ids: list[int] | None = None
@@ -68,7 +68,7 @@ class Usage(Struct):
 
 
 class Event(Struct):
-    choices: list[Choice] | None = None
+    choices: list[EventChoice] | None = None
     usage: Usage | None = None
     error: Any = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from cluster.cli.bench.events import Choice, Event
+from cluster.cli.bench.events import Event, EventChoice
 from cluster.cli.common.server_text import error_message, printable
 
 Messages = list[dict[str, str]]
@@ -15,7 +15,7 @@ Prompt = list[int] | str | Messages
 
 
 @dataclass(frozen=True)
-class Call:
+class BenchRequest:
     prompt: Prompt
     output_tokens: int
     fields: Mapping[str, Any] = field(default_factory=dict)  # None leaves a default one out
@@ -25,7 +25,7 @@ class Call:
 class Outcome:
     """Times are from `time.perf_counter`. A failed one keeps what came before the failure."""
 
-    call: Call
+    call: BenchRequest
     due_s: float
     chunks_s: list[float] = field(default_factory=list)  # when each event with tokens came
     text: str = ""
@@ -51,7 +51,7 @@ class Outcome:
         return [later - earlier for earlier, later in pairwise(self.chunks_s)]
 
 
-class Tally:
+class StreamAccumulator:
     """Fills an outcome as its stream is read. With `exact_tokens`, any other length is an error."""
 
     def __init__(self, outcome: Outcome, exact_tokens: int | None) -> None:
@@ -95,7 +95,7 @@ class Tally:
             self.fail("wrong length", f"{outcome.output_tokens} tokens of {exact} came")
         return outcome
 
-    def _add_choice(self, choice: Choice, now_s: float) -> None:
+    def _add_choice(self, choice: EventChoice, now_s: float) -> None:
         self._texts.append(choice.new_text)
         self._outcome.token_ids += choice.token_ids or ()
         self._outcome.logprobs += choice.new_logprobs

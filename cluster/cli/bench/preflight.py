@@ -2,7 +2,7 @@
 
 import secrets
 
-from cluster.cli.bench.client import Call, Client
+from cluster.cli.bench.client import BenchRequest, Client
 from cluster.cli.bench.prompts import Prompts
 from cluster.cli.bench.settings import Settings
 from cluster.cli.bench.traffic import Traffic, request_fields
@@ -22,7 +22,7 @@ async def check(client: Client, traffic: Traffic, settings: Settings, has_key: b
     _check_context(traffic, settings, models.get(client.model) or MAX_TOKENS)
     # Not the run's seed, so that this leaves none of the run's prompts in a cache.
     prompts = Prompts(secrets.randbits(64), settings.prompts, settings.vocab_size)
-    call = Call(prompts.make(0, PROMPT_TOKENS), OUTPUT_TOKENS, request_fields(settings))
+    call = BenchRequest(prompts.make(0, PROMPT_TOKENS), OUTPUT_TOKENS, request_fields(settings))
     if error := (await client.stream(call)).error:
         if error.startswith(("status 401", "status 403")):
             raise key_error(sent=has_key)

@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import replace
 
-from cluster.cli.bench.client import Call, Client, Outcome
+from cluster.cli.bench.client import BenchRequest, Client, Outcome
 
 TERMINAL_PERIOD_S, LOG_PERIOD_S = 0.25, 10
 
@@ -19,7 +19,7 @@ class Progress:
         self._failed = self._tokens = 0
         self._start_s = time.perf_counter()
 
-    async def stream(self, call: Call, due_s: float | None) -> Outcome:
+    async def stream(self, call: BenchRequest, due_s: float | None) -> Outcome:
         self.open += 1
         outcome = await self._client.stream(call, due_s)
         self.open -= 1

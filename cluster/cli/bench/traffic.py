@@ -9,13 +9,13 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from cluster.cli.bench.arrivals import at_concurrency, on_schedule, poisson, sleep_until
-from cluster.cli.bench.outcome import Call, Outcome
+from cluster.cli.bench.outcome import BenchRequest, Outcome
 from cluster.cli.bench.prompts import Prompts, continued
 from cluster.cli.bench.settings import Settings
 from cluster.cli.common.trace import Row, read_trace
 
-Conversation = list[Call]  # each with only what its turn adds to the prompt
-Stream = Callable[[Call, float | None], Awaitable[Outcome]]
+Conversation = list[BenchRequest]  # each with only what its turn adds to the prompt
+Stream = Callable[[BenchRequest, float | None], Awaitable[Outcome]]
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ def request_fields(settings: Settings) -> dict[str, object]:
 def _conversations(settings: Settings, prompts: Prompts) -> Iterator[Conversation]:
     fields, total = request_fields(settings), settings.requests or math.inf
 
-    def turn(number: int) -> Call:
+    def turn(number: int) -> BenchRequest:
         shared_tokens = 0 if number % settings.turns else settings.shared_tokens
         prompt = prompts.make(number, settings.prompt_tokens, shared_tokens)
-        return Call(prompt, settings.output_tokens, fields)
+        return BenchRequest(prompt, settings.output_tokens, fields)
 
     for first in takewhile(lambda number: number < total, count(0, settings.turns)):
         yield [turn(number) for number in range(first, first + settings.turns) if number < total]
@@ -92,9 +92,9 @@ def _replayed(rows: list[Row], settings: Settings, prompts: Prompts) -> Traffic:
         output = max(1, round(row.output_tokens * settings.output_scale))
         return min(prompt, settings.max_prompt_tokens or prompt), output
 
-    def call(row: Row) -> Call:
+    def call(row: Row) -> BenchRequest:
         prompt, output = lengths(row)
-        return Call(prompts.of_row(row, settings.prompt_scale, prompt), output, fields)
+        return BenchRequest(prompts.of_row(row, settings.prompt_scale, prompt), output, fields)
 
     return Traffic(
         ([call(row)] for row in rows),

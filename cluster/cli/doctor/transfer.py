@@ -12,7 +12,7 @@ import numpy as np
 
 from cluster.cli.doctor.apart import TIMEOUT_S, run_apart
 from cluster.cli.doctor.finding import Finding
-from kvtransfer.paths import TCP, UNKNOWN, PathFinder, Route, own_machine
+from kvtransfer.paths import TCP, UNKNOWN, PathFinder, TransferPath, own_machine
 from workers.engine.allocator import use_ipc_capable_allocator
 
 BYTES, WRITES = 32 << 20, 5
@@ -90,7 +90,11 @@ def write(
     metadata: str, extent: list[int], cuda_major: int, on_gpu: bool
 ) -> Iterator[tuple[float, str]]:
     """The seconds and the path of each write."""
-    side, paths, route = _Side(1, cuda_major, on_gpu), PathFinder(), Route(own_machine(), on_gpu)
+    side, paths, route = (
+        _Side(1, cuda_major, on_gpu),
+        PathFinder(),
+        TransferPath(own_machine(), on_gpu),
+    )
     peer = side.agent.loadRemoteMD(bytes.fromhex(metadata))
     for number in range(WRITES):
         paths.begin(number, route, BYTES)

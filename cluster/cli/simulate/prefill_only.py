@@ -9,7 +9,7 @@ from cluster.cli.simulate.worker import Outcome, Site, Worker, chunk
 from cluster.routing.router import Route
 from kvtransfer.messages import Address
 from workers.core.cache.block_table import BlockTable
-from workers.protocol.messages import Load
+from workers.protocol.messages import WorkerLoad
 
 
 class _Prefill(NamedTuple):
@@ -27,15 +27,15 @@ class PrefillOnlyWorker(Worker):
 
     def submit(self, outcome: Outcome, hashes: list[bytes], route: Route) -> None:
         tokens = outcome.row.prompt_tokens
-        head_start = self.reach(hashes, tokens - 1, route.loan)
+        head_start = self.reach(hashes, tokens - 1, route.peer_prefix)
         self._prefills.append(_Prefill(outcome, hashes, route, head_start))
         self.queue(head_start, tokens)
         if len(self._prefills) == 1:
             self._start()
         self.report()
 
-    def load(self) -> Load:
-        return Load(
+    def load(self) -> WorkerLoad:
+        return WorkerLoad(
             queued_tokens=self.queued_tokens,
             queued_pairs=self.queued_pairs,
             used_blocks=self.pool.blocks - self.pool.available,
@@ -44,22 +44,24 @@ class PrefillOnlyWorker(Worker):
     def _start(self) -> None:
         outcome, hashes, route, _ = self._prefills[0]
         tokens, table = outcome.row.prompt_tokens, self.new_table()
-        moving_s = 0.0 if route.loan else self.restore(hashes, tokens - 1)
+        moving_s = 0.0 if route.peer_prefix else self.restore(hashes, tokens - 1)
         hit = cached = self.hit(hashes, tokens - 1)
-        if (loan := route.loan) and loan.tokens > hit:
-            cached, moving_s = self._peers[loan.lender].lend(hashes, loan.tokens, hit)
+        if (peer_prefix := route.peer_prefix) and peer_prefix.tokens > hit:
+            cached, moving_s = self._peers[peer_prefix.holder].serve(
+                hashes, peer_prefix.tokens, hit
+            )
         outcome.cached_tokens, outcome.fetched_tokens = cached, cached - hit
         compute_s = self.timing.step_s([(cached, tokens)])
         self.clock.at(self.clock.now_s + moving_s + compute_s, partial(self._end, table, compute_s))
         if cached == hit:
-            table.take_hit(hashes, hit)
+            table.acquire_longest_prefix(hashes, hit)
 
     def _end(self, table: BlockTable, compute_s: float) -> None:
         outcome, hashes, route, head_start = self._prefills.popleft()
         tokens, cached = outcome.row.prompt_tokens, outcome.cached_tokens
         if outcome.fetched_tokens:
             self.store(hashes, cached)
-            table.take_hit(hashes, cached)
+            table.acquire_longest_prefix(hashes, cached)
         whole = tokens - tokens % table.block_size
         has_room = table.grow(whole)
         assert has_room

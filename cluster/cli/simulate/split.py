@@ -12,13 +12,13 @@ from operator import attrgetter
 
 from cluster.cli.simulate.worker import Outcome, Site, Worker, chunk
 from cluster.routing.router import Route
-from kvtransfer.messages import Address, Loan
+from kvtransfer.messages import Address, PeerPrefix
 from workers.core.cache.block_table import BlockTable
 from workers.core.handoff.inbound import MAX_REFUSALS
 from workers.core.scheduler.scheduler import LOOKAHEAD
 from workers.protocol.capacity import TARGET
 from workers.protocol.geometry import blocks_for
-from workers.protocol.messages import Load, Role
+from workers.protocol.messages import Role, WorkerLoad
 
 # Steps that only decode are alike, so this many are one event unless other work comes.
 STEPS_AT_ONCE = 16
@@ -35,7 +35,7 @@ class _Task:
     route: Route
     table: BlockTable
     known: int  # tokens; the last is computed only where the request decodes
-    loan: Loan | None
+    peer_prefix: PeerPrefix | None
     sender: "SplitWorker | None" = None  # that is to prefill it
     receiver: "tuple[SplitWorker, _Task] | None" = None  # that it is prefilled for
     head_start: int = 0  # it counts as queued from here
@@ -69,19 +69,19 @@ class SplitWorker(Worker):
     def submit(self, outcome: Outcome, hashes: list[bytes], route: Route) -> None:
         tokens = outcome.row.prompt_tokens
         outcome.cached_tokens = tokens - 1  # the least hit of any try will count
-        task = _Task(outcome, hashes, route, self.new_table(), tokens, route.loan)
+        task = _Task(outcome, hashes, route, self.new_table(), tokens, route.peer_prefix)
         if route.prefill and self.hit(hashes, tokens - 1) < tokens - 1:
             task.sender = self._peers[route.prefill.address]
         self._sequences += 1
         self._enqueue(task)
 
-    def load(self) -> Load:
-        return Load(
+    def load(self) -> WorkerLoad:
+        return WorkerLoad(
             queued_tokens=self.queued_tokens,
             queued_pairs=self.queued_pairs,
             sequences=self._sequences,
             used_blocks=self.pool.blocks - self.pool.available,
-            turn_s=self._turn_s if self._steps else 0.0,
+            last_step_s=self._turn_s if self._steps else 0.0,
             role=self.role,
         )
 
@@ -92,7 +92,7 @@ class SplitWorker(Worker):
     def _add(self, task: _Task) -> None:
         task.table.seen_tokens = task.route.seen_tokens
         end = task.known - 1
-        task.head_start = end if task.sender else self.reach(task.hashes, end, task.loan)
+        task.head_start = end if task.sender else self.reach(task.hashes, end, task.peer_prefix)
         self._to_ask += bool(task.sender)
         self.queue(task.head_start, end)
         insort(self._waiting, task, key=_order)
@@ -208,13 +208,13 @@ class SplitWorker(Worker):
         """Whether it has left the queue until its prefix comes, from a peer or from the host."""
         if task.is_warm:
             return False
-        loan, task.loan, task.is_warm = task.loan, None, True
+        peer_prefix, task.peer_prefix, task.is_warm = task.peer_prefix, None, True
         hit = tokens = self.hit(task.hashes, task.known - 1)
-        if loan and loan.tokens > hit:
-            lender = self._peers[loan.lender]
-            tokens, seconds = lender.lend(task.hashes, loan.tokens, hit)
+        if peer_prefix and peer_prefix.tokens > hit:
+            holder = self._peers[peer_prefix.holder]
+            tokens, seconds = holder.serve(task.hashes, peer_prefix.tokens, hit)
             # It reads the question when this step ends, and the grant after the next.
-            seconds += 1.5 * lender._step_s * bool(lender._steps)
+            seconds += 1.5 * holder._step_s * bool(holder._steps)
             task.outcome.fetched_tokens = tokens - hit
             task.is_warm = False  # the host may have more
         elif not (seconds := self.restore(task.hashes, task.known - 1)):
@@ -236,7 +236,7 @@ class SplitWorker(Worker):
             if not worker._reserve(theirs):
                 return 0
             task.sent = theirs.sent
-        table.take_hit(task.hashes, task.known - 1)
+        table.acquire_longest_prefix(task.hashes, task.known - 1)
         has_room = table.grow(task.known - bool(task.receiver))
         assert has_room
         if not outcome.preemptions:
@@ -251,7 +251,7 @@ class SplitWorker(Worker):
         self._take(task)
         self._landings[task] = self._demand(task)
         table = sender.new_table()
-        theirs = _Task(task.outcome, task.hashes, task.route, table, task.known, task.loan)
+        theirs = _Task(task.outcome, task.hashes, task.route, table, task.known, task.peer_prefix)
         theirs.receiver = self, task
         sender._enqueue(theirs)
 
@@ -261,7 +261,7 @@ class SplitWorker(Worker):
             del self._landings[task]
             task.refusals += 1
             if task.refusals == MAX_REFUSALS:
-                task.sender = task.loan = None
+                task.sender = task.peer_prefix = None
             self._enqueue(task)
             return False
         self._landings[task] = 0
@@ -285,7 +285,7 @@ class SplitWorker(Worker):
 
     def _land(self, task: _Task) -> None:
         del self._landings[task]
-        task.sender = task.loan = None
+        task.sender = task.peer_prefix = None
         task.outcome.is_split = True
         task.table.commit(task.known - 1, task.hashes)
         task.table.grow(task.known - 1)  # takes no block, but tells eviction that it has started

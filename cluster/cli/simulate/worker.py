@@ -7,18 +7,18 @@ from cluster.cli.common.trace import Row
 from cluster.cli.simulate.clock import Clock
 from cluster.cli.simulate.scenario import POOL, Scenario
 from cluster.routing.router import Route, Router
-from kvtransfer.messages import Address, Loan
+from kvtransfer.messages import Address, PeerPrefix
 from kvtransfer.transport import Outbox
 from workers.core.cache.block_table import BlockTable
-from workers.core.cache.eviction import Lru
+from workers.core.cache.eviction import LruEviction
 from workers.core.cache.host_tier import HostTier
 from workers.core.cache.pool import BlockPool
-from workers.core.latency_meter import PaceMeter
+from workers.core.latency_meter import LatencyMeter
 from workers.core.reporter import Reporter
 from workers.core.scheduler.step import Chunk
 from workers.protocol.capacity import TARGET
 from workers.protocol.latency import attention_pairs
-from workers.protocol.messages import Load, ModelLimits, Report, Role, WorkerInfo
+from workers.protocol.messages import ModelLimits, Report, Role, WorkerInfo, WorkerLoad
 
 _INGRESS = Address("ingress", "", b"")
 
@@ -52,10 +52,10 @@ class Worker(ABC):
         scenario = site.scenario
         self.clock, self.router, self.timing = site.clock, site.router, scenario.timing
         self.capacity = capacity = scenario.capacity
-        eviction = None if scenario.policy == "default" else Lru()
+        eviction = None if scenario.policy == "default" else LruEviction()
         self.pool = BlockPool(POOL, capacity.blocks[POOL], eviction)
         self.host = HostTier({POOL: self.pool}, capacity)
-        self.meter = PaceMeter()
+        self.meter = LatencyMeter()
         self.queued_tokens = self.queued_pairs = 0
         info = WorkerInfo(
             Address(name, "", b""),
@@ -79,20 +79,20 @@ class Worker(ABC):
     def submit(self, outcome: Outcome, hashes: list[bytes], route: Route) -> None: ...
 
     @abstractmethod
-    def load(self) -> Load: ...
+    def load(self) -> WorkerLoad: ...
 
     def report(self) -> None:
         self._copy_to_and_from_host()
-        self._reporter.report(self.load(), self.meter.pace)
+        self._reporter.report(self.load(), self.meter.latency)
         for _, report in self._outbox.messages:
             assert isinstance(report, Report)
             self.router.on_report(self.view, report)
         self._outbox.messages.clear()
 
     def on_tick(self) -> None:
-        pace = self.meter.pace
+        latency = self.meter.latency
         self.meter.on_tick(self.clock.now_s)
-        if self.meter.pace != pace:
+        if self.meter.latency != latency:
             self.report()
 
     def new_table(self) -> BlockTable:
@@ -101,9 +101,13 @@ class Worker(ABC):
     def hit(self, hashes: list[bytes], limit: int) -> int:
         return self.new_table().find_hit(hashes, limit)
 
-    def reach(self, hashes: list[bytes], limit: int, loan: Loan | None) -> int:
+    def reach(self, hashes: list[bytes], limit: int, peer_prefix: PeerPrefix | None) -> int:
         """The tokens that a prompt is not expected to compute."""
-        return loan.tokens if loan else self.host.hit(hashes, limit) or self.hit(hashes, limit)
+        return (
+            peer_prefix.tokens
+            if peer_prefix
+            else self.host.hit(hashes, limit) or self.hit(hashes, limit)
+        )
 
     def queue(self, start: int, end: int, sign: int = 1) -> None:
         """Count a span of a prompt as waiting here, or with a `sign` of -1 as no longer."""
@@ -121,15 +125,15 @@ class Worker(ABC):
         self.meter.restore.add(seconds, 1, tokens * self.timing.token_bytes)
         return seconds
 
-    def lend(self, hashes: list[bytes], limit: int, borrower_hit: int) -> tuple[int, float]:
+    def serve(self, hashes: list[bytes], limit: int, local_hit: int) -> tuple[int, float]:
         """How far the borrower's hit would then reach, and the time that takes."""
         seconds, table = self.restore(hashes, limit), self.new_table()
-        table.take_hit(hashes, limit)
+        table.acquire_longest_prefix(hashes, limit)
         tokens = table.computed
         table.release()
-        if tokens <= borrower_hit:
-            return borrower_hit, seconds
-        return tokens, seconds + self.write_s(tokens - borrower_hit)
+        if tokens <= local_hit:
+            return local_hit, seconds
+        return tokens, seconds + self.write_s(tokens - local_hit)
 
     def write_s(self, tokens: int) -> float:
         seconds = self.timing.write_s(tokens)

@@ -18,7 +18,7 @@ class Pool(Struct):
     pinned: Count
 
 
-class Link(Struct):
+class StatusLink(Struct):
     to: str
     path: str
     bytes: Count
@@ -36,7 +36,7 @@ class Worker(Struct):
     queued_tokens: Count
     pools: list[Pool]
     host_pools: list[Pool]
-    links: list[Link]
+    links: list[StatusLink]
 
 
 class Histogram(Struct):
@@ -56,23 +56,23 @@ class Ingress(Struct):
     latencies: dict[str, Histogram]
 
 
-class Span(Struct):
+class StatusSpan(Struct):
     stage: str
     seconds: Amount
 
 
-class Request(Struct):
+class StatusRequest(Struct):
     id: str
     label: str | None
     outcome: str
     prompt_tokens: Count
     cached_tokens: Count
     completion_tokens: Count
-    spans: list[Span]
+    spans: list[StatusSpan]
 
 
 class Status(Struct):
     model: str
     workers: list[Worker]
     ingresses: list[Ingress]
-    requests: list[Request]
+    requests: list[StatusRequest]

@@ -6,7 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from cluster.cli.common.server_text import printable
-from cluster.cli.status.answer import Histogram, Ingress, Pool, Request, Span, Status, Worker
+from cluster.cli.status.answer import (
+    Histogram,
+    Ingress,
+    Pool,
+    Status,
+    StatusRequest,
+    StatusSpan,
+    Worker,
+)
 from kvtransfer.paths import TCP
 
 RECENT_REQUESTS = 10
@@ -127,7 +135,7 @@ def _percentile(histogram: Histogram, share: float) -> str:
     return f"{1e3 * seconds:,.1f}"
 
 
-def _requests(requests: list[Request]) -> list[str]:
+def _requests(requests: list[StatusRequest]) -> list[str]:
     key = " ".join(f"{mark} {stage}" for stage, mark in _MARKS.items())
     rows = [
         (
@@ -143,7 +151,7 @@ def _requests(requests: list[Request]) -> list[str]:
     return _table("<<>>>><", heading, *rows)
 
 
-def _timeline(spans: list[Span]) -> str:
+def _timeline(spans: list[StatusSpan]) -> str:
     """Each span that took any time has a mark, however short it was."""
     spans = [span for span in spans if span.seconds > 0]
     whole_s = sum(span.seconds for span in spans)

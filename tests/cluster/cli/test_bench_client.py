@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from cluster.cli.bench.client import Call, connect
+from cluster.cli.bench.client import BenchRequest, connect
 from cluster.cli.bench.events import MAX_LINE_BYTES, EventReader, MalformedStream
 from cluster.cli.common.server_text import error_message
 from tests.benchmarks.scripted import CUT, HANG, Scripted, event, token, usage
@@ -17,7 +17,7 @@ LAST = token("c", finish="length")
 def stream(*parts, fields=None, timeout_s=600):
     async def run(url):
         async with connect(url, "m", timeout_s=timeout_s) as client:
-            return await client.stream(Call([1], 3, fields or {}))
+            return await client.stream(BenchRequest([1], 3, fields or {}))
 
     with Scripted(lambda _: parts) as server:
         return asyncio.run(run(server.url))
@@ -86,7 +86,7 @@ def test_an_answer_may_be_short_if_the_call_lets_it_stop(fields):
 def test_latency_counts_from_when_the_call_was_due():
     async def run(url):
         async with connect(url) as client:
-            return await client.stream(Call("Hi", 2), time.perf_counter() - 100)
+            return await client.stream(BenchRequest("Hi", 2), time.perf_counter() - 100)
 
     with Scripted() as server:
         assert asyncio.run(run(server.url)).ttft_s > 100
@@ -95,7 +95,7 @@ def test_latency_counts_from_when_the_call_was_due():
 def test_tokens_can_be_watched_while_their_call_is_open():
     async def run(url):
         async with connect(url) as client:
-            call = asyncio.create_task(client.stream(Call("Hi", 3)))
+            call = asyncio.create_task(client.stream(BenchRequest("Hi", 3)))
             async with asyncio.timeout(60):
                 while client.open_chunks != 2:
                     await asyncio.sleep(0.001)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from cluster.cli import main as cli
-from cluster.cli.bench.client import Call, connect
+from cluster.cli.bench.client import BenchRequest, connect
 from tests.benchmarks.scripted import HANG, Scripted, answer, model_list, token, usage
 from tests.support.api import LocalServer, wait_until
 from tests.support.commands import assert_refused, run_baton
@@ -51,9 +51,9 @@ def test_an_outcome_has_the_tokens_and_logprobs_of_the_model(api):
     prompt, hello = prompt_of(40), [{"role": "user", "content": "Hello"}]
     detailed, plain, chat = asyncio.run(
         run(
-            Call(prompt, 12, {"return_token_ids": True, "logprobs": 0}),
-            Call(prompt, 12),
-            Call(hello, 12, {"return_token_ids": True, "logprobs": True}),
+            BenchRequest(prompt, 12, {"return_token_ids": True, "logprobs": 0}),
+            BenchRequest(prompt, 12),
+            BenchRequest(hello, 12, {"return_token_ids": True, "logprobs": True}),
         )
     )
     assert_same(api.model, prompt, detailed.token_ids, detailed.logprobs, True)

@@ -111,7 +111,7 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, content, flags, message
 def test_workers_share_only_when_they_outnumber_what_there_is(workers, nodes, cpus, gpus, threads):
     config = parse_config({"model": "m", "prefill": workers - 1})
     allotment = allot(config, "decode", lambda: nodes)
-    share = allotment.share(nodes[0] | {"memory": 1}, 1)
+    share = allotment.resources(nodes[0] | {"memory": 1}, 1)
     assert (allotment.cpus, allotment.gpus, share.threads) == (cpus, gpus, threads)
 
 
@@ -154,7 +154,7 @@ def test_a_workers_ranks_fit_one_node_and_share_no_gpu(settings, nodes, prefill,
 
 
 def test_a_cpu_worker_in_a_container_takes_its_part_of_the_containers_memory():
-    assert Allotment(2, 0, None).share({"CPU": 4, "memory": 8}, host_bytes=64).memory == 1 / 16
+    assert Allotment(2, 0, None).resources({"CPU": 4, "memory": 8}, host_bytes=64).memory == 1 / 16
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ import pytest
 from cluster.ingress.crash_isolation import BACKOFF_S
 from cluster.ingress.dispatcher import Failure
 from kvtransfer.layout import Layout, PoolLayout
-from kvtransfer.messages import Address, Ask, Offer, Process, Stopped
+from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
 from tests.support.dispatching import Cluster
 from tests.support.views import FULL, WINDOW, worker_info
-from workers.core.crash_isolation import RECESS_S
-from workers.core.scheduler.step import Drawn
-from workers.core.worker import Host, WorkerCore
+from workers.core.crash_isolation import COOLDOWN_S
+from workers.core.scheduler.step import SampleResult
+from workers.core.worker import Environment, WorkerCore
 from workers.protocol.links import SILENCE_S, Disconnected
-from workers.protocol.messages import Abort, Cleared, Generate, TrialBegan
+from workers.protocol.messages import Abort, Generate, IsolationStarted, ReleaseIsolation
 from workers.protocol.requests import Request, Sample
 
 INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
@@ -24,33 +24,37 @@ class Harness:
     """One worker, and all that it has sent."""
 
     def __init__(self):
-        host = Host(b"", Process("host", 1), lambda _: False)
+        host = Environment(b"", Process("host", 1), lambda _: False)
         self.core = WorkerCore("d2", LAYOUT, worker_info("d2", "decode").capacity, host)
         self.sent = []
 
     def step(self, now_s=0):
         self.sent += step(self.core, now_s)
 
-    def submit(self, id, strikes):
-        self.core.on_message(INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, None, strikes))
+    def submit(self, id, crash_count):
+        self.core.on_message(INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, None, crash_count))
 
-    def ask(self, transfer, is_suspect, tokens=2):
-        self.core.on_message(PEER, Ask(transfer, LAYOUT, [3] * tokens, "", is_suspect=is_suspect))
+    def ask(self, transfer, lost_a_worker, tokens=2):
+        self.core.on_message(
+            PEER, RequestPrefill(transfer, LAYOUT, [3] * tokens, "", lost_a_worker=lost_a_worker)
+        )
 
-    def takes_prompt(self, is_suspect, now_s=0):
-        self.ask(transfer := f"transfer-{len(self.sent)}", is_suspect)
+    def takes_prompt(self, lost_a_worker, now_s=0):
+        self.ask(transfer := f"transfer-{len(self.sent)}", lost_a_worker)
         self.step(now_s)
         (answer,) = (m for to, m in self.sent if to == PEER and m.transfer == transfer)
         return {Offer: True, Stopped: False}[type(answer)]
 
     def has_begun(self, id):
-        return (INGRESS, TrialBegan(id)) in self.sent
+        return (INGRESS, IsolationStarted(id)) in self.sent
 
 
 def step(core, now_s):
     core.on_tick(now_s)
     if planned := core.scheduler.schedule():
-        core.scheduler.apply([Drawn([Sample(1)], []) for c in planned["target"] if c.reading])
+        core.scheduler.apply(
+            [SampleResult([Sample(1)], []) for c in planned["target"] if c.reading]
+        )
     return core.take_outbox().messages
 
 
@@ -63,7 +67,7 @@ class Court(Cluster):
         self.dispatcher.submit(Request("bystander", [1, 2], max_tokens), self.events.append)
         for number in 0, 1:
             address = self.infos[f"d{number}"].address
-            self.dispatcher.on_message(address, TrialBegan(f"bystander#{number + 1}"))
+            self.dispatcher.on_message(address, IsolationStarted(f"bystander#{number + 1}"))
             self.dispatcher.remove_worker(address)
             self.add(f"d{number + 1}")
             self.wait(BACKOFF_S)
@@ -83,7 +87,7 @@ class Court(Cluster):
     def step(self, times=1):
         for _ in range(times):
             for to, message in step(self.core, self.now_s):
-                self.killer_began |= message == TrialBegan("killer")
+                self.killer_began |= message == IsolationStarted("killer")
                 if to == INGRESS:
                     self.on_their_way.append(message)
 
@@ -136,7 +140,7 @@ def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
     court.to_worker()
     court.core.on_tick(court.now_s)
     assert "killer" not in court.core._answers
-    court.core.scheduler.apply([Drawn([Sample(1)], [])])
+    court.core.scheduler.apply([SampleResult([Sample(1)], [])])
     court.step()
     assert court.killer_began
 
@@ -147,7 +151,7 @@ def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_wit
     cluster.dispatcher.on_message(cluster.infos["d0"].address, Disconnected())
     cluster.dispatcher.remove_worker(cluster.infos["d0"].address)
     sent = [message for to, message in cluster.sent() if to == "d1"]
-    assert [m.strikes for m in sent if isinstance(m, Generate)] == [0, 1]
+    assert [m.crash_count for m in sent if isinstance(m, Generate)] == [0, 1]
     assert Abort("r#2") in sent
 
 
@@ -168,39 +172,39 @@ def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_tri
         harness = Harness()
         harness.core.on_message(INGRESS, message)
         harness.step()
-        asks = [ask.is_suspect for _, ask in harness.sent if isinstance(ask, Ask)]
+        asks = [ask.lost_a_worker for _, ask in harness.sent if isinstance(ask, RequestPrefill)]
         return cluster.infos[worker].address, message, asks
 
     first, _, asks = attempt()
     assert asks == [False]
     cluster.dispatcher.on_message(first, Disconnected())
     _, message, asks = attempt()
-    assert (message.strikes, asks) == (0, [True])
+    assert (message.crash_count, asks) == (0, [True])
     cluster.dispatcher.remove_worker(first)
     second, message, asks = attempt()
-    assert (message.strikes, asks) == (1, [True])
-    cluster.dispatcher.on_message(second, TrialBegan(message.request.id))
+    assert (message.crash_count, asks) == (1, [True])
+    cluster.dispatcher.on_message(second, IsolationStarted(message.request.id))
     cluster.dispatcher.remove_worker(second)
     cluster.dispatcher.on_tick(BACKOFF_S)
     _, message, asks = attempt()
-    assert (message.strikes, asks) == (2, [])
+    assert (message.crash_count, asks) == (2, [])
 
 
 def test_a_worker_computes_no_prompt_for_another_suspect_while_it_has_a_trial():
     harness = Harness()
     harness.submit("one strike", 1)
-    assert harness.takes_prompt(is_suspect=True)
+    assert harness.takes_prompt(lost_a_worker=True)
     harness.submit("on trial", 2)
-    assert not harness.takes_prompt(is_suspect=True)
+    assert not harness.takes_prompt(lost_a_worker=True)
     harness.core.on_message(INGRESS, Abort("one strike"))
     harness.step()
     assert harness.has_begun("on trial")
     open_transfers = harness.core.status().open_transfers
-    assert not harness.takes_prompt(is_suspect=True)
+    assert not harness.takes_prompt(lost_a_worker=True)
     assert harness.core.status().open_transfers == open_transfers
-    assert harness.takes_prompt(is_suspect=False)
-    harness.core.on_message(INGRESS, Cleared("on trial"))
-    assert harness.takes_prompt(is_suspect=True)
+    assert harness.takes_prompt(lost_a_worker=False)
+    harness.core.on_message(INGRESS, ReleaseIsolation("on trial"))
+    assert harness.takes_prompt(lost_a_worker=True)
 
 
 def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial():
@@ -209,11 +213,11 @@ def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial
         harness.submit(f"on trial at {now_s}", 2)
         harness.step(now_s)
         harness.core.on_message(INGRESS, Disconnected())
-        assert not harness.takes_prompt(is_suspect=True, now_s=now_s)
-        harness.step(now_s + RECESS_S - 1)
-        assert not harness.takes_prompt(is_suspect=True, now_s=now_s + RECESS_S - 1)
-        harness.step(now_s + RECESS_S)
-        assert harness.takes_prompt(is_suspect=True, now_s=now_s + RECESS_S)
+        assert not harness.takes_prompt(lost_a_worker=True, now_s=now_s)
+        harness.step(now_s + COOLDOWN_S - 1)
+        assert not harness.takes_prompt(lost_a_worker=True, now_s=now_s + COOLDOWN_S - 1)
+        harness.step(now_s + COOLDOWN_S)
+        assert harness.takes_prompt(lost_a_worker=True, now_s=now_s + COOLDOWN_S)
 
 
 def test_an_ingress_whose_trial_had_not_begun_can_blame_nothing_on_it():
@@ -222,13 +226,13 @@ def test_an_ingress_whose_trial_had_not_begun_can_blame_nothing_on_it():
     harness.submit("next", 2)
     harness.step()
     harness.core.on_message(INGRESS, Disconnected())
-    assert harness.takes_prompt(is_suspect=True)
+    assert harness.takes_prompt(lost_a_worker=True)
 
 
 def test_a_trial_ends_the_prompts_of_suspects_and_waits_only_for_their_step_in_flight():
     harness = Harness()
-    for transfer, is_suspect in {"running": True, "queued": True, "innocent": False}.items():
-        harness.ask(transfer, is_suspect, tokens=200)
+    for transfer, lost_a_worker in {"running": True, "queued": True, "innocent": False}.items():
+        harness.ask(transfer, lost_a_worker, tokens=200)
     assert harness.core.scheduler.schedule()
     harness.submit("on trial", 2)
     harness.core.on_tick(0)

@@ -10,7 +10,7 @@ import pytest
 from cluster.config.settings import parse_config
 from cluster.ingress.gateway import TICK_S, Gateway
 from tests.support.views import worker_info
-from workers.protocol.messages import CacheEvents, Load, Report
+from workers.protocol.messages import CacheEvents, Report, WorkerLoad
 
 
 def stop_the_mailbox(gateway):
@@ -52,7 +52,7 @@ def hearing_from_one_worker_of_two(has_served):
 
 
 def send_snapshot(gateway, name):
-    snapshot = Report([], Load(), CacheEvents({}, is_snapshot=True))
+    snapshot = Report([], WorkerLoad(), CacheEvents({}, is_snapshot=True))
     gateway._on_message(worker_info(name, "decode").address, snapshot)
 
 

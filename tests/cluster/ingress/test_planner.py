@@ -13,12 +13,12 @@ from cluster.ingress.planner import FIRST_DECODER_S, Planner, Targets
 from cluster.routing.router import Router
 from tests.support.traffic import phases
 from tests.support.views import worker_info
-from workers.protocol.messages import CacheEvents, Load, Report
+from workers.protocol.messages import CacheEvents, Report, WorkerLoad
 
 TARGETS = Targets(ttft_s=2, tbt_s=0.05)
-IDLE = Load()
-SWAMPED = Load(queued_tokens=500_000)
-CRAWLING = Load(sequences=100, turn_s=0.1)
+IDLE = WorkerLoad()
+SWAMPED = WorkerLoad(queued_tokens=500_000)
+CRAWLING = WorkerLoad(sequences=100, last_step_s=0.1)
 # A slow model, so that few requests fill a cluster and a replay is short.
 SLOW = {"timing": Timing(step_ms=40, token_us=128, stream_us=2000), "tbt_target_s": 0.08}
 
@@ -89,12 +89,14 @@ def test_nothing_moves_while_both_targets_are_missed():
 
 
 def test_requests_that_wait_for_their_prefill_are_no_load_on_decode():
-    cluster = Cluster("a", "bc", prefill=SWAMPED, decode=Load(sequences=900, turn_s=0.011))
+    cluster = Cluster(
+        "a", "bc", prefill=SWAMPED, decode=WorkerLoad(sequences=900, last_step_s=0.011)
+    )
     assert cluster.first_order() == [("c", "prefill")]
 
 
 def test_prompts_that_wait_for_room_are_load_on_decode():
-    full = Load(queued_tokens=500_000, sequences=20, used_blocks=250, turn_s=0.011)
+    full = WorkerLoad(queued_tokens=500_000, sequences=20, used_blocks=250, last_step_s=0.011)
     assert Cluster("a", "bc", decode=full).first_order() == [("a", "decode")]
 
 

@@ -5,7 +5,7 @@ from cluster.ingress.dispatcher import Failure
 from cluster.telemetry.tally import Counts
 from tests.support.dispatching import Cluster
 from workers.protocol.links import Disconnected
-from workers.protocol.messages import Abort, Generate, Load, TrialBegan
+from workers.protocol.messages import Abort, Generate, IsolationStarted, WorkerLoad
 from workers.protocol.requests import Output, Request, Sample
 
 
@@ -97,9 +97,9 @@ def test_only_a_death_during_its_own_trial_condemns_a_request():
     for deaths, on_trial in enumerate([[], ["killer", "bystander"], ["killer"]]):
         for id in on_trial:
             worker, message = streams.attempts[id]
-            assert message.strikes == deaths
+            assert message.crash_count == deaths
             streams.dispatcher.on_message(
-                streams.infos[worker].address, TrialBegan(message.request.id)
+                streams.infos[worker].address, IsolationStarted(message.request.id)
             )
         streams.kill(f"d{deaths}")
         streams.add(f"d{deaths + 1}")
@@ -114,7 +114,9 @@ def test_a_token_before_each_crash_does_not_buy_endless_tries():
     deaths = 0
     while not streams.failures():
         worker, message = streams.attempts["a"]
-        streams.dispatcher.on_message(streams.infos[worker].address, TrialBegan(message.request.id))
+        streams.dispatcher.on_message(
+            streams.infos[worker].address, IsolationStarted(message.request.id)
+        )
         streams.token("a", 5)
         streams.kill(worker)
         streams.wait(BACKOFF_S)
@@ -153,7 +155,7 @@ def test_workers_that_die_together_do_not_condemn_a_request():
 def test_a_draining_worker_keeps_its_streams_only_until_another_can_take_them():
     streams = Streams(decode=1)
     streams.open("a")
-    streams.report("d0", load=Load(draining=True))
+    streams.report("d0", load=WorkerLoad(draining=True))
     assert streams.wait(1) == []
     streams.add("d1")
     assert [(to, type(message)) for to, message in streams.wait(1)] == [

@@ -9,7 +9,7 @@ from tests.support.models import prompt_of
 from tests.support.views import FULL, WINDOW
 from workers.protocol.capacity import Capacity
 from workers.protocol.links import Disconnected
-from workers.protocol.messages import CacheEvents, Load, Subscribe
+from workers.protocol.messages import CacheEvents, Subscribe, WorkerLoad
 from workers.protocol.requests import Output, Request, Sample
 
 LARGE = Capacity(16, {FULL: 4096, WINDOW: 4096}, {"target": 4096}, 256, host_blocks=4096)
@@ -27,7 +27,7 @@ def test_a_request_follows_its_cached_prefix_in_both_roles():
         cluster.store("d1", prefix)
     assert {cluster.place(prefix + prompt_of(50)) for prefix in prefixes} == {("p2", "d1", None)}
     others = [cluster.place(prefix + prompt_of(50), salt="other") for prefix in prefixes]
-    assert len(set(others)) > 1 and not any(placed.lender for placed in others)
+    assert len(set(others)) > 1 and not any(placed.holder for placed in others)
 
 
 @pytest.mark.parametrize("lost", [FULL, WINDOW])
@@ -38,7 +38,7 @@ def test_a_worker_is_passed_over_unless_its_hit_holds_in_every_window(lost):
     assert cluster.place(prompt).prefill == "p0"
     cluster.store("p0", prompt, pools=[lost], present=False)
     placed = cluster.place(prompt)
-    assert (placed.prefill, placed.lender) == ("p1", None)
+    assert (placed.prefill, placed.holder) == ("p1", None)
 
 
 @pytest.mark.parametrize("finish", [False, True], ids=["a burst", "one at a time"])
@@ -58,14 +58,14 @@ def test_a_large_cluster_spreads_a_burst_and_finds_a_hit_on_a_busier_worker():
     cluster.measure(link=SLOW_LINK)
     for name in "p7", "d9":
         cluster.store(name, prompt, on_host=name == "p7")
-        cluster.report(name, load=Load(queued_tokens=2000))
+        cluster.report(name, load=WorkerLoad(queued_tokens=2000))
     assert cluster.place(prompt) == ("p7", "d9", None)
 
 
 def test_a_burst_spreads_under_the_load_of_another_ingress():
     cluster = split_cluster()
     for name in "p0", "p1", "p2":
-        cluster.report(name, load=Load(queued_tokens=500_000))
+        cluster.report(name, load=WorkerLoad(queued_tokens=500_000))
     places = Counter(cluster.place(prompt_of(1000, seed), False).prefill for seed in range(30))
     assert set(places.values()) == {10}
 
@@ -86,7 +86,7 @@ def test_hot_spot(link):
         for number, prompt in enumerate(conversations):
             placed = cluster.place(prompt)
             homes += [placed.prefill] * (turn == 0)
-            assert placed.prefill == homes[number] and (turn == 0 or not placed.lender)
+            assert placed.prefill == homes[number] and (turn == 0 or not placed.holder)
             cluster.store(placed.prefill, prompt)
             prompt += prompt_of(100, (turn, number))
     assert min(homes.count(name) for name in ("p0", "p1", "p2")) >= 3
@@ -96,7 +96,7 @@ def test_a_long_queue_outweighs_a_hit_and_the_link_decides_between_fetching_and_
     cluster, prompts = split_cluster(prefill=2), [prompt_of(2000, seed) for seed in range(2)]
     for prompt in prompts:
         cluster.store("p0", prompt)
-    cluster.report("p0", load=Load(queued_tokens=50_000))
+    cluster.report("p0", load=WorkerLoad(queued_tokens=50_000))
     assert cluster.place(prompts[0])[::2] == ("p1", "p0")
     cluster.measure(link=SLOW_LINK)
     assert cluster.place(prompts[1])[::2] == ("p1", None)
@@ -105,7 +105,7 @@ def test_a_long_queue_outweighs_a_hit_and_the_link_decides_between_fetching_and_
 def test_a_lender_that_is_deep_in_long_steps_is_not_waited_for():
     cluster, prompt = split_cluster(prefill=2), prompt_of(2000)
     cluster.store("p0", prompt)
-    cluster.report("p0", load=Load(queued_tokens=50_000, turn_s=0.5))
+    cluster.report("p0", load=WorkerLoad(queued_tokens=50_000, last_step_s=0.5))
     assert cluster.place(prompt)[::2] == ("p1", None)
 
 
@@ -153,8 +153,8 @@ def test_a_decode_worker_with_slow_steps_or_no_free_blocks_is_passed_over():
     cluster = split_cluster(decode=3)
     cluster.measure()
     cluster.measure("d0", decode=(0.05, 2e-4))
-    cluster.report("d1", load=Load(sequences=2, used_blocks=4090))
-    cluster.report("d2", load=Load(sequences=20, used_blocks=100))
+    cluster.report("d1", load=WorkerLoad(sequences=2, used_blocks=4090))
+    cluster.report("d2", load=WorkerLoad(sequences=20, used_blocks=100))
     places = {cluster.place(prompt_of(1000, seed), max_tokens=200).decode for seed in range(5)}
     assert places == {"d2"}
 
@@ -174,15 +174,15 @@ def test_auto_weighs_the_stall_against_the_wait(case, tokens, streams, queued_on
     for mode, expected in {"auto": splits, "always": True, "never": False}.items():
         cluster = split_cluster(1, 1, mode)
         cluster.measure(**link)
-        cluster.report("d0", load=Load(sequences=streams))
-        cluster.report("p0", load=Load(queued_tokens=queued_on_p))
+        cluster.report("d0", load=WorkerLoad(sequences=streams))
+        cluster.report("p0", load=WorkerLoad(queued_tokens=queued_on_p))
         assert bool(cluster.place(prompt_of(tokens)).prefill) == expected
 
 
 def test_requests_that_wait_for_the_prefill_worker_are_not_streams_to_stall():
     cluster = split_cluster(1, 1, "auto")
     cluster.measure()
-    cluster.report("d0", load=Load(sequences=2))
+    cluster.report("d0", load=WorkerLoad(sequences=2))
     places = [cluster.place(prompt_of(8000, seed), finish=False).prefill for seed in range(5)]
     assert places[:2] == ["p0", "p0"] and None in places
 
@@ -202,7 +202,7 @@ def test_no_link_is_tried_at_the_cost_of_computing_more():
 
 def test_a_prefill_worker_that_is_full_of_earlier_streams_is_passed_over():
     cluster = split_cluster(prefill=2)
-    cluster.report("p0", load=Load(sequences=3, used_blocks=4090))
+    cluster.report("p0", load=WorkerLoad(sequences=3, used_blocks=4090))
     assert {cluster.place(prompt_of(1000, seed)).prefill for seed in range(4)} == {"p1"}
 
 
@@ -210,8 +210,8 @@ def test_a_draining_worker_hides_no_lender():
     cluster, prompt = split_cluster(prefill=2), prompt_of(8001)
     cluster.store("d1", prompt)
     cluster.store("p0", prompt[:7900])
-    cluster.report("d1", load=Load(draining=True))
-    cluster.report("p0", load=Load(queued_tokens=50_000))
+    cluster.report("d1", load=WorkerLoad(draining=True))
+    cluster.report("p0", load=WorkerLoad(queued_tokens=50_000))
     assert cluster.place(prompt) == ("p1", "d0", "p0")
 
 
@@ -229,7 +229,7 @@ def test_a_resumed_stream_goes_where_its_output_is_cached():
 def test_auto_does_not_split_what_the_decode_worker_has_cached():
     cluster, prompt = split_cluster(1, 1, "auto"), prompt_of(3000)
     cluster.store("d0", prompt)
-    cluster.report("d0", load=Load(sequences=20))
+    cluster.report("d0", load=WorkerLoad(sequences=20))
     assert cluster.place(prompt) == (None, "d0", None)
 
 
@@ -247,7 +247,7 @@ def test_workers_of_different_block_sizes_lend_each_other_nothing():
     cluster, prompt = split_cluster(prefill=1), prompt_of(2000)
     cluster.add("p1", Capacity(32, LARGE.blocks, LARGE.batch_tokens, 256))
     cluster.store("p0", prompt)
-    cluster.report("p0", load=Load(queued_tokens=50_000))
+    cluster.report("p0", load=WorkerLoad(queued_tokens=50_000))
     assert cluster.place(prompt)[::2] == ("p1", None)
 
 

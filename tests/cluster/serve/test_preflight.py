@@ -20,6 +20,6 @@ def test_too_few_gpus_are_refused_before_the_model_is_looked_for(
 
 
 @pytest.mark.parametrize("setting", ["tensor_parallel", "decode_tensor_parallel"])
-def test_a_width_that_does_not_divide_is_refused_by_the_setting_that_gave_it(tiny, setting):
+def test_a_tp_size_that_does_not_divide_is_refused_by_the_setting_that_gave_it(tiny, setting):
     with pytest.raises(StartupError, match=f"^{setting} is 4, which cannot divide"):
         prepare(parse_config({"model": tiny("llama"), "device": "cpu", setting: 4}))

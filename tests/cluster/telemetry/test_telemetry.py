@@ -15,7 +15,7 @@ from tests.support.api import CHAT, COMPLETIONS, SCORE, wait_until
 from tests.support.chart import CHART
 from tests.support.models import prompt_of
 from tests.support.streams import Stream
-from workers.protocol.requests import Output, Sample, Start
+from workers.protocol.requests import Output, PrefillStats, Sample
 
 
 def stages(timings):
@@ -30,11 +30,11 @@ def test_a_recovery_shows_as_a_second_wait_and_prefill():
     tally, token = Tally(), Output("r", 0, [Sample(1)], None, 16)
     watch = Stopwatch(Timeline("r", None, 0, prompt_tokens=40), tally, began_s=100)
     watch.on_attempt(101)
-    watch.on_start(Start("p", 16, prefill_s=3, transfer_s=1), "d1", True, now_s=106)
+    watch.on_start(PrefillStats("p", 16, prefill_s=3, transfer_s=1), "d1", True, now_s=106)
     watch.on_tokens(token, 106)
     watch.on_tokens(token, 108)
     watch.on_attempt(113)
-    watch.on_start(Start(None, 0, prefill_s=2, transfer_s=0), "d2", True, now_s=116)
+    watch.on_start(PrefillStats(None, 0, prefill_s=2, transfer_s=0), "d2", True, now_s=116)
     watch.on_tokens(token, 116)
     watch.stop("length", 117)
     assert watch.timeline.spans == [

@@ -3,7 +3,7 @@
 import os
 import time
 
-from workers.core.latency_meter import PaceMeter
+from workers.core.latency_meter import LatencyMeter
 from workers.core.worker import WorkerCore
 
 BRAKED_STEP_S = 0.05
@@ -17,4 +17,4 @@ def on_braked_step(*arguments):
 
 
 WorkerCore.on_step = on_braked_step
-PaceMeter.on_tick = lambda *_: None  # or noise could make the router shun a worker
+LatencyMeter.on_tick = lambda *_: None  # or noise could make the router shun a worker

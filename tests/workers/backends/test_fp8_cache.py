@@ -25,7 +25,7 @@ def test_the_host_tier_and_peers_change_no_bit(make_rig):
 
 def test_the_error_is_that_of_transformers_with_its_kv_rounded(make_rig, monkeypatch):
     """Not to the usual tolerance, since a number close to a tie may round either way."""
-    rig, prompt = make_rig("llama", decode={"width": 2}, **FP8), prompt_of(LENGTH)
+    rig, prompt = make_rig("llama", decode={"tp_size": 2}, **FP8), prompt_of(LENGTH)
     samples = samples_of(rig, rig.submit(prompt, 30, sampling={"logprobs": 20}))
     tokens = [sample.token for sample in samples]
     ids, ours = torch.tensor([sample.alternatives for sample in samples]).unbind(-1)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from workers.backends.collective import nccl_group
-from workers.config.settings import Seat
+from workers.config.settings import RankInfo
 
 
 @pytest.mark.parametrize(("asked", "used"), [({}, "0"), ({"NCCL_NVLS_ENABLE": "1"}, "1")])
@@ -16,4 +16,4 @@ def test_nvlink_sharp_is_off_unless_it_is_asked_for(tmp_path, asked, used):
         mock.patch.dict(os.environ, asked, clear=True),
         mock.patch("torch.distributed.ProcessGroupNCCL", nccl, create=True),
     ):
-        assert nccl_group(Seat(0, 1, tmp_path)) == used
+        assert nccl_group(RankInfo(0, 1, tmp_path)) == used

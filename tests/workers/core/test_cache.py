@@ -83,7 +83,7 @@ def test_eviction_takes_the_least_recently_used_and_a_prefix_last():
     for tokens in old, new:
         filled_table([pool], tokens).release()
     reader = BlockTable("target", [pool], 4)
-    reader.take_hit(block_hashes(old, "", 4), 8)
+    reader.acquire_longest_prefix(block_hashes(old, "", 4), 8)
     reader.release()
     pool.take_changes()
     evicted = [(pool.allocate(), *pool.take_changes())[1] for _ in range(4)]

@@ -1,20 +1,22 @@
-from workers.core.crash_isolation import Probation
+from workers.core.crash_isolation import CrashIsolation
 from workers.protocol.messages import Generate
 from workers.protocol.requests import Request
 
 
 def test_a_request_with_two_strikes_runs_apart_from_other_suspects_and_delays_nobody_else():
     started = []
-    probation = Probation(lambda _, message: started.append((message.request.id, *message.outputs)))
-    for id, strikes in {"a": 1, "b": 1, "alone": 2, "c": 1, "gone": 1, "new": 0}.items():
-        probation.admit(None, Generate(Request(id, [1], 5, n=2), {0: [], 1: []}, None, strikes))
+    isolation = CrashIsolation(
+        lambda _, message: started.append((message.request.id, *message.outputs))
+    )
+    for id, crash_count in {"a": 1, "b": 1, "alone": 2, "c": 1, "gone": 1, "new": 0}.items():
+        isolation.admit(None, Generate(Request(id, [1], 5, n=2), {0: [], 1: []}, None, crash_count))
 
     def after(cleared=(), stopped=()):
         for id in cleared:
-            probation.release(id)
+            isolation.release(id)
         for id, choice in stopped:
-            probation.on_stopped(id, choice)
-        probation.start_those_due()
+            isolation.on_stopped(id, choice)
+        isolation.start_those_due()
         return [started.pop(0) for _ in list(started)]
 
     assert after() == [("new", 0, 1), ("a", 0, 1), ("b", 0, 1)]

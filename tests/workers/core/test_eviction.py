@@ -6,7 +6,7 @@ import pytest
 
 from kvtransfer.layout import PoolId
 from workers.core.cache.block_table import BlockTable
-from workers.core.cache.eviction import GHOSTS, Lru
+from workers.core.cache.eviction import GHOSTS, LruEviction
 from workers.core.cache.host_tier import HostTier
 from workers.core.cache.pool import BlockPool
 from workers.protocol.capacity import TARGET, Capacity
@@ -84,7 +84,7 @@ class Traffic:
 
 
 def new_pools(sizes, lru):
-    return [BlockPool(id, blocks, Lru() if lru else None) for id, blocks in sizes.items()]
+    return [BlockPool(id, blocks, LruEviction() if lru else None) for id, blocks in sizes.items()]
 
 
 def compute(table, hashes, tokens):
@@ -100,7 +100,7 @@ def prefill(pools, requests):
     """Like those below, it yields the tokens that each request found cached."""
     for prompt, _ in requests:
         table = BlockTable(TARGET, pools, BLOCK)
-        table.take_hit(prompt, len(prompt) * BLOCK)
+        table.acquire_longest_prefix(prompt, len(prompt) * BLOCK)
         yield table.computed
         compute(table, prompt, len(prompt) * BLOCK + 1)
         table.release()
@@ -111,7 +111,7 @@ def send(pools, requests):
     pinned = deque()
     for prompt, _ in requests:
         table, tokens = BlockTable(TARGET, pools, BLOCK), len(prompt) * BLOCK
-        table.take_hit(prompt, tokens)
+        table.acquire_longest_prefix(prompt, tokens)
         yield table.computed
         assert table.grow(tokens)
         table.commit(tokens, prompt)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from workers.core.latency_meter import LAPSE_S, Fit
+from workers.core.latency_meter import LAPSE_S, LinearFit
 from workers.protocol.latency import attention_pairs, predict_s
 
 TRUE = 0.01, 32e-6, 1.3e-9
@@ -23,7 +23,7 @@ def teach(fit, rng, samples, factor):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_line_is_learned_through_noise_and_stalls_and_follows_a_change(seed):
-    rng, fit = random.Random(seed), Fit(3, memory=200)
+    rng, fit = random.Random(seed), LinearFit(3, memory=200)
     assert teach(fit, rng, 20, lambda: 1) == pytest.approx(TRUE, rel=1e-3)
     for slowdown, samples in (1, 200), (3, 1000):
         line = teach(
@@ -39,7 +39,7 @@ def test_a_line_is_learned_through_noise_and_stalls_and_follows_a_change(seed):
 
 
 def test_one_size_of_work_is_taken_for_a_fixed_cost_and_no_coefficient_is_negative():
-    fit = Fit(2, memory=50)
+    fit = LinearFit(2, memory=50)
     fit.add(0.01, 1, 10)
     assert fit.line(0) == ()
     fit.add(0.01, 1, 10)
@@ -49,7 +49,7 @@ def test_one_size_of_work_is_taken_for_a_fixed_cost_and_no_coefficient_is_negati
 
 
 def test_an_old_measurement_lapses():
-    fit = Fit(2, memory=50)
+    fit = LinearFit(2, memory=50)
     for _ in range(2):
         fit.add(5.0, 1, 10)
     assert fit.line(0) == fit.line(LAPSE_S) != fit.line(LAPSE_S + 1) == ()

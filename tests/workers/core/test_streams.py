@@ -8,9 +8,9 @@ from msgspec.structs import astuple, replace
 
 from kvtransfer.layout import Layout, PoolId, PoolLayout
 from kvtransfer.messages import Address, Process
-from workers.core.scheduler.draft_scheduler import Drafter
-from workers.core.scheduler.step import Drawn
-from workers.core.worker import Host, WorkerCore
+from workers.core.scheduler.draft_scheduler import DraftScheduler
+from workers.core.scheduler.step import SampleResult
+from workers.core.worker import Environment, WorkerCore
 from workers.protocol.capacity import TARGET, Capacity
 from workers.protocol.messages import Abort, Generate
 from workers.protocol.requests import Request, Sample, SamplingParams
@@ -23,7 +23,7 @@ LAYOUT = Layout("float32", 4, tuple(PoolLayout(pool, (0,), 1, 1) for pool in POO
 def decisions(depth, blocks, sequences):
     """Each step's chunks and outputs, and the last status."""
     capacity = Capacity(4, dict.fromkeys(POOLS, blocks), {TARGET: 16}, sequences)
-    core = WorkerCore("d", LAYOUT, capacity, Host(b"", Process("a", 1), lambda _: False))
+    core = WorkerCore("d", LAYOUT, capacity, Environment(b"", Process("a", 1), lambda _: False))
     rng, in_flight, steps = random.Random(0), deque(), []
     for seed in range(12):
         prompt, n = rng.choices(range(99), k=rng.randint(1, 12)), rng.randint(1, 3)
@@ -47,7 +47,7 @@ def decisions(depth, blocks, sequences):
 
 
 def drawn(draw):
-    return Drawn([Sample(hash((draw.params.seed, draw.choice, draw.position)) % 37)])
+    return SampleResult([Sample(hash((draw.params.seed, draw.choice, draw.position)) % 37)])
 
 
 def described(chunk):
@@ -63,5 +63,5 @@ def described(chunk):
 )
 def test_streams_change_no_decision(monkeypatch, depth, blocks, sequences):
     short, streamed_tokens = decisions(depth, blocks, sequences)
-    monkeypatch.setattr(Drafter, "is_active", True)
+    monkeypatch.setattr(DraftScheduler, "is_active", True)
     assert streamed_tokens and decisions(depth, blocks, sequences) == (short, 0)

@@ -28,7 +28,7 @@ def reach(rig, moment):
     rig.paused = {rig.p} if moment == "queued" else set()
     run = rig.submit(prompt_of(400), 20)
     conditions = {
-        "queued": lambda: rig.d.core._inbound.landings,
+        "queued": lambda: rig.d.core._inbound.pending,
         "mid-prefill": lambda: rig.p.status.prefilled_tokens,
         "mid-transfer": lambda: held.writes and rig.p.status.prefilled_tokens == 399,
         "just after": lambda: run.samples,

@@ -7,7 +7,7 @@ import torch
 
 from kvtransfer.layout import Layout
 from workers.backends.attention import AttentionShape
-from workers.backends.collective import ALONE
+from workers.backends.collective import SINGLE_RANK_GROUP
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.engine import memory
@@ -50,7 +50,7 @@ def start_worker(monkeypatch):
         require_room_for_weights(config, lambda _: weights_gib * GIB, [1], gpu)
         card.own_bytes = weights_gib * GIB
         sizer = Sizer(config, LLAMA_8B, 8192, 4096)
-        (blocks,) = sizer.count_blocks(gpu, ALONE, lambda: 4 * GIB).values()
+        (blocks,) = sizer.count_blocks(gpu, SINGLE_RANK_GROUP, lambda: 4 * GIB).values()
         return blocks, card.now_s
 
     return start

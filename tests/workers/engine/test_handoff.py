@@ -195,8 +195,8 @@ def test_a_refused_offer_does_not_turn_its_own_work_into_a_hit(make_rig):
     rig = make_rig(decode={"kv_cache_tokens": 12 * 16})
     rig.paused = {rig.p}
     run = rig.submit(prompt_of(150))
-    rig.until(lambda: rig.d.core._inbound.landings)
-    source = next(iter(rig.d.core._inbound.landings)).source
+    rig.until(lambda: rig.d.core._inbound.pending)
+    source = next(iter(rig.d.core._inbound.pending)).source
     in_the_way = rig.submit(prompt_of(100), 80, split=False)
     rig.until(lambda: in_the_way.samples)
     rig.paused = set()

@@ -12,14 +12,14 @@ def connections(engine):
     return [len(rank.transport.connections) for rank in (engine, *engine.followers)]
 
 
-@pytest.mark.parametrize("width", [1, 2])
-def test_news_of_a_death_closes_every_ranks_connections(make_rig, monkeypatch, width):
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_news_of_a_death_closes_every_ranks_connections(make_rig, monkeypatch, tp_size):
     monkeypatch.setattr("workers.protocol.links.SILENCE_S", float("inf"))
-    rig = make_rig(prefill={"width": width})
+    rig = make_rig(prefill={"tp_size": tp_size})
     rig.same(prompt_of(100))
-    assert connections(rig.p) == [1] * width
+    assert connections(rig.p) == [1] * tp_size
     rig.kill(rig.d)
-    rig.until(lambda: connections(rig.p) == [0] * width)
+    rig.until(lambda: connections(rig.p) == [0] * tp_size)
 
 
 def test_a_write_granted_just_before_the_loss_leaves_no_connection(make_rig, monkeypatch):

@@ -9,9 +9,9 @@ import torch
 
 from tests.support.files import write_files
 from workers.config.errors import StartupError
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 from workers.engine.memory import CpuMemory, available_host_bytes
-from workers.engine.startup import assemble
+from workers.engine.startup import load_rank
 from workers.system import cgroups
 
 GIB = 1 << 30
@@ -103,4 +103,4 @@ def test_what_would_pass_its_limit_is_refused(enter_container, tiny, left_bytes,
     config = WorkerConfig(model=tiny("neo-24"), device="cpu", dtype="float32", **settings)
     enter_container("0::/", cgroup_2(2 * GIB + left_bytes))
     with pytest.raises(StartupError, match=refusal):
-        assemble(config, Share())
+        load_rank(config, RankResources())

@@ -27,7 +27,7 @@ def test_a_prefill_worker_fetches_the_last_answer_from_the_decode_worker(make_ri
     rig, question = make_rig("neo-40"), prompt_of(50)
     answer = rig.same(question, 47).tokens()
     prompt = question + answer + prompt_of(40)
-    run = rig.submit_on(rig.d, prompt, prefill=rig.p, lender=rig.d)
+    run = rig.submit_on(rig.d, prompt, prefill=rig.p, holder=rig.d)
     rig.assert_same(run)
     assert run.cached_tokens == 96 and rig.p.status.prefilled_tokens == 49 + 40
     assert rig.p.status.kv_bytes_received == rig.d.status.kv_bytes_sent > 0
@@ -44,7 +44,7 @@ def test_a_failed_fetch_is_a_recompute(make_rig, monkeypatch, fault):
     if fault != "evicted":
         rig.finish(rig.submit_on(rig.p, prompt))
     held = rig.hold_writes()
-    run = rig.submit_on(rig.d, prompt, lender=rig.p)
+    run = rig.submit_on(rig.d, prompt, holder=rig.p)
     if fault in ("failed write", "killed", "abort"):
         rig.until(lambda: held.writes)
     if fault == "killed":
@@ -66,7 +66,7 @@ def test_a_lender_sends_at_once_though_prompts_are_queued_there(make_rig):
     rig.finish(rig.submit_on(rig.p, prompt, 1))
     queued = [rig.submit_on(rig.p, prompt_of(400, seed), 1) for seed in range(6)]
     held = rig.hold_writes()
-    run = rig.submit_on(rig.d, prompt, lender=rig.p)
+    run = rig.submit_on(rig.d, prompt, holder=rig.p)
     while not held.writes:  # only one step, then until its messages have been answered
         rig.until(lambda: rig.p.core._sender.has_pins or not rig.p._events.empty())
         rig.paused = {rig.p}
@@ -122,8 +122,12 @@ def test_workers_measure_their_pace_and_the_router_hears_of_it(make_rig):
     rig = make_rig(heeds_pace=True)
     rig.same(prompt_of(100))
     p, d = (rig.dispatcher.router.workers[engine.info.address] for engine in rig.engines)
-    rig.until(lambda: p.pace.prefill and p.pace.link and d.pace.decode)
-    assert sum(p.pace.prefill) > 0 and sum(p.pace.link) > 0 and not (d.pace.link or p.pace.restore)
+    rig.until(lambda: p.latency.prefill and p.latency.link and d.latency.decode)
+    assert (
+        sum(p.latency.prefill) > 0
+        and sum(p.latency.link) > 0
+        and not (d.latency.link or p.latency.restore)
+    )
 
 
 def test_both_workers_hear_that_a_conversation_goes_on_though_its_blocks_have_gone(make_rig):
@@ -150,9 +154,9 @@ def test_a_burst_on_one_prefix_copies_it_once(make_rig, monkeypatch, source):
         rig.until(lambda: rig.blocks_in_use() == 0)
     reserve = mock.create_autospec(BlockTable.reserve, side_effect=BlockTable.reserve)
     monkeypatch.setattr(BlockTable, "reserve", reserve)
-    lender = rig.p if source == "peer" else None
+    holder = rig.p if source == "peer" else None
     rig.paused = {rig.d}
-    runs = [rig.submit_on(rig.d, system + prompt_of(9, seed), lender=lender) for seed in range(6)]
+    runs = [rig.submit_on(rig.d, system + prompt_of(9, seed), holder=holder) for seed in range(6)]
     rig.until(lambda: rig.d._events.qsize() >= 6)
     rig.paused = set()
     rig.assert_same(*runs)
@@ -166,7 +170,7 @@ def test_a_split_request_does_not_wait_behind_local_prefills_for_the_host_tier(m
     rig.paused = {rig.d}
     rig.until(lambda: rig.d._events.qsize() >= 7)
     rig.d.tick()
-    assert len(rig.d.core._inbound.landings) == 1
+    assert len(rig.d.core._inbound.pending) == 1
     rig.paused = set()
     rig.assert_same(split, *local)
 
@@ -176,7 +180,7 @@ def test_a_prefix_that_is_in_use_is_lent_from_a_full_pool(make_rig):
     stream = rig.submit_on(rig.p, prompt, 200)
     rig.until(lambda: stream.samples)
     rig.paused = {rig.p}
-    run = rig.submit_on(rig.d, prompt, lender=rig.p)
+    run = rig.submit_on(rig.d, prompt, holder=rig.p)
     rig.until(lambda: not rig.p._events.empty())
     rig.paused = set()
     rig.assert_same(run, stream)

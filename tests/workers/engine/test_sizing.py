@@ -9,12 +9,12 @@ from kvtransfer.layout import Layout
 from tests.support.models import llama, prompt_of
 from tests.support.ranks import on_ranks
 from workers.backends.attention import AttentionShape
-from workers.backends.collective import ALONE
+from workers.backends.collective import SINGLE_RANK_GROUP
 from workers.config.errors import StartupError
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 from workers.engine.memory import CpuMemory, Memory
 from workers.engine.sizing import Sizer, require_room_for_weights
-from workers.engine.startup import assemble
+from workers.engine.startup import load_rank
 
 GIB = 1 << 30
 GEMMA3_27B = AttentionShape(32, 16, 128, 1, tuple(1024 if (i + 1) % 6 else None for i in range(62)))
@@ -33,7 +33,7 @@ class Room(Memory):
         raise NotImplementedError
 
 
-def gemma_pools(room_gib, ranks=ALONE, step_gib=2, shape=GEMMA3_27B, **settings):
+def gemma_pools(room_gib, ranks=SINGLE_RANK_GROUP, step_gib=2, shape=GEMMA3_27B, **settings):
     """Their tokens, and the GiB that they take."""
     config = WorkerConfig(model="m", **settings)
     layout = Layout("bfloat16", 16, shape.pools("target"), {}, is_fp8="kv_cache_dtype" in settings)
@@ -115,10 +115,10 @@ def test_so_is_a_step_that_runs_out_of_memory_as_it_is_measured():
     layout = Layout("bfloat16", 16, GEMMA3_27B.pools("target"), {})
     sizer = Sizer(WorkerConfig(model="m"), layout, 131_072, 65_536)
     with pytest.raises(StartupError, match=r"leave 3\.00 GiB, .* 65536 tokens .*--max-batch-t"):
-        sizer.count_blocks(Room(3), ALONE, step_bytes)
+        sizer.count_blocks(Room(3), SINGLE_RANK_GROUP, step_bytes)
 
 
-def test_weights_that_do_not_fit_are_refused_with_the_width_that_would():
+def test_weights_that_do_not_fit_are_refused_with_the_tp_size_that_would():
     config, need = WorkerConfig(model="m"), r"65\.50 GiB on each of 2 ranks, .* room for 21\.00 GiB"
     with pytest.raises(StartupError, match=need + "; try --tensor-parallel 8$"):
         require_room_for_weights(config, lambda n: 131 * GIB // n, [2, 4, 8, 16], Room(21))
@@ -128,12 +128,14 @@ def test_a_huge_model_is_refused_before_any_weight_is_made(tmp_path):
     config = llama(hidden_size=6 << 20, vocab_size=1 << 20)
     config.save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=r"the weights need \d+\.\d\d GiB, and the device"):
-        assemble(WorkerConfig(model=str(tmp_path), device="cpu", random_weights=True), Share())
+        load_rank(
+            WorkerConfig(model=str(tmp_path), device="cpu", random_weights=True), RankResources()
+        )
 
 
-@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("tp_size", [1, 2])
 def test_a_worker_that_is_short_of_memory_measures_a_step_and_serves(
-    make_rig, monkeypatch, draft_of, width
+    make_rig, monkeypatch, draft_of, tp_size
 ):
     peaks, peak_bytes = [], CpuMemory.peak_bytes
 
@@ -143,9 +145,9 @@ def test_a_worker_that_is_short_of_memory_measures_a_step_and_serves(
 
     monkeypatch.setattr(CpuMemory, "room_bytes", lambda _: 256 << 20)
     monkeypatch.setattr(CpuMemory, "peak_bytes", measure)
-    settings = {"kv_cache_tokens": None, "typical_context_tokens": 256, "width": width}
+    settings = {"kv_cache_tokens": None, "typical_context_tokens": 256, "tp_size": tp_size}
     rig = make_rig(prefill=None, draft_model=draft_of["eagle3"], **settings)
-    assert len(peaks) == width
+    assert len(peaks) == tp_size
     assert 15 << 20 < sum(pool.nbytes for pool in rig.d._runner.pools.values()) < 17 << 20
     full, window = (pool.blocks for pool in rig.d.status.pools if pool.model == "target")
     assert window < full / 2

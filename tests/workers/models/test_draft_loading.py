@@ -86,13 +86,13 @@ def unchanging(function, tensor, *others):
 
 def assert_eagle_matches(loaded, target, original):
     eagle, reference = loaded.draft, reference_heads(target, original)
-    run = loaded.sequence(eagle.forward, loaded.source.shape, eagle.width)
+    run = loaded.sequence(eagle.forward, loaded.source.shape, eagle.input_size)
     tapped, tokens = loaded.tapped(eagle.taps), torch.tensor(TOKENS[1:])
-    fused = unchanging(eagle.fuse, tapped[:, loaded.model.width :])
+    fused = unchanging(eagle.fuse, tapped[:, loaded.model.hidden_size :])
     assert torch.equal(fused, eagle.fuse(tapped))
     inputs = eagle.inputs(tokens, fused)
-    assert inputs.shape == (len(tokens), eagle.width) and fused.shape[1] == eagle.hidden
-    hidden = unchanging(lambda x: in_chunks(run, x), inputs.repeat(1, 2)[:, : eagle.width])
+    assert inputs.shape == (len(tokens), eagle.input_size) and fused.shape[1] == eagle.hidden
+    hidden = unchanging(lambda x: in_chunks(run, x), inputs.repeat(1, 2)[:, : eagle.input_size])
 
     states = reference_states(target, [TOKENS[:-1]])
     expected = reference(reference_model(target), tokens[None], reference.fuse(states))[0]
@@ -107,7 +107,7 @@ def assert_eagle_matches(loaded, target, original):
 
 
 def assert_medusa_matches(loaded, target, original):
-    medusa, hidden = loaded.draft, loaded.tapped((0,))[:, : loaded.model.width]
+    medusa, hidden = loaded.draft, loaded.tapped((0,))[:, : loaded.model.hidden_size]
     assert medusa.heads == MEDUSA_HEADS
     logits = [unchanging(medusa.logits, hidden, head) for head in range(medusa.heads)]
     final = reference_states(target, [TOKENS[:-1]])[-1][0]

@@ -86,14 +86,14 @@ def test_a_head_that_repeats_a_tied_embedding_is_not_kept_twice(tiny, tmp_path):
     assert backend.linear.call_args_list[0].args[0] is backend.embedding.call_args.args[0]
 
 
-@pytest.mark.parametrize(("model", "width"), [("qwen2", 1), ("qwen2", 2), ("neo-8", 1)])
-def test_a_tied_embedding_that_is_stored_as_the_head(tiny, tmp_path, model, width):
+@pytest.mark.parametrize(("model", "tp_size"), [("qwen2", 1), ("qwen2", 2), ("neo-8", 1)])
+def test_a_tied_embedding_that_is_stored_as_the_head(tiny, tmp_path, model, tp_size):
     folder = shutil.copytree(tiny(model), tmp_path / "model")
     tensors = load_file(Path(tiny(model), "model.safetensors"))
     [name] = tensors.keys() & {"model.embed_tokens.weight", "transformer.wte.weight"}
     tensors["lm_head.weight"] = tensors.pop(name)
     save_file(tensors, folder / "model.safetensors")
-    assert_exact(tiny(model), PROMPT, run_prompt(folder, PROMPT, width))
+    assert_exact(tiny(model), PROMPT, run_prompt(folder, PROMPT, tp_size))
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

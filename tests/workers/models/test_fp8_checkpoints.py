@@ -24,7 +24,7 @@ PROMPT = prompt_of(40)
 )
 def test_whole_and_on_two_ranks(tiny, tmp_path, model, weights, inputs):
     folder, twin, _ = quantize(tiny(model), tmp_path, weights, inputs)
-    results = [result for width in (1, 2) for result in run_prompt(folder, PROMPT, width)]
+    results = [result for tp_size in (1, 2) for result in run_prompt(folder, PROMPT, tp_size)]
     assert_exact(twin, PROMPT, results)
     assert all(result.identity == results[0].identity for result in results)
 
@@ -32,8 +32,8 @@ def test_whole_and_on_two_ranks(tiny, tmp_path, model, weights, inputs):
 def test_random_weights_follow_the_format(tiny, tmp_path):
     folder, twin, _ = quantize(tiny("mixtral"), tmp_path, "tensor", "static")
     one, two, plain = (
-        run_prompt(own, PROMPT, width, random_weights=True)[-1]
-        for own, width in [(folder, 1), (folder, 2), (twin, 1)]
+        run_prompt(own, PROMPT, tp_size, random_weights=True)[-1]
+        for own, tp_size in [(folder, 1), (folder, 2), (twin, 1)]
     )
     torch.testing.assert_close(one.logprobs, two.logprobs)
     assert one.identity == two.identity != plain.identity

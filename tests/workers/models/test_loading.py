@@ -8,8 +8,8 @@ import transformers
 from tests.support.models import CONFIGS, LLAMA3_ROPE, prompt_of
 from tests.support.rig import Rig
 from workers.config.errors import StartupError
-from workers.config.settings import Share, WorkerConfig
-from workers.engine.startup import assemble
+from workers.config.settings import RankResources, WorkerConfig
+from workers.engine.startup import load_rank
 from workers.models.families.gpt_neo import GptNeoConfig
 
 
@@ -19,7 +19,7 @@ def folder(tiny, tmp_path):
 
 
 def start(folder, **settings):
-    return assemble(WorkerConfig(model=str(folder), device="cpu", **settings), Share())
+    return load_rank(WorkerConfig(model=str(folder), device="cpu", **settings), RankResources())
 
 
 @pytest.mark.parametrize(

@@ -36,13 +36,13 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model", ["llama", "neo"])
-def test_every_rank_at_every_width_has_the_same_logits_and_identity(folders, model):
-    results = [r for width in (1, 2, 4) for r in run_prompt(folders / model, PROMPT, width)]
+def test_every_rank_at_every_tp_size_has_the_same_logits_and_identity(folders, model):
+    results = [r for tp_size in (1, 2, 4) for r in run_prompt(folders / model, PROMPT, tp_size)]
     assert_as_transformers(folders / model, results)
     assert all(result.identity == results[0].identity for result in results)
 
 
-def test_random_weights_are_the_same_at_every_width(folders):
+def test_random_weights_are_the_same_at_every_tp_size(folders):
     one, four = (run_prompt(folders / "llama", PROMPT, w, random_weights=True)[-1] for w in (1, 4))
     torch.testing.assert_close(four.logprobs, one.logprobs)
     assert four.identity == one.identity
@@ -73,7 +73,7 @@ def test_any_change_to_a_weight_changes_the_identity(folders, tmp_path):
     assert len(set(seen)) == len(seen) > 20
 
 
-def test_a_width_that_does_not_divide_the_heads_is_refused(tiny):
+def test_a_tp_size_that_does_not_divide_the_heads_is_refused(tiny):
     source = ModelSource(WorkerConfig(model=tiny("llama")))
     with pytest.raises(StartupError, match=r"tensor_parallel is 3.* 6 heads.* 2 KV.*: 1, 2, 6$"):
-        source.check_width(3)
+        source.check_tp_size(3)

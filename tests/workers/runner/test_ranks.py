@@ -12,7 +12,7 @@ from workers.engine.engine import EngineFailed
 
 
 def widths(prefill, decode):
-    return {"prefill": {"width": prefill}, "decode": {"width": decode}}
+    return {"prefill": {"tp_size": prefill}, "decode": {"tp_size": decode}}
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])
@@ -37,7 +37,7 @@ def test_ranks_may_outnumber_kv_heads(make_rig, prefill, decode, copies):
 
 
 def test_mixed_traffic_with_two_steps_in_flight(make_rig):
-    compare(make_rig("llama", width=2, depth=2, kv_cache_tokens=256))
+    compare(make_rig("llama", tp_size=2, depth=2, kv_cache_tokens=256))
 
 
 @pytest.mark.parametrize("proposer", ["model", "eagle3", "medusa"])
@@ -47,7 +47,7 @@ def test_drafts_beams_and_scores(make_rig, draft_of, proposer):
 
 
 def test_the_drafts_kv_goes_from_leader_to_leader(make_rig, draft_of):
-    rig = make_rig(width=2, draft_model=draft_of["self"])
+    rig = make_rig(tp_size=2, draft_model=draft_of["self"])
     rig.same(prompt_of(60), 20)
     assert rig.d.status.accepted_draft_tokens == rig.d.status.draft_tokens > 0
 
@@ -72,7 +72,7 @@ def test_pins_end_only_when_every_ranks_part_has(make_rig):
 
 
 def test_the_failure_of_one_ranks_part_ends_in_a_recompute(make_rig):
-    rig = make_rig(width=2)
+    rig = make_rig(tp_size=2)
     held, run = rig.hold_writes(rank=1), rig.submit(prompt_of(90))
     rig.until(lambda: held.writes)
     held.release(memory=b"no such agent")
@@ -82,14 +82,14 @@ def test_the_failure_of_one_ranks_part_ends_in_a_recompute(make_rig):
 
 
 def test_a_worker_ends_with_any_of_its_ranks(make_rig):
-    rig = make_rig(prefill=None, width=2)
+    rig = make_rig(prefill=None, tp_size=2)
     rig.d._followers[0].close()
     with pytest.raises(EngineFailed, match="rank 1 was lost"):
         rig.until(lambda: False)
 
 
 def test_a_rank_that_is_told_to_stop_drains_its_worker(make_rig):
-    rig = make_rig(prefill=None, width=2)
+    rig = make_rig(prefill=None, tp_size=2)
     run = rig.submit(prompt_of(20), 30)
     rig.until(lambda: run.samples)
     rig.d.followers[0].drain()

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from workers.backends.cpu.backend import CpuBackend
-from workers.core.scheduler.step import Draw
+from workers.core.scheduler.step import SampleRequest
 from workers.protocol.requests import SamplingParams
 from workers.runner.noise import gumbel, noise_keys
 from workers.runner.sampler import Sampler
@@ -26,7 +26,7 @@ BACKEND = CpuBackend(torch.float32, torch.get_num_threads())
 def draw_of(history=(0,), prompt_tokens=1, choice=0, banned=(), **params):
     sampling = SamplingParams(**params)
     ban = frozenset(banned), len(history) + 1
-    return Draw(sampling, choice, len(history), prompt_tokens, list(history), *ban)
+    return SampleRequest(sampling, choice, len(history), prompt_tokens, list(history), *ban)
 
 
 def sample(logits, draws):

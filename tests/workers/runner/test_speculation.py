@@ -84,7 +84,7 @@ def test_seeded_streams_are_the_same_with_each_proposer(make_rig, draft_of, neve
 def test_drafted_tokens_follow_the_targets_distribution(make_rig, tiny):
     """The third token of many seeds, against its exact marginal. It is drawn beside a draft."""
     rig = make_rig(prefill=None, draft_model=tiny("neo-8"), max_batch_tokens=4096)
-    rig.d.core._drafter._rows = 2048
+    rig.d.core._draft_scheduler._rows = 2048
     prompt, top_k, count = prompt_of(30), 3, 600
     paths = {(): 1.0}
     for _ in range(3):
@@ -327,7 +327,7 @@ def test_trees_and_explicit_paths_are_verified(make_rig):
         return Proposal(Tree((-1, -1, 1, 1)), [a ^ 1, a, b ^ 1, b]) if nodes >= 4 else None
 
     rig = make_rig(draft_model="ngram")
-    rig.d.core._drafter.propose = propose
+    rig.d.core._draft_scheduler.propose = propose
     assert prompt + rig.same(prompt, 60, sampling=sampling).tokens() == truth
     assert rig.d.status.accepted_draft_tokens > 35
     rig.assert_clean()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvtransfer.layout import Placement, PoolId
 from workers.core.cache.pool import BlockPool
-from workers.core.cache.reuse import Use
+from workers.core.cache.reuse import BlockUse
 from workers.protocol.geometry import blocks_for, first_visible_block, handoff_blocks, longest_hit
 
 
@@ -44,7 +44,7 @@ class BlockTable:
         self.seen_tokens = 0  # that an earlier request had too, which tells on eviction
         self.copies: list[BlockCopy] = []  # to be made before the next chunk is written
         self._rows = {pool.id: _Row(pool) for pool in pools}
-        self._use = Use.EXTENDED
+        self._use = BlockUse.EXTENDED
         self._tail_is_borrowed = False
 
     def held_blocks(self, pool: PoolId) -> int:
@@ -54,24 +54,24 @@ class BlockTable:
         stored = {pool: row.pool.by_hash.__contains__ for pool, row in self._rows.items()}
         return longest_hit(hashes, limit, stored, self.block_size)
 
-    def take_hit(self, hashes: list[bytes], limit: int) -> None:
+    def acquire_longest_prefix(self, hashes: list[bytes], limit: int) -> None:
         """Start from the longest cached prefix."""
-        self.hold_hit(hashes, self.find_hit(hashes, limit))
+        self.acquire_prefix(hashes, self.find_hit(hashes, limit))
 
-    def hold_hit(self, hashes: list[bytes], tokens: int) -> None:
+    def acquire_prefix(self, hashes: list[bytes], tokens: int) -> None:
         """Start from what `find_hit` has just found."""
         self.computed = self.scheduled = tokens
-        self._use = Use.LENT  # unless it goes on to grow
+        self._use = BlockUse.SENT  # unless it goes on to grow
         for pool, row in self._rows.items():
             row.first = first_visible_block(self.computed, pool.window, self.block_size)
             visible = hashes[row.first : self.computed // self.block_size]
             row.blocks = array("i", [row.pool.by_hash[block_hash] for block_hash in visible])
-            row.pool.hold(row.blocks)
+            row.pool.touch(row.blocks)
 
     def reserve(self, hashes: list[bytes], tokens: int) -> Placement:
         """Hold the blocks to go on from `tokens`, and return those that a peer must fill."""
         self.scheduled = tokens
-        self._use = Use.LANDED  # unless it goes on to grow
+        self._use = BlockUse.PREFETCHED  # unless it goes on to grow
         whole_blocks = tokens // self.block_size
         empty: Placement = {}
         for pool, row in self._rows.items():
@@ -79,7 +79,7 @@ class BlockTable:
             stored = row.pool.by_hash
             whole = range(positions.start, whole_blocks)
             found = {i: stored[hashes[i]] for i in whole if hashes[i] in stored}
-            row.pool.hold(found.values())  # before allocating, which could evict them
+            row.pool.touch(found.values())  # before allocating, which could evict them
             empty[pool] = {i: row.pool.allocate() for i in positions if i not in found}
             blocks = found | empty[pool]
             row.first, row.blocks = positions.start, array("i", [blocks[i] for i in positions])
@@ -100,7 +100,7 @@ class BlockTable:
                 self.copies.append(copy)
             while row.end < end:
                 row.blocks.append(row.pool.allocate())
-        self._tail_is_borrowed, self._use = False, Use.EXTENDED
+        self._tail_is_borrowed, self._use = False, BlockUse.EXTENDED
         return True
 
     def reach(self, spared_blocks: int) -> int:
@@ -139,7 +139,7 @@ class BlockTable:
             for row in self._rows.values():
                 for i in range(max(start, row.first), end):
                     parent = hashes[i - 1] if i else None
-                    row.pool.publish(row.blocks[i - row.first], hashes[i], parent)
+                    row.pool.cache_block(row.blocks[i - row.first], hashes[i], parent)
 
     def roll_back(self) -> None:
         """Forget what was written past the computed tokens. No step in flight may use it."""
@@ -154,7 +154,7 @@ class BlockTable:
         for pool, row in self._rows.items():
             first = first_visible_block(self.computed, pool.window, self.block_size)
             if first > row.first:
-                row.pool.note_use(row.blocks[: first - row.first], Use.SLID)
+                row.pool.note_use(row.blocks[: first - row.first], BlockUse.SLID)
                 row.pool.release(row.blocks[: first - row.first])
                 del row.blocks[: first - row.first]
                 row.first = first
@@ -168,7 +168,7 @@ class BlockTable:
         end = blocks_for(self.computed, self.block_size)
         for pool, row in self._rows.items():
             child._rows[pool] = _Row(row.pool, row.first, row.blocks[: end - row.first])
-            row.pool.hold(child._rows[pool].blocks)
+            row.pool.touch(child._rows[pool].blocks)
         child.slide()
         return child
 
@@ -181,7 +181,7 @@ class BlockTable:
             row.pool.release(reversed(row.blocks))  # a prefix should outlast its continuation
             row.first, row.blocks = 0, array("i")
         self.computed = self.scheduled = 0
-        self._tail_is_borrowed, self._use = False, Use.EXTENDED
+        self._tail_is_borrowed, self._use = False, BlockUse.EXTENDED
 
     def _release_copy_sources(self) -> None:
         for copy in self.copies:

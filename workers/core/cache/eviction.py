@@ -6,14 +6,14 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from workers.core.cache.reuse import AGES, TICKS, Kind, Reuse, Use
+from workers.core.cache.reuse import AGES, TICKS, BlockUse, Kind, ReuseModel
 
 GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
 WATCHED = TICKS  # an evicted block is still evidence at the ages for which LRU would have kept it
 SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
 
 
-class Eviction(Protocol):
+class EvictionPolicy(Protocol):
     """Orders one pool's blocks that are cached and unused."""
 
     def __len__(self) -> int: ...
@@ -25,17 +25,17 @@ class Eviction(Protocol):
 
     def evict(self) -> int: ...
 
-    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+    def on_cached(self, block: int, block_hash: bytes, parent: int | None) -> None:
         """`parent` is the block before it."""
 
     def on_seen(self, blocks: Iterable[int]) -> None:
         """Their text has come before, if perhaps to another worker."""
 
-    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+    def on_used(self, blocks: Iterable[int], use: BlockUse) -> None:
         """A sequence is about to release these published blocks, given in its own order."""
 
 
-class Lru:
+class LruEviction:
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, None] = OrderedDict()  # least recent first
 
@@ -51,13 +51,13 @@ class Lru:
     def evict(self) -> int:
         return self._blocks.popitem(last=False)[0]
 
-    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+    def on_cached(self, block: int, block_hash: bytes, parent: int | None) -> None:
         pass
 
     def on_seen(self, blocks: Iterable[int]) -> None:
         pass
 
-    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+    def on_used(self, blocks: Iterable[int], use: BlockUse) -> None:
         pass
 
 
@@ -82,7 +82,7 @@ class _Entry(Struct, gc=False):
     is_unused: bool = False
 
 
-class Learned:
+class LearnedEviction:
     """Evicts where room earns the fewest hits, going by how each kind of block has been reused."""
 
     def __init__(self, blocks: int, keeps_prefixes: bool) -> None:
@@ -95,8 +95,8 @@ class Learned:
         self._children: dict[bytes, int] = {}
         self._spared: dict[bytes, int] = {}
         self._overdue: OrderedDict[int, None] = OrderedDict()
-        self._reuse = Reuse()
-        self._size = self._published = self._tick = 0
+        self._reuse = ReuseModel()
+        self._size = self._cached_count = self._tick = 0
         self._tick_blocks = max(16, blocks // TICKS)  # a tiny pool must not refit for each block
 
     def __len__(self) -> int:
@@ -145,7 +145,7 @@ class Learned:
             self._ghosts.popitem(last=False)
         return block
 
-    def on_publish(self, block: int, block_hash: bytes, parent: int | None) -> None:
+    def on_cached(self, block: int, block_hash: bytes, parent: int | None) -> None:
         if entry := self._ghosts.pop(block_hash, None):
             self._on_reuse(entry)
         entry = self._entries[block] = entry or _Entry(block_hash)
@@ -153,23 +153,23 @@ class Learned:
             before = self._entries[parent]
             before.continuations += entry.is_new
             entry.parent = before.hash if self._keeps_prefixes else None
-        self._published += 1
-        if self._published % self._tick_blocks == 0:
+        self._cached_count += 1
+        if self._cached_count % self._tick_blocks == 0:
             self._end_tick()
 
     def on_seen(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._entries[block].is_new = False
 
-    def on_used(self, blocks: Iterable[int], use: Use) -> None:
+    def on_used(self, blocks: Iterable[int], use: BlockUse) -> None:
         entries = [self._entries[block] for block in blocks]
         forks = (i for i, entry in enumerate(entries, 1) if entry.continuations >= SHARED_BY)
         shared = max(forks, default=0)
         new = sum(entry.is_new for entry in entries[shared:])
         old = len(entries) - shared - new
-        kind = min(3, (2 * old // (new + 1)).bit_length()) if use is Use.EXTENDED else use
+        kind = min(3, (2 * old // (new + 1)).bit_length()) if use is BlockUse.EXTENDED else use
         for i, entry in enumerate(entries):
-            entry.kind = Use.SHARED if i < shared else kind
+            entry.kind = BlockUse.SHARED if i < shared else kind
             entry.weight, entry.is_new = 1 / len(entries), False
 
     def _on_reuse(self, entry: _Entry) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kvtransfer.layout import PoolId
 from workers.core.cache.block_table import BlockCopy, BlockTable
-from workers.core.cache.eviction import Lru
+from workers.core.cache.eviction import LruEviction
 from workers.core.cache.pool import BlockPool, Victim
 from workers.protocol.capacity import Capacity
 from workers.protocol.geometry import longest_hit
@@ -30,7 +30,9 @@ class HostTier:
     def __init__(self, device: Mapping[PoolId, BlockPool], capacity: Capacity) -> None:
         # They see copies, not the requests that a policy could learn from.
         self.pools = {
-            id: BlockPool(id, capacity.host_blocks, Lru()) for id in device if capacity.host_blocks
+            id: BlockPool(id, capacity.host_blocks, LruEviction())
+            for id in device
+            if capacity.host_blocks
         }
         self._device = device
         self._block_size = capacity.block_size
@@ -52,7 +54,7 @@ class HostTier:
             for position, block in empty.items()
         ]
         for copy in blocks:
-            self.pools[copy.pool].hold([copy.source])
+            self.pools[copy.pool].touch([copy.source])
 
         def finish() -> None:
             for copy in reversed(blocks):
@@ -66,7 +68,7 @@ class HostTier:
     def take_copies(self) -> list[HostCopy]:
         for id, host in self.pools.items():
             device = self._device[id]
-            self._save(device, host, device.condemn(int(device.blocks * SAVED_AHEAD)))
+            self._save(device, host, device.mark_for_eviction(int(device.blocks * SAVED_AHEAD)))
         due, self._due = self._due, []
         return due
 
@@ -82,15 +84,15 @@ class HostTier:
         saves = []
         for victim in victims:
             if victim.hash in host.by_hash:  # it was restored from there; renew its place
-                host.hold([host.by_hash[victim.hash]])
+                host.touch([host.by_hash[victim.hash]])
                 host.release([host.by_hash[victim.hash]])
             elif host.available:
                 saves.append((victim, host.allocate()))
 
         def finish() -> None:
             for victim, block in saves:
-                if device.is_still_condemned(victim):
-                    host.publish(block, victim.hash)
+                if device.is_still_marked(victim):
+                    host.cache_block(block, victim.hash)
                 host.release([block])
 
         if saves:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvtransfer.layout import PoolId
-from workers.core.cache.eviction import Eviction, Learned
-from workers.core.cache.reuse import Use
+from workers.core.cache.eviction import EvictionPolicy, LearnedEviction
+from workers.core.cache.reuse import BlockUse
 from workers.protocol.messages import PoolStatus
 
 
@@ -16,7 +16,7 @@ class Victim(NamedTuple):
 
 
 class BlockPool:
-    def __init__(self, id: PoolId, blocks: int, eviction: Eviction | None = None) -> None:
+    def __init__(self, id: PoolId, blocks: int, eviction: EvictionPolicy | None = None) -> None:
         self.id = id
         self.blocks = blocks
         self.by_hash: dict[bytes, int] = {}
@@ -25,14 +25,14 @@ class BlockPool:
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
         if eviction is None:  # a window can do without the start of its sequence
-            eviction = Learned(blocks, keeps_prefixes=id.window is None)
+            eviction = LearnedEviction(blocks, keeps_prefixes=id.window is None)
         self._cached = eviction  # unused
-        self._condemned: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
+        self._marked: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
         self._changes: dict[bytes, bool] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached) + len(self._condemned)
+        return len(self._free) + len(self._cached) + len(self._marked)
 
     def in_use(self, block: int) -> bool:
         return self._users[block] > 0
@@ -41,41 +41,41 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
-            condemned = self._condemned
-            block = condemned.popitem(last=False)[0] if condemned else self._cached.evict()
+            marked = self._marked
+            block = marked.popitem(last=False)[0] if marked else self._cached.evict()
             evicted = self._hash_of.pop(block)
             del self.by_hash[evicted]
             self._changes[evicted] = False
         self._users[block] = 1
         return block
 
-    def condemn(self, allocations: int) -> list[Victim]:
+    def mark_for_eviction(self, allocations: int) -> list[Victim]:
         """Settle what the next allocations will evict, and return what is new of that.
 
         A condemned block is still cached, and holding it spares it.
         """
-        count = min(len(self._cached), allocations - len(self._free) - len(self._condemned))
+        count = min(len(self._cached), allocations - len(self._free) - len(self._marked))
         blocks = [self._cached.evict() for _ in range(count)]
         victims = {block: Victim(block, self._hash_of[block]) for block in blocks}
-        self._condemned.update(victims)
+        self._marked.update(victims)
         return list(victims.values())
 
-    def is_still_condemned(self, victim: Victim) -> bool:
+    def is_still_marked(self, victim: Victim) -> bool:
         """If so, nothing has written to its block since."""
-        return self._condemned.get(victim.block) is victim
+        return self._marked.get(victim.block) is victim
 
-    def hold(self, blocks: Iterable[int]) -> None:
+    def touch(self, blocks: Iterable[int]) -> None:
         """Become one more user of blocks that are in use or cached."""
         for block in blocks:
             if not self._users[block]:
-                self._condemned.pop(block, None)
+                self._marked.pop(block, None)
                 self._cached.remove(block)
             self._users[block] += 1
 
     def note_seen(self, blocks: Iterable[int]) -> None:
         self._cached.on_seen(filter(self._hash_of.__contains__, blocks))
 
-    def note_use(self, blocks: Iterable[int], use: Use) -> None:
+    def note_use(self, blocks: Iterable[int], use: BlockUse) -> None:
         """Apart from `release`, since a pin may be the last to let go."""
         self._cached.on_used(filter(self._hash_of.__contains__, blocks), use)
 
@@ -93,7 +93,7 @@ class BlockPool:
 
     def pin(self, blocks: list[int]) -> None:
         for block in blocks:
-            self.hold([block])
+            self.touch([block])
             self._pins[block] = self._pins.get(block, 0) + 1
 
     def unpin(self, blocks: list[int]) -> None:
@@ -102,13 +102,13 @@ class BlockPool:
                 self._pins[block] = pins
             self.release([block])
 
-    def publish(self, block: int, block_hash: bytes, parent: bytes | None = None) -> None:
+    def cache_block(self, block: int, block_hash: bytes, parent: bytes | None = None) -> None:
         """Make a fully computed block reusable, unless its twin already is."""
         if block_hash not in self.by_hash:
             self.by_hash[block_hash] = block
             self._hash_of[block] = block_hash
             self._changes[block_hash] = True
-            self._cached.on_publish(block, block_hash, self.by_hash.get(parent) if parent else None)
+            self._cached.on_cached(block, block_hash, self.by_hash.get(parent) if parent else None)
 
     def take_changes(self) -> dict[bytes, bool]:
         """Whether the pool now has each hash that came or went since the last call."""

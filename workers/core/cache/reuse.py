@@ -11,21 +11,21 @@ FADE = 1 - 1 / (32 * TICKS)  # of the evidence, each tick
 DOUBT = 8  # an assumption weighs as much as this many reused sequences
 
 
-class Use(StrEnum):
+class BlockUse(StrEnum):
     """What a sequence last did with a block."""
 
     EXTENDED = auto()
-    LANDED = auto()  # fetched it for a request that has yet to start
-    LENT = auto()
+    PREFETCHED = auto()  # fetched it for a request that has yet to start
+    SENT = auto()
     SLID = auto()  # moved its window past it
     SHARED = auto()  # began with it, as several others have
 
 
 # For `EXTENDED`, from 0 to 3: the old text was about nil, half, once or twice the new, or more.
-Kind = Use | int
+Kind = BlockUse | int
 
 
-class Reuse:
+class ReuseModel:
     """The chance that a block is reused in a tick, by its kind and age.
 
     Evicted blocks are evidence for a while, or a kind that is wrongly evicted would stay so. But
@@ -44,7 +44,7 @@ class Reuse:
             self._trials[kind][age] += weight
 
     def worth(self, kind: Kind, age: int) -> float:
-        if kind is Use.LANDED:
+        if kind is BlockUse.PREFETCHED:
             return inf if age < TICKS else 0.0
         if age >= AGES:
             return 0.0
@@ -54,7 +54,9 @@ class Reuse:
     def fit(self) -> None:
         """One curve over age, times a factor for each kind, bent where a kind's evidence says."""
         hits, trials, factors = self._hits, self._trials, self._factors
-        pooled = [kind for kind in hits if kind not in (Use.LANDED, Use.SHARED)]  # they dwarf all
+        pooled = [
+            kind for kind in hits if kind not in (BlockUse.PREFETCHED, BlockUse.SHARED)
+        ]  # they dwarf all
         seen = [sum(hits[k][age] for k in pooled) for age in range(AGES)]
         tried = [sum(trials[k][age] * factors[k] for k in pooled) for age in range(AGES)]
         chance, curve = (sum(seen) + 1) / (sum(tried) + 1), []

@@ -3,21 +3,21 @@
 from collections import Counter
 
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.speculative import Proposal, Speculator
-from workers.core.scheduler.group import Group
+from workers.core.drafts.speculative import Proposal, SpeculativeScheduler
+from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Chunk
-from workers.protocol.capacity import DRAFT, TARGET, Speculation
+from workers.protocol.capacity import DRAFT, TARGET, SpeculativeConfig
 
 # While a stream drafts nothing, its draft model runs only once in this many tokens.
 MAX_IDLE_LAG = 64
 MISSES_REMEMBERED = 4096
 
 
-class _CachingDrafter(Speculator):
-    def has_room(self, group: Group) -> bool:
+class _CachingScheduler(SpeculativeScheduler):
+    def has_room(self, group: SequenceGroup) -> bool:
         scheduler, lead = self._scheduler, group.lead
         if len(lead.tokens) > self._settings.context_tokens:
             return False
@@ -36,7 +36,7 @@ class _CachingDrafter(Speculator):
         if chunk.serves and (chunk.serves.drafts or end < chunk.end):  # or its draw was void
             table.roll_back()
 
-    def _drop(self, group: Group, sequence: Sequence) -> bool:
+    def _drop(self, group: SequenceGroup, sequence: Sequence) -> bool:
         """False until no step in flight uses its blocks."""
         if sequence.steps_in_flight:
             return False
@@ -45,13 +45,15 @@ class _CachingDrafter(Speculator):
         return True
 
 
-class ModelDrafter(_CachingDrafter):
+class DraftModelScheduler(_CachingScheduler):
     """For a second model, which has its own hit, position and budget, and catches up by itself."""
 
-    def attach(self, group: Group, tables: dict[str, BlockTable], may_lower: bool) -> None:
+    def attach(self, group: SequenceGroup, tables: dict[str, BlockTable], may_lower: bool) -> None:
         if self.has_room(group):
             tables[DRAFT] = self._scheduler.new_table(DRAFT)
-            tables[DRAFT].take_hit(self.hashes(group.lead), len(group.lead.tokens) - 1)
+            tables[DRAFT].acquire_longest_prefix(
+                self.hashes(group.lead), len(group.lead.tokens) - 1
+            )
 
     def propose(self, plan: Plan, sequence: Sequence, depth: int, nodes: int) -> Proposal | None:
         if not (table := sequence.tables.get(DRAFT)):
@@ -61,7 +63,9 @@ class ModelDrafter(_CachingDrafter):
         depth = min(depth, min(budget, table.reach(0), context) - len(sequence.tokens) + 1)
         return super().propose(plan, sequence, depth, nodes) if depth > 0 else None
 
-    def plan(self, plan: Plan, group: Group, sequence: Sequence, chunk: Chunk | None) -> bool:
+    def plan(
+        self, plan: Plan, group: SequenceGroup, sequence: Sequence, chunk: Chunk | None
+    ) -> bool:
         if not super().plan(plan, group, sequence, chunk):
             return False
         if not (table := sequence.tables.get(DRAFT)):
@@ -83,13 +87,13 @@ class ModelDrafter(_CachingDrafter):
         return True
 
 
-class EagleDrafter(_CachingDrafter):
+class EagleScheduler(_CachingScheduler):
     """For a head whose KV at a position comes from the target's state there and the next token.
 
     So its table keeps exact step with the target's, and a block's hash covers one token more.
     """
 
-    def __init__(self, scheduler: Scheduler, settings: Speculation) -> None:
+    def __init__(self, scheduler: Scheduler, settings: SpeculativeConfig) -> None:
         super().__init__(scheduler, settings)
         self._misses = Counter[bytes]()  # by the first block that only the target had
 
@@ -100,7 +104,7 @@ class EagleDrafter(_CachingDrafter):
             own.append(targets[block] + sequence.tokens[(block + 1) * size].to_bytes(4))
         return own
 
-    def attach(self, group: Group, tables: dict[str, BlockTable], may_lower: bool) -> None:
+    def attach(self, group: SequenceGroup, tables: dict[str, BlockTable], may_lower: bool) -> None:
         if not self.has_room(group):
             return
         scheduler, target, table = self._scheduler, tables[TARGET], self._scheduler.new_table(DRAFT)
@@ -122,8 +126,8 @@ class EagleDrafter(_CachingDrafter):
                 return
             del self._misses[missing]
             target.release()
-            target.take_hit(targets, hit)
-        table.take_hit(own, hit)
+            target.acquire_longest_prefix(targets, hit)
+        table.acquire_longest_prefix(own, hit)
         tables[DRAFT] = table
 
     def propose(self, plan: Plan, sequence: Sequence, depth: int, nodes: int) -> Proposal | None:
@@ -132,7 +136,9 @@ class EagleDrafter(_CachingDrafter):
         depth = min(depth, table.reach(0) - len(sequence.tokens))
         return super().propose(plan, sequence, depth, nodes) if depth > 0 else None
 
-    def plan(self, plan: Plan, group: Group, sequence: Sequence, chunk: Chunk | None) -> bool:
+    def plan(
+        self, plan: Plan, group: SequenceGroup, sequence: Sequence, chunk: Chunk | None
+    ) -> bool:
         if not super().plan(plan, group, sequence, chunk):
             return False
         if not (chunk and (table := sequence.tables.get(DRAFT))):

@@ -4,18 +4,18 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.speculative import Proposal, Speculator
+from workers.core.drafts.speculative import Proposal, SpeculativeScheduler
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.tree import Tree
-from workers.protocol.capacity import TARGET, Speculation
+from workers.protocol.capacity import TARGET, SpeculativeConfig
 
 MATCH_LENGTHS = 3, 5, 8, 16
 
 
-class NgramDrafter(Speculator):
-    def __init__(self, scheduler: Scheduler, settings: Speculation) -> None:
+class NgramScheduler(SpeculativeScheduler):
+    def __init__(self, scheduler: Scheduler, settings: SpeculativeConfig) -> None:
         super().__init__(scheduler, settings)
         # A character for each token, so that searching runs at the speed of C and needs no index.
         self._texts: WeakKeyDictionary[BlockTable, str] = WeakKeyDictionary()

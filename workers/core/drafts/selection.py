@@ -1,19 +1,21 @@
 """Which drafter serves which proposer."""
 
-from workers.core.drafts.draft_cache import EagleDrafter, ModelDrafter
-from workers.core.drafts.ngram import NgramDrafter
-from workers.core.drafts.speculative import Speculator
-from workers.core.scheduler.draft_scheduler import Drafter
+from workers.core.drafts.draft_cache import DraftModelScheduler, EagleScheduler
+from workers.core.drafts.ngram import NgramScheduler
+from workers.core.drafts.speculative import SpeculativeScheduler
+from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.scheduler import Scheduler
 
-DRAFTERS: dict[str, type[Speculator]] = {
-    "ngram": NgramDrafter,
-    "model": ModelDrafter,
-    "eagle3": EagleDrafter,
-    "medusa": Speculator,
+DRAFT_SCHEDULERS: dict[str, type[SpeculativeScheduler]] = {
+    "ngram": NgramScheduler,
+    "model": DraftModelScheduler,
+    "eagle3": EagleScheduler,
+    "medusa": SpeculativeScheduler,
 }
 
 
-def drafter_for(scheduler: Scheduler) -> Drafter:
+def draft_scheduler_for(scheduler: Scheduler) -> DraftScheduler:
     settings = scheduler.capacity.speculation
-    return DRAFTERS[settings.proposer](scheduler, settings) if settings else Drafter()
+    return (
+        DRAFT_SCHEDULERS[settings.proposer](scheduler, settings) if settings else DraftScheduler()
+    )

@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 
 from workers.core.cache.block_table import BlockTable
 from workers.core.drafts.acceptance import Acceptance
-from workers.core.scheduler.draft_scheduler import Drafter
-from workers.core.scheduler.group import Group
+from workers.core.scheduler.draft_scheduler import DraftScheduler
+from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Draw
+from workers.core.scheduler.step import Chunk, SampleRequest
 from workers.core.scheduler.tree import Tree
-from workers.protocol.capacity import TARGET, Speculation
+from workers.protocol.capacity import TARGET, SpeculativeConfig
 
 
 class Proposal(NamedTuple):
@@ -27,12 +27,12 @@ class _Record:
     last_row: int = 0
 
 
-class Speculator(Drafter):
+class SpeculativeScheduler(DraftScheduler):
     """As it stands, it asks the device for a chain, and so serves heads that keep no KV."""
 
     is_active = True
 
-    def __init__(self, scheduler: Scheduler, settings: Speculation) -> None:
+    def __init__(self, scheduler: Scheduler, settings: SpeculativeConfig) -> None:
         self._scheduler = scheduler
         self._settings = settings
         # Drafts take at most half a step, so that prompts still get through.
@@ -44,12 +44,14 @@ class Speculator(Drafter):
         """A tree within these limits. It may be asked only to learn whether there would be one."""
         return Proposal(Tree.chain(depth), [])
 
-    def plan(self, plan: Plan, group: Group, sequence: Sequence, chunk: Chunk | None) -> bool:
+    def plan(
+        self, plan: Plan, group: SequenceGroup, sequence: Sequence, chunk: Chunk | None
+    ) -> bool:
         table, known = sequence.tables[TARGET], len(sequence.tokens)
         if table.scheduled > known:
             return False  # its drafts are being verified, and going on would split the batch
         nodes = min(self._rows // max(1, plan.sequences) - 1, sequence.most_computed - known)
-        if nodes < 1 or not chunk or not isinstance(draw := chunk.reading, Draw):
+        if nodes < 1 or not chunk or not isinstance(draw := chunk.reading, SampleRequest):
             return True
         if not (record := self._records.get(table)) or (draw.guide and not draw.guide.is_quick):
             return True

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workers.core.scheduler.step import Drawn
+from workers.core.scheduler.step import SampleResult
 from workers.core.scheduler.tree import ROOT, Tree
 from workers.protocol.requests import Sample
 
@@ -13,7 +13,7 @@ class Verdict(NamedTuple):
     in_place: int  # how many of those have their KV where the sequence needs it
 
 
-def verify(tree: Tree, drawn: Drawn) -> Verdict:
+def verify(tree: Tree, drawn: SampleResult) -> Verdict:
     """Takes the deepest path, since siblings may be equal where whole paths were proposed."""
     if not tree:
         return Verdict(drawn.samples, [], 0)

@@ -6,10 +6,10 @@ from itertools import count
 from typing import Protocol
 
 from kvtransfer.layout import Layout, Placement, PoolId
-from kvtransfer.messages import Address, Ask, Done, Loan
+from kvtransfer.messages import Address, Done, PeerPrefix, RequestPrefill
 from kvtransfer.receiver import Receiver
 from workers.core.cache.block_table import BlockTable
-from workers.core.scheduler.group import Group, KVSource
+from workers.core.scheduler.group import KVSource, SequenceGroup
 from workers.core.scheduler.scheduler import Scheduler
 from workers.protocol.capacity import DRAFT, TARGET
 
@@ -19,82 +19,97 @@ logger = logging.getLogger(__name__)
 MAX_REFUSALS = 3
 
 
-class Arrival(Protocol):
+class PendingTransfer(Protocol):
     """A transfer that a group is waiting for."""
 
     transfer: str
     expected: dict[PoolId, int]  # blocks that it will want, and does not yet hold
 
 
-class Inbound:
+class InboundTransfers:
     def __init__(self, name: str, layout: Layout, scheduler: Scheduler, receiver: Receiver) -> None:
         self.layout = layout
         self.scheduler = scheduler
         self.receiver = receiver
-        self.landings: dict[Group, Arrival] = {}
+        self.pending: dict[SequenceGroup, PendingTransfer] = {}
         self.transfer_ids = (f"{name}/{number}" for number in count())
 
     def can_expect(self, demand: dict[PoolId, int]) -> bool:
         """Whether there would still be room if every sender already asked were to offer first."""
-        if len(self.landings) + len(self.scheduler.running) >= self.scheduler.capacity.sequences:
+        if len(self.pending) + len(self.scheduler.running) >= self.scheduler.capacity.sequences:
             return False
         total = Counter(demand)
-        for landing in self.landings.values():
-            total.update(landing.expected)
+        for incoming in self.pending.values():
+            total.update(incoming.expected)
         return self.scheduler.has_room(total)
 
-    def requeue(self, group: Group, source: KVSource | None) -> None:
-        del self.landings[group]
+    def requeue(self, group: SequenceGroup, source: KVSource | None) -> None:
+        del self.pending[group]
         group.source = source
         self.scheduler.add(group)
 
-    def abandon(self, group: Group) -> None:
-        if landing := self.landings.pop(group, None):
-            self.receiver.cancel(landing.transfer)
+    def abandon(self, group: SequenceGroup) -> None:
+        if incoming := self.pending.pop(group, None):
+            self.receiver.cancel(incoming.transfer)
 
 
-class PeerSource:
+class RemotePrefillSource:
     """The `KVSource` of a group that the router has given a prefill worker."""
 
-    only_warms = False
+    only_prefetches = False
 
     def __init__(
-        self, inbound: Inbound, sender: Address, loan: Loan | None, is_suspect: bool
+        self,
+        inbound: InboundTransfers,
+        sender: Address,
+        peer_prefix: PeerPrefix | None,
+        lost_a_worker: bool,
     ) -> None:
         self.sender = sender
         self.refusals = 0
         self._inbound = inbound
-        self._loan = loan
-        self._is_suspect = is_suspect
+        self._peer_prefix = peer_prefix
+        self._lost_a_worker = lost_a_worker
 
-    def reach(self, group: Group) -> int:
+    def reach(self, group: SequenceGroup) -> int:
         return len(group.lead.tokens) - 1
 
-    def fetch(self, group: Group) -> bool:
+    def fetch(self, group: SequenceGroup) -> bool:
         inbound = self._inbound
         demand = inbound.scheduler.demand(group)
         if not inbound.can_expect(demand):
             return False
-        landing = inbound.landings[group] = Landing(inbound, self, group, demand)
+        incoming = inbound.pending[group] = IncomingPrefill(inbound, self, group, demand)
         tokens, salt = list(group.lead.tokens), group.lead.salt
-        extras = self._loan, group.seen_tokens, landing.with_draft, group.arrival.priority
-        ask = Ask(landing.transfer, inbound.layout, tokens, salt, *extras, self._is_suspect)
-        inbound.receiver.ask(self.sender, ask, landing)
+        extras = (
+            self._peer_prefix,
+            group.seen_tokens,
+            incoming.with_draft,
+            group.queue_position.priority,
+        )
+        ask = RequestPrefill(
+            incoming.transfer, inbound.layout, tokens, salt, *extras, self._lost_a_worker
+        )
+        inbound.receiver.ask(self.sender, ask, incoming)
         return True
 
-    def abandon(self, group: Group) -> None:
+    def abandon(self, group: SequenceGroup) -> None:
         self._inbound.abandon(group)
 
 
-class Landing:
+class IncomingPrefill:
     """The `Destination` of one transfer. It owns the reserved blocks until they are filled."""
 
     def __init__(
-        self, inbound: Inbound, source: PeerSource, group: Group, expected: dict[PoolId, int]
+        self,
+        inbound: InboundTransfers,
+        source: RemotePrefillSource,
+        group: SequenceGroup,
+        expected: dict[PoolId, int],
     ) -> None:
         self.transfer = next(inbound.transfer_ids)
         self.expected = expected
-        self.with_draft = group.drafter.has_room(group)
+        self.with_draft = group.draft_scheduler.has_room(group)
         self._inbound = inbound
         self._scheduler = inbound.scheduler
         self._source = source
@@ -114,14 +129,14 @@ class Landing:
         group, tables, lead = self._group, self._tables, self._group.lead
         self.expected, tables[TARGET] = {}, self._scheduler.new_table()
         empty = tables[TARGET].reserve(lead.hashes, len(lead.tokens) - 1)
-        if self.with_draft and group.drafter.has_room(group):
+        if self.with_draft and group.draft_scheduler.has_room(group):
             tables[DRAFT] = self._scheduler.new_table(DRAFT)
-            empty |= tables[DRAFT].reserve(group.drafter.hashes(lead), len(lead.tokens) - 1)
+            empty |= tables[DRAFT].reserve(group.draft_scheduler.hashes(lead), len(lead.tokens) - 1)
         return empty
 
-    def land(self, done: Done) -> None:
+    def on_received(self, done: Done) -> None:
         group, tables = self._group, self._tables
-        del self._inbound.landings[group]
+        del self._inbound.pending[group]
         group.source = None
         group.began_s, group.prefilled_on = self._offered_s, self._source.sender.name
         group.transfer_s = done.trailing_s
@@ -129,9 +144,9 @@ class Landing:
             tables.pop(model).release()
         tables[TARGET].commit(tables[TARGET].scheduled, group.lead.hashes)
         if draft := tables.get(DRAFT):
-            draft.commit(draft.scheduled, group.drafter.hashes(group.lead))
+            draft.commit(draft.scheduled, group.draft_scheduler.hashes(group.lead))
         else:
-            group.drafter.attach(group, tables, may_lower=False)
+            group.draft_scheduler.attach(group, tables, may_lower=False)
         self._scheduler.start(group, tables)
 
     def fail(self, reason: str) -> None:

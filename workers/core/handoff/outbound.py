@@ -1,36 +1,41 @@
 """Prefilling for another worker."""
 
-from kvtransfer.messages import Address, Ask, Borrow, Cancel, Grant, ToSender
+from kvtransfer.messages import Address, Cancel, FetchPrefix, Grant, RequestPrefill, ToSender
 from kvtransfer.sender import Sender
 from kvtransfer.transport import WriteEnded
-from workers.core.crash_isolation import Probation
-from workers.core.handoff.prefetch import Warmer
-from workers.core.handoff.prefix_server import Lender
-from workers.core.scheduler.draft_scheduler import Drafter
-from workers.core.scheduler.group import Group, Turn
+from workers.core.crash_isolation import CrashIsolation
+from workers.core.handoff.prefetch import Prefetcher
+from workers.core.handoff.prefix_server import PrefixServer
+from workers.core.scheduler.draft_scheduler import DraftScheduler
+from workers.core.scheduler.group import QueuePosition, SequenceGroup
 from workers.core.scheduler.sequence import Sequence
 from workers.protocol.capacity import DRAFT
 from workers.protocol.geometry import Footprint, blocks_for
 
-_ON_TRIAL = "the sender has another suspect on trial"
+_ISOLATING = "the sender has another suspect on trial"
 
 
-class Outbound:
+class OutboundTransfers:
     def __init__(
-        self, warmer: Warmer, sender: Sender, lender: Lender, drafter: Drafter, probation: Probation
+        self,
+        prefetcher: Prefetcher,
+        sender: Sender,
+        prefix_server: PrefixServer,
+        draft_scheduler: DraftScheduler,
+        isolation: CrashIsolation,
     ) -> None:
-        self.drafter = drafter
+        self.draft_scheduler = draft_scheduler
         self.sender = sender
-        self.prefills: dict[str, RemotePrefill] = {}
+        self.prefills: dict[str, OutgoingPrefill] = {}
         self.draining = False
-        self._warmer = warmer
-        self._scheduler = warmer.inbound.scheduler
-        self._lender = lender
-        self._probation = probation
+        self._prefetcher = prefetcher
+        self._scheduler = prefetcher.inbound.scheduler
+        self._prefix_server = prefix_server
+        self._isolation = isolation
 
     def on_message(self, receiver: Address, message: ToSender) -> None:
         match message:
-            case Ask() | Borrow():
+            case RequestPrefill() | FetchPrefix():
                 self._on_ask(receiver, message)
             case Grant():
                 self.sender.on_grant(message)
@@ -55,9 +60,9 @@ class Outbound:
             self.stop(transfer, "the receiver was lost")
         self.sender.links.pop(receiver, None)
 
-    def stop_suspects(self) -> None:
-        for transfer in [t for t, prefill in self.prefills.items() if prefill.is_suspect]:
-            self.stop(transfer, _ON_TRIAL)
+    def stop_after_loss(self) -> None:
+        for transfer in [t for t, prefill in self.prefills.items() if prefill.lost_a_worker]:
+            self.stop(transfer, _ISOLATING)
 
     def stop(self, transfer: str, reason: str) -> None:
         self.sender.stop(transfer, reason)
@@ -68,39 +73,43 @@ class Outbound:
             prefill.finish()
             self._scheduler.reap(prefill)
 
-    def _on_ask(self, receiver: Address, ask: Ask | Borrow) -> None:
+    def _on_ask(self, receiver: Address, ask: RequestPrefill | FetchPrefix) -> None:
         self.sender.open(ask.transfer, receiver)
         if self.draining:
             self.stop(ask.transfer, "the sender is draining")
-        elif mismatch := self._warmer.inbound.layout.mismatch(ask.layout):
+        elif mismatch := self._prefetcher.inbound.layout.mismatch(ask.layout):
             self.stop(ask.transfer, f"the workers do not match: {mismatch}")
-        elif isinstance(ask, Borrow):
-            self._lender.lend(ask)
-        elif ask.is_suspect and self._probation.has_trial:
-            self.stop(ask.transfer, _ON_TRIAL)
+        elif isinstance(ask, FetchPrefix):
+            self._prefix_server.serve(ask)
+        elif ask.lost_a_worker and self._isolation.is_isolating:
+            self.stop(ask.transfer, _ISOLATING)
         else:
             self._prefill(ask)
 
-    def _prefill(self, ask: Ask) -> None:
-        prefill = RemotePrefill(self._scheduler.next_arrival(ask.priority), ask, self)
+    def _prefill(self, ask: RequestPrefill) -> None:
+        prefill = OutgoingPrefill(self._scheduler.next_queue_position(ask.priority), ask, self)
         if self._scheduler.capacity.fits(prefill.footprint()):
             self.prefills[ask.transfer] = prefill
-            prefill.source = self._warmer.source_for(prefill, ask.loan)
+            prefill.source = self._prefetcher.source_for(prefill, ask.peer_prefix)
             self._scheduler.add(prefill)
         else:
             self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")
 
 
-class RemotePrefill(Group):
+class OutgoingPrefill(SequenceGroup):
     """Computes all but the last token, and hands each block to the sender once it is final."""
 
-    def __init__(self, arrival: Turn, ask: Ask, outbound: Outbound) -> None:
+    def __init__(
+        self, queue_position: QueuePosition, ask: RequestPrefill, outbound: OutboundTransfers
+    ) -> None:
         self._tokens = len(ask.tokens) - 1
-        super().__init__(arrival, Sequence(ask.tokens, len(ask.tokens), ask.salt, self._tokens))
+        super().__init__(
+            queue_position, Sequence(ask.tokens, len(ask.tokens), ask.salt, self._tokens)
+        )
         if ask.with_draft:
-            self.drafter = outbound.drafter
+            self.draft_scheduler = outbound.draft_scheduler
         self.seen_tokens = ask.seen_tokens
-        self.is_suspect = ask.is_suspect
+        self.lost_a_worker = ask.lost_a_worker
         self._transfer = ask.transfer
         self._outbound = outbound
         self._staged_blocks: dict[str, int] = {}

@@ -7,30 +7,34 @@ import logging
 from functools import partial
 
 from kvtransfer.layout import Placement, PoolId
-from kvtransfer.messages import Borrow, Done, Loan
+from kvtransfer.messages import Done, FetchPrefix, PeerPrefix
 from workers.core.cache.host_tier import HostTier
-from workers.core.handoff.inbound import Inbound
-from workers.core.scheduler.group import Group, KVSource
+from workers.core.handoff.inbound import InboundTransfers
+from workers.core.scheduler.group import KVSource, SequenceGroup
 
 logger = logging.getLogger(__name__)
 
 
-class Warmer:
+class Prefetcher:
     """It is itself the source of every group that may have KV in host memory."""
 
-    only_warms = True
+    only_prefetches = True
 
-    def __init__(self, inbound: Inbound, host: HostTier) -> None:
+    def __init__(self, inbound: InboundTransfers, host: HostTier) -> None:
         self.inbound = inbound
         self._scheduler = inbound.scheduler
         self._host = host
-        self._first_missing: dict[Group, bytes] = {}  # of each group that is being warmed
+        self._first_missing: dict[SequenceGroup, bytes] = {}  # of each group that is being warmed
 
-    def source_for(self, group: Group, loan: Loan | None) -> KVSource | None:
+    def source_for(self, group: SequenceGroup, peer_prefix: PeerPrefix | None) -> KVSource | None:
         """For a group that prefills here."""
-        return LoanSource(self, loan, group) if loan else self._scheduler.own_source
+        return (
+            PeerPrefixSource(self, peer_prefix, group)
+            if peer_prefix
+            else self._scheduler.own_source
+        )
 
-    def claim(self, group: Group, hit: int) -> bool:
+    def claim(self, group: SequenceGroup, hit: int) -> bool:
         """False while the same blocks are coming for another, so that a burst copies them once."""
         block_hash = group.lead.hashes[hit // self._scheduler.capacity.block_size]
         if block_hash in self._first_missing.values():
@@ -38,11 +42,11 @@ class Warmer:
         self._first_missing[group] = block_hash
         return True
 
-    def reach(self, group: Group) -> int:
+    def reach(self, group: SequenceGroup) -> int:
         hashes = group.lead.current_hashes(self._scheduler.capacity.block_size)
         return self._host.hit(hashes, group.reusable_tokens)
 
-    def fetch(self, group: Group) -> bool:
+    def fetch(self, group: SequenceGroup) -> bool:
         tokens, hit = self.reach(group), self._scheduler.hit(group)
         if tokens <= hit:
             group.source, group.expected_work = None, group.work_from(hit)
@@ -53,50 +57,54 @@ class Warmer:
         self._host.restore(table, group.lead.hashes, tokens, partial(self._on_restored, group))
         return True
 
-    def abandon(self, group: Group) -> None:
+    def abandon(self, group: SequenceGroup) -> None:
         self._first_missing.pop(group, None)
 
-    def _on_restored(self, group: Group) -> None:
+    def _on_restored(self, group: SequenceGroup) -> None:
         self.abandon(group)
         if not group.finished:
             group.source = None
             self._scheduler.add(group)
 
 
-class LoanSource:
+class PeerPrefixSource:
     """The `KVSource` of one group, and the `Destination` of its one transfer."""
 
-    only_warms = True
+    only_prefetches = True
 
-    def __init__(self, warmer: Warmer, loan: Loan, group: Group) -> None:
-        self._warmer = warmer
-        self._inbound = inbound = warmer.inbound
+    def __init__(
+        self, prefetcher: Prefetcher, peer_prefix: PeerPrefix, group: SequenceGroup
+    ) -> None:
+        self._prefetcher = prefetcher
+        self._inbound = inbound = prefetcher.inbound
         self.transfer = next(inbound.transfer_ids)
         self.expected: dict[PoolId, int] = {}
         self._scheduler = inbound.scheduler
-        self._lender, self._tokens = loan.lender, loan.tokens
+        self._prefix_server, self._tokens = peer_prefix.holder, peer_prefix.tokens
         self._group = group
         self._table = inbound.scheduler.new_table()
 
-    def reach(self, group: Group) -> int:
+    def reach(self, group: SequenceGroup) -> int:
         return self._tokens
 
-    def fetch(self, group: Group) -> bool:
+    def fetch(self, group: SequenceGroup) -> bool:
         inbound, scheduler = self._inbound, self._scheduler
         hit, self.expected = scheduler.hit(group), scheduler.demand(group)
         # Without room it does not wait, or it could be overtaken for ever for the sake of a saving.
         if self._tokens <= hit or not inbound.can_expect(self.expected):
-            group.source = self._warmer
-            return self._warmer.fetch(group)
-        if not self._warmer.claim(group, hit):
+            group.source = self._prefetcher
+            return self._prefetcher.fetch(group)
+        if not self._prefetcher.claim(group, hit):
             return False
-        inbound.landings[group] = self
+        inbound.pending[group] = self
         hashes = group.lead.hashes[: self._tokens // scheduler.capacity.block_size]
-        inbound.receiver.ask(self._lender, Borrow(self.transfer, inbound.layout, hashes), self)
+        inbound.receiver.ask(
+            self._prefix_server, FetchPrefix(self.transfer, inbound.layout, hashes), self
+        )
         return True
 
-    def abandon(self, group: Group) -> None:
-        self._warmer.abandon(group)
+    def abandon(self, group: SequenceGroup) -> None:
+        self._prefetcher.abandon(group)
         self._inbound.abandon(group)
 
     def offered(self, cached_tokens: int) -> None:
@@ -111,18 +119,18 @@ class LoanSource:
         self.expected = {}
         return self._table.reserve(group.lead.hashes, self._tokens)
 
-    def land(self, done: Done) -> None:
+    def on_received(self, done: Done) -> None:
         self._table.commit(self._tokens, self._group.lead.hashes)
         self.release()
         self._requeue()
 
     def fail(self, reason: str) -> None:
-        logger.info("Recomputing what %s did not lend: %s", self._lender, reason)
+        logger.info("Recomputing what %s did not lend: %s", self._prefix_server, reason)
         self._requeue()
 
     def release(self) -> None:
         self._table.release()
 
     def _requeue(self) -> None:
-        self._warmer.abandon(self._group)
+        self._prefetcher.abandon(self._group)
         self._inbound.requeue(self._group, self._scheduler.own_source)

@@ -4,10 +4,10 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple, cast
 
-from workers.core.modes.request_group import Answer, Emit
-from workers.core.scheduler.group import Turn
+from workers.core.modes.request_group import Emit, RequestGroup
+from workers.core.scheduler.group import QueuePosition
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Candidate, Chunk, Ranking, Result
+from workers.core.scheduler.step import Candidate, Chunk, Result, TopKRequest
 from workers.protocol.geometry import Footprint
 from workers.protocol.requests import BeamRequest, FinishReason, Sample
 
@@ -31,16 +31,20 @@ class _Hypothesis(NamedTuple):
     finish: FinishReason
 
 
-class BeamSearch(Answer):
+class BeamSearch(RequestGroup):
     """Its beams may take different steps to get their candidates, and then move on together."""
 
     request: BeamRequest
 
     def __init__(
-        self, arrival: Turn, request: BeamRequest, outputs: dict[int, list[int]], emit: Emit
+        self,
+        queue_position: QueuePosition,
+        request: BeamRequest,
+        outputs: dict[int, list[int]],
+        emit: Emit,
     ) -> None:
         self._deepest = 0  # so that after a preemption it waits for room to get that far again
-        super().__init__(arrival, request, outputs, emit)
+        super().__init__(queue_position, request, outputs, emit)
 
     def new_lead(self) -> Sequence:
         lead = super().new_lead()
@@ -53,8 +57,8 @@ class BeamSearch(Answer):
         prompt_tokens = len(self.request.prompt)
         return Footprint(prompt_tokens + self._deepest, self.request.n, shared=prompt_tokens - 1)
 
-    def reading(self, sequence: Sequence) -> Ranking:
-        return Ranking(self.draw(sequence), self.request.n + len(self.request.stop_tokens))
+    def reading(self, sequence: Sequence) -> TopKRequest:
+        return TopKRequest(self.draw(sequence), self.request.n + len(self.request.stop_tokens))
 
     def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
         sequence.commit(chunk.end)
@@ -64,7 +68,7 @@ class BeamSearch(Answer):
             self._select()
 
     def _select(self) -> None:
-        width, depth = self.request.n, len(self._paths[self.lead].samples) + 1
+        beam_width, depth = self.request.n, len(self._paths[self.lead].samples) + 1
         extensions = [
             _Extension(self._paths[beam].score + score, beam, sample)
             for beam in self.sequences
@@ -73,13 +77,13 @@ class BeamSearch(Answer):
         divisor, survivors = depth**self.request.length_penalty, list[_Extension]()
         for rank, extension in enumerate(sorted(extensions, key=_score, reverse=True)):
             finish = self.finish_reason(extension.sample.token, depth)
-            if finish and rank < width:
+            if finish and rank < beam_width:
                 samples = [*self._paths[extension.parent].samples, extension.sample]
                 self._hypotheses.append(_Hypothesis(extension.score / divisor, samples, finish))
-            elif not finish and len(survivors) < width:
+            elif not finish and len(survivors) < beam_width:
                 survivors.append(extension)
-        self._hypotheses = best = sorted(self._hypotheses, key=_score, reverse=True)[:width]
-        if survivors and (len(best) < width or survivors[0].score / divisor > best[-1].score):
+        self._hypotheses = best = sorted(self._hypotheses, key=_score, reverse=True)[:beam_width]
+        if survivors and (len(best) < beam_width or survivors[0].score / divisor > best[-1].score):
             if not self._deepest:  # tells the router that the prompt is done
                 self.emit(min(self.open_choices), [], None)
             self._deepest = max(self._deepest, depth)

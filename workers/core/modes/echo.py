@@ -2,22 +2,26 @@
 
 from typing import cast
 
-from workers.core.modes.request_group import Answer, Emit
-from workers.core.scheduler.group import Turn
+from workers.core.modes.request_group import Emit, RequestGroup
+from workers.core.scheduler.group import QueuePosition
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Echoing, Result
+from workers.core.scheduler.step import Chunk, PromptLogprobs, Result
 from workers.protocol.capacity import TARGET
 from workers.protocol.geometry import Footprint
 from workers.protocol.requests import EchoRequest, Sample
 
 
-class Echo(Answer):
+class Echo(RequestGroup):
     def __init__(
-        self, arrival: Turn, request: EchoRequest, outputs: dict[int, list[int]], emit: Emit
+        self,
+        queue_position: QueuePosition,
+        request: EchoRequest,
+        outputs: dict[int, list[int]],
+        emit: Emit,
     ) -> None:
         self._rows_read = len(outputs[0])
-        super().__init__(arrival, request, outputs, emit)
+        super().__init__(queue_position, request, outputs, emit)
 
     @property
     def reusable_tokens(self) -> int:
@@ -33,7 +37,7 @@ class Echo(Answer):
             return True
         chunk = plan.add(self, sequence, table, end, prompt[start:end])
         if chunk and end > (first := max(start, self._rows_read)):
-            chunk.reading = Echoing(
+            chunk.reading = PromptLogprobs(
                 prompt[first + 1 : end + 1], self.request.sampling.logprobs or 0
             )
         return chunk is not None

@@ -1,37 +1,37 @@
 """Plain generation: `n` choices sampled independently from one prompt, with or without drafts."""
 
 from workers.core.drafts.verifier import verify
-from workers.core.modes.request_group import Answer, Emit, new_sequence
-from workers.core.scheduler.draft_scheduler import Drafter
-from workers.core.scheduler.group import Turn
+from workers.core.modes.request_group import Emit, RequestGroup, new_sequence
+from workers.core.scheduler.draft_scheduler import DraftScheduler
+from workers.core.scheduler.group import QueuePosition
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Draw, Drawn, Result
+from workers.core.scheduler.step import Chunk, Result, SampleRequest, SampleResult
 from workers.core.scheduler.streams import Stream
 from workers.protocol.capacity import TARGET
 from workers.protocol.geometry import Footprint
 from workers.protocol.requests import Output, Request, Sample
 
 
-class Generation(Answer):
+class Generation(RequestGroup):
     """Several choices start as one stem, which computes all but the last prompt token and forks."""
 
     def __init__(
         self,
-        arrival: Turn,
+        queue_position: QueuePosition,
         request: Request,
         outputs: dict[int, list[int]],
         emit: Emit,
         streamed: list[Output],
-        drafter: Drafter,
+        draft_scheduler: DraftScheduler,
     ) -> None:
         """Its streams add to `streamed`, which is also where `emit` puts an output."""
         self._streamed = streamed
         if request.max_tokens > 1:  # the first token is never drafted
-            self.drafter = drafter
+            self.draft_scheduler = draft_scheduler
         self._choices = {i: new_sequence(request, output, i) for i, output in outputs.items()}
         self._stem: Sequence | None = None
-        self._may_stream = not (drafter.is_active or request.sampling.reads_history)
-        super().__init__(arrival, request, outputs, emit)
+        self._may_stream = not (draft_scheduler.is_active or request.sampling.reads_history)
+        super().__init__(queue_position, request, outputs, emit)
 
     def stop(self, choice: int) -> None:
         if sequence := self._choices.pop(choice, None):
@@ -55,8 +55,8 @@ class Generation(Answer):
         prompt_tokens = len(self.request.prompt)
         longest = max((len(s.tokens) for s in self._choices.values()), default=prompt_tokens)
         # A stem forks even for a single choice, when the others have stopped meanwhile.
-        width = max(len(self._choices), 2 if self._stem else 1)
-        return Footprint(longest, width, shared=prompt_tokens - 1)
+        sequences = max(len(self._choices), 2 if self._stem else 1)
+        return Footprint(longest, sequences, shared=prompt_tokens - 1)
 
     def on_progress(self, sequence: Sequence) -> None:
         if sequence is not self._stem:
@@ -67,15 +67,15 @@ class Generation(Answer):
                 self.sequences.append(choice)
             sequence.finished, self._stem = True, None
 
-    def reading(self, sequence: Sequence) -> Draw:
+    def reading(self, sequence: Sequence) -> SampleRequest:
         return self.draw(sequence)
 
     def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        if not isinstance(draw := chunk.reading, Draw):
+        if not isinstance(draw := chunk.reading, SampleRequest):
             return sequence.commit(chunk.end)
-        assert isinstance(result, Drawn)
+        assert isinstance(result, SampleResult)
         verdict = verify(draw.drafts, result)
-        self.drafter.on_drawn(sequence, draw.drafts, verdict.accepted)
+        self.draft_scheduler.on_drawn(sequence, draw.drafts, verdict.accepted)
         self._append(sequence, verdict.samples)
         # Drafts past a stop were never appended. The rest of a path is computed in the next step.
         sequence.commit(min(draw.position + verdict.in_place, len(sequence.tokens) - 1))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from workers.core.modes.generation import Generation
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Draw, Guide, Result
+from workers.core.scheduler.step import Chunk, Guide, Result, SampleRequest
 from workers.protocol.capacity import TARGET
 from workers.protocol.requests import Request
 
@@ -41,13 +41,13 @@ class GuidedGeneration(Generation):
         is_drawing = sequence.length > known
         return goal if not is_drawing and guide.prepare() else min(goal, known - 1)
 
-    def reading(self, sequence: Sequence) -> Draw:
+    def reading(self, sequence: Sequence) -> SampleRequest:
         draw = super().reading(sequence)
         draw.guide = self._guides[sequence.choice]
         return draw
 
     def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        if not (isinstance(draw := chunk.reading, Draw) and draw.is_void):
+        if not (isinstance(draw := chunk.reading, SampleRequest) and draw.is_void):
             return super().take(sequence, chunk, result)
         # Its guide has not been quick since this step was launched, so no later one builds on it.
         sequence.commit(draw.position - 1)

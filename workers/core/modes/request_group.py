@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Iterable
 
-from workers.core.scheduler.group import Group, Turn
+from workers.core.scheduler.group import QueuePosition, SequenceGroup
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Draw
-from workers.protocol.requests import FinishReason, Output, Request, Sample, Start
+from workers.core.scheduler.step import SampleRequest
+from workers.protocol.requests import FinishReason, Output, PrefillStats, Request, Sample
 
 Emit = Callable[[Output], None]
 
 
-class Answer(Group):
-    def __init__(self, arrival: Turn, request: Request, choices: Iterable[int], emit: Emit) -> None:
+class RequestGroup(SequenceGroup):
+    def __init__(
+        self, queue_position: QueuePosition, request: Request, choices: Iterable[int], emit: Emit
+    ) -> None:
         self.request = request
         self.open_choices = set(choices)
         self._emit = emit
-        self._has_told_start = False
-        super().__init__(arrival, self.new_lead())
+        self._has_sent_prefill_stats = False
+        super().__init__(queue_position, self.new_lead())
 
     def stop(self, choice: int) -> None:
         self.open_choices.discard(choice)
@@ -34,18 +36,21 @@ class Answer(Group):
             self.stop(choice)
         self._emit(Output(self.request.id, choice, samples, finish, self.cached_tokens))
 
-    def take_start(self, now_s: float) -> Start | None:
+    def take_prefill_stats(self, now_s: float) -> PrefillStats | None:
         """Only the first call gets it."""
-        if self._has_told_start or self.began_s is None:
+        if self._has_sent_prefill_stats or self.began_s is None:
             return None
-        self._has_told_start, prefill_s = True, max(0.0, now_s - self.began_s - self.transfer_s)
-        return Start(self.prefilled_on, self.cached_tokens, prefill_s, self.transfer_s)
+        self._has_sent_prefill_stats, prefill_s = (
+            True,
+            max(0.0, now_s - self.began_s - self.transfer_s),
+        )
+        return PrefillStats(self.prefilled_on, self.cached_tokens, prefill_s, self.transfer_s)
 
-    def draw(self, sequence: Sequence) -> Draw:
+    def draw(self, sequence: Sequence) -> SampleRequest:
         request, prompt_tokens = self.request, sequence.prompt_tokens
         history = list(sequence.tokens) if request.sampling.reads_history else []
         ban = request.stop_tokens, prompt_tokens + request.min_tokens
-        return Draw(
+        return SampleRequest(
             request.sampling, sequence.choice, sequence.length, prompt_tokens, history, *ban
         )
 

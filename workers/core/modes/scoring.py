@@ -9,24 +9,28 @@ from contextlib import nullcontext
 from itertools import accumulate, chain
 from typing import cast
 
-from workers.core.modes.request_group import Answer, Emit
-from workers.core.scheduler.group import Backlog, Turn
+from workers.core.modes.request_group import Emit, RequestGroup
+from workers.core.scheduler.group import Backlog, QueuePosition
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Labelling, Result
+from workers.core.scheduler.step import Chunk, LabelLogprobs, Result
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import TARGET
 from workers.protocol.geometry import Footprint
 from workers.protocol.requests import Sample, ScoreRequest
 
 
-class Scoring(Answer):
+class Scoring(RequestGroup):
     request: ScoreRequest
 
     def __init__(
-        self, arrival: Turn, request: ScoreRequest, outputs: dict[int, list[int]], emit: Emit
+        self,
+        queue_position: QueuePosition,
+        request: ScoreRequest,
+        outputs: dict[int, list[int]],
+        emit: Emit,
     ) -> None:
-        super().__init__(arrival, request, outputs, emit)
+        super().__init__(queue_position, request, outputs, emit)
         self._scored = len(outputs[0])
         self._starts = [0, *accumulate(map(len, request.items))]  # were they all end to end
         self._footprint = request.footprint
@@ -80,7 +84,9 @@ class Scoring(Answer):
         last = bisect_right(self._starts, following + spare) - 1
         last_row = chunk.end - chunk.start - 1
         ends = self._starts[self._scored + 1 : last + 1]
-        chunk.reading = Labelling([last_row + end - following for end in ends], self.request.labels)
+        chunk.reading = LabelLogprobs(
+            [last_row + end - following for end in ends], self.request.labels
+        )
         if len(items := self.request.items[self._scored : last]) > 1:
             tree = Tree.of_paths(map(len, items))
             tokens = list(chain.from_iterable(items[1:]))

@@ -9,17 +9,17 @@ from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import Tree
 
 if TYPE_CHECKING:
-    from workers.core.scheduler.group import Group
+    from workers.core.scheduler.group import SequenceGroup
 
 
-class Drafter:
+class DraftScheduler:
     """Adds drafts to a sequence's chunks, and owns its draft table. This one drafts nothing."""
 
     is_active = False
     draft_tokens = 0
     accepted_tokens = 0
 
-    def has_room(self, group: "Group") -> bool:
+    def has_room(self, group: "SequenceGroup") -> bool:
         """Whether a group that is about to start could have a draft table."""
         return False
 
@@ -27,10 +27,14 @@ class Drafter:
         """Of the blocks of its draft table."""
         return sequence.hashes
 
-    def attach(self, group: "Group", tables: dict[str, BlockTable], may_lower: bool) -> None:
+    def attach(
+        self, group: "SequenceGroup", tables: dict[str, BlockTable], may_lower: bool
+    ) -> None:
         """Perhaps add a draft table, from the cache. The target's may be moved back to meet it."""
 
-    def plan(self, plan: Plan, group: "Group", sequence: Sequence, chunk: Chunk | None) -> bool:
+    def plan(
+        self, plan: Plan, group: "SequenceGroup", sequence: Sequence, chunk: Chunk | None
+    ) -> bool:
         """Follow the target's chunk, if there is one. False waits for the steps in flight."""
         return True
 

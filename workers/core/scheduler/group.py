@@ -1,19 +1,19 @@
-"""What the scheduler schedules. A way of decoding is a subclass of `Group`."""
+"""What the scheduler schedules. A way of decoding is a subclass of `SequenceGroup`."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
-from workers.core.scheduler.draft_scheduler import Drafter
+from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Reading, Result
+from workers.core.scheduler.step import Chunk, LogitsRequest, Result
 from workers.core.scheduler.streams import Stream
 from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.geometry import Footprint
 from workers.protocol.latency import attention_pairs
 
 
-class Turn(NamedTuple):
+class QueuePosition(NamedTuple):
     priority: int
     number: int
 
@@ -26,28 +26,28 @@ class Backlog(NamedTuple):
 class KVSource(Protocol):
     """Gets a group's first KV from somewhere other than this worker's forward pass."""
 
-    only_warms: bool  # it fills the cache, and the group still has to wait for its turn
+    only_prefetches: bool  # it fills the cache, and the group still has to wait for its turn
 
-    def reach(self, group: "Group") -> int:
+    def reach(self, group: "SequenceGroup") -> int:
         """How many of the group's tokens it expects to supply."""
 
-    def fetch(self, group: "Group") -> bool:
+    def fetch(self, group: "SequenceGroup") -> bool:
         """Take the group, to give it back by `Scheduler.start` or `add`.
 
         False is "not yet", or else it has cleared `group.source`, having nothing to give.
         """
 
-    def abandon(self, group: "Group") -> None:
+    def abandon(self, group: "SequenceGroup") -> None:
         """The group has ended. It may or may not have been taken."""
 
 
-class Group(ABC):
+class SequenceGroup(ABC):
     """Sequences that are admitted and preempted together. While it waits, it has exactly one."""
 
-    drafter = Drafter()
+    draft_scheduler = DraftScheduler()
 
-    def __init__(self, arrival: Turn, lead: Sequence) -> None:
-        self.arrival = arrival  # earlier groups are admitted first and preempted last
+    def __init__(self, queue_position: QueuePosition, lead: Sequence) -> None:
+        self.queue_position = queue_position  # earlier groups are admitted first and preempted last
         self.sequences = [lead]
         # If any, one for each unfinished sequence. They then stand in for `plan`, with no backlog.
         self.streams: list[Stream] = []
@@ -102,7 +102,7 @@ class Group(ABC):
                     return False
                 if end == sequence.length:
                     chunk.reading = self.reading(sequence)
-            if not self.drafter.plan(plan, self, sequence, chunk):
+            if not self.draft_scheduler.plan(plan, self, sequence, chunk):
                 return False
         return True
 
@@ -110,7 +110,7 @@ class Group(ABC):
         if TARGET in chunks:
             self.take(sequence, chunks[TARGET], result)
         if DRAFT in chunks:
-            self.drafter.apply(sequence, chunks[DRAFT])
+            self.draft_scheduler.apply(sequence, chunks[DRAFT])
         self.on_progress(sequence)
         for table in sequence.tables.values():
             table.slide()
@@ -119,7 +119,7 @@ class Group(ABC):
         """How many tokens to compute. A chunk that reaches `sequence.length` has a reading."""
         return min(sequence.length, sequence.most_computed)
 
-    def reading(self, sequence: Sequence) -> Reading | None:
+    def reading(self, sequence: Sequence) -> LogitsRequest | None:
         return None
 
     def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:

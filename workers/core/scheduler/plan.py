@@ -12,11 +12,11 @@ from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import TARGET, Capacity
 
 if TYPE_CHECKING:
-    from workers.core.scheduler.group import Group
+    from workers.core.scheduler.group import SequenceGroup
 
 
 class Work(NamedTuple):
-    group: "Group"
+    group: "SequenceGroup"
     sequence: Sequence
     chunks: dict[str, Chunk]  # by model
 
@@ -64,7 +64,12 @@ class Plan:
         return boundary if end < goal and boundary > start else end
 
     def add(
-        self, group: "Group", sequence: Sequence, table: BlockTable, end: int, tokens: list[int]
+        self,
+        group: "SequenceGroup",
+        sequence: Sequence,
+        table: BlockTable,
+        end: int,
+        tokens: list[int],
     ) -> Chunk | None:
         """None if a pool is short."""
         if not table.grow(end):

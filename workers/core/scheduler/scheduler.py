@@ -9,10 +9,10 @@ from kvtransfer.layout import PoolId
 from kvtransfer.transport import Clock
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.pool import BlockPool
-from workers.core.scheduler.group import Backlog, Group, KVSource, Turn
+from workers.core.scheduler.group import Backlog, KVSource, QueuePosition, SequenceGroup
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Draw, Ranking, Step, StepResult
+from workers.core.scheduler.step import Chunk, SampleRequest, Step, StepResult, TopKRequest
 from workers.core.scheduler.streams import Stream
 from workers.protocol.capacity import TARGET, Capacity
 from workers.protocol.geometry import Footprint, page_edges
@@ -20,7 +20,7 @@ from workers.protocol.geometry import Footprint, page_edges
 MAX_STEPS_IN_FLIGHT = 2
 # None is warmed behind this many that are ready, or its blocks could be evicted before its turn.
 LOOKAHEAD = 2
-_arrival = attrgetter("arrival")
+_queue_position = attrgetter("arrival")
 
 
 class Scheduler:
@@ -28,8 +28,8 @@ class Scheduler:
         self.clock = clock
         self.capacity = capacity
         self.pools = {id: BlockPool(id, blocks) for id, blocks in capacity.blocks.items()}
-        self.waiting: list[Group] = []  # both by priority, and then in order of arrival
-        self.running: list[Group] = []
+        self.waiting: list[SequenceGroup] = []  # both by priority, and then in order of arrival
+        self.running: list[SequenceGroup] = []
         self.own_source: KVSource | None = None  # needs no peer, so it serves any group
         self._in_flight: deque[Plan] = deque()
         windows = (pool.window for pool in self.pools if pool.model == TARGET)
@@ -46,27 +46,27 @@ class Scheduler:
         """Whether there are steps in flight, and they have nothing else."""
         return bool(self._in_flight) and not any(plan.work for plan in self._in_flight)
 
-    def next_arrival(self, priority: int = 0) -> Turn:
-        return Turn(priority, next(self._arrivals))
+    def next_queue_position(self, priority: int = 0) -> QueuePosition:
+        return QueuePosition(priority, next(self._arrivals))
 
-    def add(self, group: Group) -> None:
+    def add(self, group: SequenceGroup) -> None:
         source = group.source
         group.expected_work = group.work_from(source.reach(group) if source else self.hit(group))
-        insort(self.waiting, group, key=_arrival)
+        insort(self.waiting, group, key=_queue_position)
 
-    def start(self, group: Group, tables: dict[str, BlockTable]) -> None:
+    def start(self, group: SequenceGroup, tables: dict[str, BlockTable]) -> None:
         """Run a group from the KV in `tables`."""
         group.lead.tables = tables
         if group.began_s is None:
             group.began_s = self.clock()
         tables[TARGET].seen_tokens = group.seen_tokens
-        insort(self.running, group, key=_arrival)
+        insort(self.running, group, key=_queue_position)
         group.on_start()
         for table in tables.values():
             table.slide()
         self.reap(group)
 
-    def reap(self, group: Group) -> None:
+    def reap(self, group: SequenceGroup) -> None:
         """Drop the group's finished sequences, each once no step in flight uses its blocks."""
         for sequence in [s for s in group.sequences if s.finished and not s.steps_in_flight]:
             self._release(sequence)
@@ -106,7 +106,10 @@ class Scheduler:
             if chunk := chunks.get(TARGET):
                 computed.append(chunk)
                 own_result = next(results) if chunk.reading else None
-                end, is_drawn = chunk.end - chunk.drafts, isinstance(chunk.reading, Draw | Ranking)
+                end, is_drawn = (
+                    chunk.end - chunk.drafts,
+                    isinstance(chunk.reading, SampleRequest | TopKRequest),
+                )
                 decoded = is_drawn and end > sequence.prompt_tokens
                 self.prefilled_tokens += end - chunk.start - decoded
             if not sequence.finished:
@@ -119,7 +122,7 @@ class Scheduler:
         pools = (pool for pool in self.pools.values() if pool.id.model == model)
         return BlockTable(model, pools, self.capacity.block_size)
 
-    def demand(self, group: Group, hit: int | None = None) -> dict[PoolId, int]:
+    def demand(self, group: SequenceGroup, hit: int | None = None) -> dict[PoolId, int]:
         """The available blocks of the target's that a waiting group would use up."""
         hit = self.hit(group) if hit is None else hit
         return self.blocks_needed(TARGET, group.footprint(), group.lead.hashes, hit)
@@ -147,7 +150,7 @@ class Scheduler:
                 spare[pool] -= max(0, self.capacity.peak_blocks(group.footprint(), pool) - held)
         return min(spare.values()) >= sum(len(group.sequences) for group in groups)
 
-    def hit(self, group: Group) -> int:
+    def hit(self, group: SequenceGroup) -> int:
         """The cached tokens that a waiting group would start from."""
         hashes = group.lead.current_hashes(self.capacity.block_size)
         return self.new_table().find_hit(hashes, group.reusable_tokens)
@@ -161,7 +164,7 @@ class Scheduler:
         ]
 
     def _plan_running(self) -> Plan | None:
-        decoding, prompts, sequences = list[Group](), list[Group](), 0
+        decoding, prompts, sequences = list[SequenceGroup](), list[SequenceGroup](), 0
         for group in self.running:
             sequences += len(group.sequences)
             (decoding if group.streams or not group.backlog() else prompts).append(group)
@@ -177,7 +180,7 @@ class Scheduler:
             streams = []
         return plan if plan.add_streams(streams) else None
 
-    def _plan(self, group: Group, plan: Plan) -> bool:
+    def _plan(self, group: SequenceGroup, plan: Plan) -> bool:
         planned = group.plan(plan)
         if group.sequences and group.lead.finished:  # it only waited for a draft table, now gone
             self.reap(group)
@@ -191,7 +194,7 @@ class Scheduler:
             for model, chunk in chunks.items():
                 step.setdefault(model, []).append(chunk)
                 sequence.tables[model].scheduled = chunk.end
-                if isinstance(draw := chunk.reading, Draw):
+                if isinstance(draw := chunk.reading, SampleRequest):
                     if sequence.slot is None:
                         free = self._free_slots
                         sequence.slot = free.pop() if free else self._new_slot()
@@ -204,7 +207,7 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
             sequence.slot = None
 
-    def _preempt(self, group: Group) -> None:
+    def _preempt(self, group: SequenceGroup) -> None:
         self.preemptions += 1
         self.running.remove(group)
         for sequence in group.sequences:
@@ -220,13 +223,13 @@ class Scheduler:
         peers_busy, next_in_line = False, 0
         for group in list(self.waiting):
             source = group.source
-            if source and not (next_in_line >= LOOKAHEAD if source.only_warms else peers_busy):
+            if source and not (next_in_line >= LOOKAHEAD if source.only_prefetches else peers_busy):
                 if not self.has_room(self.demand(group)):
                     return
                 if source.fetch(group):
                     self.waiting.remove(group)
                     continue
-                peers_busy |= not source.only_warms
+                peers_busy |= not source.only_prefetches
             if group.source or plan.full:
                 next_in_line += not group.source
                 continue
@@ -239,14 +242,14 @@ class Scheduler:
             has_blocks = self._plan(group, plan)
             assert has_blocks
 
-    def _start_from_cache(self, group: Group, hit: int) -> None:
+    def _start_from_cache(self, group: SequenceGroup, hit: int) -> None:
         tables = {TARGET: self.new_table()}
-        tables[TARGET].hold_hit(group.lead.hashes, hit)
-        group.drafter.attach(group, tables, may_lower=True)
+        tables[TARGET].acquire_prefix(group.lead.hashes, hit)
+        group.draft_scheduler.attach(group, tables, may_lower=True)
         group.note_hit(tables[TARGET].computed)
         self.start(group, tables)
 
-    def _prefix_is_on_its_way(self, group: Group, hit: int) -> bool:
+    def _prefix_is_on_its_way(self, group: SequenceGroup, hit: int) -> bool:
         """Whether another prefill is computing the next block that this one lacks."""
         size = self.capacity.block_size
         block = hit // size

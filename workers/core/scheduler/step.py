@@ -40,7 +40,7 @@ class Guide(Protocol):
 
 
 # Those that are made for every sequence in every step are structs, which are built in C.
-class Draw(Struct, gc=False):
+class SampleRequest(Struct, gc=False):
     """Sample the token at `position`, and one after each draft. The logits decide all else."""
 
     params: SamplingParams
@@ -58,19 +58,19 @@ class Draw(Struct, gc=False):
     mask: bytes = b""  # the guide's, once the unseen tokens have reached the host
     is_void: bool = False  # a mask was late, so the samples are dropped and it is drawn again
 
-    def ahead(self, tokens: int, unseen: tuple[int, ...]) -> "Draw":
+    def ahead(self, tokens: int, unseen: tuple[int, ...]) -> "SampleRequest":
         return replace(self, position=self.position + tokens, unseen=unseen)
 
 
-class Drawn(Struct, gc=False):
+class SampleResult(Struct, gc=False):
     samples: list[Sample]  # after the last known token, and then after each draft
     drafts: abc.Sequence[int] = ()
 
 
-class Ranking(NamedTuple):
+class TopKRequest(NamedTuple):
     """Find the `width` best next tokens, under the biases and penalties of `draw`."""
 
-    draw: Draw
+    draw: SampleRequest
     width: int
 
 
@@ -79,22 +79,22 @@ class Candidate(NamedTuple):
     sample: Sample
 
 
-class Labelling(NamedTuple):
+class LabelLogprobs(NamedTuple):
     """After each of these rows of the chunk, give a sample whose alternatives are the labels."""
 
     rows: list[int]
     labels: list[int]
 
 
-class Echoing(NamedTuple):
+class PromptLogprobs(NamedTuple):
     """Give a sample of each of these tokens, which follow the chunk's last rows one for one."""
 
     tokens: list[int]
     alternatives: int
 
 
-Reading = Draw | Ranking | Labelling | Echoing
-Result = Drawn | list[Candidate] | list[Sample]  # the last for either of the last two
+LogitsRequest = SampleRequest | TopKRequest | LabelLogprobs | PromptLogprobs
+Result = SampleResult | list[Candidate] | list[Sample]  # the last for either of the last two
 
 
 class Chunk(Struct, eq=False, gc=False):
@@ -107,20 +107,20 @@ class Chunk(Struct, eq=False, gc=False):
     pages: dict[PoolId, Pages]  # only to be read: a stream's chunks share them
     copies: abc.Sequence[BlockCopy] = ()
     tree: Tree | None = None  # the shape of its last tokens, unless each follows the one before
-    reading: Reading | None = None  # what to make of its logits; only the target's are read
+    reading: LogitsRequest | None = None  # what to make of its logits; only the target's are read
     serves: "Chunk | None" = None  # for a draft's chunk, the target's that it works with
     unread: int = 0  # leading rows that are only for the cache, so their states may be anything
 
     @property
     def drafts(self) -> int:
-        return len(self.reading.drafts) if isinstance(self.reading, Draw) else 0
+        return len(self.reading.drafts) if isinstance(self.reading, SampleRequest) else 0
 
     @property
     def rows_before_reading(self) -> int:
         rows = self.end - self.start
-        if isinstance(self.reading, Labelling):
+        if isinstance(self.reading, LabelLogprobs):
             return min(self.reading.rows, default=rows)
-        if isinstance(self.reading, Echoing):
+        if isinstance(self.reading, PromptLogprobs):
             return rows - len(self.reading.tokens)
         return rows - 1 - self.drafts if self.reading else rows
 

@@ -12,12 +12,12 @@ from msgspec import Struct
 from kvtransfer.layout import PoolId
 from workers.core.cache.block_table import BlockTable, Pages
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, Draw, Drawn, StepResult
+from workers.core.scheduler.step import Chunk, SampleRequest, SampleResult, StepResult
 from workers.protocol.capacity import TARGET
 from workers.protocol.requests import Output, SamplingParams
 
 if TYPE_CHECKING:
-    from workers.core.scheduler.group import Group
+    from workers.core.scheduler.group import SequenceGroup
 
 
 class Stream(Struct, eq=False):
@@ -26,7 +26,7 @@ class Stream(Struct, eq=False):
     It has copies of the request's fields, since a forward pass leaves the processor's cache cold.
     """
 
-    group: "Group"
+    group: "SequenceGroup"
     sequence: Sequence
     table: BlockTable
     slot: int
@@ -60,7 +60,7 @@ class StreamBatch:
                 if not table.grow(end):
                     return False
                 stream.pages = table.pages(start, end)
-            draw = Draw(
+            draw = SampleRequest(
                 stream.params,
                 sequence.choice,
                 end,
@@ -81,10 +81,10 @@ class StreamBatch:
             sequence.steps_in_flight += 1
             sequence.latest_draw = table.scheduled = table.scheduled + 1
 
-    def apply(self, results: StepResult) -> list["Group"]:
+    def apply(self, results: StepResult) -> list["SequenceGroup"]:
         """Take a result for each stream. Returns the group of each one that has ended."""
         size, edges, ended = self._block_size, self._edges, []
-        draws = cast(list[Drawn], results)
+        draws = cast(list[SampleResult], results)
         for stream, chunk, drawn in zip(self._streams, self.chunks, draws, strict=True):
             sequence, end, samples = stream.sequence, chunk.end, drawn.samples
             sequence.steps_in_flight -= 1

@@ -15,24 +15,24 @@ from workers.models.layers.weights import Weights
 
 class Decoder(Model):
     @staticmethod
-    def layer_weights(config: DecoderConfig, width: int) -> LayerWeights:
+    def layer_weights(config: DecoderConfig, tp_size: int) -> LayerWeights:
         shape, layers, mixture = (
-            config.shape.part(width),
+            config.shape.part(tp_size),
             config.num_hidden_layers,
             config.design.mixture,
         )
         sparse = len(mixture.layers) if mixture else 0
         rows = layers * 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-        rows += (layers - sparse) * 3 * config.intermediate_size // width
-        expert_rows = sparse * mixture.experts * 3 * mixture.inner_size // width if mixture else 0
+        rows += (layers - sparse) * 3 * config.intermediate_size // tp_size
+        expert_rows = sparse * mixture.experts * 3 * mixture.inner_size // tp_size if mixture else 0
         return LayerWeights(rows * config.hidden_size, expert_rows * config.hidden_size)
 
     def __init__(self, config: DecoderConfig, weights: Weights, context: int) -> None:
         self._backend = backend = weights.backend
         self._config = config
-        self._shape = shape = config.shape.part(weights.ranks.width)
+        self._shape = shape = config.shape.part(weights.ranks.tp_size)
         self._design = design = config.design
-        self.width = hidden = config.hidden_size
+        self.hidden_size = hidden = config.hidden_size
         # Kinds of layer whose RoPE is the same share a table.
         self._ropes = [json.dumps(config.rope(w), sort_keys=True) for w in shape.windows]
         self._tables = {
@@ -71,7 +71,7 @@ class Decoder(Model):
         x = self.embed(tokens)
         if self._design.embedding_scale:
             x *= self._embedding_scale
-        residual = backend.zeros(len(x), self.width)
+        residual = backend.zeros(len(x), self.hidden_size)
         for index, layer in enumerate(self._layers):
             qkv = layer.qkv(backend.add_rms_norm(x, residual, *layer.attention_norm))
             if watch:

@@ -13,7 +13,7 @@ from workers.models.layers.shards import ALIGNMENT
 LayerType = Literal["full_attention", "sliding_attention"]
 
 
-class Mixture(NamedTuple):
+class MoEConfig(NamedTuple):
     layers: tuple[int, ...]  # those that have experts in place of one MLP
     experts: int
     chosen: int  # for each token
@@ -23,7 +23,7 @@ class Mixture(NamedTuple):
     projections: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"
 
 
-class Design(NamedTuple):
+class ArchSpec(NamedTuple):
     """The defaults are Llama's."""
 
     windows: tuple[int | None, ...] = ()  # one for each layer, if any layer has one
@@ -38,7 +38,7 @@ class Design(NamedTuple):
     attention_scale: float | None = None  # in place of `head_dim ** -0.5`
     attention_cap: float | None = None
     logit_cap: float | None = None
-    mixture: Mixture | None = None
+    mixture: MoEConfig | None = None
 
 
 class DecoderConfig(ModelConfig):
@@ -64,7 +64,7 @@ class DecoderConfig(ModelConfig):
 
     @property
     @abstractmethod
-    def design(self) -> Design: ...
+    def design(self) -> ArchSpec: ...
 
     @property
     def shape(self) -> AttentionShape:

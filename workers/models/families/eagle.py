@@ -31,7 +31,7 @@ class Eagle3:
         layer = config.layer
         self.taps = config.taps
         self.hidden: int = layer.hidden_size
-        self.width = 2 * self.hidden
+        self.input_size = 2 * self.hidden
         self._config, self._backend = config, backend
         self._eps: float = layer.rms_norm_eps
         self._rope = rope_table(layer.rope(None), config.shape.head_dim, context).to(backend.device)
@@ -42,7 +42,7 @@ class Eagle3:
         self._tapped_width = len(self.taps) * config.target_width
         self._fc = weights.linear({"fc": self.hidden}, self._tapped_width, bias=False)
         name = "layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer"
-        self._layer = Layer(layer, weights, name, self.width)
+        self._layer = Layer(layer, weights, name, self.input_size)
         self._hidden_norm = weights.tensor(f"{name}.hidden_norm.weight", self.hidden)
         self._final_norm = weights.tensor("norm.weight", self.hidden)
         self._head = weights.linear({"lm_head": config.draft_vocab_size}, self.hidden, bias=False)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import PositiveFloat, PositiveInt
 
-from workers.models.families.decoder_config import DecoderConfig, Design, LayerType
+from workers.models.families.decoder_config import ArchSpec, DecoderConfig, LayerType
 from workers.models.families.model_config import TanhGelu
 from workers.models.layers.rope import Rope, completed
 
@@ -29,10 +29,10 @@ class _Gemma(DecoderConfig):
     layer_types: list[LayerType] | None = None
     final_logit_softcapping: PositiveFloat | None = None
 
-    def _design(self, period: int) -> Design:
+    def _design(self, period: int) -> ArchSpec:
         """Of every `period` layers, the last has no window."""
         usual = [(layer + 1) % period > 0 for layer in range(self.num_hidden_layers)]
-        return Design(
+        return ArchSpec(
             windows=self.windows_of(self.sliding_window, self.layer_types, usual),
             qkv_bias=self.attention_bias,
             out_bias=self.attention_bias,
@@ -54,7 +54,7 @@ class Gemma2Config(_Gemma):
     final_logit_softcapping: PositiveFloat | None = 30.0
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         return self._design(2)._replace(attention_cap=self.attn_logit_softcapping)
 
 
@@ -70,7 +70,7 @@ class Gemma3TextConfig(_Gemma):
     sliding_window_pattern: PositiveInt | None = None
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         return self._design(self.sliding_window_pattern or 6)._replace(head_norms=True)
 
     def rope(self, window: int | None) -> Rope:

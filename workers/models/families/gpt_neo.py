@@ -10,7 +10,7 @@ from torch.nn import functional
 from workers.backends.attention import Attend, AttentionShape
 from workers.models.base import LayerWeights, Model, Watch
 from workers.models.families.model_config import ModelConfig, TanhGelu
-from workers.models.layers.shards import even_cut, head_cuts
+from workers.models.layers.shards import even_shard, head_cuts
 from workers.models.layers.weights import Weights
 
 
@@ -79,26 +79,26 @@ def _layer_norm(config: GptNeoConfig, weights: Weights, name: str) -> "partial[T
 class _Layer:
     def __init__(self, config: GptNeoConfig, weights: Weights, name: str) -> None:
         hidden = config.hidden_size
-        inner = even_cut(config.inner_size, weights.ranks)
+        inner = even_shard(config.inner_size, weights.ranks)
         heads, _ = head_cuts(config.shape, weights.ranks)
         attn = f"{name}.attn.attention"
         self.attention_norm = _layer_norm(config, weights, f"{name}.ln_1")
         self.qkv = weights.linear({f"{attn}.{x}_proj": heads for x in "qkv"}, hidden, bias=False)
-        self.out = weights.summed_linear(f"{attn}.out_proj", hidden, heads, bias=True)
+        self.out = weights.row_parallel_linear(f"{attn}.out_proj", hidden, heads, bias=True)
         self.mlp_norm = _layer_norm(config, weights, f"{name}.ln_2")
         self.up = weights.linear({f"{name}.mlp.c_fc": inner}, hidden, bias=True)
-        self.down = weights.summed_linear(f"{name}.mlp.c_proj", hidden, inner, bias=True)
+        self.down = weights.row_parallel_linear(f"{name}.mlp.c_proj", hidden, inner, bias=True)
 
 
 class GptNeo(Model):
     @staticmethod
-    def layer_weights(config: GptNeoConfig, width: int) -> LayerWeights:
+    def layer_weights(config: GptNeoConfig, tp_size: int) -> LayerWeights:
         rows = 4 * config.hidden_size + 2 * config.inner_size
-        return LayerWeights(config.num_layers * config.hidden_size * rows // width, 0)
+        return LayerWeights(config.num_layers * config.hidden_size * rows // tp_size, 0)
 
     def __init__(self, config: GptNeoConfig, weights: Weights, context: int) -> None:
         hidden, positions = config.hidden_size, config.max_position_embeddings
-        self.width = hidden
+        self.hidden_size = hidden
         self._eps = config.layer_norm_epsilon
         self._look_up, self._head = weights.embedding_and_head(
             "transformer.wte", config.vocab_size, hidden, config.tie_word_embeddings

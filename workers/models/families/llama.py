@@ -1,6 +1,6 @@
 """Llama, and what shares its architecture, such as SmolLM2."""
 
-from workers.models.families.decoder_config import DecoderConfig, Design
+from workers.models.families.decoder_config import ArchSpec, DecoderConfig
 
 
 class LlamaConfig(DecoderConfig):
@@ -10,6 +10,6 @@ class LlamaConfig(DecoderConfig):
     mlp_bias: bool = False
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         bias = self.attention_bias
-        return Design(qkv_bias=bias, out_bias=bias, mlp_bias=self.mlp_bias)
+        return ArchSpec(qkv_bias=bias, out_bias=bias, mlp_bias=self.mlp_bias)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, PositiveInt
 
-from workers.models.families.decoder_config import DecoderConfig, Design, LayerType, Mixture
+from workers.models.families.decoder_config import ArchSpec, DecoderConfig, LayerType, MoEConfig
 
 
 class _Defaults(DecoderConfig):
@@ -20,9 +20,9 @@ class MistralConfig(_Defaults):
     layer_types: list[LayerType] | None = None
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         every = [True] * self.num_hidden_layers
-        return Design(windows=self.windows_of(self.sliding_window, self.layer_types, every))
+        return ArchSpec(windows=self.windows_of(self.sliding_window, self.layer_types, every))
 
 
 class MinistralConfig(MistralConfig):
@@ -43,8 +43,8 @@ class MixtralConfig(_Defaults):
     num_experts_per_tok: PositiveInt = 2
 
     @property
-    def design(self) -> Design:
-        mixture = Mixture(
+    def design(self) -> ArchSpec:
+        mixture = MoEConfig(
             layers=tuple(range(self.num_hidden_layers)),
             experts=self.num_experts,
             chosen=self.num_experts_per_tok,
@@ -53,4 +53,4 @@ class MixtralConfig(_Defaults):
             block="block_sparse_moe",
             projections=("w1", "w3", "w2"),
         )
-        return Design(windows=(self.sliding_window,) * self.num_hidden_layers, mixture=mixture)
+        return ArchSpec(windows=(self.sliding_window,) * self.num_hidden_layers, mixture=mixture)

@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from workers.models.families.decoder_config import DecoderConfig, Design, LayerType, Mixture
+from workers.models.families.decoder_config import ArchSpec, DecoderConfig, LayerType, MoEConfig
 
 
 class _Defaults(DecoderConfig):
@@ -26,9 +26,9 @@ class Qwen2Config(_Defaults):
     layer_types: list[LayerType] | None = None
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         late = [layer >= self.max_window_layers for layer in range(self.num_hidden_layers)]
-        return Design(windows=self.windows_of(self.window, self.layer_types, late), qkv_bias=True)
+        return ArchSpec(windows=self.windows_of(self.window, self.layer_types, late), qkv_bias=True)
 
 
 class Qwen3Config(Qwen2Config):
@@ -38,7 +38,7 @@ class Qwen3Config(Qwen2Config):
     attention_bias: bool = False
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         bias = self.attention_bias
         return super().design._replace(qkv_bias=bias, out_bias=bias, head_norms=True)
 
@@ -61,10 +61,10 @@ class Qwen3MoeConfig(_Defaults):
     mlp_only_layers: list[int] | None = None
 
     @property
-    def design(self) -> Design:
+    def design(self) -> ArchSpec:
         step, bias = self.decoder_sparse_step, self.attention_bias
         sparse = range(step - 1, self.num_hidden_layers, step)
-        mixture = Mixture(
+        mixture = MoEConfig(
             layers=tuple(layer for layer in sparse if layer not in (self.mlp_only_layers or [])),
             experts=self.num_experts,
             chosen=self.num_experts_per_tok,
@@ -72,4 +72,4 @@ class Qwen3MoeConfig(_Defaults):
             renormalises=self.norm_topk_prob,
         )
         windows = (self.window,) * self.num_hidden_layers
-        return Design(windows, qkv_bias=bias, out_bias=bias, head_norms=True, mixture=mixture)
+        return ArchSpec(windows, qkv_bias=bias, out_bias=bias, head_norms=True, mixture=mixture)

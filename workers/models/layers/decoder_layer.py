@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Linear
-from workers.models.families.decoder_config import DecoderConfig, Mixture
-from workers.models.layers.shards import even_cut, head_cuts
+from workers.models.families.decoder_config import DecoderConfig, MoEConfig
+from workers.models.layers.shards import even_shard, head_cuts
 from workers.models.layers.weights import Weights
 
 
@@ -33,7 +33,7 @@ class Layer:
         weights: Weights,
         name: str,
         qkv_inputs: int,
-        mixture: Mixture | None = None,
+        mixture: MoEConfig | None = None,
     ) -> None:
         design, shape, hidden = config.design, config.shape, config.hidden_size
         backend, attn = weights.backend, f"{name}.self_attn"
@@ -51,7 +51,7 @@ class Layer:
         self.head_norms = [
             norm(f"self_attn.{x}_norm", shape.head_dim) for x in "qk" if design.head_norms
         ]
-        self.out = weights.summed_linear(f"{attn}.o_proj", hidden, q, design.out_bias)
+        self.out = weights.row_parallel_linear(f"{attn}.o_proj", hidden, q, design.out_bias)
         self.mlp_norm = norm("post_attention_layernorm")
         self.mlp = (
             _mixture(mixture, weights, f"{name}.{mixture.block}", hidden)
@@ -65,19 +65,19 @@ class Layer:
 
 
 def _mlp(config: DecoderConfig, weights: Weights, name: str) -> Linear:
-    hidden, inner = config.hidden_size, even_cut(config.intermediate_size, weights.ranks)
+    hidden, inner = config.hidden_size, even_shard(config.intermediate_size, weights.ranks)
     design = config.design
     gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
     gated = weights.gated_linear(gate_up, hidden, design.mlp_bias, design.activation)
-    down = weights.summed_linear(f"{name}.down_proj", hidden, inner, design.mlp_bias)
+    down = weights.row_parallel_linear(f"{name}.down_proj", hidden, inner, design.mlp_bias)
     return lambda x: down(gated(x))
 
 
-def _mixture(mixture: Mixture, weights: Weights, name: str, hidden: int) -> Linear:
+def _mixture(mixture: MoEConfig, weights: Weights, name: str, hidden: int) -> Linear:
     ranks = weights.ranks
     router = weights.linear({f"{name}.gate": mixture.experts}, hidden, bias=False)
     names = [f"{name}.experts.{expert}" for expert in range(mixture.experts)]
-    inner = even_cut(mixture.inner_size, ranks)
+    inner = even_shard(mixture.inner_size, ranks)
     experts = weights.experts(names, mixture.projections, inner, hidden)
 
     def mix(x: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Backend, Linear
-from workers.backends.collective import Ranks
+from workers.backends.collective import TensorParallelGroup
 from workers.backends.experts import Experts
 from workers.backends.fp8 import FP8, Fp8, Matrix, scaled_linear, widened
 from workers.config.errors import StartupError
-from workers.models.layers.shards import ALIGNMENT, Cut, Dimension, as_cut, vocabulary_cut
+from workers.models.layers.shards import ALIGNMENT, Dimension, Shard, as_cut, vocabulary_cut
 from workers.models.loading.checksum import Checksum
 from workers.models.quantization.compressed_tensors import Quantization
 
@@ -20,7 +20,9 @@ Outputs = Mapping[str, Dimension]
 
 
 class Weights(ABC):
-    def __init__(self, backend: Backend, ranks: Ranks, quantization: Quantization | None) -> None:
+    def __init__(
+        self, backend: Backend, ranks: TensorParallelGroup, quantization: Quantization | None
+    ) -> None:
         self.backend, self.ranks = backend, ranks
         self._quantization = quantization
         self._checksum = Checksum()
@@ -36,7 +38,7 @@ class Weights(ABC):
         tensor = torch.zeros([cut.length for cut in cuts], dtype=dtype, device=self.backend.device)
         part = tensor[tuple(slice(len(cut.own)) for cut in cuts)]
         part.copy_(whole[tuple(slice(cut.own.start, cut.own.stop) for cut in cuts)])
-        if not self.ranks.rank or any(isinstance(d, Cut) and not d.is_repeat for d in shape):
+        if not self.ranks.rank or any(isinstance(d, Shard) and not d.is_repeat for d in shape):
             self._checksum.add(name, part, cuts)
         return tensor
 
@@ -56,14 +58,14 @@ class Weights(ABC):
         gate = backend.silu_and_mul if activation == "silu" else backend.gelu_and_mul
         return lambda x: gate(linear(x))
 
-    def summed_linear(self, name: str, outputs: int, inputs: Cut, bias: bool) -> Linear:
+    def row_parallel_linear(self, name: str, outputs: int, inputs: Shard, bias: bool) -> Linear:
         """From this rank's share of the inputs to the whole result."""
         ranks, biases = self.ranks, self._bias({name: outputs}, bias)
         linear = self._linear(self._matrix({name: outputs}, inputs), None if ranks.rank else biases)
-        return linear if ranks.width == 1 else lambda x: ranks.sum(linear(x))
+        return linear if ranks.tp_size == 1 else lambda x: ranks.sum(linear(x))
 
     def experts(
-        self, names: list[str], projections: tuple[str, str, str], inner: Cut, hidden: int
+        self, names: list[str], projections: tuple[str, str, str], inner: Shard, hidden: int
     ) -> Experts:
         """Their results are still to be summed over the ranks."""
         gate, up, down = projections
@@ -91,7 +93,7 @@ class Weights(ABC):
             head = embedding.as_linear()
         else:
             head = self._linear(own, None)
-        if ranks.width == 1:
+        if ranks.tp_size == 1:
             return embedding.look_up, head
 
         def look_up(tokens: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Backend
-from workers.backends.collective import ALONE, Ranks
+from workers.backends.collective import SINGLE_RANK_GROUP, TensorParallelGroup
 from workers.backends.fp8 import FP8
 from workers.config.errors import StartupError
 from workers.models.layers.weights import Weights
@@ -24,7 +24,7 @@ class Checkpoint(Weights):
         self,
         stored: Stored,
         backend: Backend,
-        ranks: Ranks = ALONE,
+        ranks: TensorParallelGroup = SINGLE_RANK_GROUP,
         quantization: Quantization | None = None,
     ) -> None:
         super().__init__(backend, ranks, quantization)
@@ -74,7 +74,7 @@ class RandomWeights(Weights):
         self,
         stored_as: torch.dtype,
         backend: Backend,
-        ranks: Ranks = ALONE,
+        ranks: TensorParallelGroup = SINGLE_RANK_GROUP,
         quantization: Quantization | None = None,
     ) -> None:
         super().__init__(backend, ranks, quantization)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.collective import Ranks
-from workers.models.layers.shards import Cut
+from workers.backends.collective import TensorParallelGroup
+from workers.models.layers.shards import Shard
 
 LANES = 4
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -22,7 +22,7 @@ class Checksum:
     def __init__(self) -> None:
         self._lanes = np.zeros((2, LANES), np.uint32)
 
-    def add(self, name: str, part: Tensor, cuts: list[Cut]) -> None:
+    def add(self, name: str, part: Tensor, cuts: list[Shard]) -> None:
         bits = part.view(_BITS[part.itemsize])
         for axis, cut in enumerate(cuts):
             sums = bits.sum(1 - axis, dtype=bits.dtype) if len(cuts) == 2 else bits
@@ -32,6 +32,6 @@ class Checksum:
             shifted = sums.cpu().numpy().astype(np.uint32) << (32 - 8 * part.itemsize)
             self._lanes[axis] += shifted @ factors
 
-    def over(self, ranks: Ranks, device: torch.device) -> str:
+    def over(self, ranks: TensorParallelGroup, device: torch.device) -> str:
         total = ranks.sum(torch.from_numpy(self._lanes.astype(np.int64)).to(device))
         return sha256(total.cpu().numpy().astype(np.uint32).tobytes()).hexdigest()[:16]

@@ -103,7 +103,7 @@ class DraftSource:
     def _check_sizes(self, vocab_size: int, width: int | None = None) -> None:
         if vocab_size != (wanted := self._target.limits.vocab_size):
             raise StartupError(f"its vocabulary has {vocab_size} tokens, and the target's {wanted}")
-        if width not in (None, wanted := self._target.width):
+        if width not in (None, wanted := self._target.hidden_size):
             raise StartupError(f"it is for a hidden size of {width}, and the target's is {wanted}")
 
     def _refuse_earlier_eagles(self, model: ModelSource) -> None:
@@ -132,7 +132,9 @@ class DraftSource:
             heads = Eagle3(config, weights, backend, embed, self.context_tokens)
             identity = heads.identity | {"weights": weights.fingerprint()}
         else:
-            heads = Medusa(config, weights, self._target.width, self._target.limits.vocab_size)
+            heads = Medusa(
+                config, weights, self._target.hidden_size, self._target.limits.vocab_size
+            )
             identity = {}
         weights.finish()  # variants add tensors without a word in the config
         return heads, identity

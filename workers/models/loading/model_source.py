@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from workers.backends.base import Backend
-from workers.backends.collective import ALONE, Ranks
+from workers.backends.collective import SINGLE_RANK_GROUP, TensorParallelGroup
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.models.base import Model
@@ -55,7 +55,7 @@ class ModelSource:
         if settings.dtype == "float16" and not self.fits_float16:
             raise StartupError("this model overflows float16; try --dtype bfloat16 or float32")
         self.shape = config.shape
-        self.width = config.hidden_size
+        self.hidden_size = config.hidden_size
         dtype = vars(torch).get(config.dtype or config.torch_dtype or "")
         self.stored_dtype = dtype if isinstance(dtype, torch.dtype) else torch.float32
         self.limits = ModelLimits(config.vocab_size, self._context(), self._eos_tokens())
@@ -63,19 +63,19 @@ class ModelSource:
     def fetch_weights(self) -> Path:
         return locate(self._settings.model, weights=not self._settings.random_weights)
 
-    def check_width(self, width: int, setting: str = "tensor_parallel") -> None:
-        if not (shape := self.shape).divides(width):
-            widths = ", ".join(str(w) for w in range(1, shape.heads + 1) if shape.divides(w))
+    def check_tp_size(self, tp_size: int, setting: str = "tensor_parallel") -> None:
+        if not (shape := self.shape).divides(tp_size):
+            tp_sizes = ", ".join(str(w) for w in range(1, shape.heads + 1) if shape.divides(w))
             raise StartupError(
-                f"{setting} is {width}, which cannot divide the model's {shape.heads} heads"
-                f" and {shape.kv_heads} KV heads; these can: {widths}"
+                f"{setting} is {tp_size}, which cannot divide the model's {shape.heads} heads"
+                f" and {shape.kv_heads} KV heads; these can: {tp_sizes}"
             )
 
-    def weight_bytes(self, backend: Backend, width: int) -> int:
+    def weight_bytes(self, backend: Backend, tp_size: int) -> int:
         """About what the weights take on each of this many ranks."""
         config, fp8, size = self._config, self._quantization, backend.dtype.itemsize
-        table = config.vocab_size * config.hidden_size // width
-        layers = self._family.layer_weights(config, width)
+        table = config.vocab_size * config.hidden_size // tp_size
+        layers = self._family.layer_weights(config, tp_size)
         plain = backend.weight_size(self.stored_dtype)
         linear, expert = size if fp8 else plain, size
         if fp8 and fp8.inputs:
@@ -84,15 +84,17 @@ class ModelSource:
         head = 0 if config.tie_word_embeddings else table
         return table * size + head * plain + layers.linear * linear + layers.experts * expert
 
-    def load(self, backend: Backend, ranks: Ranks = ALONE) -> tuple[Model, dict[str, str]]:
+    def load(
+        self, backend: Backend, ranks: TensorParallelGroup = SINGLE_RANK_GROUP
+    ) -> tuple[Model, dict[str, str]]:
         """This rank's slice, and all that identifies the model's KV, the same at every width."""
-        self.check_width(ranks.width)
+        self.check_tp_size(ranks.tp_size)
         weights = self._weights(backend, ranks)
         model = self._family(self._config, weights, self.limits.context_tokens)
         weights.finish()
         return model, model.identity | {"weights": weights.fingerprint()}
 
-    def _weights(self, backend: Backend, ranks: Ranks) -> Weights:
+    def _weights(self, backend: Backend, ranks: TensorParallelGroup) -> Weights:
         if self._settings.random_weights:
             return RandomWeights(self.stored_dtype, backend, ranks, self._quantization)
         stored = open_shards(self.fetch_weights())

@@ -18,13 +18,13 @@ from kvtransfer.layout import Slices
 from kvtransfer.messages import Address
 from kvtransfer.transport import TransportEvent, Write
 from workers.core.cache.host_tier import HostCopy
-from workers.runner.parallel.rank import Assembly
-from workers.runner.parallel.relay import Call
+from workers.runner.parallel.rank import LoadedRank
+from workers.runner.parallel.relay import RelayedCall
 
 SOCKET = "leader"
 
 # Seconds or an error are the outcome of a host copy.
-News = TransportEvent | float | Exception | Literal["drain", "lost"]
+RankEvent = TransportEvent | float | Exception | Literal["drain", "lost"]
 
 
 class _Hello(NamedTuple):
@@ -35,16 +35,16 @@ class _Hello(NamedTuple):
 
 
 class Follower:
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, loaded: LoadedRank) -> None:
         self._sending = threading.Lock()
-        self.transport = transport = assembly.transport(secrets.token_hex(8), self._report)
-        self._host_memory = assembly.host_memory(self._report)
+        self.transport = transport = loaded.transport(secrets.token_hex(8), self._report)
+        self._host_memory = loaded.host_memory(self._report)
         self.write, self.forget = transport.write, transport.forget
         self.replace_agent = transport.replace_agent
-        self.copy, self.repeat = self._host_memory.start, assembly.relay.repeat
-        assembly.ranks.least(0)  # after which the leader is listening
-        self._leader = Client(str(assembly.seat.folder / SOCKET))
-        self._report(_Hello(assembly.seat.rank, os.getpid(), transport.memory, assembly.slices))
+        self.copy, self.repeat = self._host_memory.start, loaded.relay.repeat
+        loaded.ranks.least(0)  # after which the leader is listening
+        self._leader = Client(str(loaded.rank_info.folder / SOCKET))
+        self._report(_Hello(loaded.rank_info.rank, os.getpid(), transport.memory, loaded.slices))
 
     def run(self) -> None:
         """Returns once the leader has gone."""
@@ -60,7 +60,7 @@ class Follower:
         self.transport.close()
         self._host_memory.close()
 
-    def _report(self, news: News | _Hello) -> None:
+    def _report(self, news: RankEvent | _Hello) -> None:
         with self._sending, contextlib.suppress(ConnectionError):
             self._leader.send(news)
 
@@ -68,7 +68,7 @@ class Follower:
 class RemoteRank:
     """It is a `Transport`. Its own thread calls `report`."""
 
-    def __init__(self, connection: Connection, report: Callable[[int, News], None]) -> None:
+    def __init__(self, connection: Connection, report: Callable[[int, RankEvent], None]) -> None:
         hello: _Hello = connection.recv()
         self.rank, self.pid, self.memory, self.slices = hello
         self.connection, self._report = connection, report
@@ -97,18 +97,18 @@ class RemoteRank:
         self._report(self.rank, "lost")
 
 
-def lead(assembly: Assembly, report: Callable[[int, News], None]) -> list[RemoteRank]:
+def lead(loaded: LoadedRank, report: Callable[[int, RankEvent], None]) -> list[RemoteRank]:
     """Waits for the followers, which from then on repeat the leader's calls."""
-    if (others := assembly.seat.width - 1) == 0:
+    if (others := loaded.rank_info.tp_size - 1) == 0:
         return []
-    with Listener(str(assembly.seat.folder / SOCKET), backlog=others) as listener:
-        assembly.ranks.least(0)
+    with Listener(str(loaded.rank_info.folder / SOCKET), backlog=others) as listener:
+        loaded.ranks.least(0)
         followers = [RemoteRank(listener.accept(), report) for _ in range(others)]
-    assembly.relay.tell = lambda call: _tell(followers, call)
+    loaded.relay.tell = lambda call: _tell(followers, call)
     return sorted(followers, key=lambda follower: follower.rank)
 
 
-def _tell(followers: Sequence[RemoteRank], call: Call) -> None:
+def _tell(followers: Sequence[RemoteRank], call: RelayedCall) -> None:
     message = pickle.dumps(methodcaller("repeat", call))
     for follower in followers:
         follower.connection.send_bytes(message)

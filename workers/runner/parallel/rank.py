@@ -10,26 +10,26 @@ from kvtransfer.layout import Layout, PoolId, Slices
 from kvtransfer.nixl_transport import NixlTransport, Region
 from kvtransfer.transport import TransportEvent
 from workers.backends.base import Backend
-from workers.backends.collective import Ranks
-from workers.config.settings import Seat
+from workers.backends.collective import TensorParallelGroup
+from workers.config.settings import RankInfo
 from workers.protocol.capacity import Capacity
 from workers.protocol.messages import ModelLimits
 from workers.runner.host_memory import HostMemory
-from workers.runner.model_runner import Runner
+from workers.runner.model_runner import ModelRunner
 from workers.runner.parallel.relay import Relay
 
 
 @dataclass(frozen=True)
-class Assembly:
-    runner: Runner
+class LoadedRank:
+    runner: ModelRunner
     backend: Backend
     layout: Layout
     capacity: Capacity
     limits: ModelLimits
     host_pools: dict[PoolId, torch.Tensor]
     folder: Path
-    seat: Seat
-    ranks: Ranks
+    rank_info: RankInfo
+    ranks: TensorParallelGroup
     relay: Relay
     regions: dict[PoolId, Region]
 

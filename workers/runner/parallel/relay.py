@@ -8,13 +8,13 @@ from torch import Tensor
 
 from kvtransfer.layout import PoolId
 from workers.backends.base import Executor
-from workers.backends.collective import Ranks
+from workers.backends.collective import TensorParallelGroup
 from workers.core.scheduler.step import Chunk
 
 Rows = Callable[[Tensor], Tensor]
 
 
-class Call(NamedTuple):
+class RelayedCall(NamedTuple):
     """Its tensor follows by broadcast, since the leader's host may not know its values yet."""
 
     name: str
@@ -26,19 +26,19 @@ class Call(NamedTuple):
 class Relay:
     """Until it is given `tell`, as while they warm up, each rank makes the same calls by itself."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.tell: Callable[[Call], None] | None = None
+    def __init__(self, ranks: TensorParallelGroup) -> None:
+        self.tell: Callable[[RelayedCall], None] | None = None
         self._ranks = ranks
         self._works: dict[str, Executor] = {}
 
     def rows(self, name: str, work: Rows) -> Rows:
-        if self._ranks.width == 1:
+        if self._ranks.tp_size == 1:
             return work
         self._works[name] = lambda _, x: work(x)
         return lambda x: work(self._announced(name, x, []))
 
     def executor(self, execute: Executor, pools: Mapping[PoolId, Tensor]) -> Executor:
-        if self._ranks.width == 1:
+        if self._ranks.tp_size == 1:
             return execute
 
         def copy_and_execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class Relay:
         return lambda chunks, tokens: execute(chunks, self._announced("execute", tokens, chunks))
 
     @torch.inference_mode()
-    def repeat(self, call: Call) -> None:
+    def repeat(self, call: RelayedCall) -> None:
         x = torch.empty(call.shape, dtype=call.dtype, device=self._ranks.device)
         self._ranks.broadcast(x)
         self._works[call.name](call.chunks, x)
@@ -57,7 +57,7 @@ class Relay:
     def _announced(self, name: str, x: Tensor, chunks: list[Chunk]) -> Tensor:
         if self.tell:
             bare = [Chunk(c.start, c.end, [], c.pages, c.copies, c.tree) for c in chunks]
-            self.tell(Call(name, tuple(x.shape), x.dtype, bare))
+            self.tell(RelayedCall(name, tuple(x.shape), x.dtype, bare))
             self._ranks.broadcast(x := x.contiguous())
         return x
 

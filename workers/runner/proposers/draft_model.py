@@ -10,10 +10,10 @@ from workers.backends.base import Backend, Executor
 from workers.core.scheduler.step import Chunk
 from workers.models.base import Model
 from workers.runner.batch import Batch
-from workers.runner.proposers.draft_runner import Proposer, drafting
+from workers.runner.proposers.draft_runner import DraftRunner, drafting
 
 
-class DraftModel(Proposer):
+class DraftModelRunner(DraftRunner):
     def __init__(self, backend: Backend, model: Model, store: KVStore, execute: Executor) -> None:
         super().__init__(backend)
         self.pools = store.pools

@@ -12,7 +12,7 @@ from workers.runner.sampler import Sampler
 from workers.runner.slots import SlotBuffer
 
 
-class Proposer:
+class DraftRunner:
     """This one does nothing, which is right where there are no drafts or the host makes them."""
 
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads

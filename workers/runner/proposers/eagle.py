@@ -8,10 +8,10 @@ from workers.backends.base import Backend, Executor
 from workers.core.scheduler.step import Chunk
 from workers.models.families.eagle import Eagle3
 from workers.runner.batch import Batch
-from workers.runner.proposers.draft_runner import LastStates, Proposer, drafting
+from workers.runner.proposers.draft_runner import DraftRunner, LastStates, drafting
 
 
-class EagleProposer(Proposer):
+class EagleRunner(DraftRunner):
     """The head runs behind the target on every row, and drafts by feeding on its own states.
 
     What it writes while drafting is overwritten in the same step, from the target's true states.
@@ -64,5 +64,5 @@ class EagleProposer(Proposer):
             self._last.keep(drawings, hidden[batch.ints(drawn_rows)])
 
     def warm_up(self) -> None:
-        inputs = self._like.new_zeros(2, self._head.width)
+        inputs = self._like.new_zeros(2, self._head.input_size)
         self._head.logits(self._execute([self._store.scratch_chunk(2)], inputs))

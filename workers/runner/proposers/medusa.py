@@ -7,10 +7,10 @@ from workers.backends.base import Backend
 from workers.core.scheduler.step import Chunk
 from workers.models.families.medusa import Medusa
 from workers.runner.batch import Batch
-from workers.runner.proposers.draft_runner import LastStates, Proposer
+from workers.runner.proposers.draft_runner import DraftRunner, LastStates
 
 
-class MedusaProposer(Proposer):
+class MedusaRunner(DraftRunner):
     def __init__(self, backend: Backend, heads: Medusa, width: int) -> None:
         super().__init__(backend)
         self._heads = heads
