@@ -1,1 +1,0 @@
-"""Chooses the settings of the large models in `configs/`, by replaying traces on modelled GPUs."""
