@@ -1,7 +1,7 @@
 """The transfer protocol.
 
     receiver                 sender
-       Ask      ───▶
+ RequestPrefill ───▶
                 ◀───  Offer      about to start; the receiver now reserves its blocks
        Grant    ───▶
                 ◀═══  writes     one for each chunk
@@ -16,6 +16,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvtransfer.layout import Layout, Placement
+from kvtransfer.prompt import Prompt
 
 
 class Address(Struct, frozen=True, array_like=True):
@@ -47,12 +48,11 @@ class PeerPrefix(Struct, frozen=True, array_like=True):
 
 
 class RequestPrefill(Message):
-    """Send the KV of all but the last of these tokens."""
+    """Send the KV of all but the prompt's last token."""
 
     transfer: str
     layout: Layout
-    tokens: list[int]
-    salt: str
+    prompt: Prompt
     peer_prefix: PeerPrefix | None = None
     seen_tokens: int = 0  # that an earlier request had too
     with_draft: bool = False  # the draft's KV too, if the sender has room for it

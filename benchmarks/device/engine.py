@@ -12,6 +12,7 @@ import msgspec
 
 from benchmarks.device.roofline import StepLoad
 from kvtransfer.messages import Address
+from kvtransfer.prompt import Prompt
 from workers.config.errors import StartupError
 from workers.config.settings import RankResources, WorkerConfig
 from workers.core.scheduler.step import Chunk, Step, StepResult
@@ -152,7 +153,7 @@ class Driver:
         prefill_on: Address | None = None,
     ) -> None:
         seeded = msgspec.structs.replace(sampling, seed=self._random.getrandbits(32))
-        request = Request(next(self._ids), prompt, max_tokens, seeded)
+        request = Request(next(self._ids), Prompt(prompt), max_tokens, seeded)
         self._open_ids.append(request.id)
         self.engine.deliver(self._ingress.address, Generate(request, {0: []}, prefill_on))
 

@@ -28,8 +28,7 @@ def echo_request(request: Request, body: GenerationBody) -> EchoRequest | None:
     if body.prompt_alternatives is None or len(request.prompt) == 1:
         return None
     sampling = SamplingParams(logprobs=body.prompt_alternatives)
-    shared: dict[str, Any] = {"salt": request.salt, "priority": request.priority}
-    return EchoRequest(f"{request.id}-echo", request.prompt, 1, sampling, **shared)
+    return EchoRequest(f"{request.id}-echo", request.prompt, 1, sampling, priority=request.priority)
 
 
 def echo_of(

@@ -39,12 +39,12 @@ class GenerationResponse(Response):
         self._requests, self._body = requests, body
         self._tokenizer, self._gateway = model.tokenizer, gateway
         self._format = format
-        contract = model.contract_for(body, requests[0].prompt)
+        contract = model.contract_for(body, requests[0].prompt.tokens)
         if contract.has_schemas:
             warm_up()
         self._choices = {
             (request.id, choice): Choice(
-                number * body.n + choice, request.prompt, body, model, contract
+                number * body.n + choice, request.prompt.tokens, body, model, contract
             )
             for number, request in enumerate(requests)
             for choice in range(body.n)
@@ -77,7 +77,7 @@ class GenerationResponse(Response):
                 if own := asked.get(request.id):
                     samples = outputs[own.id].samples
                     self._cached_tokens[request.id] = outputs[own.id].cached_tokens
-                echo = echo_of(number, request.prompt, samples, body, self._tokenizer)
+                echo = echo_of(number, request.prompt.tokens, samples, body, self._tokenizer)
                 for choice in range(body.n):
                     self._choices[request.id, choice].begin_with(echo)
 

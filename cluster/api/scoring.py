@@ -20,6 +20,7 @@ from cluster.api.timekeeping import Timekeeper
 from cluster.api.tokenizer import TextTooLong, Tokenizer
 from cluster.api.validation import CACHE_IS_SMALLER, check_tokens, shared_context
 from cluster.ingress.gateway import Gateway
+from kvtransfer.prompt import Prompt
 from workers.protocol.geometry import Footprint
 from workers.protocol.messages import WorkerInfo
 from workers.protocol.requests import Output, Sample, ScoreRequest
@@ -73,8 +74,8 @@ def score_requests(
             raise ApiError("items", f"one call may have {MAX_TOKENS} tokens in all")
 
     def request(shared: list[int], own: list[list[int]]) -> ScoreRequest:
-        labels, salt = body.label_token_ids, body.cache_salt
-        made = ScoreRequest(secrets.token_hex(12), shared, 1, salt=salt, items=own, labels=labels)
+        labels, prompt = body.label_token_ids, Prompt(shared, body.cache_salt)
+        made = ScoreRequest(secrets.token_hex(12), prompt, 1, items=own, labels=labels)
         if not any(worker.capacity.fits(made.footprint) for worker in workers):
             raise _cache_exceeded(made.footprint, workers)
         return made

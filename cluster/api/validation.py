@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from cluster.api.errors import ApiError, context_exceeded
 from cluster.api.schemas import CompletionBody, GenerationBody
+from kvtransfer.prompt import Prompt
 from workers.protocol.geometry import Footprint
 from workers.protocol.messages import ModelLimits, WorkerInfo
 from workers.protocol.requests import BeamRequest, Request, SamplingParams, generation_footprint
@@ -39,7 +40,7 @@ def build_request(
     check_tokens("stop_token_ids", body.stop_token_ids, limits.vocab_size)
     request = Request(
         id=secrets.token_hex(12),
-        prompt=prompt,
+        prompt=Prompt(prompt, body.cache_salt),
         max_tokens=max_tokens,
         sampling=_sampling(body, limits.vocab_size),
         n=body.n,
@@ -47,7 +48,6 @@ def build_request(
         stop_tokens=frozenset(body.stop_token_ids).union(
             () if body.ignore_eos else limits.eos_tokens
         ),
-        salt=body.cache_salt,
         priority=body.priority,
     )
     return _as_beam_search(request, body, limits.vocab_size) if body.use_beam_search else request

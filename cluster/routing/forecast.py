@@ -31,10 +31,10 @@ class Job(NamedTuple):
     def of(request: Request, outputs: dict[int, list[int]]) -> "Job":
         # A resumed stream goes on from its output. Several choices share only the prompt.
         output = outputs[0] if request.n == 1 and request.DECODES else []
-        tokens = request.prompt + output
+        tokens = request.prompt.tokens + output
         # An echo takes from a cache only the tokens that it has already answered for.
         reusable = tokens[: len(outputs[0]) + 1] if isinstance(request, EchoRequest) else tokens
-        hashes = cache(lambda size: block_hashes(reusable, request.salt, size))
+        hashes = cache(lambda size: block_hashes(request.prompt.with_tokens(reusable), size))
         if isinstance(request, ScoreRequest):
             return Job(len(tokens), hashes, 1, item_tokens=request.item_tokens)
         return Job(len(tokens), hashes, request.max_tokens - len(output), request.n)

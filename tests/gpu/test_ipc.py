@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from kvtransfer.paths import CUDA_IPC, UNKNOWN
+from kvtransfer.prompt import Prompt
 from tests.gpu.device import IS_EMULATED
 from tests.kvtransfer.remote import Remote
 from tests.support.models import llama, prompt_of, save_model
@@ -61,7 +62,9 @@ class Ingress:
         """A prompt of two chunks is prefilled on one worker, and answered right by the other."""
         sender, receiver = prefill.call("info").address, decode.call("info").address
         number = next(self._numbers)
-        request = Request(f"r{number}", prompt_of(100, number), 6, SamplingParams(logprobs=0))
+        request = Request(
+            f"r{number}", Prompt(prompt_of(100, number)), 6, SamplingParams(logprobs=0)
+        )
         self._mailbox.send(receiver, Subscribe())
         self._mailbox.send(receiver, Generate(request, {0: []}, prefill_on=sender))
         outputs = []
@@ -74,7 +77,7 @@ class Ingress:
         samples = [sample for output in outputs for sample in output.samples]
         tokens, logprobs = [s.token for s in samples], [s.logprob for s in samples]
         assert len(tokens) == request.max_tokens
-        assert_same(self._model, request.prompt, tokens, logprobs)
+        assert_same(self._model, request.prompt.tokens, tokens, logprobs)
 
     def close(self):
         for worker in self._workers:

@@ -13,6 +13,7 @@ import pytest
 from kvtransfer.layout import Layout
 from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
 from kvtransfer.processes import is_live_neighbour, own_process
+from kvtransfer.prompt import Prompt
 from kvtransfer.receiver import MAX_QUARANTINE_S, Receiver
 from kvtransfer.transport import Outbox
 from tests.kvtransfer import endless_writer
@@ -40,7 +41,7 @@ class Target:
         self.writer = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        self.receiver.ask(SENDER, RequestPrefill("t", Layout("", 1, (), {}), [], ""), self)
+        self.receiver.ask(SENDER, RequestPrefill("t", Layout("", 1, (), {}), Prompt([])), self)
         self.receiver.on_message(Offer("t", Process(host, self.writer.pid), 0))
         assert self.writer.stdout.readline() == "written\n"
 

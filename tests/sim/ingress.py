@@ -91,7 +91,7 @@ class Client:
             self._world.seen["grammar over its budget"] += 1
             return
         assert failure.status == 500, failure
-        if POISON in self.request.prompt or self.request.sampling.seed == SLOW_POISON:
+        if POISON in self.request.prompt.tokens or self.request.sampling.seed == SLOW_POISON:
             self._world.seen["poison stopped"] += 1
             return
         deaths = self._world.deaths - self._deaths_before

@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+from kvtransfer.prompt import Prompt
 from tests.support.beam_search import search
 from workers.protocol.hashing import block_hashes
 from workers.protocol.requests import BeamRequest, EchoRequest, Sample, ScoreRequest
@@ -40,7 +41,7 @@ class Prefix:
             tokens, following = self.tokens(), b""
             if isinstance(self.token, tuple):  # EAGLE's, with the next token
                 tokens, following = [token for token, _ in tokens], self.token[1].to_bytes(4)
-            self._hashes[salt] = block_hashes(tokens, salt, block_size)[-1] + following
+            self._hashes[salt] = block_hashes(Prompt(tokens, salt), block_size)[-1] + following
         return self._hashes[salt]
 
     def next_token(self, seed, choice):
@@ -55,11 +56,11 @@ class Prefix:
 
 def expected_samples(root, request):
     """For each choice."""
-    prompt = root.after(request.prompt)
+    prompt = root.after(request.prompt.tokens)
     if isinstance(request, ScoreRequest):
         return [[Sample(0, None, prompt.after(i).labelled(request.labels)) for i in request.items]]
     if isinstance(request, EchoRequest):
-        return [echoed(prompt.line[:-1], request.prompt[1:])]
+        return [echoed(prompt.line[:-1], request.prompt.tokens[1:])]
     if isinstance(request, BeamRequest):
         outputs = search(lambda o: map(prompt.after(o).logprob, range(VOCAB_SIZE)), request)
     else:

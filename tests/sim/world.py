@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from cluster.ingress.crash_isolation import MAX_DEATHS
 from cluster.ingress.planner import Targets
 from kvtransfer.layout import Layout, PoolId, PoolLayout
+from kvtransfer.prompt import Prompt
 from tests.sim.clock import Clock
 from tests.sim.guides import TOO_COMPLEX
 from tests.sim.ingress import Ingress
@@ -171,12 +172,11 @@ class World:
         penalty, bad_words = rng.choices([(0, ()), (1, ()), (0, UNSPELLABLE)], [3, 2, 1])[0]
         request = Request(
             id=f"r{number}",
-            prompt=prompt,
+            prompt=Prompt(prompt, rng.choices(SALTS, [5, 1])[0]),
             max_tokens=rng.randint(1, 25),
             sampling=SamplingParams(seed=seed, presence_penalty=penalty, bad_words=bad_words),
             n=rng.choice([1, 1, 1, 2, 3]),
             stop_tokens=frozenset(rng.choice([[], [0]])),
-            salt=rng.choices(SALTS, [5, 1])[0],
             priority=rng.choices([0, -1, 1], [6, 1, 1])[0],
             grammar=grammar,
             call=rng.choice(["", grammar]),
@@ -193,15 +193,15 @@ class World:
         return BeamRequest(**asdict(request) | {"n": beam_width}, length_penalty=length_penalty)
 
     def _as_echo(self, request):
-        return EchoRequest(request.id, [*request.prompt, 1], 1, salt=request.salt)
+        return EchoRequest(request.id, request.prompt.with_tokens([*request.prompt.tokens, 1]), 1)
 
     def _as_scoring(self, request):
         lengths = self.rng.choices([1, 2, 5, 20], k=self.rng.randint(1, 12))
         items = [self.rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
-        self._prompts.append(request.prompt + items[0] + items[-1])  # must not hit what they wrote
-        return ScoreRequest(
-            request.id, request.prompt, 1, salt=request.salt, items=items, labels=[3, 1]
-        )
+        self._prompts.append(
+            request.prompt.tokens + items[0] + items[-1]
+        )  # must not hit what they wrote
+        return ScoreRequest(request.id, request.prompt, 1, items=items, labels=[3, 1])
 
     def _victim(self, nodes, fault):
         self.seen.update([fault, "fault"])

@@ -25,7 +25,9 @@ def assert_greedy_under_bans(rig, *runs):
     rig.assert_same(*runs)
     for run in runs:
         for tokens in map(run.tokens, range(run.request.n)):
-            for place, row in enumerate(reference_logprobs(rig.model, run.request.prompt, tokens)):
+            for place, row in enumerate(
+                reference_logprobs(rig.model, run.request.prompt.tokens, tokens)
+            ):
                 free = free_after(tokens[:place])
                 assert tokens[place] in free and row[tokens[place]] >= row[free].max() - TOLERANCE
 

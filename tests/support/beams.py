@@ -27,7 +27,7 @@ def transformers_beams(model, prompt, beam_width, max_tokens, stops=(), **option
 
 
 def assert_best_beams(model, request, choices):
-    prompt, params = request.prompt, request.sampling
+    prompt, params = request.prompt.tokens, request.sampling
     beams = [[sample.token for sample in samples] for samples in choices]
     for tokens, samples in zip(beams, choices, strict=True):
         assert_same(model, prompt, tokens, [sample.logprob for sample in samples], greedy=False)

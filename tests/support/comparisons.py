@@ -39,7 +39,7 @@ def assert_matches(rig, runs):
         rig.assert_same(*runs)
     else:
         choices = [
-            (run.request.prompt, samples) for run in runs for samples in run.samples.values()
+            (run.request.prompt.tokens, samples) for run in runs for samples in run.samples.values()
         ]
         assert_as_accurate_as_transformers(rig.model, choices, dtype)
 
@@ -70,7 +70,11 @@ def compare_drafts_beams_and_scores(rig):
     query, items = prompt_of(40), [prompt_of(length) for length in (1, 5, 20, 3, 3, 3)]
     scoring = rig.submit(query, 1, False, kind=ScoreRequest, items=items, labels=list(range(20)))
     rig.finish(*streams, beams, scoring)
-    runs = [(run.request.prompt, own) for run in [*streams, beams] for own in run.samples.values()]
+    runs = [
+        (run.request.prompt.tokens, own)
+        for run in [*streams, beams]
+        for own in run.samples.values()
+    ]
     scores = [(query + item, [own]) for item, own in zip(items, scoring.samples[0], strict=True)]
     for results in runs, scores:
         assert_as_accurate_as_transformers(rig.model, results, dtype)

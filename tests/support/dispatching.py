@@ -6,6 +6,7 @@ from itertools import count
 from cluster.ingress.dispatcher import Dispatcher
 from cluster.routing.profiles import UNMEASURED
 from cluster.routing.router import Router
+from kvtransfer.prompt import Prompt
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.protocol.hashing import block_hashes
 from workers.protocol.latency import FitStats
@@ -50,12 +51,12 @@ class Cluster:
         self.dispatcher.on_tick(self._now_s)
 
     def store(self, name, prompt, pools=(FULL, WINDOW), present=True, on_host=False, **options):
-        changes = dict.fromkeys(pools, dict.fromkeys(block_hashes(prompt, "", 16), present))
+        changes = dict.fromkeys(pools, dict.fromkeys(block_hashes(Prompt(prompt), 16), present))
         tiers = ({}, changes) if on_host else (changes, {})
         self.report(name, events=CacheEvents(*tiers, **options))
 
     def place(self, prompt, finish=True, salt="", max_tokens=8):
-        request = Request(next(IDS), prompt, max_tokens, salt=salt)
+        request = Request(next(IDS), Prompt(prompt, salt), max_tokens)
         self.dispatcher.submit(request, self.events.append)
         ((decode, message),) = self.sent()
         if finish:

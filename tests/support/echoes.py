@@ -13,7 +13,7 @@ def echo(rig, prompt, alternatives=3):
 def check_echoes(rig, *runs):
     rig.finish(*runs)
     for run in runs:
-        (first, *rest), samples = run.request.prompt, run.samples[0]
+        (first, *rest), samples = run.request.prompt.tokens, run.samples[0]
         expected = reference_logprobs(rig.model, [first], rest)
         own = expected[range(len(rest)), rest]
         best = expected.topk(run.request.sampling.logprobs).values

@@ -16,6 +16,7 @@ from cluster.ingress.dispatcher import Dispatcher, Failure
 from cluster.routing.options import Placement
 from cluster.routing.router import Router
 from kvtransfer.messages import PeerPrefix
+from kvtransfer.prompt import Prompt
 from tests.support.models import prompt_of
 from tests.support.ranks import in_thread
 from tests.support.reference import assert_same
@@ -127,9 +128,11 @@ class Rig:
     def _settings(self, role, common, own):
         return {"model": self.model, "role": role} | common | dict(own)
 
-    def submit(self, prompt, max_tokens=6, split=True, sampling=None, kind=Request, **options):
+    def submit(
+        self, prompt, max_tokens=6, split=True, sampling=None, kind=Request, salt="", **options
+    ):
         params = SamplingParams(**{"logprobs": 0} | (sampling or {}))
-        run = Run(kind(f"r{next(self._ids)}", prompt, max_tokens, params, **options))
+        run = Run(kind(f"r{next(self._ids)}", Prompt(prompt, salt), max_tokens, params, **options))
         self.dispatcher.router._disaggregate = "always" if split else "never"
         self.dispatcher.submit(run.request, run)
         return run
@@ -182,7 +185,7 @@ class Rig:
                 greedy = run.request.sampling == SamplingParams(
                     logprobs=run.request.sampling.logprobs
                 )
-                assert_same(self.model, run.request.prompt, tokens, logprobs, greedy)
+                assert_same(self.model, run.request.prompt.tokens, tokens, logprobs, greedy)
 
     def same(self, prompt, *arguments, **options):
         run = self.submit(prompt, *arguments, **options)

@@ -1,25 +1,23 @@
-"""Block hashes. Each covers the salt and every token up to its block's end."""
+"""Block hashes. Each covers the prompt's cache key and every token up to its block's end."""
 
 from array import array
 from hashlib import sha256
 
+from kvtransfer.prompt import Prompt
+
 HASH_BYTES = 16
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int], salt: str, block_size: int) -> None:
-    """Append the hash of each whole block of `tokens` that has none yet."""
+def extend_hashes(hashes: list[bytes], prompt: Prompt, tokens: list[int], block_size: int) -> None:
+    """Append the hash of each full block that has none yet. `tokens` begin with the prompt's."""
     for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
         # The first byte keeps a crafted salt from hashing like a block.
-        parent = hashes[-1] if hashes else _digest(b"s" + salt.encode())
+        parent = hashes[-1] if hashes else sha256(b"s" + prompt.cache_key).digest()[:HASH_BYTES]
         block = array("I", tokens[start : start + block_size]).tobytes()
-        hashes.append(_digest(b"b" + parent + block))
+        hashes.append(sha256(b"b" + parent + block).digest()[:HASH_BYTES])
 
 
-def block_hashes(tokens: list[int], salt: str, block_size: int) -> list[bytes]:
+def block_hashes(prompt: Prompt, block_size: int) -> list[bytes]:
     hashes: list[bytes] = []
-    extend_hashes(hashes, tokens, salt, block_size)
+    extend_hashes(hashes, prompt, prompt.tokens, block_size)
     return hashes
-
-
-def _digest(data: bytes) -> bytes:
-    return sha256(data).digest()[:HASH_BYTES]

@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from kvtransfer.prompt import Prompt
 from workers.protocol.geometry import Footprint
 
 FinishReason = Literal["stop", "length"]
@@ -38,13 +39,12 @@ class Request(Struct, frozen=True, tag=True):
     DECODES: ClassVar[bool] = True
 
     id: str
-    prompt: list[int]
+    prompt: Prompt
     max_tokens: int
     sampling: SamplingParams = SamplingParams()
     n: int = 1
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
-    salt: str = ""
     priority: int = 0  # the lower, the sooner
     grammar: str = ""  # in llguidance's form, which the output must follow
     call: str = ""  # names the requests of one HTTP call, if they share a grammar

@@ -6,6 +6,7 @@ from cluster.ingress.crash_isolation import BACKOFF_S
 from cluster.ingress.dispatcher import Failure
 from kvtransfer.layout import Layout, PoolLayout
 from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
+from kvtransfer.prompt import Prompt
 from tests.support.dispatching import Cluster
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.core.crash_isolation import COOLDOWN_S
@@ -32,7 +33,9 @@ class Harness:
         self.sent += step(self.core, now_s)
 
     def submit(self, id, crash_count):
-        self.core.on_message(INGRESS, Generate(Request(id, [1, 2], 50), {0: []}, None, crash_count))
+        self.core.on_message(
+            INGRESS, Generate(Request(id, Prompt([1, 2]), 50), {0: []}, None, crash_count)
+        )
 
     def ask(self, transfer, lost_a_worker, tokens=2):
         self.core.on_message(
@@ -64,7 +67,7 @@ class Court(Cluster):
     def __init__(self, max_tokens=50):
         super().__init__(prefill=0, decode=1)
         self.now_s = 0.0
-        self.dispatcher.submit(Request("bystander", [1, 2], max_tokens), self.events.append)
+        self.dispatcher.submit(Request("bystander", Prompt([1, 2]), max_tokens), self.events.append)
         for number in 0, 1:
             address = self.infos[f"d{number}"].address
             self.dispatcher.on_message(address, IsolationStarted(f"bystander#{number + 1}"))
@@ -74,7 +77,9 @@ class Court(Cluster):
         self.worker = self.infos["d2"].address
         self.core = Harness().core
         self.to_worker()
-        self.core.on_message(OTHER_INGRESS, Generate(Request("killer", [3], 5), {0: []}, None, 2))
+        self.core.on_message(
+            OTHER_INGRESS, Generate(Request("killer", Prompt([3]), 5), {0: []}, None, 2)
+        )
         self.on_their_way = []
         self.killer_began = False
         self.step()
@@ -147,7 +152,7 @@ def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
 
 def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_with_its_strike():
     cluster = Cluster(prefill=0, decode=2)
-    cluster.dispatcher.submit(Request("r", [1, 2], 50), cluster.events.append)
+    cluster.dispatcher.submit(Request("r", Prompt([1, 2]), 50), cluster.events.append)
     cluster.dispatcher.on_message(cluster.infos["d0"].address, Disconnected())
     cluster.dispatcher.remove_worker(cluster.infos["d0"].address)
     sent = [message for to, message in cluster.sent() if to == "d1"]
@@ -165,7 +170,7 @@ def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
 
 def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_trial():
     cluster = Cluster(prefill=1, decode=4, disaggregate="always")
-    cluster.dispatcher.submit(Request("r", [1, 2], 50), cluster.events.append)
+    cluster.dispatcher.submit(Request("r", Prompt([1, 2]), 50), cluster.events.append)
 
     def attempt():
         *_, (worker, message) = (sent for sent in cluster.sent() if isinstance(sent[1], Generate))

@@ -3,6 +3,7 @@
 from cluster.ingress.crash_isolation import BACKOFF_S, MAX_DEATHS
 from cluster.ingress.dispatcher import Failure
 from cluster.telemetry.tally import Counts
+from kvtransfer.prompt import Prompt
 from tests.support.dispatching import Cluster
 from workers.protocol.links import Disconnected
 from workers.protocol.messages import Abort, Generate, IsolationStarted, WorkerLoad
@@ -26,7 +27,7 @@ class Streams(Cluster):
         return sent
 
     def open(self, id, n=1):
-        self.dispatcher.submit(Request(id, [1, 2], 50, n=n), self.events.append)
+        self.dispatcher.submit(Request(id, Prompt([1, 2]), 50, n=n), self.events.append)
         self.follow()
 
     def worker_of(self, id):

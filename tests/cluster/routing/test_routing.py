@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from cluster.routing.index import CacheIndex
+from kvtransfer.prompt import Prompt
 from tests.support.dispatching import Cluster
 from tests.support.models import prompt_of
 from tests.support.views import FULL, WINDOW
@@ -217,7 +218,7 @@ def test_a_draining_worker_hides_no_lender():
 
 def test_a_resumed_stream_goes_where_its_output_is_cached():
     cluster, prompt, output = split_cluster(0, 2), prompt_of(10), prompt_of(8000)
-    cluster.dispatcher.submit(Request("slow", prompt, 9000), cluster.events.append)
+    cluster.dispatcher.submit(Request("slow", Prompt(prompt), 9000), cluster.events.append)
     ((name, message),) = cluster.sent()
     cluster.report(name, [Output(message.request.id, 0, list(map(Sample, output)), None, 0)])
     cluster.store(name, prompt + output)

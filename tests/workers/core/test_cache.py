@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from kvtransfer.layout import PoolId
+from kvtransfer.prompt import Prompt
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.pool import BlockPool
 from workers.protocol.geometry import longest_hit, longest_hits
@@ -14,12 +15,12 @@ FULL, WINDOW = PoolId("target", None), PoolId("target", 6)
 
 def test_a_hash_covers_the_salt_and_every_earlier_token():
     tokens = list(range(14))
-    hashes = block_hashes(tokens, "", 4)
+    hashes = block_hashes(Prompt(tokens), 4)
     assert len(hashes) == 3
-    assert hashes[:2] == block_hashes(tokens[:8], "", 4)
-    assert not set(hashes) & set(block_hashes(tokens, "salt", 4))
-    assert not set(hashes) & set(block_hashes([99, *tokens[1:]], "", 4))
-    assert len(set(block_hashes([7] * 12, "", 4))) == 3
+    assert hashes[:2] == block_hashes(Prompt(tokens[:8]), 4)
+    assert not set(hashes) & set(block_hashes(Prompt(tokens, "salt"), 4))
+    assert not set(hashes) & set(block_hashes(Prompt([99, *tokens[1:]]), 4))
+    assert len(set(block_hashes(Prompt([7] * 12), 4))) == 3
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -73,7 +74,7 @@ def filled_table(pools, tokens):
     table = BlockTable("target", pools, 4)
     assert table.grow(len(tokens))
     table.scheduled = len(tokens)
-    table.commit(len(tokens), block_hashes(tokens, "", 4))
+    table.commit(len(tokens), block_hashes(Prompt(tokens), 4))
     return table
 
 
@@ -83,11 +84,11 @@ def test_eviction_takes_the_least_recently_used_and_a_prefix_last():
     for tokens in old, new:
         filled_table([pool], tokens).release()
     reader = BlockTable("target", [pool], 4)
-    reader.acquire_longest_prefix(block_hashes(old, "", 4), 8)
+    reader.acquire_longest_prefix(block_hashes(Prompt(old), 4), 8)
     reader.release()
     pool.take_changes()
     evicted = [(pool.allocate(), *pool.take_changes())[1] for _ in range(4)]
-    assert evicted == block_hashes(new, "", 4)[::-1] + block_hashes(old, "", 4)[::-1]
+    assert evicted == block_hashes(Prompt(new), 4)[::-1] + block_hashes(Prompt(old), 4)[::-1]
 
 
 def test_blocks_that_leave_a_window_are_released_and_stay_reusable():

@@ -1,3 +1,4 @@
+from kvtransfer.prompt import Prompt
 from workers.core.crash_isolation import CrashIsolation
 from workers.protocol.messages import Generate
 from workers.protocol.requests import Request
@@ -9,7 +10,9 @@ def test_a_request_with_two_strikes_runs_apart_from_other_suspects_and_delays_no
         lambda _, message: started.append((message.request.id, *message.outputs))
     )
     for id, crash_count in {"a": 1, "b": 1, "alone": 2, "c": 1, "gone": 1, "new": 0}.items():
-        isolation.admit(None, Generate(Request(id, [1], 5, n=2), {0: [], 1: []}, None, crash_count))
+        isolation.admit(
+            None, Generate(Request(id, Prompt([1]), 5, n=2), {0: [], 1: []}, None, crash_count)
+        )
 
     def after(cleared=(), stopped=()):
         for id in cleared:

@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 
 from kvtransfer.layout import Layout, PoolId, PoolLayout
 from kvtransfer.messages import Address, Process
+from kvtransfer.prompt import Prompt
 from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.step import SampleResult
 from workers.core.worker import Environment, WorkerCore
@@ -28,7 +29,9 @@ def decisions(depth, blocks, sequences):
     for seed in range(12):
         prompt, n = rng.choices(range(99), k=rng.randint(1, 12)), rng.randint(1, 3)
         sampling = SamplingParams(seed=seed, presence_penalty=seed % 3 == 0)
-        request = Request(str(seed), prompt, rng.randint(2, 30), sampling, n, 3, frozenset([0]))
+        request = Request(
+            str(seed), Prompt(prompt), rng.randint(2, 30), sampling, n, 3, frozenset([0])
+        )
         core.on_message(INGRESS, Generate(request, {choice: [] for choice in range(n)}))
     while (step := core.scheduler.schedule()) or in_flight:
         if step:

@@ -54,7 +54,7 @@ def test_a_disconnect_strands_nothing(make_rig, moment):
     rig.paused = set()
     held.release()
     rig.assert_clean()
-    rig.same(run.request.prompt)
+    rig.same(run.request.prompt.tokens)
 
 
 @MOMENTS

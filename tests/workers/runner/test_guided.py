@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from cluster.api.grammar import as_text, lark
+from kvtransfer.prompt import Prompt
 from tests.support.api import wait_until
 from tests.support.grammars import SCHEMA, assert_fits_schema
 from tests.support.late_masks import make_masks_late
@@ -97,7 +98,9 @@ def test_late_masks(make_rig, draft_of, calm, monkeypatch, draft):
 def test_a_warm_up_needs_no_vocabulary(tmp_path):
     grammars = Grammars(tmp_path, LIMITS)
     grammars.warm_up()
-    (guide,) = grammars.new_guides(Request("r", [0], 1, grammar=GRAMMAR), [Sequence([], 0, "", 9)])
+    (guide,) = grammars.new_guides(
+        Request("r", Prompt([0]), 1, grammar=GRAMMAR), [Sequence([], 0, Prompt([]), 9)]
+    )
     wait_until(lambda: grammars.send() or grammars.receive(1) or guide.error)
     assert "has no tokenizer" in guide.error
     grammars.close()

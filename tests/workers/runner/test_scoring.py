@@ -18,7 +18,7 @@ def check(rig, *runs):
     rig.finish(*runs)
     for run in runs:
         ours = torch.tensor([sample.alternatives for sample in run.samples[0]])[..., 1]
-        expected = reference_scores(rig.model, run.request.prompt, run.request.items, LABELS)
+        expected = reference_scores(rig.model, run.request.prompt.tokens, run.request.items, LABELS)
         torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=0)
     return runs[0]
 

@@ -80,7 +80,7 @@ class RemotePrefillSource:
         if not inbound.can_expect(demand):
             return False
         incoming = inbound.pending[group] = IncomingPrefill(inbound, self, group, demand)
-        tokens, salt = list(group.lead.tokens), group.lead.salt
+        prompt = group.lead.prompt.with_tokens(list(group.lead.tokens))
         extras = (
             self._peer_prefix,
             group.seen_tokens,
@@ -88,7 +88,7 @@ class RemotePrefillSource:
             group.queue_position.priority,
         )
         ask = RequestPrefill(
-            incoming.transfer, inbound.layout, tokens, salt, *extras, self._lost_a_worker
+            incoming.transfer, inbound.layout, prompt, *extras, self._lost_a_worker
         )
         inbound.receiver.ask(self.sender, ask, incoming)
         return True

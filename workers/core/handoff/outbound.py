@@ -102,9 +102,9 @@ class OutgoingPrefill(SequenceGroup):
     def __init__(
         self, queue_position: QueuePosition, ask: RequestPrefill, outbound: OutboundTransfers
     ) -> None:
-        self._tokens = len(ask.tokens) - 1
+        self._tokens = len(ask.prompt) - 1
         super().__init__(
-            queue_position, Sequence(ask.tokens, len(ask.tokens), ask.salt, self._tokens)
+            queue_position, Sequence(ask.prompt.tokens, len(ask.prompt), ask.prompt, self._tokens)
         )
         if ask.with_draft:
             self.draft_scheduler = outbound.draft_scheduler

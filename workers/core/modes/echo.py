@@ -31,7 +31,7 @@ class Echo(RequestGroup):
         return self.request.footprint
 
     def plan(self, plan: Plan) -> bool:
-        sequence, prompt = self.lead, self.request.prompt
+        sequence, prompt = self.lead, self.request.prompt.tokens
         table, start = sequence.tables[TARGET], sequence.tables[TARGET].scheduled
         if sequence.finished or (end := plan.claim(table, len(prompt) - 1)) == start:
             return True

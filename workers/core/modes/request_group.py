@@ -64,4 +64,4 @@ def new_sequence(request: Request, output: Iterable[int] = (), choice: int = 0) 
     prompt = request.prompt
     # The last token sampled is never fed back.
     most_computed = len(prompt) + request.max_tokens - 1
-    return Sequence([*prompt, *output], len(prompt), request.salt, most_computed, choice)
+    return Sequence([*prompt.tokens, *output], len(prompt), prompt, most_computed, choice)

@@ -64,7 +64,7 @@ class Scoring(RequestGroup):
 
     def _plan_items(self, plan: Plan) -> bool:
         """The next item is a plain continuation, in as many chunks as it takes. Others join it."""
-        sequence, query = self.lead, self.request.prompt
+        sequence, query = self.lead, self.request.prompt.tokens
         table, start = sequence.tables[TARGET], sequence.tables[TARGET].scheduled
         if sequence.finished or (sequence.steps_in_flight and start > len(query)):
             return True

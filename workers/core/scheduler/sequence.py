@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvtransfer.prompt import Prompt
 from workers.core.cache.block_table import BlockTable
 from workers.protocol.capacity import TARGET
 from workers.protocol.hashing import extend_hashes
@@ -11,7 +12,7 @@ from workers.protocol.hashing import extend_hashes
 class Sequence:
     tokens: list[int]
     prompt_tokens: int
-    salt: str
+    prompt: Prompt
     most_computed: int  # it ends before it needs more tokens than this in the cache
     choice: int = 0
     hashes: list[bytes] = field(default_factory=list)
@@ -30,7 +31,7 @@ class Sequence:
 
     def current_hashes(self, block_size: int) -> list[bytes]:
         if len(self.tokens) // block_size > len(self.hashes):
-            extend_hashes(self.hashes, self.tokens, self.salt, block_size)
+            extend_hashes(self.hashes, self.prompt, self.tokens, block_size)
         return self.hashes
 
     def commit(self, computed: int) -> None:
