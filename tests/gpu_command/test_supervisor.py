@@ -132,6 +132,8 @@ def assert_hang_is_gone(folder):
 
 
 def test_a_hang_is_ended_with_its_stack(folder, monkeypatch):
+    # The listing may still be running when the clock jumps, and must not be taken for a hang.
+    folder.groups[0] = folder.groups[0]._replace(max_silence_s=math.inf)
     folder.add("a", HANG, max_silence_s=1000)
     now, hangs = time.time, folder.root / "pid"
 
