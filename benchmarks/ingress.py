@@ -23,6 +23,7 @@ from cluster.api.served_model import ServedModel
 from cluster.api.server import HttpServer, listen
 from cluster.config.settings import parse_config
 from cluster.ingress.gateway import Gateway
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from workers.models.loading.files import locate
@@ -52,7 +53,10 @@ class StandIn:
     def __init__(self) -> None:
         self.requests: list[str] = []
         self.mailbox = Mailbox[ToWorker]("decode", "127.0.0.1", ToWorker, self._on_message)
-        pool, limits = PoolId(TARGET, None), ModelLimits(TOKENS.stop, 1 << 17, frozenset())
+        pool, limits = (
+            PoolId(TARGET, attention_spec(None)),
+            ModelLimits(TOKENS.stop, 1 << 17, frozenset()),
+        )
         capacity = Capacity(16, {pool: 1 << 20}, {TARGET: 4096}, STREAMS)
         address = self.mailbox.address
         self.info = WorkerInfo(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from cluster.routing.forecast import Job
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from workers.protocol.capacity import TARGET, Capacity
@@ -18,7 +19,7 @@ from workers.protocol.messages import CacheEvents, ModelLimits, Report, Role, Wo
 
 BLOCK_SIZE = 16
 SYSTEM_BLOCKS, DOCUMENTS, COPIES = 64, 256, 4
-FULL, WINDOW = PoolId(TARGET, None), PoolId(TARGET, 1024)
+FULL, WINDOW = PoolId(TARGET, attention_spec(None)), PoolId(TARGET, attention_spec(1024))
 
 
 class Cluster:

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-PROTOCOL_VERSION = 5
+from kvtransfer.cache_specs import AnyCacheSpec
+
+PROTOCOL_VERSION = 6
 
 
 class PoolId(NamedTuple):
+    """Names a pool. A worker has one for each model (target or draft) and cache spec."""
+
     model: str
-    window: int | None  # None is full attention
+    spec: AnyCacheSpec
 
 
 # Block ids repeat between pools, so an id never travels without its pool.
@@ -33,30 +37,24 @@ class Slice(NamedTuple):
 Slices = dict[PoolId, Slice]
 
 
-class PoolLayout(Struct, frozen=True):
-    """A pool whose blocks are each laid out as `[kv_head, layer, 2, token, dim]`."""
-
-    id: PoolId
-    layers: tuple[int, ...]
-    kv_heads: int
-    head_dim: int
-
-    def block_shape(self, block_size: int) -> tuple[int, ...]:
-        return self.kv_heads, len(self.layers), 2, block_size, self.head_dim
-
-
 class Layout(Struct, frozen=True):
+    """The format of a worker's KV, which peers compare before they exchange blocks."""
+
     dtype: str
     block_size: int
-    pools: tuple[PoolLayout, ...]
+    pools: tuple[PoolId, ...]
     # Whatever else decides the values in a block, by name: RoPE, weights and so on.
     identity: dict[str, str]
     protocol_version: int = PROTOCOL_VERSION
     is_fp8: bool = False  # computed in `dtype`, but kept as E4M3
 
-    def token_bytes(self) -> dict[PoolId, int]:
+    def token_bytes(self, tp_size: int = 1) -> dict[PoolId, int]:
+        """The bytes of one token in each pool, on each of this many ranks."""
         element_bytes = 1 if self.is_fp8 else 4 if self.dtype == "float32" else 2
-        return {pool.id: element_bytes * math.prod(pool.block_shape(1)) for pool in self.pools}
+        return {
+            pool: element_bytes * math.prod(pool.spec.block_shape(1, tp_size))
+            for pool in self.pools
+        }
 
     def mismatch(self, other: "Layout") -> str | None:
         """Name the first field that differs, with both values."""
@@ -72,10 +70,8 @@ class Layout(Struct, frozen=True):
             "dtype": self.dtype,
             "kv_cache_dtype": "fp8" if self.is_fp8 else "auto",
             "block_size": self.block_size,
-            "models": sorted({pool.id.model for pool in self.pools}),
-            "windows": [pool.id.window for pool in self.pools],
-            "layers": [pool.layers for pool in self.pools],
-            "kv_heads": [pool.kv_heads for pool in self.pools],
-            "head_dim": [pool.head_dim for pool in self.pools],
+            "models": sorted({pool.model for pool in self.pools}),
+            "windows": [pool.spec.name for pool in self.pools],
+            "pools": [pool.spec for pool in self.pools],
             **self.identity,
         }

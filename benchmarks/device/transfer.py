@@ -19,13 +19,14 @@ from benchmarks.device.limits import copy_bytes_per_s
 from benchmarks.device.measurement import Measurement
 from benchmarks.device.shapes import Shape
 from benchmarks.device.sizes import sizes_for
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport
 from kvtransfer.transport import TransportEvent, Write, WriteEnded, WriteId
 from workers.runner.parallel.rank import cuda_major, region_of
 
-POOL = PoolId("target", None)
+POOL = PoolId("target", attention_spec(None))
 BLOCK_SIZE = 16
 RUNS = 45
 

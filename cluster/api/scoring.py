@@ -20,8 +20,8 @@ from cluster.api.timekeeping import Timekeeper
 from cluster.api.tokenizer import TextTooLong, Tokenizer
 from cluster.api.validation import CACHE_IS_SMALLER, check_tokens, shared_context
 from cluster.ingress.gateway import Gateway
+from kvtransfer.blocks import Footprint
 from kvtransfer.prompt import Prompt
-from workers.protocol.geometry import Footprint
 from workers.protocol.messages import WorkerInfo
 from workers.protocol.requests import Output, Sample, ScoreRequest
 

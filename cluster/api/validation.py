@@ -8,8 +8,8 @@ from msgspec.structs import asdict, replace
 
 from cluster.api.errors import ApiError, context_exceeded
 from cluster.api.schemas import CompletionBody, GenerationBody
+from kvtransfer.blocks import Footprint
 from kvtransfer.prompt import Prompt
-from workers.protocol.geometry import Footprint
 from workers.protocol.messages import ModelLimits, WorkerInfo
 from workers.protocol.requests import BeamRequest, Request, SamplingParams, generation_footprint
 

@@ -32,7 +32,7 @@ def _describe(worker: WorkerInfo) -> str:
     size = worker.capacity.block_size
     pools = "; ".join(
         f"{'draft ' * (pool.model == DRAFT)}"
-        f"{f'window {pool.window}' if pool.window else 'full attention'},"
+        f"{pool.spec.name},"
         f" {blocks:,} blocks ({blocks * size:,} tokens)"
         for pool, blocks in worker.capacity.blocks.items()
     )

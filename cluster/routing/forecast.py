@@ -8,8 +8,8 @@ from typing import NamedTuple
 from cluster.routing.index import CacheIndex
 from cluster.routing.profiles import Profile
 from cluster.routing.view import WorkerView
+from kvtransfer.blocks import Footprint
 from kvtransfer.messages import PeerPrefix
-from workers.protocol.geometry import Footprint
 from workers.protocol.hashing import block_hashes
 from workers.protocol.latency import attention_pairs, predict_s
 from workers.protocol.requests import EchoRequest, Request, ScoreRequest, generation_footprint
@@ -148,9 +148,7 @@ class Forecast:
         step_s = fixed_s + job.n * sequence_s
         block_size, pools = profile.geometry
         footprint = generation_footprint(job.prompt_tokens, round(tokens), job.n)
-        blocks = max(
-            footprint.peak_blocks(p.window, block_size, profile.batch_tokens) for p in pools
-        )
+        blocks = max(p.spec.peak_blocks(footprint, block_size, profile.batch_tokens) for p in pools)
         return DecodeEstimate(step_s, tokens * step_s, tokens * (1 + job.n) * sequence_s, blocks)
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from kvtransfer.layout import PoolId
 from workers.protocol.capacity import TARGET, Capacity
-from workers.protocol.geometry import longest_hits
 from workers.protocol.messages import CacheEvents
+from workers.protocol.prefix_hits import longest_hits
 
 # Each look-up misses the processor's caches. A prefix outlasts its continuation, so gaps are rare,
 # and a long prompt is first looked up at intervals.

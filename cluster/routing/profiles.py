@@ -34,7 +34,7 @@ class Profile:
     def kv_bytes(self, tokens: int) -> int:
         """What must move so that a worker can go on from this many tokens later."""
         pools = zip(self.geometry[1], self.token_bytes, strict=True)
-        return sum(size * min(tokens, pool.window or tokens) for pool, size in pools)
+        return sum(size * pool.spec.handoff_tokens(tokens) for pool, size in pools)
 
 
 class Profiler:

@@ -10,8 +10,8 @@ from cluster.routing.index import CacheIndex
 from cluster.routing.options import Placement, decode_options, prefill_options
 from cluster.routing.profiles import Profiler
 from cluster.routing.view import WorkerView
+from kvtransfer.blocks import Footprint
 from kvtransfer.messages import Address, PeerPrefix
-from workers.protocol.geometry import Footprint
 from workers.protocol.messages import Report, Role, WorkerInfo
 
 CALIBRATE_EVERY_S = 0.5

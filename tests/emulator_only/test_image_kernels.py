@@ -53,7 +53,7 @@ def use_every_kernel():
         shape = AttentionShape(1, 1, dim, 1.0, (None, 8), cap)
         backend = cuda_backend(dtype, shape)
         pools, x = shape.pools("target"), backend.zeros(1, 3 * dim)
-        store = KVStore(pools, {pool.id: 1 for pool in pools}, 16, x, is_fp8)
+        store = KVStore(pools, dict.fromkeys(pools, 1), 16, x, is_fp8)
         backend.add_rms_norm(x, x, x[0], 1e-6)
         backend.silu_and_mul(x)
         backend.gelu_and_mul(x)

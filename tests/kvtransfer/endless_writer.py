@@ -6,12 +6,13 @@ from itertools import count
 
 import numpy as np
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport, Region
 from kvtransfer.transport import Write, WriteId
 
-POOL, BLOCKS, BLOCK_BYTES = PoolId("target", None), 64, 1 << 20
+POOL, BLOCKS, BLOCK_BYTES = PoolId("target", attention_spec(None)), 64, 1 << 20
 
 
 def start(name, fill):

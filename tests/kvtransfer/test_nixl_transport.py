@@ -4,12 +4,13 @@ import time
 import numpy as np
 import pytest
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport, Region
 from kvtransfer.transport import Write, WriteId
 
-FULL, WINDOW = PoolId("target", None), PoolId("target", 8)
+FULL, WINDOW = PoolId("target", attention_spec(None)), PoolId("target", attention_spec(8))
 
 
 class Side:

@@ -1,5 +1,6 @@
 import pytest
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Done, Grant, Process, Stopped
 from kvtransfer.pins import Pins
@@ -7,7 +8,7 @@ from kvtransfer.sender import WRITE_TIMEOUT_S, Sender
 from kvtransfer.transport import Outbox, WriteEnded
 from workers.core.cache.pool import BlockPool
 
-FULL, SHORT, LONG = (PoolId("target", window) for window in (None, 8, 64))
+FULL, SHORT, LONG = (PoolId("target", attention_spec(window)) for window in (None, 8, 64))
 PEER = Address("decode", "nowhere", b"secret")
 
 

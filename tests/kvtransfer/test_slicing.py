@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Process
 from kvtransfer.nixl_transport import NixlTransport, Region
@@ -17,7 +18,11 @@ from kvtransfer.slicing import SlicedTransport
 from kvtransfer.transport import AgentReplaced, Write, WriteId
 
 # The draft is only on the first rank.
-MANY, FEW, DRAFT = PoolId("target", None), PoolId("target", 8), PoolId("draft", None)
+MANY, FEW, DRAFT = (
+    PoolId("target", attention_spec(None)),
+    PoolId("target", attention_spec(8)),
+    PoolId("draft", attention_spec(None)),
+)
 HEADS = {MANY: 12, FEW: 2, DRAFT: 1}
 BLOCKS, HEAD_BYTES = 4, 64
 SOURCES, DESTINATIONS = [1, 2], [3, 0]

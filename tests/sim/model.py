@@ -102,7 +102,7 @@ class Memory:
         prefix = None if start else self._roots[model]
         for pool, (first, blocks) in chunk.pages.items():
             slots = [slot for block in blocks for slot in self.pools[pool][block]]
-            oldest = 0 if pool.window is None else max(0, start - pool.window + 1)
+            oldest = 0 if pool.spec.window is None else max(0, start - pool.spec.window + 1)
             visible = slots[oldest - first * size : start - first * size]
             prefix = prefix or visible[-1]
             is_sound = prefix and len(prefix.line) == start and visible == prefix.line[oldest:]

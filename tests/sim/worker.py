@@ -200,7 +200,7 @@ def _slices(layout, rank, tp_size):
     halves = Slice(0, half), Slice(half, layout.block_size)
     own = whole if tp_size == 1 else halves[2 * rank // tp_size]
     return {
-        pool.id: own if pool.id.model == TARGET else whole
+        pool: own if pool.model == TARGET else whole
         for pool in layout.pools
-        if pool.id.model == TARGET or rank == 0
+        if pool.model == TARGET or rank == 0
     }

@@ -7,7 +7,8 @@ from msgspec.structs import asdict
 
 from cluster.ingress.crash_isolation import MAX_DEATHS
 from cluster.ingress.planner import Targets
-from kvtransfer.layout import Layout, PoolId, PoolLayout
+from kvtransfer.cache_specs import attention_spec
+from kvtransfer.layout import Layout, PoolId
 from kvtransfer.prompt import Prompt
 from tests.sim.clock import Clock
 from tests.sim.guides import TOO_COMPLEX
@@ -70,9 +71,11 @@ class World:
         self.roots = {model: Prefix() for model in [TARGET, DRAFT][: 1 + has_draft_kv]}
         windows = [None, None, None, 2, 3, 5, 8, 13, 24]
         pools = dict.fromkeys(
-            PoolId(m, w) for m in self.roots for w in rng.sample(windows, rng.randint(1, 3))
+            PoolId(m, attention_spec(w))
+            for m in self.roots
+            for w in rng.sample(windows, rng.randint(1, 3))
         )
-        layouts = tuple(PoolLayout(pool, (0,), 1, 1) for pool in pools)
+        layouts = tuple(pools)
         self.layout = Layout("prefix", rng.choice([1, 2, 4, 4, 8]), layouts, {})
         for role in ["prefill"] * rng.choice([0, 1, 1, 2, 3]) + ["decode"] * rng.randint(1, 3):
             self._start_worker(role, self._draw_capacity())
@@ -129,7 +132,7 @@ class World:
     def _draw_capacity(self):
         rng, size = self.rng, self.layout.block_size
         tokens = {TARGET: [48, 64, 100, 400], DRAFT: [24, 64, 100, 400, 400]}
-        blocks = {pool.id: rng.choice(tokens[pool.id.model]) // size for pool in self.layout.pools}
+        blocks = {pool: rng.choice(tokens[pool.model]) // size for pool in self.layout.pools}
         batch_tokens = {model: rng.choice([3, 8, 16, 64]) for model in self.roots}
         host_blocks = rng.choice([0, 0, 24, 400]) // size
         speculation = None

@@ -16,7 +16,7 @@ from workers.protocol.requests import Output, Request, Sample
 IDS = map(str, count())
 
 
-Placed = namedtuple("Placed", "prefill decode lender")
+Placed = namedtuple("Placed", "prefill decode holder")
 
 
 class Cluster:

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
+from kvtransfer.blocks import blocks_for
 from workers.backends.attention import KVStore
 from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import ROOT, Tree
-from workers.protocol.geometry import blocks_for, first_visible_block
 
 WINDOWS = None, 24
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
@@ -55,14 +55,14 @@ def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16, f
     """One step through the back end's executor, on pools of NaN with blocks in no order."""
     layouts, blocks = shape.pools("model"), 1024 // block_size
     like = torch.empty(0, dtype=backend.dtype, device=backend.device)
-    counts = {pool.id: first_block + blocks for pool in layouts}
+    counts = dict.fromkeys(layouts, first_block + blocks)
     store = KVStore(layouts, counts, block_size, like, is_fp8)
     for pool in store.pools.values():
         pool[first_block:].fill_(torch.nan)
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
 
-    def forward(qkv, positions, attend):
-        return torch.cat([attend(layer, qkv) for layer in range(len(shape.windows))], dim=1)
+    def forward(qkv, batch):
+        return torch.cat([batch.attend(layer, qkv) for layer in range(len(shape.windows))], dim=1)
 
     execute = backend.executor(forward, shape, store, 1024, width)
     free = random.Random(0).sample(range(first_block, first_block + blocks), blocks)
@@ -71,7 +71,7 @@ def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16, f
     def chunk(table, start, end, tree=None):
         pages = {}
         for pool in store.pools:
-            first = first_visible_block(start, pool.window, block_size)
+            first = pool.spec.first_needed_block(start, block_size)
             pages[pool] = Pages(first, array("i", table[first : blocks_for(end, block_size)]))
         return Chunk(start, end, [0] * (end - start), pages, tree=tree)
 
@@ -104,12 +104,12 @@ def compare_every_number_in_fp8(backend, shape):
 
     (pool,), blocks = replace(shape, windows=(1,)).pools("model"), len(qkv) // 16
     like = torch.empty(0, dtype=backend.dtype, device=backend.device)
-    store = KVStore((pool,), {pool.id: blocks}, 16, like, is_fp8=True)
+    store = KVStore((pool,), {pool: blocks}, 16, like, is_fp8=True)
     attention = backend.attention(replace(shape, windows=(1,)), store)
     for tokens in 1, 16:  # which take different kernels
-        store.pools[pool.id].zero_()
+        store.pools[pool].zero_()
         chunks = [
-            Chunk(at, at + tokens, [], {pool.id: Pages(at // 16, array("i", [at // 16]))})
+            Chunk(at, at + tokens, [], {pool: Pages(at // 16, array("i", [at // 16]))})
             for at in range(0, len(qkv), tokens)
         ]
         attention.plan(chunks)

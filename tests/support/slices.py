@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from kvtransfer.blocks import blocks_for
 from tests.support.ranks import on_ranks
 from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
@@ -14,7 +15,6 @@ from workers.config.settings import WorkerConfig
 from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
 from workers.models.loading.model_source import ModelSource
-from workers.protocol.geometry import blocks_for, first_visible_block
 
 BLOCK = 16
 
@@ -36,7 +36,7 @@ def run_prompt(folder, prompt, tp_size=1, make_backend=plain_backend, decoded=0,
     backends = [make_backend(shape) for _ in range(tp_size)]
 
     def chunk(start, end):
-        firsts = {pool.id: first_visible_block(start, pool.id.window, BLOCK) for pool in pools}
+        firsts = {pool: pool.spec.first_needed_block(start, BLOCK) for pool in pools}
         last = blocks_for(end, BLOCK)
         pages = {id: Pages(first, array("i", range(first, last))) for id, first in firsts.items()}
         return Chunk(start, end, prompt[start:end], pages)
@@ -45,7 +45,7 @@ def run_prompt(folder, prompt, tp_size=1, make_backend=plain_backend, decoded=0,
         backend = backends[ranks.rank]
         model, identity = source.load(backend, ranks)
         like = torch.empty(0, dtype=backend.dtype, device=backend.device)
-        store = KVStore(pools, {pool.id: blocks for pool in pools}, BLOCK, like)
+        store = KVStore(pools, dict.fromkeys(pools, blocks), BLOCK, like)
         for pool in store.pools.values():
             pool.zero_()
         execute = backend.executor(model.forward, shape, store, len(prompt))

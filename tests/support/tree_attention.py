@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from kvtransfer.blocks import blocks_for
 from tests.support.models import CONTEXT, prompt_of
 from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
@@ -15,7 +16,6 @@ from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import ROOT, Tree
 from workers.models.loading.model_source import ModelSource
-from workers.protocol.geometry import blocks_for, first_visible_block
 
 POOL_TOKENS = 4096
 DRAFTS = Tree((ROOT, ROOT, 0, 0, 1, 2, 2, 5))
@@ -63,7 +63,7 @@ class Bench:
         self.model, _ = source.load(backend)
         layouts, blocks = source.shape.pools("model"), POOL_TOKENS // block_size
         like = torch.empty(0, dtype=backend.dtype, device=backend.device)
-        self.store = KVStore(layouts, {pool.id: blocks for pool in layouts}, block_size, like)
+        self.store = KVStore(layouts, dict.fromkeys(layouts, blocks), block_size, like)
         self.reset()
         self._width = source.limits.vocab_size if vectors else 0
         forward = self._forward_vectors if vectors else self.model.forward
@@ -77,9 +77,9 @@ class Bench:
             blocks = len(tensor.fill_(torch.nan)) - 1
             self._free[pool] = random.Random(seed).sample(range(blocks), blocks)
 
-    def _forward_vectors(self, vectors, positions, attend):
+    def _forward_vectors(self, vectors, batch):
         assert vectors.dtype == self.backend.dtype and vectors.shape[1:] == (self._width,)
-        return self.model.forward(vectors.argmax(1), positions, attend)
+        return self.model.forward(vectors.argmax(1), batch)
 
     def allocate(self, tokens):
         count = blocks_for(tokens, self.store.block_size)
@@ -89,7 +89,7 @@ class Bench:
         """Of `tokens` from `start` on."""
         size, pages = self.store.block_size, {}
         for pool, blocks in table.items():
-            first = first_visible_block(start, pool.window, size)
+            first = pool.spec.first_needed_block(start, size)
             pages[pool] = Pages(first, array("i", blocks[first : blocks_for(len(tokens), size)]))
         return Chunk(start, len(tokens), tokens[start:], pages, tree=tree)
 

@@ -1,11 +1,12 @@
 """Descriptions of workers, for code that only reads them."""
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from workers.protocol.capacity import Capacity
 from workers.protocol.messages import ModelLimits, WorkerInfo
 
-FULL, WINDOW = PoolId("target", None), PoolId("target", 32)
+FULL, WINDOW = PoolId("target", attention_spec(None)), PoolId("target", attention_spec(32))
 
 
 def worker_info(name, role, capacity=None):

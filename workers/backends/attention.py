@@ -10,17 +10,28 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtransfer.layout import PoolId, PoolLayout
+from kvtransfer.blocks import blocks_for
+from kvtransfer.cache_specs import attention_spec, kv_heads_of_rank
+from kvtransfer.layout import PoolId
 from workers.backends.fp8 import FP8, LARGEST
 from workers.backends.spans import host_ranges, only_decodes
 from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
-from workers.protocol.geometry import blocks_for
 
 # Puts an array on the device without waiting for the device.
 Upload = Callable[[NDArray[Any]], Tensor]
 # `Attention.attend`, once the step is planned.
 Attend = Callable[[int, Tensor], Tensor]
+
+
+class ForwardBatch(NamedTuple):
+    """What a model's layers are told of the step. All its rows are laid end to end.
+
+    A graph may capture it, so per-step values belong here as tensors at fixed addresses.
+    """
+
+    positions: Tensor
+    attend: Attend
 
 
 @dataclass(frozen=True)
@@ -33,9 +44,7 @@ class AttentionShape:
     soft_cap: float | None = None  # scaled scores become `soft_cap * tanh(score / soft_cap)`
 
     def kv_part(self, rank: int, tp_size: int) -> range:
-        """The KV heads of one rank. With fewer heads than ranks, several ranks have each."""
-        first = rank * self.kv_heads // tp_size
-        return range(first, first + max(1, self.kv_heads // tp_size))
+        return kv_heads_of_rank(self.kv_heads, rank, tp_size)
 
     def divides(self, tp_size: int) -> bool:
         return not self.heads % tp_size and not (
@@ -46,16 +55,14 @@ class AttentionShape:
         """What each of this many ranks has."""
         return replace(self, heads=self.heads // tp_size, kv_heads=len(self.kv_part(0, tp_size)))
 
-    def pools(self, model: str) -> tuple[PoolLayout, ...]:
-        return tuple(
-            PoolLayout(
-                PoolId(model, window),
-                tuple(layer for layer, w in enumerate(self.windows) if w == window),
-                self.kv_heads,
-                self.head_dim,
-            )
-            for window in dict.fromkeys(self.windows)
-        )
+    def pools(self, model: str) -> tuple[PoolId, ...]:
+        """One pool for each window, with the layers that have it."""
+        pools = []
+        for window in dict.fromkeys(self.windows):
+            layers = tuple(layer for layer, own in enumerate(self.windows) if own == window)
+            spec = attention_spec(window, layers, self.kv_heads, self.head_dim)
+            pools.append(PoolId(model, spec))
+        return tuple(pools)
 
 
 class LayerKV(NamedTuple):
@@ -69,23 +76,24 @@ class KVStore:
 
     def __init__(
         self,
-        layouts: tuple[PoolLayout, ...],
+        pools: tuple[PoolId, ...],
         blocks: dict[PoolId, int],
         block_size: int,
         like: Tensor,
         is_fp8: bool = False,
+        tp_size: int = 1,
     ) -> None:
         self.block_size, self.is_fp8 = block_size, is_fp8
         self.compute_dtype = like.dtype
         like = like.to(FP8) if is_fp8 else like
         self.pools = {
-            pool.id: like.new_empty(blocks[pool.id] + 1, *pool.block_shape(block_size))
-            for pool in layouts
+            pool: like.new_empty(blocks[pool] + 1, *pool.spec.block_shape(block_size, tp_size))
+            for pool in pools
         }
         self.layers = {
-            layer: LayerKV(pool.id, index, self.pools[pool.id][:, :, index].permute(0, 3, 2, 1, 4))
-            for pool in layouts
-            for index, layer in enumerate(pool.layers)
+            layer: LayerKV(pool, index, self.pools[pool][:, :, index].permute(0, 3, 2, 1, 4))
+            for pool in pools
+            for index, layer in enumerate(pool.spec.layers)
         }
 
     def scratch_chunk(self, tokens: int) -> Chunk:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.attention import Attend, Attention, AttentionShape, KVStore
+from workers.backends.attention import Attention, AttentionShape, ForwardBatch, KVStore
 from workers.backends.experts import Experts, grouped_experts
 from workers.backends.fp8 import Matrix
 from workers.backends.spans import positions_of
@@ -19,8 +19,8 @@ from workers.backends.torch.attention import TorchAttention
 from workers.core.scheduler.step import Chunk
 
 Linear = Callable[[Tensor], Tensor]
-# A model's forward pass: inputs, positions and attention to hidden states.
-Forward = Callable[[Tensor, Tensor, Attend], Tensor]
+# A model's forward pass: from inputs to hidden states.
+Forward = Callable[[Tensor, ForwardBatch], Tensor]
 # The same from chunks and their inputs. Only this executor's next call may overwrite the result.
 Executor = Callable[[list[Chunk], Tensor], Tensor]
 
@@ -162,7 +162,9 @@ class Backend(ABC):
             self.layers_run += 1
             return attention.attend(layer, qkv)
 
-        return lambda chunks, inputs: forward(inputs, self.upload(positions_of(chunks)), attend)
+        return lambda chunks, inputs: forward(
+            inputs, ForwardBatch(self.upload(positions_of(chunks)), attend)
+        )
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Tensor:

@@ -6,12 +6,12 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import PoolId
 from workers.backends.spans import Span
 from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import ROOT, Tree
-from workers.protocol.geometry import blocks_for, first_visible_block
 
 # With fewer, the prefix is read more often. With more, more scores of other paths are wasted.
 MAX_MASKED_TOKENS = 128
@@ -45,18 +45,18 @@ def _masked(span: Span, tree: Tree, slots: range, pool: PoolId, size: int) -> Sp
     queries = np.arange(slots.start, slots.stop) - base
     ranks, _, depths, tops = _lineage(tree, queries)
 
-    first, gap = first_visible_block(lowest_position, pool.window, size), blocks_for(base, size)
+    first, gap = pool.spec.first_needed_block(lowest_position, size), blocks_for(base, size)
     resume, last = max(gap, (base + int(tops.min())) // size), blocks_for(slots.stop, size)
     held_from, held = span.chunk.pages[pool]
     blocks = held[first - held_from : gap - held_from] + held[resume - held_from : last - held_from]
     end = slots.stop - (first + resume - gap) * size
 
-    masked_from = lowest_position if pool.window is None else first * size
+    masked_from = lowest_position if pool.spec.window is None else first * size
     keys = np.r_[masked_from : min(gap * size, slots.stop), resume * size : slots.stop] - base
     key_ranks, key_limits, key_depths, _ = _lineage(tree, keys)
     sees = (key_ranks <= ranks[:, None]) & (ranks[:, None] < key_limits)
-    if pool.window is not None:
-        sees &= key_depths > depths[:, None] - pool.window
+    if pool.spec.window is not None:
+        sees &= key_depths > depths[:, None] - pool.spec.window
     chunk = Chunk(end - len(slots), end, [], {pool: Pages(0, blocks)})
     return Span(span.row + slots.start - span.chunk.start, chunk, np.ascontiguousarray(sees))
 

@@ -8,13 +8,13 @@ from itertools import islice
 
 import torch
 
+from kvtransfer.blocks import Footprint, blocks_for
 from kvtransfer.layout import Layout, PoolId
 from workers.backends.collective import TensorParallelGroup
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.engine.memory import USABLE, Memory, available_host_bytes
 from workers.protocol.capacity import DRAFT, TARGET
-from workers.protocol.geometry import Footprint, blocks_for
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +46,13 @@ def require_room_for_weights(
 
 @dataclass(frozen=True)
 class Sizer:
-    """For one rank. `layout` has only its own pools and heads."""
+    """Sizes the pools of one rank. `layout` has only the pools that this rank holds a part of."""
 
     config: WorkerConfig
     layout: Layout
     context: int
     batch_tokens: int
+    tp_size: int = 1
 
     def count_blocks(
         self, memory: Memory, ranks: TensorParallelGroup, step_bytes: Callable[[], int]
@@ -84,13 +85,13 @@ class Sizer:
             self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
         return self._blocks(blocks)
 
-    def count_host_blocks(self, memory: Memory, blocks: dict[PoolId, int], tp_size: int) -> int:
+    def count_host_blocks(self, memory: Memory, blocks: dict[PoolId, int]) -> int:
         """The pools have these `blocks`, and have yet to take their memory."""
-        pools = self._bytes_of(blocks) * tp_size if memory.is_shared else 0
+        pools = self._bytes_of(blocks) * self.tp_size if memory.is_shared else 0
         asked = self.config.host_cache_gib
         free = max(0, available_host_bytes() * USABLE - pools) / 2**30
-        sizes = [size for pool, size in self.layout.token_bytes().items() if pool.model == TARGET]
-        block_gib = sum(sizes) * self.layout.block_size * tp_size / 2**30
+        sizes = [size for pool, size in self._token_bytes().items() if pool.model == TARGET]
+        block_gib = sum(sizes) * self.layout.block_size * self.tp_size / 2**30
         if asked > free:
             raise StartupError(
                 f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free"
@@ -106,8 +107,8 @@ class Sizer:
         self, blocks: int, left: str, memory: Memory, is_short_of_memory: bool
     ) -> None:
         size, whole = self.layout.block_size, self.context
-        windows = (pool.id.window for pool in self.layout.pools if pool.id.model == TARGET)
-        least = max(Footprint(whole).peak_blocks(w, size, self.batch_tokens) for w in windows)
+        specs = (pool.spec for pool in self.layout.pools if pool.model == TARGET)
+        least = max(spec.peak_blocks(Footprint(whole), size, self.batch_tokens) for spec in specs)
         if blocks >= least:
             return
         tokens = blocks * size
@@ -130,7 +131,7 @@ class Sizer:
         logger.warning("Requests past %d tokens will be refused: %s; %s", tokens, shortfall, advice)
 
     def _has_several_windows(self) -> bool:
-        return len({pool.id.window for pool in self.layout.pools}) > 1
+        return len({pool.spec.name for pool in self.layout.pools}) > 1
 
     def _longest_context_in(self, budget: int) -> int:
         """A shorter context has shorter typical requests, and so gives more to the windows."""
@@ -144,30 +145,37 @@ class Sizer:
         useful = MAX_SEQUENCES * blocks_for(self.context, self.layout.block_size)
         return bisect_right(range(1, useful + 1), budget, key=self._bytes)
 
+    def _token_bytes(self) -> dict[PoolId, int]:
+        """The ranks divide the target's pools. The first rank has the draft's whole."""
+        whole, own = self.layout.token_bytes(), self.layout.token_bytes(self.tp_size)
+        return {pool: (own if pool.model == TARGET else whole)[pool] for pool in whole}
+
     def _bytes(self, blocks: int) -> int:
         return self._bytes_of(self._blocks(blocks))
 
     def _bytes_of(self, blocks: dict[PoolId, int]) -> int:
-        sizes = self.layout.token_bytes()
+        sizes = self._token_bytes()
         return self.layout.block_size * sum(n * sizes[pool] for pool, n in blocks.items())
 
     def _blocks(self, blocks: int) -> dict[PoolId, int]:
         """Each pool's, for this many blocks of context. A draft has as many, unless it is told."""
         draft = blocks_for(self.config.draft_kv_cache_tokens or 0, self.layout.block_size)
         return {
-            pool.id: draft if draft and pool.id.model == DRAFT else self._need(pool.id, blocks)
+            pool: draft if draft and pool.model == DRAFT else self._need(pool, blocks)
             for pool in self.layout.pools
         }
 
     def _need(self, pool: PoolId, blocks: int) -> int:
         """A window for each typical sequence that the context holds, and room for a chunk."""
         config, size = self.config, self.layout.block_size
-        if pool.window is None or (config.kv_cache_tokens and not config.typical_context_tokens):
+        if pool.spec.needs_whole_prefix or (
+            config.kv_cache_tokens and not config.typical_context_tokens
+        ):
             return blocks
         typical = config.typical_context_tokens or min(TYPICAL_TOKENS, self.context // 4 + 1)
         whole = Footprint(self.context)
-        windows = blocks_for(blocks * size, typical) * whole.peak_blocks(pool.window, size, 1)
-        return min(blocks, windows + whole.peak_blocks(pool.window, size, self.batch_tokens))
+        windows = blocks_for(blocks * size, typical) * pool.spec.peak_blocks(whole, size, 1)
+        return min(blocks, windows + pool.spec.peak_blocks(whole, size, self.batch_tokens))
 
 
 def _gib(size: float) -> str:

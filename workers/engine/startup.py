@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kvtransfer.layout import Layout, PoolId
-from workers.backends.attention import AttentionShape, KVStore
+from workers.backends.attention import KVStore
 from workers.backends.base import Backend, Executor, Forward
 from workers.backends.collective import SINGLE_RANK_GROUP, join
 from workers.backends.selection import select_backend
@@ -38,7 +38,7 @@ def load_rank(
     loaded = _Loaded(config, resources, rank_info)
     backend, context = loaded.backend, loaded.source.limits.context_tokens
     batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
-    sizer = Sizer(config, loaded.layout(loaded.own_shapes), context, batch_tokens)
+    sizer = Sizer(config, loaded.layout, context, batch_tokens, rank_info.tp_size)
 
     def try_worst_step() -> None:
         runner = loaded.runner(defaultdict(int), Relay(SINGLE_RANK_GROUP))
@@ -53,7 +53,7 @@ def load_rank(
         blocks,
         dict.fromkeys(loaded.shapes, batch_tokens),
         MAX_SEQUENCES,
-        sizer.count_host_blocks(loaded.memory, blocks, rank_info.tp_size),
+        sizer.count_host_blocks(loaded.memory, blocks),
         _speculation(loaded.drafts, loaded.draft, backend) if loaded.drafts else None,
     )
     runner = loaded.runner(capacity.blocks, loaded.relay)
@@ -67,11 +67,16 @@ def load_rank(
         for id, pool in runner.pools.items()
         if capacity.host_blocks and id.model == TARGET
     }
-    first_head = loaded.source.shape.kv_part(rank_info.rank, rank_info.tp_size).start
+    regions = {
+        id: region_of(
+            pool, id.spec.rank_offset(config.block_size, rank_info.rank, rank_info.tp_size)
+        )
+        for id, pool in runner.pools.items()
+    }
     return LoadedRank(
         runner,
         backend,
-        loaded.layout(loaded.shapes),
+        loaded.layout,
         capacity,
         loaded.source.limits,
         host_pools,
@@ -79,7 +84,7 @@ def load_rank(
         rank_info,
         loaded.ranks,
         loaded.relay,
-        {id: region_of(pool, first_head) for id, pool in runner.pools.items()},
+        regions,
     )
 
 
@@ -115,8 +120,9 @@ class _Loaded:
         self._identity = identity | draft_identity
         self._is_fp8 = config.kv_cache_dtype != "auto"
 
-    def layout(self, shapes: dict[str, AttentionShape]) -> Layout:
-        pools = tuple(pool for name, shape in shapes.items() for pool in shape.pools(name))
+    @property
+    def layout(self) -> Layout:
+        pools = tuple(pool for name, shape in self.shapes.items() for pool in shape.pools(name))
         dtype = str(self.backend.dtype).removeprefix("torch.")
         return Layout(dtype, self._config.block_size, pools, self._identity, is_fp8=self._is_fp8)
 
@@ -126,7 +132,11 @@ class _Loaded:
 
         def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
             shape = self.own_shapes[name]
-            store = KVStore(shape.pools(name), blocks, self._config.block_size, like, self._is_fp8)
+            pools, tp_size = (
+                self.shapes[name].pools(name),
+                self.ranks.tp_size if name == TARGET else 1,
+            )
+            store = KVStore(pools, blocks, self._config.block_size, like, self._is_fp8, tp_size)
             return store, backend.executor(forward, shape, store, limits.context_tokens, width)
 
         match draft := self.draft:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workers.backends.attention import Attend
+from workers.backends.attention import ForwardBatch
 from workers.backends.base import Forward
 from workers.models.layers.weights import Weights
 
@@ -47,9 +47,7 @@ class Model(ABC):
     def embed(self, tokens: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, batch: ForwardBatch, watch: Watch | None = None) -> Tensor:
         """The final hidden state of every token. It never waits for the device."""
 
     @abstractmethod
@@ -58,14 +56,14 @@ class Model(ABC):
     def tapped(self, layers: tuple[int, ...]) -> Forward:
         """`forward`, with the residual stream entering each of `layers` appended to each row."""
 
-        def forward(tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        def forward(tokens: Tensor, batch: ForwardBatch) -> Tensor:
             streams = {}
 
             def keep(layer: int, stream: Tensor) -> None:
                 if layer in layers:
                     streams[layer] = stream.clone()
 
-            hidden = self.forward(tokens, positions, attend, keep)
+            hidden = self.forward(tokens, batch, keep)
             return torch.cat([hidden, *(streams[layer] for layer in layers)], dim=1)
 
         return forward if layers else self.forward

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kvtransfer.blocks import Footprint
 from kvtransfer.layout import PoolId
-from workers.protocol.geometry import Footprint
 
 TARGET, DRAFT = "target", "draft"
 
@@ -26,7 +26,7 @@ class Capacity(Struct, frozen=True):
     speculation: SpeculativeConfig | None = None
 
     def peak_blocks(self, footprint: Footprint, pool: PoolId) -> int:
-        return footprint.peak_blocks(pool.window, self.block_size, self.batch_tokens[pool.model])
+        return pool.spec.peak_blocks(footprint, self.block_size, self.batch_tokens[pool.model])
 
     def fits(self, footprint: Footprint) -> bool:
         """Whether it could run with the worker to itself. It can always do without drafts."""

@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from kvtransfer.blocks import Footprint
 from kvtransfer.prompt import Prompt
-from workers.protocol.geometry import Footprint
 
 FinishReason = Literal["stop", "length"]
 

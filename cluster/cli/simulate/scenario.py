@@ -6,10 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from cluster.cli.simulate.timing import Timing
 from cluster.config.settings import Disaggregate
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from workers.protocol.capacity import TARGET, Capacity
 
-POOL = PoolId(TARGET, None)
+POOL = PoolId(TARGET, attention_spec(None))
 MAX_BLOCKS = 10**8  # in all workers; each takes memory here even while it is empty
 _SPLIT_ONLY = {
     *("prefill", "decode", "disaggregate", "adaptive_roles"),

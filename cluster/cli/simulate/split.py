@@ -12,12 +12,12 @@ from operator import attrgetter
 
 from cluster.cli.simulate.worker import Outcome, Site, Worker, chunk
 from cluster.routing.router import Route
+from kvtransfer.blocks import blocks_for
 from kvtransfer.messages import Address, PeerPrefix
 from workers.core.cache.block_table import BlockTable
 from workers.core.handoff.inbound import MAX_REFUSALS
 from workers.core.scheduler.scheduler import LOOKAHEAD
 from workers.protocol.capacity import TARGET
-from workers.protocol.geometry import blocks_for
 from workers.protocol.messages import Role, WorkerLoad
 
 # Steps that only decode are alike, so this many are one event unless other work comes.

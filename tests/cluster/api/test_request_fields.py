@@ -9,6 +9,7 @@ import pytest
 from cluster.api.errors import ApiError
 from cluster.api.schemas import ChatBody, CompletionBody
 from cluster.api.validation import build_request
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import CONTEXT, EOS, prompt_of
@@ -235,7 +236,7 @@ def test_past_the_context(api, path, body, asked):
 
 @pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(70, 1), (60, 10)])
 def test_past_the_kv_cache_the_limit_that_is_named_fits(prompt_tokens, max_tokens):
-    capacity = Capacity(16, {PoolId(TARGET, None): 4}, {TARGET: 32}, 8)
+    capacity = Capacity(16, {PoolId(TARGET, attention_spec(None)): 4}, {TARGET: 32}, 8)
     workers = [worker_info("decode", "decode", capacity)]
 
     def build(prompt_tokens, max_tokens):

@@ -4,7 +4,7 @@ import pytest
 
 from cluster.ingress.crash_isolation import BACKOFF_S
 from cluster.ingress.dispatcher import Failure
-from kvtransfer.layout import Layout, PoolLayout
+from kvtransfer.layout import Layout
 from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
 from kvtransfer.prompt import Prompt
 from tests.support.dispatching import Cluster
@@ -18,7 +18,7 @@ from workers.protocol.requests import Request, Sample
 
 INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
 PEER = Address("peer", "", b"")
-LAYOUT = Layout("float32", 16, tuple(PoolLayout(pool, (0,), 1, 1) for pool in (FULL, WINDOW)), {})
+LAYOUT = Layout("float32", 16, (FULL, WINDOW), {})
 
 
 class Harness:

@@ -6,12 +6,13 @@ from itertools import count
 
 import numpy as np
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.nixl_transport import NixlTransport, Region
 from kvtransfer.transport import Write, WriteId
 
-POOLS = PoolId("target", None), PoolId("target", 8)
+POOLS = PoolId("target", attention_spec(None)), PoolId("target", attention_spec(8))
 BLOCKS, BLOCK_BYTES = 8, 1 << 18
 
 

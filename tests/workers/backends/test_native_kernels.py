@@ -6,6 +6,7 @@ from array import array
 import pytest
 import torch
 
+from kvtransfer.blocks import blocks_for
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.cpu.backend import CpuBackend
 from workers.backends.cpu.native.backend import NativeBackend
@@ -13,7 +14,6 @@ from workers.backends.cpu.native.linear import TiledLinear
 from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import Tree
-from workers.protocol.geometry import blocks_for, first_visible_block
 
 BFLOAT16_STEP = 2**-7
 SHAPE = AttentionShape(heads=6, kv_heads=2, head_dim=64, scale=0.125, windows=(None,))
@@ -78,7 +78,7 @@ def test_attention_on_both_sides_of_every_tile_and_window(heads, kv_heads, dim, 
     sides = []
     for backend in NativeBackend(torch.bfloat16, 2, shape, size), CpuBackend(torch.float32, 2):
         layouts, like = shape.pools("model"), torch.empty(0, dtype=backend.dtype)
-        store = KVStore(layouts, {pool.id: blocks for pool in layouts}, size, like)
+        store = KVStore(layouts, dict.fromkeys(layouts, blocks), size, like)
         sides.append((backend.attention(shape, store), store, backend.dtype))
     for seed in range(6):
         order, start = array("i", rng.sample(range(blocks), blocks)), 0
@@ -91,7 +91,7 @@ def test_attention_on_both_sides_of_every_tile_and_window(heads, kv_heads, dim, 
             tree = Tree.of_paths(paths) if len(paths) > 1 else None
             end, pages = start + tokens, {}
             for pool in store.pools:
-                first = first_visible_block(start, pool.window, size)
+                first = pool.spec.first_needed_block(start, size)
                 pages[pool] = Pages(first, order[first : blocks_for(end, size)])
             qkv, results = 2 * draw(tokens, (heads + 2 * kv_heads) * dim, seed=seed + end), []
             for attention, _, dtype in sides:
@@ -104,9 +104,9 @@ def test_attention_on_both_sides_of_every_tile_and_window(heads, kv_heads, dim, 
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_the_first_keys_of_a_long_context_weigh_as_much_as_the_last(tokens):
     backend, (layout,), end = NativeBackend(torch.bfloat16, 2, SHAPE, 16), SHAPE.pools("m"), 32_768
-    store = KVStore((layout,), {layout.id: end // 16}, 16, torch.empty(0, dtype=torch.bfloat16))
-    pool = store.pools[layout.id].zero_()
+    store = KVStore((layout,), {layout: end // 16}, 16, torch.empty(0, dtype=torch.bfloat16))
+    pool = store.pools[layout].zero_()
     pool[: end // 32, :, :, 1], pool[end // 32 :, :, :, 1] = 1, -1
     attention, pages = backend.attention(SHAPE, store), Pages(0, array("i", range(end // 16)))
-    attention.plan([Chunk(end - tokens, end, [], {layout.id: pages})])
+    attention.plan([Chunk(end - tokens, end, [], {layout: pages})])
     assert attention.attend(0, torch.zeros(tokens, 640, dtype=torch.bfloat16)).abs().max() < 1e-4

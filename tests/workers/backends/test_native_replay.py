@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from kvtransfer.blocks import blocks_for
 from tests.support.models import prompt_of
 from workers.backends.attention import KVStore
 from workers.backends.base import Backend
@@ -16,7 +17,6 @@ from workers.config.settings import WorkerConfig
 from workers.core.cache.block_table import Pages
 from workers.core.scheduler.step import Chunk
 from workers.models.loading.model_source import ModelSource
-from workers.protocol.geometry import blocks_for
 
 BLOCK, BLOCKS, SEQUENCES = 16, 32, 8
 
@@ -26,9 +26,9 @@ def executor_of(folder, threads, build=NativeBackend.executor, taps=(), dtype=to
     backend = NativeBackend(dtype, threads, source.shape, BLOCK)
     (layout,) = source.shape.pools("target")
     like = torch.empty(0, dtype=dtype)
-    store = KVStore((layout,), {layout.id: SEQUENCES * BLOCKS}, BLOCK, like)
+    store = KVStore((layout,), {layout: SEQUENCES * BLOCKS}, BLOCK, like)
     forward = source.load(backend)[0].tapped(taps)
-    return backend, layout.id, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
+    return backend, layout, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
 
 
 def chunk_of(pool, sequence, start, end, unread=0):

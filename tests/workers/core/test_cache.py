@@ -3,14 +3,15 @@ from collections import Counter
 
 import pytest
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.prompt import Prompt
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.pool import BlockPool
-from workers.protocol.geometry import longest_hit, longest_hits
 from workers.protocol.hashing import block_hashes
+from workers.protocol.prefix_hits import longest_hit, longest_hits
 
-FULL, WINDOW = PoolId("target", None), PoolId("target", 6)
+FULL, WINDOW = PoolId("target", attention_spec(None)), PoolId("target", attention_spec(6))
 
 
 def test_a_hash_covers_the_salt_and_every_earlier_token():
@@ -30,7 +31,10 @@ def test_a_hit_is_the_longest_prefix_that_holds_in_every_window(seed):
         hashes, limit = [bytes([i]) for i in range(12)], rng.randrange(49)
         windows = rng.sample([None, 1, 3, 4, 5, 9, 17], 3)
         caches = [
-            {PoolId("m", w): {h for h in hashes if rng.random() < 0.85} for w in windows}
+            {
+                PoolId("m", attention_spec(w)): {h for h in hashes if rng.random() < 0.85}
+                for w in windows
+            }
             for _ in range(4)
         ]
         expected = Counter()
@@ -49,7 +53,9 @@ def test_a_hit_is_the_longest_prefix_that_holds_in_every_window(seed):
 @pytest.mark.parametrize("stride", [1, 2, 5, 16, 100])
 def test_a_stride_changes_no_hit_on_a_prefix_without_gaps(stride):
     hashes = [bytes([i]) for i in range(40)]
-    holders = {PoolId("m", None): lambda h: -1 << h[0] + 1}  # cache i has the first i blocks
+    holders = {
+        PoolId("m", attention_spec(None)): lambda h: -1 << h[0] + 1
+    }  # cache i has the first i blocks
     expected = {4 * i: 1 << i for i in range(37)} | {4 * 37: 0b1111 << 37}
     assert longest_hits(hashes, 150, holders, 4, (1 << 41) - 1, stride) == expected
 
@@ -57,7 +63,7 @@ def test_a_stride_changes_no_hit_on_a_prefix_without_gaps(stride):
 @pytest.mark.parametrize("gap", [range(60, 61), range(99, 100), range(70, 75), range(0)])
 def test_a_stride_finds_a_window_that_lacks_either_end_or_a_run_of_blocks(gap):
     hashes = [bytes([i]) for i in range(100)]
-    holders = {PoolId("m", 40 * 4 + 1): lambda h: h[0] not in gap}
+    holders = {PoolId("m", attention_spec(40 * 4 + 1)): lambda h: h[0] not in gap}
     assert longest_hits(hashes, 400, holders, 4, 1, stride=16) == {4 * min(gap, default=100): 1}
 
 
@@ -66,7 +72,7 @@ def holds(length, pools, hashes):
         hashes[position // 4] in stored
         for pool, stored in pools.items()
         for position in range(length)
-        if pool.window is None or length - position < pool.window
+        if pool.spec.window is None or length - position < pool.spec.window
     )
 
 

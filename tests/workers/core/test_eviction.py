@@ -4,6 +4,7 @@ from itertools import accumulate, count, pairwise
 
 import pytest
 
+from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.eviction import GHOSTS, LruEviction
@@ -12,7 +13,7 @@ from workers.core.cache.pool import BlockPool
 from workers.protocol.capacity import TARGET, Capacity
 
 BLOCK = 16
-FULL, WINDOW = PoolId(TARGET, None), PoolId(TARGET, 4 * BLOCK)
+FULL, WINDOW = PoolId(TARGET, attention_spec(None)), PoolId(TARGET, attention_spec(4 * BLOCK))
 
 
 class Traffic:

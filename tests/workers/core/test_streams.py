@@ -6,7 +6,8 @@ from collections import deque
 import pytest
 from msgspec.structs import astuple, replace
 
-from kvtransfer.layout import Layout, PoolId, PoolLayout
+from kvtransfer.cache_specs import attention_spec
+from kvtransfer.layout import Layout, PoolId
 from kvtransfer.messages import Address, Process
 from kvtransfer.prompt import Prompt
 from workers.core.scheduler.draft_scheduler import DraftScheduler
@@ -17,8 +18,8 @@ from workers.protocol.messages import Abort, Generate
 from workers.protocol.requests import Request, Sample, SamplingParams
 
 INGRESS = Address("ingress", "", b"")
-POOLS = PoolId(TARGET, None), PoolId(TARGET, 7)
-LAYOUT = Layout("float32", 4, tuple(PoolLayout(pool, (0,), 1, 1) for pool in POOLS), {})
+POOLS = PoolId(TARGET, attention_spec(None)), PoolId(TARGET, attention_spec(7))
+LAYOUT = Layout("float32", 4, POOLS, {})
 
 
 def decisions(depth, blocks, sequences):

@@ -40,7 +40,7 @@ def gemma_pools(room_gib, ranks=SINGLE_RANK_GROUP, step_gib=2, shape=GEMMA3_27B,
     sizer = Sizer(config, layout, config.max_model_len or 131_072, 4096)
     blocks = sizer.count_blocks(Room(room_gib), ranks, lambda: step_gib * GIB)
     size = sum(16 * blocks[pool] * each for pool, each in layout.token_bytes().items())
-    return {pool.window: 16 * count for pool, count in blocks.items()}, size / GIB
+    return {pool.spec.window: 16 * count for pool, count in blocks.items()}, size / GIB
 
 
 def test_the_pools_take_what_a_step_leaves_and_a_window_only_what_it_needs():

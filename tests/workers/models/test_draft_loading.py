@@ -59,7 +59,7 @@ class Loaded:
     def sequence(self, forward, shape, width=0):
         """A function that runs one sequence's inputs from a position on."""
         pools, count = shape.pools("any"), CONTEXT // BLOCK_SIZE
-        store = KVStore(pools, {pool.id: count for pool in pools}, BLOCK_SIZE, torch.empty(0))
+        store = KVStore(pools, dict.fromkeys(pools, count), BLOCK_SIZE, torch.empty(0))
         execute = self.backend.executor(forward, shape, store, CONTEXT, width)
         whole = Chunk(0, CONTEXT, [], {p.id: Pages(0, array("i", range(count))) for p in pools})
         return lambda start, x: execute([whole.part(start, start + len(x), BLOCK_SIZE)], x)

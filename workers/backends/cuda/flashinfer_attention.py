@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, KVStore, LayerKV, Upload
 from workers.backends.cuda.flashinfer_masks import ends_in_items, item_options, packed_masks
@@ -17,7 +18,6 @@ from workers.backends.cuda.pinned_buffers import PinnedBuffers
 from workers.backends.spans import Span, host_ranges, spans_of
 from workers.backends.tree_masks import branches, split_tree
 from workers.core.scheduler.step import Chunk
-from workers.protocol.geometry import blocks_for
 
 
 class _FlashInferAttention(Attention):
@@ -44,7 +44,7 @@ class _FlashInferAttention(Attention):
         for chunk in chunks:
             blocks += chunk.pages[pool].blocks
             offsets.append(len(blocks))
-        options.setdefault("window_left", -1 if pool.window is None else pool.window - 1)
+        options.setdefault("window_left", -1 if pool.spec.window is None else pool.spec.window - 1)
         wrapper.plan(
             *queries,
             _host_ints(offsets),
@@ -172,7 +172,7 @@ class DecodeAttention(_FlashInferAttention):
 
 def _needs_mask(chunk: Chunk, pool: PoolId) -> bool:
     """The multi-item mode would measure a window in slots, not in positions."""
-    return branches(chunk) and not (pool.window is None and ends_in_items(chunk))
+    return branches(chunk) and not (pool.spec.window is None and ends_in_items(chunk))
 
 
 def _query_starts(chunks: list[Chunk]) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.attention import Attention, KVStore
+from workers.backends.attention import Attention, ForwardBatch, KVStore
 from workers.backends.base import Backend, Forward
 from workers.core.scheduler.step import Chunk
 
@@ -33,7 +33,9 @@ class DecodeGraph:
         if width:
             self._inputs = torch.zeros(rows, width, dtype=backend.dtype, device=backend.device)
         attention.plan([self._padding] * rows)
-        self._replay = capture(lambda: forward(self._inputs, self._positions, attention.attend))
+        self._replay = capture(
+            lambda: forward(self._inputs, ForwardBatch(self._positions, attention.attend))
+        )
 
     def run(self, chunks: list[Chunk], inputs: Tensor) -> Tensor:
         padded = chunks + [self._padding] * (self.rows - len(chunks))

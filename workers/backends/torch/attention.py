@@ -135,15 +135,15 @@ class TorchAttention(Attention):
 
     def _causal_mask(self, pool: PoolId, chunks: list[Chunk], pages: int) -> Tensor | None:
         size, tokens = self._store.block_size, chunks[0].end - chunks[0].start
-        is_plain = 1 < tokens <= (pool.window or tokens) and not self._shape.soft_cap
+        is_plain = 1 < tokens <= (pool.spec.window or tokens) and not self._shape.soft_cap
         if is_plain and all(chunk.start == 0 for chunk in chunks):
             return None
         starts = [chunk.start - chunk.pages[pool].first * size for chunk in chunks]
         queries = self._upload(np.add.outer(starts, np.arange(tokens)))[:, None, :, None]
         keys = torch.arange(pages * size, device=queries.device)
         hidden = keys > queries
-        if pool.window is not None:
-            hidden |= keys <= queries - pool.window
+        if pool.spec.window is not None:
+            hidden |= keys <= queries - pool.spec.window
         return self._as_bias(hidden)
 
     def _tree_mask(self, pool: PoolId, spans: list[Span], pages: int) -> tuple[Tensor, int]:

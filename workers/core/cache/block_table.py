@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import Placement, PoolId
 from workers.core.cache.pool import BlockPool
 from workers.core.cache.reuse import BlockUse
-from workers.protocol.geometry import blocks_for, first_visible_block, handoff_blocks, longest_hit
+from workers.protocol.prefix_hits import longest_hit
 
 
 class Pages(NamedTuple):
@@ -63,7 +64,7 @@ class BlockTable:
         self.computed = self.scheduled = tokens
         self._use = BlockUse.SENT  # unless it goes on to grow
         for pool, row in self._rows.items():
-            row.first = first_visible_block(self.computed, pool.window, self.block_size)
+            row.first = pool.spec.first_needed_block(self.computed, self.block_size)
             visible = hashes[row.first : self.computed // self.block_size]
             row.blocks = array("i", [row.pool.by_hash[block_hash] for block_hash in visible])
             row.pool.touch(row.blocks)
@@ -75,7 +76,7 @@ class BlockTable:
         whole_blocks = tokens // self.block_size
         empty: Placement = {}
         for pool, row in self._rows.items():
-            positions = handoff_blocks(tokens, pool.window, self.block_size)
+            positions = pool.spec.handoff_blocks(tokens, self.block_size)
             stored = row.pool.by_hash
             whole = range(positions.start, whole_blocks)
             found = {i: stored[hashes[i]] for i in whole if hashes[i] in stored}
@@ -116,7 +117,7 @@ class BlockTable:
         last = blocks_for(end, self.block_size)
         pages = {}
         for pool, row in self._rows.items():
-            first = first_visible_block(start, pool.window, self.block_size)
+            first = pool.spec.first_needed_block(start, self.block_size)
             pages[pool] = Pages(first, row.blocks[first - row.first : last - row.first])
         return pages
 
@@ -124,7 +125,7 @@ class BlockTable:
         """Those of the blocks from `start` to `end` that a hand-off may need."""
         placement = {}
         for pool, row in self._rows.items():
-            needed = handoff_blocks(handoff_tokens, pool.window, self.block_size)
+            needed = pool.spec.handoff_blocks(handoff_tokens, self.block_size)
             positions = range(max(start, needed.start), end)
             placement[pool] = {i: row.blocks[i - row.first] for i in positions}
         return placement
@@ -152,7 +153,7 @@ class BlockTable:
     def slide(self) -> None:
         """Let go of the blocks that have left their window."""
         for pool, row in self._rows.items():
-            first = first_visible_block(self.computed, pool.window, self.block_size)
+            first = pool.spec.first_needed_block(self.computed, self.block_size)
             if first > row.first:
                 row.pool.note_use(row.blocks[: first - row.first], BlockUse.SLID)
                 row.pool.release(row.blocks[: first - row.first])

@@ -14,7 +14,7 @@ from workers.core.cache.block_table import BlockCopy, BlockTable
 from workers.core.cache.eviction import LruEviction
 from workers.core.cache.pool import BlockPool, Victim
 from workers.protocol.capacity import Capacity
-from workers.protocol.geometry import longest_hit
+from workers.protocol.prefix_hits import longest_hit
 
 SAVED_AHEAD = 0.25  # of a device pool
 

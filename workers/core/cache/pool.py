@@ -24,8 +24,8 @@ class BlockPool:
         self._users = [0] * blocks  # holds and pins together
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
-        if eviction is None:  # a window can do without the start of its sequence
-            eviction = LearnedEviction(blocks, keeps_prefixes=id.window is None)
+        if eviction is None:
+            eviction = LearnedEviction(blocks, keeps_prefixes=id.spec.needs_whole_prefix)
         self._cached = eviction  # unused
         self._marked: OrderedDict[int, Victim] = OrderedDict()  # unused, and the next to go
         self._changes: dict[bytes, bool] = {}
@@ -118,4 +118,12 @@ class BlockPool:
     def status(self) -> PoolStatus:
         free, pinned = len(self._free), len(self._pins)
         held = self.blocks - self.available - pinned
-        return PoolStatus(*self.id, self.blocks, free, self.available - free, held, pinned)
+        return PoolStatus(
+            self.id.model,
+            self.id.spec.window,
+            self.blocks,
+            free,
+            self.available - free,
+            held,
+            pinned,
+        )

@@ -1,5 +1,6 @@
 """Prefilling for another worker."""
 
+from kvtransfer.blocks import Footprint, blocks_for
 from kvtransfer.messages import Address, Cancel, FetchPrefix, Grant, RequestPrefill, ToSender
 from kvtransfer.sender import Sender
 from kvtransfer.transport import WriteEnded
@@ -10,7 +11,6 @@ from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.group import QueuePosition, SequenceGroup
 from workers.core.scheduler.sequence import Sequence
 from workers.protocol.capacity import DRAFT
-from workers.protocol.geometry import Footprint, blocks_for
 
 _ISOLATING = "the sender has another suspect on trial"
 

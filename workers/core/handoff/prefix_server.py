@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from kvtransfer.blocks import Footprint
 from kvtransfer.messages import FetchPrefix
 from kvtransfer.sender import Sender
 from workers.core.cache.host_tier import HostTier
 from workers.core.scheduler.scheduler import Scheduler
 from workers.protocol.capacity import TARGET
-from workers.protocol.geometry import Footprint
 
 
 class PrefixServer:

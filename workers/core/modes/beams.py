@@ -4,11 +4,11 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple, cast
 
+from kvtransfer.blocks import Footprint
 from workers.core.modes.request_group import Emit, RequestGroup
 from workers.core.scheduler.group import QueuePosition
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Candidate, Chunk, Result, TopKRequest
-from workers.protocol.geometry import Footprint
 from workers.protocol.requests import BeamRequest, FinishReason, Sample
 
 _score = attrgetter("score")

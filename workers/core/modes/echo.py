@@ -2,13 +2,13 @@
 
 from typing import cast
 
+from kvtransfer.blocks import Footprint
 from workers.core.modes.request_group import Emit, RequestGroup
 from workers.core.scheduler.group import QueuePosition
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Chunk, PromptLogprobs, Result
 from workers.protocol.capacity import TARGET
-from workers.protocol.geometry import Footprint
 from workers.protocol.requests import EchoRequest, Sample
 
 

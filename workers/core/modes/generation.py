@@ -1,5 +1,6 @@
 """Plain generation: `n` choices sampled independently from one prompt, with or without drafts."""
 
+from kvtransfer.blocks import Footprint
 from workers.core.drafts.verifier import verify
 from workers.core.modes.request_group import Emit, RequestGroup, new_sequence
 from workers.core.scheduler.draft_scheduler import DraftScheduler
@@ -8,7 +9,6 @@ from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Chunk, Result, SampleRequest, SampleResult
 from workers.core.scheduler.streams import Stream
 from workers.protocol.capacity import TARGET
-from workers.protocol.geometry import Footprint
 from workers.protocol.requests import Output, Request, Sample
 
 

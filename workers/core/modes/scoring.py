@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from itertools import accumulate, chain
 from typing import cast
 
+from kvtransfer.blocks import Footprint
 from workers.core.modes.request_group import Emit, RequestGroup
 from workers.core.scheduler.group import Backlog, QueuePosition
 from workers.core.scheduler.plan import Plan
@@ -16,7 +17,6 @@ from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Chunk, LabelLogprobs, Result
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import TARGET
-from workers.protocol.geometry import Footprint
 from workers.protocol.requests import Sample, ScoreRequest
 
 

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
+from kvtransfer.blocks import Footprint
 from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Chunk, LogitsRequest, Result
 from workers.core.scheduler.streams import Stream
 from workers.protocol.capacity import DRAFT, TARGET
-from workers.protocol.geometry import Footprint
 from workers.protocol.latency import attention_pairs
 
 

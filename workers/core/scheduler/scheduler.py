@@ -5,6 +5,7 @@ from collections import deque
 from itertools import count
 from operator import attrgetter
 
+from kvtransfer.blocks import Footprint
 from kvtransfer.layout import PoolId
 from kvtransfer.transport import Clock
 from workers.core.cache.block_table import BlockTable
@@ -15,12 +16,11 @@ from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import Chunk, SampleRequest, Step, StepResult, TopKRequest
 from workers.core.scheduler.streams import Stream
 from workers.protocol.capacity import TARGET, Capacity
-from workers.protocol.geometry import Footprint, page_edges
 
 MAX_STEPS_IN_FLIGHT = 2
 # None is warmed behind this many that are ready, or its blocks could be evicted before its turn.
 LOOKAHEAD = 2
-_queue_position = attrgetter("arrival")
+_queue_position = attrgetter("queue_position")
 
 
 class Scheduler:
@@ -32,8 +32,8 @@ class Scheduler:
         self.running: list[SequenceGroup] = []
         self.own_source: KVSource | None = None  # needs no peer, so it serves any group
         self._in_flight: deque[Plan] = deque()
-        windows = (pool.window for pool in self.pools if pool.model == TARGET)
-        self._edges = page_edges(windows, capacity.block_size)
+        windows = (pool.spec.window for pool in self.pools if pool.model == TARGET)
+        self._edges = frozenset({0, *((w - 1) % capacity.block_size for w in windows if w)})
         self._free_slots: list[int] = []
         self._new_slot = count().__next__
         self._arrivals = count()
@@ -133,7 +133,7 @@ class Scheduler:
         pools = (pool for pool in self.pools if pool.model == model)
         needed = {pool: self.capacity.peak_blocks(footprint, pool) for pool in pools}
         # A window soon moves off the blocks that it shares, so only full attention saves any.
-        if pool := self.pools.get(PoolId(model, None)):
+        for pool in (self.pools[id] for id in needed if id.spec.needs_whole_prefix):
             blocks = map(pool.by_hash.get, hashes[: hit // self.capacity.block_size])
             needed[pool.id] -= sum(block is not None and pool.in_use(block) for block in blocks)
         return needed

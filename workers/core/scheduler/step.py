@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import PoolId
 from workers.core.cache.block_table import BlockCopy, Pages
 from workers.core.scheduler.tree import Tree
-from workers.protocol.geometry import blocks_for, first_visible_block
 from workers.protocol.requests import Sample, SamplingParams
 
 NO_DRAFTS = Tree(())
@@ -128,7 +128,7 @@ class Chunk(Struct, eq=False, gc=False):
         """For attention alone: some of its rows, and just the pages that they see."""
         pages, last = {}, blocks_for(end, block_size)
         for pool, (first, blocks) in self.pages.items():
-            visible = first_visible_block(start, pool.window, block_size)
+            visible = pool.spec.first_needed_block(start, block_size)
             pages[pool] = Pages(visible, blocks[visible - first : last - first])
         return Chunk(start, end, [], pages)
 

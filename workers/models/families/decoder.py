@@ -5,7 +5,7 @@ import json
 import torch
 from torch import Tensor
 
-from workers.backends.attention import Attend
+from workers.backends.attention import ForwardBatch
 from workers.models.base import LayerWeights, Model, Watch
 from workers.models.families.decoder_config import DecoderConfig
 from workers.models.layers.decoder_layer import Layer, load_norm
@@ -61,12 +61,11 @@ class Decoder(Model):
     def embed(self, tokens: Tensor) -> Tensor:
         return self._look_up(tokens)
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, batch: ForwardBatch, watch: Watch | None = None) -> Tensor:
         backend, shape = self._backend, self._shape
         rotate = {
-            rope: backend.rope(table, positions, shape) for rope, table in self._tables.items()
+            rope: backend.rope(table, batch.positions, shape)
+            for rope, table in self._tables.items()
         }
         x = self.embed(tokens)
         if self._design.embedding_scale:
@@ -81,7 +80,7 @@ class Decoder(Model):
                 keys = range(shape.heads, shape.heads + shape.kv_heads)
                 backend.norm_heads(qkv, shape, keys, *layer.head_norms[1])
             rotate[self._ropes[index]](qkv)
-            x = layer.out(attend(index, qkv))
+            x = layer.out(batch.attend(index, qkv))
             x = layer.mlp(backend.add_rms_norm(x, residual, *layer.mlp_norm))
         return backend.add_rms_norm(x, residual, *self._norm)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.attention import Attend
+from workers.backends.attention import ForwardBatch
 from workers.backends.base import Backend
 from workers.config.errors import StartupError
 from workers.models.base import Embed
@@ -60,7 +60,7 @@ class Eagle3:
     def inputs(self, next_tokens: Tensor, hidden: Tensor) -> Tensor:
         return torch.cat([self._embed(next_tokens), hidden], dim=1)
 
-    def forward(self, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(self, inputs: Tensor, batch: ForwardBatch) -> Tensor:
         """The state for `logits`, and for the next draft's `inputs`."""
         backend, layer = self._backend, self._layer
         embedded, hidden = inputs.chunk(2, dim=1)
@@ -68,10 +68,10 @@ class Eagle3:
         qkv = layer.qkv(
             torch.cat([self._norm(embedded, layer.attention_norm.weight), normed], dim=1)
         )
-        backend.rope(self._rope, positions, self._config.shape)(qkv)
+        backend.rope(self._rope, batch.positions, self._config.shape)(qkv)
         skipped = normed if self._config.norm_before_residual else hidden
         residual = skipped.clone(memory_format=torch.contiguous_format)
-        x = backend.add_rms_norm(layer.out(attend(0, qkv)), residual, *layer.mlp_norm)
+        x = backend.add_rms_norm(layer.out(batch.attend(0, qkv)), residual, *layer.mlp_norm)
         return residual.add_(layer.mlp(x))
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, Strict, m
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.attention import Attend, AttentionShape
+from workers.backends.attention import AttentionShape, ForwardBatch
 from workers.models.base import LayerWeights, Model, Watch
 from workers.models.families.model_config import ModelConfig, TanhGelu
 from workers.models.layers.shards import even_shard, head_cuts
@@ -115,14 +115,12 @@ class GptNeo(Model):
     def embed(self, tokens: Tensor) -> Tensor:
         return self._look_up(tokens)
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, watch: Watch | None = None
-    ) -> Tensor:
-        x = self.embed(tokens) + self._positions[positions]
+    def forward(self, tokens: Tensor, batch: ForwardBatch, watch: Watch | None = None) -> Tensor:
+        x = self.embed(tokens) + self._positions[batch.positions]
         for index, layer in enumerate(self._layers):
             if watch:
                 watch(index, x)
-            x += layer.out(attend(index, layer.qkv(layer.attention_norm(x))))
+            x += layer.out(batch.attend(index, layer.qkv(layer.attention_norm(x))))
             x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate="tanh"))
         return self._norm(x)
 

@@ -44,9 +44,9 @@ class LoadedRank:
         return HostMemory(self.backend, self.runner.pools, self.host_pools, report)
 
 
-def region_of(pool: torch.Tensor, first_head: int = 0) -> Region:
-    size = pool[0].nbytes
-    start = first_head * size // pool.shape[1]
+def region_of(pool: torch.Tensor, rank_offset: int = 0) -> Region:
+    """`rank_offset` is the element of a whole block at which this rank's part of it begins."""
+    size, start = pool[0].nbytes, rank_offset * pool.itemsize
     return Region(pool.data_ptr(), len(pool), size, pool.device.index, start)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from workers.backends.attention import Attend
+from workers.backends.attention import Attend, ForwardBatch
 from workers.backends.base import Forward
 from workers.backends.cpu.native.library import Library
 from workers.backends.cpu.native.recording import Recording
@@ -57,7 +57,9 @@ class Launcher:
         self._recording, self._spare = recording, defaultdict(list)
         try:
             with _OnlyKernels():
-                recording.result = forward(recording.tokens, recording.positions, attend_and_mark)
+                recording.result = forward(
+                    recording.tokens, ForwardBatch(recording.positions, attend_and_mark)
+                )
         finally:
             self._recording, self._spare = None, {}
         return recording

@@ -1,0 +1,158 @@
+"""Cache specs: everything that differs between one kind of KV pool and another.
+
+The scheduler, the router, sizing and the hand-off ask a pool's spec, and never look at its kind.
+To add a kind, subclass `CacheSpec` and add it to `AnyCacheSpec`.
+"""
+
+import math
+from typing import ClassVar
+
+from msgspec import Struct
+
+from kvtransfer.blocks import Footprint, blocks_for
+
+
+class CacheSpec(Struct, frozen=True, tag=True, array_like=True, cache_hash=True):
+    """Describes one pool of the whole model, and so is the same on every rank."""
+
+    # Whether every token reads all earlier blocks. If so, a block is useless without those before
+    # it, and sequences that share a block go on sharing it until they end.
+    needs_whole_prefix: ClassVar[bool]
+
+    layers: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        """The kind of pool, in words for an operator."""
+        raise NotImplementedError
+
+    def block_shape(self, block_size: int, tp_size: int = 1) -> tuple[int, ...]:
+        """The shape of one rank's part of a block, which is contiguous in the whole block."""
+        raise NotImplementedError
+
+    def rank_offset(self, block_size: int, rank: int, tp_size: int) -> int:
+        """The element of the whole block at which a rank's part begins."""
+        raise NotImplementedError
+
+    def first_needed_block(self, position: int, block_size: int) -> int:
+        """The earliest block that the token at `position` reads.
+
+        This is the hit rule too: a prefix is a hit if the pool has every block from here on.
+        """
+        raise NotImplementedError
+
+    def needed_until(self, block: int, block_size: int) -> float:
+        """The first position that no longer reads this block."""
+        raise NotImplementedError
+
+    def peak_blocks(self, footprint: Footprint, block_size: int, chunk_tokens: int) -> int:
+        """The most blocks that a request holds at a time."""
+        raise NotImplementedError
+
+    def handoff_tokens(self, tokens: int) -> int:
+        """About how many tokens' worth of bytes a hand-off of `tokens` sends."""
+        raise NotImplementedError
+
+    def handoff_blocks(self, tokens: int, block_size: int) -> range:
+        """The blocks that a worker needs in order to go on from `tokens` computed elsewhere.
+
+        They are counted from the last block boundary, or a repeat of the prompt would miss there.
+        """
+        first = self.first_needed_block(tokens - tokens % block_size, block_size)
+        return range(first, blocks_for(tokens, block_size))
+
+    def blocks_after_rollback(self, computed: int, block_size: int) -> int:
+        """Where a table ends once the tokens after `computed`, such as drafts, are dropped."""
+        return blocks_for(computed, block_size)
+
+
+class AttentionSpec(CacheSpec, frozen=True):
+    """Keys and values. A block is `[kv_head, layer, 2, token, dim]`, and ranks divide the heads."""
+
+    kv_heads: int
+    head_dim: int
+
+    def block_shape(self, block_size: int, tp_size: int = 1) -> tuple[int, ...]:
+        heads = len(kv_heads_of_rank(self.kv_heads, 0, tp_size))
+        return heads, len(self.layers), 2, block_size, self.head_dim
+
+    def rank_offset(self, block_size: int, rank: int, tp_size: int) -> int:
+        first_head = kv_heads_of_rank(self.kv_heads, rank, tp_size).start
+        return first_head * math.prod(self.block_shape(block_size)[1:])
+
+
+class FullAttentionSpec(AttentionSpec, frozen=True):
+    """Layers in which a token attends to every earlier one."""
+
+    needs_whole_prefix = True
+    window: ClassVar[None] = None
+
+    @property
+    def name(self) -> str:
+        return "full attention"
+
+    def first_needed_block(self, position: int, block_size: int) -> int:
+        return 0
+
+    def needed_until(self, block: int, block_size: int) -> float:
+        return math.inf
+
+    def peak_blocks(self, footprint: Footprint, block_size: int, chunk_tokens: int) -> int:
+        return _all_blocks(footprint, block_size) + _copy_sources(footprint)
+
+    def handoff_tokens(self, tokens: int) -> int:
+        return tokens
+
+
+class SlidingWindowSpec(AttentionSpec, frozen=True):
+    """Layers in which a token attends to the last `window` tokens, itself included."""
+
+    needs_whole_prefix = False
+
+    window: int
+
+    @property
+    def name(self) -> str:
+        return f"window {self.window}"
+
+    def first_needed_block(self, position: int, block_size: int) -> int:
+        return max(0, position - self.window + 1) // block_size
+
+    def needed_until(self, block: int, block_size: int) -> float:
+        return (block + 1) * block_size + self.window - 1
+
+    def peak_blocks(self, footprint: Footprint, block_size: int, chunk_tokens: int) -> int:
+        ahead = max(chunk_tokens, block_size, footprint.tentative)
+        windows = footprint.sequences * (blocks_for(self.window - 1 + ahead, block_size) + 1)
+        return min(windows, _all_blocks(footprint, block_size)) + _copy_sources(footprint)
+
+    def handoff_tokens(self, tokens: int) -> int:
+        return min(tokens, self.window)
+
+
+# Messages are decoded against this union.
+AnyCacheSpec = FullAttentionSpec | SlidingWindowSpec
+
+
+def attention_spec(
+    window: int | None, layers: tuple[int, ...] = (0,), kv_heads: int = 1, head_dim: int = 1
+) -> AnyCacheSpec:
+    if window is None:
+        return FullAttentionSpec(layers, kv_heads, head_dim)
+    return SlidingWindowSpec(layers, kv_heads, head_dim, window)
+
+
+def kv_heads_of_rank(kv_heads: int, rank: int, tp_size: int) -> range:
+    """With fewer KV heads than ranks, several ranks have each."""
+    first = rank * kv_heads // tp_size
+    return range(first, first + max(1, kv_heads // tp_size))
+
+
+def _all_blocks(footprint: Footprint, block_size: int) -> int:
+    shared = footprint.shared // block_size
+    return shared + footprint.sequences * (blocks_for(footprint.tokens, block_size) - shared)
+
+
+def _copy_sources(footprint: Footprint) -> int:
+    """Forks copy their parent's partial block, which stays held until they have."""
+    return 1 if footprint.sequences > 1 else 0
