@@ -18,9 +18,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from benchmarks.device.child import child
 from benchmarks.workloads import MODEL
-from cluster.api.routes import create_app
-from cluster.api.served_model import ServedModel
-from cluster.api.server import HttpServer, listen
+from cluster.api.app import create_app
+from cluster.api.http.server import HttpServer, listen
+from cluster.api.pipeline.served_model import ServedModel
 from cluster.config.settings import parse_config
 from cluster.ingress.gateway import Gateway
 from kvtransfer.cache_specs import attention_spec

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
 from ray.serve.context import _get_global_client
 
-from cluster.api.origins import is_loopback
+from cluster.api.http.origins import is_loopback
 from cluster.config.settings import API_KEY_VARIABLE, Config
 from workers.config.errors import StartupError
 

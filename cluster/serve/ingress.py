@@ -7,10 +7,10 @@ import ray
 from ray import serve
 from starlette.types import ASGIApp
 
-from cluster.api.routes import create_app
-from cluster.api.served_model import ServedModel
-from cluster.api.server import HttpServer, listen
-from cluster.api.tokenizer import without_torch
+from cluster.api.app import create_app
+from cluster.api.http.server import HttpServer, listen
+from cluster.api.pipeline.served_model import ServedModel
+from cluster.api.tokenization.tokenizer import without_torch
 from cluster.config.settings import Config, read_api_key
 from cluster.ingress.gateway import Gateway
 from cluster.serve.commits import pin_for_application

@@ -11,7 +11,7 @@ import time
 from hashlib import sha256
 from pathlib import Path
 
-from cluster.api.server import listen
+from cluster.api.http.server import listen
 from workers.config.errors import StartupError
 
 TURN_TIMEOUT_S = 10

@@ -50,8 +50,8 @@ def preparing(config: Config) -> Iterator[Callable[[], Prepared]]:
 def prepare(config: Config) -> Prepared:
     import torch
 
-    from cluster.api.served_model import ServedModel
-    from cluster.api.tokenizer import without_torch
+    from cluster.api.pipeline.served_model import ServedModel
+    from cluster.api.tokenization.tokenizer import without_torch
     from workers.models.loading.sources import Sources
 
     resolved: dict[str, object] = {}

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cluster.api.routes import create_app
-from cluster.api.served_model import ServedModel
-from cluster.api.server import HttpServer, listen
+from cluster.api.app import create_app
+from cluster.api.http.server import HttpServer, listen
+from cluster.api.pipeline.served_model import ServedModel
 from cluster.config.settings import parse_config
 from cluster.ingress.gateway import Gateway
 from tests.support.reference import assert_same

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from tokenizers.processors import TemplateProcessing
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from cluster.api.tokenizing import TokenizeChat
+from cluster.api.openai.tokenizing import TokenizeChat
 
 USER, ASSISTANT, END = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>", "<\uff5cend▁of▁turn\uff5c>"
 SPARE = "<|spare|>"  # special, and in no template

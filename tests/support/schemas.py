@@ -5,9 +5,9 @@ import json
 
 from llguidance import LLMatcher, LLTokenizer
 
-from cluster.api.grammar import as_text, asked_for, of_arguments
-from cluster.api.json_schema.checks import Check, first_fault
-from cluster.api.schemas import GenerationBody
+from cluster.api.grammars.builders import as_text, asked_for, of_arguments
+from cluster.api.grammars.json_schema.checks import Check, first_fault
+from cluster.api.openai.bodies import GenerationBody
 
 BYTES = LLTokenizer("byte")
 

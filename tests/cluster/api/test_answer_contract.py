@@ -12,14 +12,14 @@ import transformers
 from llguidance import LLTokenizer
 from starlette.requests import ClientDisconnect
 
-from cluster.api import grammar_trial
-from cluster.api.choice import Choice
-from cluster.api.errors import ApiError
-from cluster.api.grammar import check_compiles
-from cluster.api.json_schema.checks import first_fault
-from cluster.api.schemas import ChatBody
-from cluster.api.served_model import ServedModel
-from cluster.api.trial_scope import trial_scope
+from cluster.api.grammars import compile_check as grammar_trial
+from cluster.api.grammars.builders import check_compiles
+from cluster.api.grammars.compile_scope import trial_scope
+from cluster.api.grammars.json_schema.checks import first_fault
+from cluster.api.openai.bodies import ChatBody
+from cluster.api.pipeline.output_processor import Choice
+from cluster.api.pipeline.served_model import ServedModel
+from cluster.api.protocol.errors import ApiError
 from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import EOS

@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from benchmarks.workloads import Workload
-from cluster.api.schemas import ChatBody, CompletionBody
-from cluster.api.unsupported import UNSUPPORTED
+from cluster.api.openai.bodies import ChatBody, CompletionBody
+from cluster.api.openai.unsupported import UNSUPPORTED
 from cluster.cli.bench.client import connect
 from tests.support.api import CHAT, COMPLETIONS, wait_until
 from tests.support.models import BOS, CONFIGS, CONTEXT, EOS, VOCAB_SIZE, prompt_of

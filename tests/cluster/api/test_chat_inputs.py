@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from cluster.api.conversation import ChatMessage
-from cluster.api.errors import ApiError
-from cluster.api.nesting import MAX_COMPOSITES
-from cluster.api.tokenizer import Tokenizer
-from cluster.api.tokenizing import TokenizeChat
+from cluster.api.openai.messages import ChatMessage
+from cluster.api.openai.tokenizing import TokenizeChat
+from cluster.api.protocol.bounded_json import MAX_COMPOSITES
+from cluster.api.protocol.errors import ApiError
+from cluster.api.tokenization.tokenizer import Tokenizer
 from tests.support.chat_tokenizers import STYLES, chat_text, chat_tokenizer
 
 QUESTION = {"role": "user", "content": "Weather?"}

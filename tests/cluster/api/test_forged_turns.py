@@ -7,10 +7,10 @@ import random
 
 import pytest
 
-from cluster.api.errors import ApiError
-from cluster.api.masking import SYMBOLS
-from cluster.api.tokenizer import Tokenizer
-from cluster.api.tokenizing import TokenizeChat
+from cluster.api.openai.tokenizing import TokenizeChat
+from cluster.api.protocol.errors import ApiError
+from cluster.api.tokenization.masking import SYMBOLS
+from cluster.api.tokenization.tokenizer import Tokenizer
 from tests.support.chat_tokenizers import (
     KINDS,
     ROW,

@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.api import grammar, grammar_trial, intake, nesting
-from cluster.api.body import Body
-from cluster.api.intake import MAX_BODY_BYTES
-from cluster.api.nesting import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
-from cluster.api.structures import Structure
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.grammars import builders as grammar
+from cluster.api.grammars import compile_check as grammar_trial
+from cluster.api.openai.structured_outputs import Structure
+from cluster.api.pipeline import preprocessor as intake
+from cluster.api.pipeline.preprocessor import MAX_BODY_BYTES
+from cluster.api.protocol import bounded_json as nesting
+from cluster.api.protocol.body import Body
+from cluster.api.protocol.bounded_json import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
+from cluster.api.tokenization.tokenizer import Tokenizer
 from tests.support.api import CHAT, COMPLETIONS, SCORE
 from tests.support.models import CONTEXT, prompt_of
 

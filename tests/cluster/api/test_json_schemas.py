@@ -18,8 +18,8 @@ import pytest
 from jsonschema_specifications import REGISTRY
 from pydantic import BaseModel, Field, TypeAdapter
 
-from cluster.api.errors import ApiError
-from cluster.api.json_schema import checks
+from cluster.api.grammars.json_schema import checks
+from cluster.api.protocol.errors import ApiError
 from tests.support.schemas import allows, answer_matcher, arguments_matcher, fault_in, random_text
 
 INT, TEXT, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}

@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from cluster.api import answer_size, formats
+from cluster.api.openai import writer as formats
+from cluster.api.pipeline import answer_size
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import prompt_of
 from workers.protocol.messages import Generate
@@ -46,7 +47,7 @@ def encoding_threads(monkeypatch):
 
 
 def test_many_copies_of_a_prompts_ids_are_encoded_off_the_loop(api, encoding_threads, monkeypatch):
-    monkeypatch.setattr("cluster.api.response.PART_BYTES", 4096)
+    monkeypatch.setattr("cluster.api.http.response.PART_BYTES", 4096)
     prompts = [prompt_of(400, seed) for seed in range(2)]
     answer = api.complete(prompts, n=32, max_tokens=1, logprobs=None)
     assert [choice["prompt_token_ids"] for choice in answer["choices"][31:33]] == prompts

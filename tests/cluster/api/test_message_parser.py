@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from cluster.api.chat.dialects import HERMES, LLAMA, MISTRAL, THINK, calling_of, thinking_of
-from cluster.api.chat.parser import Message, MessageParser
+from cluster.api.parsers.message_parser import Message, MessageParser
+from cluster.api.parsers.syntax import HERMES, LLAMA, MISTRAL, THINK, calling_of, thinking_of
 
 TRICKY = r'{"s": "}\"</tool_call>\\", "n": [1, {}]}'
 TWO = [("f", TRICKY), ("g", "{}")]

@@ -7,7 +7,7 @@ import json
 import pytest
 from starlette.responses import Response
 
-from cluster.api.origins import SameOrigin
+from cluster.api.http.origins import SameOrigin
 from cluster.cli.main import read_arguments
 from cluster.config.settings import parse_config
 from tests.support.api import COMPLETIONS

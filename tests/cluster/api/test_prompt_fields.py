@@ -7,7 +7,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from cluster.api.served_model import ServedModel
+from cluster.api.pipeline.served_model import ServedModel
 from cluster.cli.main import read_arguments
 from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS, LocalServer, cached_tokens

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
-from cluster.api.errors import ApiError
-from cluster.api.schemas import ChatBody, CompletionBody
-from cluster.api.validation import build_request
+from cluster.api.openai.bodies import ChatBody, CompletionBody
+from cluster.api.pipeline.validation import build_request
+from cluster.api.protocol.errors import ApiError
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from tests.support.api import CHAT, COMPLETIONS

@@ -9,10 +9,10 @@ import openai
 import pytest
 import transformers
 
-from cluster.api.choice import Choice
-from cluster.api.formats import ChatFormat
-from cluster.api.schemas import ChatBody
-from cluster.api.served_model import ServedModel
+from cluster.api.openai.bodies import ChatBody
+from cluster.api.openai.writer import ChatFormat
+from cluster.api.pipeline.output_processor import Choice
+from cluster.api.pipeline.served_model import ServedModel
 from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.grammars import SCHEMA, assert_fits_schema

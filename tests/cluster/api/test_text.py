@@ -9,11 +9,11 @@ from tokenizers import Tokenizer as RustTokenizer
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from cluster.api.choice import Choice
-from cluster.api.errors import ApiError
-from cluster.api.schemas import CompletionBody
-from cluster.api.served_model import ServedModel
-from cluster.api.text import RELEASE_EVERY_TOKENS, Detokenizer
+from cluster.api.openai.bodies import CompletionBody
+from cluster.api.pipeline.output_processor import Choice
+from cluster.api.pipeline.served_model import ServedModel
+from cluster.api.protocol.errors import ApiError
+from cluster.api.tokenization.detokenizer import RELEASE_EVERY_TOKENS, Detokenizer
 from cluster.config.settings import parse_config
 from tests.support.models import EOS
 from workers.protocol.requests import Sample
@@ -129,7 +129,7 @@ def test_a_huge_text_is_refused_by_its_start(model, monkeypatch):
 
 def test_hiding_pytorch_from_transformers_prints_no_warning():
     script = (
-        "from cluster.api.tokenizer import without_torch\n"
+        "from cluster.api.tokenization.tokenizer import without_torch\n"
         "with without_torch(): import transformers\n"
         "print(transformers.is_torch_available())"
     )

@@ -10,7 +10,7 @@ import sentencepiece
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from cluster.api.tokenizer import Tokenizer
+from cluster.api.tokenization.tokenizer import Tokenizer
 from tests.support.chat_tokenizers import STYLES, chat_text, chat_tokenizer, chat_tokens
 from workers.config.errors import StartupError
 from workers.models.loading.end_tokens import end_tokens

@@ -12,7 +12,7 @@ import ray
 from ray.serve._private.build_app import build_app
 
 from benchmarks.server import free_port
-from cluster.api.server import listen
+from cluster.api.http.server import listen
 from cluster.app import build
 from cluster.config.settings import parse_config
 from cluster.serve.descendants import Descendants

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.api.grammar import as_text, lark
+from cluster.api.grammars.builders import as_text, lark
 from kvtransfer.prompt import Prompt
 from tests.support.api import wait_until
 from tests.support.grammars import SCHEMA, assert_fits_schema

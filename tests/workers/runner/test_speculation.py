@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from cluster.api.grammar import as_text, lark
+from cluster.api.grammars.builders import as_text, lark
 from tests.support.heads import reference_drafts
 from tests.support.models import CONTEXT, neo, prompt_of, save_model
 from tests.support.predictable import predictable_model

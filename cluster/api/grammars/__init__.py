@@ -1,0 +1,1 @@
+"""Structured output: grammars for llguidance, and the checks of grammars and of answers."""

@@ -1,0 +1,113 @@
+"""From the fields that ask for structured output to a grammar for llguidance."""
+
+import io
+import json
+from subprocess import TimeoutExpired
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from cluster.api.grammars.compile_check import MAX_COMPILE_S, fault_of
+from cluster.api.grammars.json_schema.relax import relax
+from cluster.api.openai.bodies import GenerationBody
+from cluster.api.openai.structured_outputs import Structure
+from cluster.api.protocol.bounded_json import json_object
+from cluster.api.protocol.errors import ApiError
+
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+MAX_RULES = 1000  # converting GBNF takes time in their square
+# Given free whitespace, a small model may write nothing else.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+Grammar = list[dict[str, Any]]  # the first is the whole, and may name the others
+
+
+def lark(text: str, **parts: Grammar) -> Grammar:
+    whole: Grammar = [{"lark_grammar": text}]
+    for name, (first, *rest) in parts.items():
+        whole += first | {"name": name}, *rest
+    return whole
+
+
+def of_arguments(schemas: dict[str, dict[str, Any]]) -> dict[str, Grammar]:
+    """For each function, by its name. A model invents no argument that its schema leaves out."""
+    _bounded_json("tools", schemas)
+    options, grammars = Structure(disable_additional_properties=True), {}
+    for name, schema in schemas.items():
+        try:
+            grammars[name] = _of_schema(schema, options)
+        except Exception as error:  # a malformed keyword can raise many kinds
+            raise ApiError("tools", f"the parameters of {name} cannot be read: {error}") from error
+    return grammars
+
+
+def structure_of(body: GenerationBody) -> tuple[str, str, Any] | None:
+    """The field that asks for one, its kind and its value. Any JSON object is a schema too."""
+    asked = [(field, *one) for field, given in body.structures.items() for one in given.asked]
+    if not asked:
+        return None
+    field, kind, _ = asked[-1]
+    if len(asked) > 1:
+        raise ApiError(field, "only one structure can be asked for")
+    return (field, "json_schema", {"type": "object"}) if kind == "json_object" else asked[0]
+
+
+def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
+    """The field that asks, and what for."""
+    if not (structure := structure_of(body)):
+        return None
+    field, kind, value = structure
+    _bounded_json(field, value)
+    try:
+        return field, _grammar_of(kind, value, body.structured_outputs)
+    except Exception as error:  # the converters raise many kinds
+        raise ApiError(field, f"the {kind} cannot be read: {error}") from error
+
+
+def as_text(field: str, grammar: Grammar) -> str:
+    return _bounded_json(field, {"grammars": grammar})
+
+
+def check_compiles(field: str, text: str) -> None:
+    try:
+        fault = fault_of(text)
+    except TimeoutExpired:
+        fault = f"it did not compile within {MAX_COMPILE_S} s"
+    if fault:
+        raise ApiError(field, fault)
+
+
+def _of_schema(schema: dict[str, Any], options: Structure) -> Grammar:
+    style: dict[str, Any] = _JSON_STYLE
+    if options.whitespace_pattern is not None and not options.disable_any_whitespace:
+        style = {"whitespace_pattern": options.whitespace_pattern}
+    if isinstance(own := schema.get("x-guidance"), dict):
+        style = style | own
+    relaxed = relax(schema, len(json.dumps(schema)), options.disable_additional_properties)
+    # Leniency passes over an unknown format.
+    return [{"json_schema": relaxed | {"x-guidance": style | {"lenient": True}}}]
+
+
+def _grammar_of(kind: str, value: Any, options: Structure) -> Grammar:
+    match kind:
+        case "json_schema":
+            return _of_schema(json_object(value) if isinstance(value, str) else value, options)
+        case "regex":
+            return lark(f"start: /{regex_to_lark(value, '')}/")
+        case "choice":
+            return lark("start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in value))
+        case _:
+            if len(value.splitlines()) > MAX_RULES:
+                raise ValueError(f"it has over {MAX_RULES} lines")
+            return lark(any_to_lark(value))
+
+
+def _bounded_json(field: str, value: object) -> str:
+    """Piece by piece, so that a huge one is refused early and stalls no stream."""
+    text = io.StringIO()
+    for piece in json.JSONEncoder().iterencode(value):
+        text.write(piece)
+        if text.tell() > MAX_GRAMMAR_CHARACTERS:
+            raise ApiError(field, f"as JSON, it may have {MAX_GRAMMAR_CHARACTERS} characters")
+    return text.getvalue()

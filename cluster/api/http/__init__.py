@@ -1,0 +1,1 @@
+"""What every API shares over HTTP: the server, its guards, reading bodies and sending answers."""

@@ -1,0 +1,102 @@
+"""The OpenAPI document, made from the routes and from the classes that check their bodies."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core.core_schema import WithDefaultSchema
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from cluster.api.protocol.body import Body
+from cluster.api.protocol.errors import ErrorBody
+
+Json = dict[str, Any]
+
+_REFERENCE = "#/components/schemas/{model}"
+_ABOUT = (
+    "An unknown field is ignored, and a null one takes its default."
+    " The model's generation_config.json may replace the defaults of sampling."
+)
+
+
+class Operation(Route):
+    """A POST of any of the `bodies`, or with none, a GET."""
+
+    def __init__(
+        self,
+        path: str,
+        handler: Callable[[Request], Awaitable[Response]],
+        summary: str,
+        *bodies: type[Body],
+        answer_type: str = "application/json",
+    ) -> None:
+        self.method = "POST" if bodies else "GET"
+        self.summary, self.bodies, self.answer_type = summary, bodies, answer_type
+        super().__init__(path, handler, methods=[self.method])
+
+
+def document(
+    operations: Sequence[Operation], needing_key: Sequence[Operation], model_names: list[str]
+) -> Json:
+    bodies = [body for operation in operations for body in operation.bodies]
+    models: list[type[BaseModel]] = [*bodies, ErrorBody]
+    _, definitions = models_json_schema(
+        [(model, "validation") for model in models],
+        ref_template=_REFERENCE,
+        schema_generator=_NullForDefault,
+    )
+    schemas = definitions["$defs"]
+    for body in bodies:
+        schemas[body.__name__]["properties"]["model"] = {"enum": [*model_names, None]}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Baton", "version": version("baton-serve"), "description": _ABOUT},
+        "paths": {
+            one.path_format: {one.method.lower(): _describe(one, one in needing_key)}
+            for one in operations
+        },
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _describe(operation: Operation, needs_key: bool) -> Json:
+    answers: Json = {operation.answer_type: {}}
+    if any("stream" in body.model_fields for body in operation.bodies):
+        answers["text/event-stream"] = {}
+    described: Json = {
+        "operationId": operation.name,
+        "summary": operation.summary,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in operation.param_convertors
+        ],
+        "responses": {
+            "200": {"description": "The answer", "content": answers},
+            "default": {"description": "An error", "content": _json_of(ErrorBody)},
+        },
+        "security": [{"key": []}] if needs_key else [],
+    }
+    if operation.bodies:
+        described["requestBody"] = {"required": True, "content": _json_of(*operation.bodies)}
+    return described
+
+
+def _json_of(*models: type) -> Json:
+    schemas = [{"$ref": _REFERENCE.format(model=model.__name__)} for model in models]
+    return {"application/json": {"schema": {"anyOf": schemas} if schemas[1:] else schemas[0]}}
+
+
+class _NullForDefault(GenerateJsonSchema):
+    def default_schema(self, schema: WithDefaultSchema) -> JsonSchemaValue:
+        inner = self.generate_inner(schema["schema"])
+        nullable = self.get_union_of_schemas([inner, {"type": "null"}])
+        default = schema.get("default")
+        is_plain = isinstance(default, int | float | str)
+        return nullable | ({"default": default} if is_plain else {})

@@ -1,0 +1,1 @@
+"""The adapter for OpenAI's API, with vLLM's additions: its bodies and the JSON of its answers."""

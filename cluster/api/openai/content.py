@@ -1,0 +1,87 @@
+"""The parts of a message's content, in the forms that SDKs send and send back."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field
+
+from cluster.api.protocol.body import BodyPart
+
+MAX_PARTS = 10_000  # in one message
+_MEDIA = re.compile("(input_)?(image|audio|video|file)")
+
+
+class TextPart(BodyPart):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class RefusalPart(BodyPart):
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
+
+class ThoughtPiece(BodyPart):
+    text: str
+
+
+_Thought = str | Annotated[list[ThoughtPiece], Field(max_length=MAX_PARTS, fail_fast=True)]
+
+
+class ReasoningPart(BodyPart):
+    """An assistant's reasoning. Each SDK has its own field for the text, and a summary is last."""
+
+    type: Literal[
+        "thinking", "reasoning", "reasoning_text", "reasoning_content", "redacted_thinking"
+    ]
+    thinking: _Thought = ""
+    reasoning: _Thought = ""
+    reasoning_content: _Thought = ""
+    text: _Thought = ""
+    content: _Thought = ""
+    summary: _Thought = ""
+
+    @property
+    def thought(self) -> str:
+        given = self.thinking or self.reasoning or self.reasoning_content
+        given = given or self.text or self.content or self.summary
+        return given if isinstance(given, str) else "\n".join(piece.text for piece in given)
+
+
+class CallPart(BodyPart):
+    """An assistant's call, in the words of Anthropic, LangChain, Vercel or OpenAI's Responses."""
+
+    type: Literal["tool_use", "server_tool_use", "tool_call", "tool-call", "function_call"]
+    id: str = Field("", validation_alias=AliasChoices("call_id", "toolCallId", "id"))
+    name: str = Field(validation_alias=AliasChoices("name", "toolName"))
+    input: dict[str, Any] | str = Field(
+        {}, validation_alias=AliasChoices("input", "args", "arguments")
+    )
+
+    @property
+    def call(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.input}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+def _as_part(value: object) -> object:
+    match value:
+        case str():
+            return {"type": "text", "text": value}
+        case {"type": str(kind)} if _MEDIA.match(kind):
+            raise ValueError("this server takes only text, and no images, audio, video or files")
+    return value
+
+
+def _as_parts(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_TypedPart = Annotated[TextPart | RefusalPart | ReasoningPart | CallPart, Discriminator("type")]
+_Part = Annotated[_TypedPart, BeforeValidator(_as_part, str | _TypedPart)]
+_Parts = Annotated[list[_Part], Field(max_length=MAX_PARTS, fail_fast=True)]
+Content = Annotated[_Parts, BeforeValidator(_as_parts, str | _Parts)]

@@ -1,0 +1,146 @@
+"""The fields of a body that its chat template is given: messages and tools."""
+
+import contextlib
+import json
+from typing import Any, Literal, Self
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+
+from cluster.api.openai.content import CallPart, Content, ReasoningPart, RefusalPart, TextPart
+from cluster.api.protocol.body import Body, BodyPart, Refused
+from cluster.api.protocol.bounded_json import MAX_COMPOSITES, json_object
+
+MAX_TOOLS = 512
+MAX_MESSAGES = 10_000
+MAX_EXTRA_ENCODINGS = 3  # of a call's arguments, beyond the one that OpenAI's format has
+
+
+class Function(BodyPart):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(pattern=r'^[^"\\\x00-\x1f]{1,128}$')
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(BodyPart):
+    type: Literal["function"] = "function"
+    function: Function
+    _sent: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = handler(data)
+        if isinstance(data, dict):
+            tool._sent = data
+        return tool
+
+    def for_template(self) -> dict[str, Any]:
+        """The tool as the client sent it, since models are trained on such text, less nulls."""
+        tool = _without_nulls(self._sent) | {"function": _without_nulls(self._sent["function"])}
+        return tool if "type" in tool else {"type": self.type} | tool  # templates test for it
+
+
+class NamedTool(Tool):
+    """As a `tool_choice`."""
+
+
+class ChatMessage(BodyPart):
+    model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = []
+
+    @model_validator(mode="after")
+    def _only_an_assistant_has_other_parts(self) -> Self:
+        for part in self.content:
+            if self.role != "assistant" and not isinstance(part, TextPart):
+                raise ValueError(f"only an assistant's message can have a {part.type} part")
+        return self
+
+    @property
+    def calls(self) -> list[Any]:
+        """Its `tool_calls`, or else those among its parts, which some SDKs repeat there."""
+        calls = (self.model_extra or {}).get("tool_calls")
+        if calls and isinstance(calls, list):
+            return calls
+        return [part.call for part in self.content if isinstance(part, CallPart)]
+
+    def for_template(self) -> dict[str, Any]:
+        texts = [part.text for part in self.content if isinstance(part, TextPart | RefusalPart)]
+        role = "system" if self.role == "developer" else self.role
+        message = (self.model_extra or {}) | {"role": role, "content": "\n".join(texts)}
+        message.pop("tool_calls", None)
+        if calls := self.calls:
+            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        if role != "assistant":
+            return message
+        if not message["content"] and isinstance(message.get("refusal"), str):
+            message["content"] = message["refusal"]
+        thoughts = [part.thought for part in self.content if isinstance(part, ReasoningPart)]
+        if reasoning := message.get("reasoning") or "\n".join(filter(None, thoughts)):
+            message["reasoning_content"] = message.get("reasoning_content") or reasoning
+        return message
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _arguments_text(call: Any) -> str | None:
+    """The JSON of a call's arguments, out of any strings that it was wrapped in by mistake."""
+    match call:
+        case {"function": {"arguments": str(text)}}:
+            with contextlib.suppress(ValueError):
+                for _ in range(MAX_EXTRA_ENCODINGS):
+                    if text.lstrip().startswith('"'):
+                        text = json.loads(text)
+            return "{}" if text.strip() in ("", "null") else text
+    return None
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """Clients send them as text, and templates expect the object."""
+    if text := _arguments_text(call):
+        with contextlib.suppress(ValueError):
+            return call | {"function": call["function"] | {"arguments": json_object(text)}}
+    return call
+
+
+class Conversation(Body):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    add_special_tokens: bool = False  # the template adds its own
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    # Each would change the prompt.
+    chat_template: Refused = None
+    documents: Refused = None
+
+    @field_validator("messages")
+    @classmethod
+    def _few_arguments(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """They are JSON inside strings, which the limits on the body do not look into."""
+        texts = (_arguments_text(call) or "" for message in messages for call in message.calls)
+        if sum(text.count("[") + text.count("{") for text in texts) > MAX_COMPOSITES:
+            raise ValueError(f"the arguments of calls may open {MAX_COMPOSITES} brackets in all")
+        return messages
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        if (effort := self.reasoning_effort) is None:
+            return self.chat_template_kwargs
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return implied | self.chat_template_kwargs

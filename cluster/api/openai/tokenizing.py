@@ -1,0 +1,62 @@
+"""`/tokenize` and `/detokenize`, in vLLM's forms."""
+
+from typing import Any
+
+import msgspec
+from pydantic import Field
+
+from cluster.api.openai.messages import Conversation
+from cluster.api.pipeline.validation import check_tokens, shared_context
+from cluster.api.protocol.body import Body
+from cluster.api.protocol.errors import ApiError
+from cluster.api.tokenization.tokenizer import Text, Tokenizer
+from workers.protocol.messages import WorkerInfo
+
+# Clients count tokens to learn whether a text fits, so the context is no limit here.
+MAX_TOKENS = 1 << 19
+
+
+class TokenizeText(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+
+def parse_tokenize(data: dict[str, Any]) -> TokenizeText | TokenizeChat:
+    return TokenizeText.parse(data) if data.get("messages") is None else TokenizeChat.parse(data)
+
+
+def tokenize(
+    tokenizer: Tokenizer, body: TokenizeText | TokenizeChat, workers: list[WorkerInfo]
+) -> bytes:
+    text: Text
+    if isinstance(body, TokenizeChat):
+        field, text = "messages", tokenizer.render_chat(body)
+    else:
+        field, text = "prompt", body.prompt
+    tokens = tokenizer.encode(text, body.add_special_tokens, field, MAX_TOKENS)
+    if len(tokens) > MAX_TOKENS:
+        raise ApiError(field, f"the text has over {MAX_TOKENS} tokens")
+    return msgspec.json.encode(
+        {
+            "count": len(tokens),
+            "max_model_len": shared_context(workers),
+            "tokens": tokens,
+            "token_strs": tokenizer.pieces(tokens) if body.return_token_strs else None,
+        }
+    )
+
+
+def detokenize(tokenizer: Tokenizer, body: DetokenizeBody, workers: list[WorkerInfo]) -> bytes:
+    if not tokenizer.present:
+        raise ApiError("tokens", "this model has no tokenizer")
+    check_tokens("tokens", body.tokens, workers[0].limits.vocab_size)
+    return msgspec.json.encode({"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)})

@@ -1,0 +1,260 @@
+"""Parts a model's text into reasoning, content and calls, the same however it arrives.
+
+Each method that reads is a generator, which yields whenever it needs more text.
+"""
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from cluster.api.parsers.syntax import CALL_ID, Calling, Thinking
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+_SPACE = " \t\r\n"
+_WHOLE_ESCAPES = re.compile(r'"(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*+', re.DOTALL)
+
+
+@dataclass
+class ToolCall:
+    arguments: str = ""
+    # Only in its first part.
+    id: str = ""
+    name: str = ""
+
+
+@dataclass
+class Message:
+    """Or a stretch of one."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: dict[int, ToolCall] = field(default_factory=dict)
+
+    def extend(self, later: "Message") -> None:
+        self.reasoning += later.reasoning
+        self.content += later.content
+        for index, call in later.calls.items():
+            if self.calls.setdefault(index, call) is not call:
+                self.calls[index].arguments += call.arguments
+
+
+class MessageParser:
+    def __init__(
+        self,
+        thinking: Thinking | None,
+        is_thinking: bool,
+        calling: Calling | None,
+        names: Collection[str],
+        most_calls: float,
+        is_midway: bool = False,
+        is_structured: bool = False,
+    ) -> None:
+        """`is_thinking` if the prompt has opened the reasoning, and `is_midway` if begun its text.
+
+        `is_structured` if a grammar decides the answer.
+        """
+        self._is_midway, self._is_structured = is_midway, is_structured
+        self.calls = 0
+        self.is_cut = False  # the text ended inside the arguments of a call that is shown
+        self._names, self._most_calls = names, most_calls
+        self._text, self._at, self._has_ended = "", 0, False
+        self._ran_out = False  # the text ended inside a value
+        self._dropped = ""  # the last marker, and the space before it
+        self._new = Message()
+        self._reader = self._message(thinking, is_thinking, calling)
+
+    def push(self, text: str, is_last: bool) -> Message:
+        self._text += text
+        self._has_ended = is_last
+        next(self._reader, None)
+        new, self._new = self._new, Message()
+        return new
+
+    def _message(
+        self, thinking: Thinking | None, is_thinking: bool, calling: Calling | None
+    ) -> Reading[None]:
+        if thinking:
+            yield from self._reasoning(thinking, is_thinking)
+        if calling and calling.is_bare:
+            yield from self._calls(calling, must_be_known=True)
+        while (yield from self._copy_until(calling.opening if calling else "", "content")):
+            assert calling
+            if not (yield from self._calls(calling, must_be_known=False)):
+                self._new.content += self._dropped
+
+    def _reasoning(self, thinking: Thinking, is_thinking: bool) -> Reading[None]:
+        if not self._is_midway:  # or a space at the start is that between two words
+            if not ((yield from self._take(thinking.opening)) or is_thinking):
+                return
+            if self._is_structured and not is_thinking and not (yield from self._peek()):
+                self._at = 0  # the marker is itself the text that was asked for
+                return
+            yield from self._skip(_SPACE)
+        yield from self._copy_until(thinking.closing, "reasoning")
+        yield from self._skip(_SPACE)
+
+    def _calls(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
+        """What proves to be no call is left unread."""
+        before, start = self.calls, self._at
+        if calling.after_name and (yield from self._skip(_SPACE)) not in "[{":
+            yield from self._named_call(calling)
+        else:
+            yield from self._skip(_SPACE + "[")
+            while (yield from self._object_call(calling, must_be_known)):
+                start = self._at
+                yield from self._skip(_SPACE + ",;")
+            self._at = start
+        if self.calls == before:
+            self._at = start
+            return False
+        for ending in "]", calling.closing:
+            yield from self._take(ending)
+        yield from self._skip(_SPACE)
+        return True
+
+    def _named_call(self, calling: Calling) -> Reading[None]:
+        while (end := self._text.find(calling.after_name, self._at)) < 0:
+            if self._has_ended:
+                return
+            yield
+        name, self._at = self._text[self._at : end], end + len(calling.after_name)
+        self._open(name.partition(CALL_ID)[0].strip(), calling)
+        yield from self._arguments()
+
+    def _object_call(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
+        if not (yield from self._take("{")):
+            return False
+        name, arguments, is_open = None, "{}", False
+        while (yield from self._skip(_SPACE + ",")) == '"':
+            key = _string((yield from self._value()))
+            if not (yield from self._take(":")):
+                break
+            if key in ("arguments", "parameters") and name and not is_open:
+                self._open(name, calling)
+                is_open = True
+                yield from self._arguments()
+                continue
+            value = yield from self._value()
+            if key == "name" and not is_open:
+                name = _string(value)
+                if must_be_known and name not in self._names:
+                    return False
+            elif key in ("arguments", "parameters"):
+                arguments = value
+        if (yield from self._take("}")) and name and not is_open:
+            self._open(name, calling)
+            self._add_arguments(_as_object(arguments))
+            return True
+        return is_open
+
+    def _open(self, name: str, calling: Calling) -> None:
+        self.calls += 1
+        if self.calls <= self._most_calls:
+            id = secrets.token_hex(calling.id_length)[: calling.id_length]
+            self._new.calls[self.calls - 1] = ToolCall("", id, name)
+
+    def _arguments(self) -> Reading[None]:
+        """An object is shown as it comes. Anything else may stand for one, and is read whole."""
+        if (yield from self._skip(_SPACE)) == "{":
+            yield from self._value(self._add_arguments)
+        else:
+            text = yield from self._value()
+            self._add_arguments(_as_object(text))
+        self.is_cut = self._ran_out and self.calls <= self._most_calls
+
+    def _add_arguments(self, text: str) -> None:
+        if text and self.calls <= self._most_calls:
+            self._new.calls.setdefault(self.calls - 1, ToolCall()).arguments += text
+
+    def _value(self, show: Callable[[str], None] = lambda _: None) -> Reading[str]:
+        """The text of one JSON value, or as much as there is. `show` gets it as it comes."""
+        is_plain = (yield from self._skip(_SPACE)) not in '"[{'
+        start = shown = self._at
+        depth, in_string, is_escaped = 0, False, False
+        while True:
+            if self._at == len(self._text):
+                show(self._text[shown:])
+                shown = self._at
+                if not (yield from self._peek()):
+                    self._ran_out = True
+                    break
+            character = self._text[self._at]
+            if is_plain and character in ",]}":
+                break
+            self._at += 1
+            if is_escaped or character == "\\":
+                is_escaped = not is_escaped
+            elif character == '"':
+                in_string = not in_string
+            elif not in_string:
+                depth += (character in "[{") - (character in "]}")
+            if not (is_plain or depth or in_string):
+                break
+        show(self._text[shown : self._at])
+        return self._text[start : self._at]
+
+    def _copy_until(self, marker: str, part: Literal["reasoning", "content"]) -> Reading[bool]:
+        """Whether it came. The space before it is dropped."""
+        while True:
+            text, self._at = self._text[self._at :], 0
+            found = text.find(marker) if marker else -1
+            shown = text
+            if found >= 0:
+                shown = text[:found].rstrip(_SPACE)
+                self._dropped = text[len(shown) : found + len(marker)]
+            elif marker and not self._has_ended:
+                held = max(n for n in range(len(marker)) if text.endswith(marker[:n]))
+                shown = text[: len(text) - held].rstrip(_SPACE)
+            setattr(self._new, part, getattr(self._new, part) + shown)
+            self._text = text[found + len(marker) if found >= 0 else len(shown) :]
+            if found >= 0 or self._has_ended:
+                return found >= 0
+            yield
+
+    def _take(self, marker: str) -> Reading[bool]:
+        """If it comes next, after any space."""
+        start = self._at
+        yield from self._skip(_SPACE)
+        while not self._text.startswith(marker, self._at):
+            if self._has_ended or not marker.startswith(self._text[self._at :]):
+                self._at = start
+                return False
+            yield
+        self._at += len(marker)
+        return True
+
+    def _skip(self, characters: str) -> Reading[str]:
+        """Returns the next other one."""
+        while (character := (yield from self._peek())) and character in characters:
+            self._at += 1
+        return character
+
+    def _peek(self) -> Reading[str]:
+        while self._at == len(self._text) and not self._has_ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+
+def _as_object(arguments: str) -> str:
+    """Some models write the object inside a string, as clients do, or `null` for an empty one."""
+    if arguments.strip() in ("null", '""'):
+        return "{}"
+    if quoted := _WHOLE_ESCAPES.match(arguments):  # all of it, unless it was cut short
+        with contextlib.suppress(ValueError):
+            text: str = json.loads(quoted[0] + '"', strict=False).strip()
+            if text.startswith("{"):
+                return text.encode(errors="backslashreplace").decode()  # for a lone surrogate
+    return arguments
+
+
+def _string(value: str) -> str | None:
+    with contextlib.suppress(ValueError):
+        if value.startswith('"'):
+            return str(json.loads(value)).encode().decode()  # a lone surrogate is no name
+    return None

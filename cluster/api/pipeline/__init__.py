@@ -1,0 +1,1 @@
+"""The path of every request, whatever its API: tokenize, validate, run, and parse the output."""

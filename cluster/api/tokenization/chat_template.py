@@ -1,0 +1,118 @@
+"""From a conversation to the text of its prompt, by the model's template."""
+
+import inspect
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from cluster.api.openai.messages import Conversation, NamedTool
+from cluster.api.parsers.syntax import LLAMA, calling_of
+from cluster.api.protocol.errors import ApiError
+from cluster.api.tokenization.control_tokens import ControlTokens
+from cluster.api.tokenization.detokenizer import require_unicode
+from cluster.api.tokenization.masking import MaskedText, Masker
+from cluster.api.tokenization.tool_prompt import (
+    Json,
+    template_support,
+    turns_of,
+    with_tools_as_text,
+)
+from workers.config.errors import StartupError
+from workers.models.loading.end_tokens import is_ordinary_text
+
+
+class ChatTemplate:
+    """The template of a `transformers` tokenizer, in whose output only it makes control tokens."""
+
+    def __init__(self, tokenizer: Any, tool_call_parser: str) -> None:
+        self._tokenizer = tokenizer
+        self._source = str(tokenizer.chat_template)  # it may be several, by name
+        self._own_calling = calling_of(tool_call_parser, self._source)
+        self._calling = self._own_calling or LLAMA  # which a grammar then forces
+        # These steer `transformers` itself, and one would let a client run its own template.
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved_names = {"messages", *parameters}
+        self._support = {tools: template_support(self._probe, tools) for tools in (False, True)}
+        self._turns = turns_of(self._probe)
+        self.control_tokens = ControlTokens(
+            tokenizer.backend_tokenizer, tokenizer.unk_token_id, self._is_marker
+        )
+
+    def render(self, body: Conversation) -> MaskedText:
+        variables = body.template_variables
+        if reserved := variables.keys() & self._reserved_names:
+            raise ApiError("chat_template_kwargs", f"{min(reserved)} cannot be set")
+        messages = [message.for_template() for message in body.messages]
+        tools = [tool.for_template() for tool in body.tools]
+        plain = self._apply(body, messages, tools, variables)
+
+        masker = Masker(self.control_tokens.spellings, plain)
+        messages = [masker.message(message) for message in messages]
+        tools = masker.records(tools)
+        variables = {
+            name: value if name in self._tokenizer.special_tokens_map else masker.setting(value)
+            for name, value in variables.items()
+        }
+        if not masker.has_masked:
+            return MaskedText(plain, {})
+        masked = masker.rendered(self._apply(body, messages, tools, variables))
+        if masked.unmasked(masked.text) == plain:
+            return masked
+        # The template has looked at a masked character. It may, unless that changes the turns.
+        in_order = self.control_tokens.in_order
+        return MaskedText(plain, {}) if in_order(plain) == in_order(masked.text) else masked
+
+    def _apply(
+        self, body: Conversation, messages: list[Json], tools: list[Json], variables: Json
+    ) -> str:
+        offered = tools if self._may_call(body) else []
+        messages = with_tools_as_text(messages, offered, self._support[bool(tools)], self._calling)
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=body.add_generation_prompt
+                and not body.continue_final_message,
+                continue_final_message=body.continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ApiError("messages", f"the chat template refused them: {error}") from error
+        require_unicode(text, "messages")
+        return text
+
+    def _may_call(self, body: Conversation) -> bool:
+        if isinstance(choice := body.tool_choice, NamedTool):
+            return any(tool.function.name == choice.function.name for tool in body.tools)
+        return choice == "required" or (choice == "auto" and self._own_calling is not None)
+
+    def _probe(self, messages: list[Json], tools: list[Json]) -> str | None:
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools or None,
+                    tokenize=False,
+                    add_generation_prompt=messages[-1]["role"] != "assistant",
+                )
+            )
+        except Exception:
+            return None
+
+    def _is_marker(self, token: str) -> bool:
+        """Whether the template writes this added token, around turns or around calls."""
+        if is_ordinary_text(token):
+            return False
+        # Without a letter, it could be a piece of Jinja's syntax or of JSON's.
+        is_named = any(map(str.isalpha, token)) and token in self._source + self._calling.call
+        return is_named or token in self._turns
+
+
+def check_syntax(tokenizer: Any) -> None:
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise StartupError(f"chat_template, line {error.lineno}: {error.message}") from error
+    except Exception:  # it has compiled, and may well refuse this conversation
+        pass

@@ -1,0 +1,137 @@
+"""Tools, calls and results as plain text, for a chat template that would leave them out."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cluster.api.parsers.syntax import Calling
+
+Json = dict[str, Any]
+# A template's text for these messages and tools, or None if it refuses them.
+Probe = Callable[[list[Json], list[Json]], str | None]
+
+_SYSTEM = {"role": "system", "content": "A rule for the probe"}
+_QUESTION = {"role": "user", "content": "A question"}
+_ANSWER = {"role": "assistant", "content": "An answer"}
+_CALL_ID = "call12345"  # Mistral's templates want nine characters
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+_RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": "The probe result"}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "F", "parameters": _PARAMETERS},
+}
+
+
+class TemplateSupport(NamedTuple):
+    """What a template shows of a conversation. Only rendering can tell, since it is a program."""
+
+    system: bool = True
+    tools: bool = True
+    calls: bool = True
+    results: bool = True
+
+
+def template_support(render: Probe, with_tools: bool) -> TemplateSupport:
+    """For a request with tools or with none, which may have templates of their own."""
+    tools: list[Json] = [_TOOL] if with_tools else []
+    if render([_QUESTION, _ANSWER], tools) is None:
+        return TemplateSupport()  # it needs something that the probes lack
+    silent = _ANSWER | {"content": ""}
+    calling = silent | {"tool_calls": [_CALL]}
+    shows_calls = render([_QUESTION, calling], tools) not in (
+        None,
+        render([_QUESTION, silent], tools),
+    )
+    with_result = render([_QUESTION, calling if shows_calls else _ANSWER, _RESULT], tools)
+    return TemplateSupport(
+        system=_SYSTEM["content"] in (render([_SYSTEM, _QUESTION], tools) or ""),
+        tools=any(
+            render(messages, tools) != render(messages, [])
+            for messages in ([_QUESTION], [_SYSTEM, _QUESTION])
+        ),
+        calls=shows_calls,
+        results=_RESULT["content"] in (with_result or ""),
+    )
+
+
+def turns_of(render: Probe) -> str:
+    """All that a template writes around the messages of ordinary chats."""
+    turns = [_QUESTION, _ANSWER, _QUESTION]
+    chats = turns, [_SYSTEM, *turns], [_QUESTION, _ANSWER, _RESULT]
+    return "\n".join(render(messages, []) or "" for messages in chats)
+
+
+def with_tools_as_text(
+    messages: list[Json], offered: list[Json], support: TemplateSupport, calling: Calling
+) -> list[Json]:
+    """The messages, with all that the template would drop written into their content."""
+    if not support.calls:
+        messages = [_with_calls_as_text(message, calling) for message in messages]
+    if not support.results:
+        messages = _with_results_as_users(messages)
+    if offered and not support.tools:
+        messages = _with_instructions(messages, _instructions(offered, calling), support.system)
+    return messages
+
+
+def _instructions(tools: list[Json], calling: Calling) -> str:
+    functions = "\n".join(_json(tool["function"]) for tool in tools)
+    form = calling.before + calling.call + calling.after
+    return f"You can call these functions:\n{functions}\n\nCall one in this form:\n{form}"
+
+
+def _with_instructions(messages: list[Json], text: str, has_system: bool) -> list[Json]:
+    first, *rest = messages
+    if has_system and first["role"] == "system":
+        return [first | {"content": _paragraphs(first["content"], text)}, *rest]
+    if has_system:
+        return [{"role": "system", "content": text}, *messages]
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            told = message | {"content": _paragraphs(text, message["content"])}
+            return [*messages[:index], told, *messages[index + 1 :]]
+    return [{"role": "user", "content": text}, *messages]
+
+
+def _with_calls_as_text(message: Json, calling: Calling) -> Json:
+    written = [_call_text(call, calling) for call in message.get("tool_calls", [])]
+    if not (calls := calling.between.join(filter(None, written))):
+        return message
+    content = _paragraphs(message["content"], calling.before + calls + calling.after)
+    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
+
+
+def _call_text(call: Any, calling: Calling) -> str | None:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            before, after = calling.call.split("ARGUMENTS")
+            return before.replace("NAME", name) + _json(function.get("arguments") or {}) + after
+    return None
+
+
+def _with_results_as_users(messages: list[Json]) -> list[Json]:
+    """Results and the question after them make one turn, since templates want roles in turn."""
+    turns: list[list[Json]] = []
+    for message in messages:
+        if turns and turns[-1][-1]["role"] == "tool" and message["role"] in ("tool", "user"):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [_as_user(turn) if turn[0]["role"] == "tool" else turn[0] for turn in turns]
+
+
+def _as_user(turn: list[Json]) -> Json:
+    texts = (
+        f"The function returned:\n{one['content']}" if one["role"] == "tool" else one["content"]
+        for one in turn
+    )
+    return {"role": "user", "content": _paragraphs(*texts)}
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
