@@ -57,7 +57,7 @@ class _Connection:
     rank: int
     agent_name: bytes
     regions: dict[PoolId, Region]
-    route: TransferPath
+    peer_path: TransferPath
     mappings: contextlib.ExitStack  # of the peer's GPU pools, which stay allocated until it closes
     # By NIXL's handle, each with the time of its start.
     writes: dict[int, tuple[Write, float]] = field(default_factory=dict)
@@ -149,7 +149,7 @@ class NixlTransport:
         """UCX never unmaps a pool if its agent is stopped during a copy to that pool."""
         deadline_s = time.monotonic() + MAX_GPU_COPY_WAIT_S
         while time.monotonic() < deadline_s and any(
-            connection.writes and connection.route.on_gpu
+            connection.writes and connection.peer_path.on_gpu
             for connection in self.connections.values()
         ):
             time.sleep(MIN_POLL_S)
@@ -164,7 +164,7 @@ class NixlTransport:
         for connection in connections.values():
             connection.mappings.close()
         for write in writes.values():
-            self._report(WriteEnded(write.id, 0, "the agent was stopped", may_yet_land=True))
+            self._report(WriteEnded(write.id, 0, "the agent was stopped", may_still_arrive=True))
 
     def _replace_agent(self) -> None:
         self._wait_for_gpu_copies()
@@ -184,7 +184,7 @@ class NixlTransport:
             self._close_connections(write.receiver)
             self._report(WriteEnded(write.id, 0, repr(error)))
         else:
-            self._paths.begin(handle, connection.route, self._bytes(write))
+            self._paths.begin(handle, connection.peer_path, self._bytes(write))
             connection.writes[handle] = write, time.monotonic()
             self._check(connection, handle, self._agent.postXferReq)
 
@@ -203,18 +203,23 @@ class NixlTransport:
             self._report(WriteEnded(write.id, self._bytes(write), seconds=seconds, path=path))
         else:
             connection.closing = True
-            self._report(WriteEnded(write.id, 0, str(status), may_yet_land=True))
+            self._report(WriteEnded(write.id, 0, str(status), may_still_arrive=True))
 
     def _connect(self, write: Write) -> _Connection:
         for stale in self.connections.values():  # to an agent that the rank has replaced
             stale.closing |= (stale.peer, stale.rank) == (write.receiver, write.rank)
         memory = msgspec.msgpack.decode(write.memory, type=_Memory)
         agent_name = self._agent.loadRemoteMD(memory.metadata)
-        route = TransferPath(
+        peer_path = TransferPath(
             memory.machine, any(r.gpu is not None for r in memory.regions.values())
         )
         connection = _Connection(
-            write.receiver, write.rank, agent_name, memory.regions, route, self._map_pools(memory)
+            write.receiver,
+            write.rank,
+            agent_name,
+            memory.regions,
+            peer_path,
+            self._map_pools(memory),
         )
         self.connections[write.memory] = connection
         return connection

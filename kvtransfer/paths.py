@@ -14,7 +14,7 @@ from kvtransfer.processes import own_process
 
 TCP, RDMA, CUDA_IPC, SHARED_MEMORY, UNKNOWN = "tcp", "rdma", "cuda ipc", "shared memory", "unknown"
 RDMA_DEVICES = Path("/sys/class/infiniband")
-MIN_TELLING_BYTES = 4096  # UCX's handshake crosses TCP, whatever carries the write
+MIN_DETECTABLE_BYTES = 4096  # UCX's handshake crosses TCP, whatever carries the write
 
 _TCP_INFO = struct.Struct("B119xQ")  # tcpi_state and tcpi_bytes_acked
 _ESTABLISHED = 1
@@ -36,51 +36,59 @@ class TransferPath:
 
 
 @dataclass
-class _Watch:
+class _Counters:
     tcp_before: dict[int, int]
     rdma_before: int
-    rival_bytes: int  # of writes to other peers meanwhile, which the counters also see
+    other_peers_bytes: int  # of writes to other peers meanwhile, which the counters also see
 
 
 class PathFinder:
     """Is told of all of an agent's writes, and reads no counter once their paths are known."""
 
     def __init__(self) -> None:
-        self._foreign = tcp_bytes_sent().keys()  # older than the agent, as those of Gloo are
+        self._older_sockets = tcp_bytes_sent().keys()  # older than the agent, as those of Gloo are
         self._writes: dict[int, tuple[TransferPath, int]] = {}
-        self._watches: dict[int, _Watch] = {}
+        self._counters: dict[int, _Counters] = {}
 
-    def begin(self, handle: int, route: TransferPath, size: int) -> None:
-        for watched, watch in self._watches.items():
-            watch.rival_bytes += size * (self._writes[watched][0] is not route)
-        if not route.path and size >= MIN_TELLING_BYTES:
-            rival_bytes = sum(n for other, n in self._writes.values() if other is not route)
-            self._watches[handle] = _Watch(self._own_sockets(), rdma_bytes_sent(), rival_bytes)
-        self._writes[handle] = route, size
+    def begin(self, handle: int, peer_path: TransferPath, size: int) -> None:
+        for other_handle, counters in self._counters.items():
+            counters.other_peers_bytes += size * (self._writes[other_handle][0] is not peer_path)
+        if not peer_path.path and size >= MIN_DETECTABLE_BYTES:
+            other_peers_bytes = sum(
+                n for other, n in self._writes.values() if other is not peer_path
+            )
+            self._counters[handle] = _Counters(
+                self._own_sockets(), rdma_bytes_sent(), other_peers_bytes
+            )
+        self._writes[handle] = peer_path, size
 
     def end(self, handle: int, succeeded: bool) -> str:
-        route, size = self._writes.pop(handle)
-        watch = self._watches.pop(handle, None)
-        if watch and succeeded and not route.path:
-            route.path = _judge(route, size, watch, self._own_sockets())
-        return route.path
+        peer_path, size = self._writes.pop(handle)
+        counters = self._counters.pop(handle, None)
+        if counters and succeeded and not peer_path.path:
+            peer_path.path = _classify(peer_path, size, counters, self._own_sockets())
+        return peer_path.path
 
     def _own_sockets(self) -> dict[int, int]:
         return {
-            inode: sent for inode, sent in tcp_bytes_sent().items() if inode not in self._foreign
+            inode: sent
+            for inode, sent in tcp_bytes_sent().items()
+            if inode not in self._older_sockets
         }
 
 
-def _judge(route: TransferPath, size: int, watch: _Watch, sockets: dict[int, int]) -> str:
+def _classify(
+    peer_path: TransferPath, size: int, counters: _Counters, sockets: dict[int, int]
+) -> str:
     if sockets and not any(sockets.values()):
         return UNKNOWN  # a sandbox's kernel, which does not count
-    tcp_bytes = sum(sent - watch.tcp_before.get(inode, 0) for inode, sent in sockets.items())
+    tcp_bytes = sum(sent - counters.tcp_before.get(inode, 0) for inode, sent in sockets.items())
     if tcp_bytes >= size:
         # If the rivals could account for them, a later write must tell.
-        return TCP if tcp_bytes >= watch.rival_bytes + size / 2 else ""
-    if route.machine != own_machine() or rdma_bytes_sent() - watch.rdma_before >= size:
+        return TCP if tcp_bytes >= counters.other_peers_bytes + size / 2 else ""
+    if peer_path.machine != own_machine() or rdma_bytes_sent() - counters.rdma_before >= size:
         return RDMA
-    return CUDA_IPC if route.on_gpu else SHARED_MEMORY
+    return CUDA_IPC if peer_path.on_gpu else SHARED_MEMORY
 
 
 def tcp_bytes_sent() -> dict[int, int]:

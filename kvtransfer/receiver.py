@@ -26,7 +26,7 @@ from kvtransfer.messages import (
 )
 from kvtransfer.transport import Outbox
 
-WAIT_FOR_WORD_S = 10.0  # after a Cancel, before a fence is forced
+STOP_REPLY_TIMEOUT_S = 10.0  # after a Cancel, before a fence is forced
 MAX_QUARANTINE_S = 60.0
 # Well below that, so that a sender whose transport hangs ends before its receivers would.
 MAX_REPLACEMENT_S = 20.0
@@ -64,7 +64,7 @@ class _Transfer:
 class _Quarantine:
     transfer: _Transfer
     since_s: float | None = None  # the next tick sets it
-    expects_word: bool = True
+    expects_reply: bool = True
 
 
 class Receiver:
@@ -114,7 +114,7 @@ class Receiver:
         for transfer in [t for t in self._wanted.values() if t.sender == sender]:
             self._give_up(transfer, "the sender was lost")
         for quarantine in self._quarantined.values():
-            quarantine.expects_word &= quarantine.transfer.sender != sender
+            quarantine.expects_reply &= quarantine.transfer.sender != sender
 
     def on_agent_replaced(self, memory: bytes) -> None:
         self._memory, self._replacing_since_s = memory, None
@@ -132,7 +132,7 @@ class Receiver:
             if quarantine.since_s is None:
                 quarantine.since_s = now_s
             transfer, age_s = quarantine.transfer, now_s - quarantine.since_s
-            if quarantine.expects_word and age_s < WAIT_FOR_WORD_S:
+            if quarantine.expects_reply and age_s < STOP_REPLY_TIMEOUT_S:
                 continue
             if transfer.writer is None or not self._is_live_neighbour(transfer.writer):
                 if transfer.agent != self._agent:
@@ -165,7 +165,7 @@ class Receiver:
         if transfer := self._wanted.get(stopped.transfer):
             self._give_up(transfer, stopped.reason)
         if quarantine := self._quarantined.get(stopped.transfer):
-            quarantine.expects_word = False
+            quarantine.expects_reply = False
             if stopped.writes == "ended":
                 self._release(stopped.transfer)
             elif stopped.writes == "failed":

@@ -38,7 +38,7 @@ class _Transfer:
     all_staged_s: float | None = None
     optional: Collection[str] = ()
     stop_reason: str | None = None
-    may_yet_land: bool = False
+    may_still_arrive: bool = False
 
 
 class Sender:
@@ -134,7 +134,7 @@ class Sender:
         transfer.bytes_written += ended.bytes_written
         self.bytes_sent += ended.bytes_written
         transfer.deadline_s = None
-        transfer.may_yet_land |= ended.may_yet_land
+        transfer.may_still_arrive |= ended.may_still_arrive
         if ended.error is not None:
             transfer.stop_reason = f"a write failed: {ended.error}"
         elif transfer.stop_reason is None:  # or a lost peer could be listed again
@@ -155,11 +155,11 @@ class Sender:
         transfer.staged.clear()
         if transfer.writes_under_way:
             return
-        if last_word := _last_word(transfer_id, transfer, self._clock()):
-            self.transfers_done += isinstance(last_word, Done)
-            self.transfers_stopped += isinstance(last_word, Stopped)
+        if final_message := _final_message(transfer_id, transfer, self._clock()):
+            self.transfers_done += isinstance(final_message, Done)
+            self.transfers_stopped += isinstance(final_message, Stopped)
             self._pins.release(transfer_id)
-            self._outbox.send(transfer.receiver, last_word)
+            self._outbox.send(transfer.receiver, final_message)
             del self._transfers[transfer_id]
 
     def _write(self, transfer: _Transfer, blocks: Placement) -> None:
@@ -179,9 +179,9 @@ class Sender:
             self._outbox.writes.append(write)
 
 
-def _last_word(transfer_id: str, transfer: _Transfer, now_s: float) -> Done | Stopped | None:
+def _final_message(transfer_id: str, transfer: _Transfer, now_s: float) -> Done | Stopped | None:
     if transfer.stop_reason is not None:
-        writes: Writes = "failed" if transfer.may_yet_land else "ended"
+        writes: Writes = "failed" if transfer.may_still_arrive else "ended"
         return Stopped(transfer_id, transfer.stop_reason, writes)
     if transfer.all_staged_s is None:
         return None

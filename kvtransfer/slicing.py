@@ -42,7 +42,7 @@ class SlicedTransport:
         self._transports, self._slices, self._report = transports, slices, report
         self._parts: dict[WriteId, list[WriteEnded | None]] = {}
         self._new_memories: dict[int, bytes] = {}
-        self.memory = self._joined([transport.memory for transport in transports])
+        self.memory = self._encode_memories([transport.memory for transport in transports])
 
     def write(self, write: Write) -> None:
         parts = list(_parts(write, self._slices))
@@ -68,16 +68,18 @@ class SlicedTransport:
                 parts = self._parts[whole := event.id._replace(part=0)]
                 parts[event.id.part] = event
                 if all(parts):
-                    self._report(_outcome(whole, [*filter(None, self._parts.pop(whole))]))
+                    self._report(_merge_parts(whole, [*filter(None, self._parts.pop(whole))]))
             case AgentReplaced():
                 self._new_memories[rank] = event.memory
                 if len(self._new_memories) == (tp_size := len(self._transports)):
-                    self.memory = self._joined([*map(self._new_memories.pop, range(tp_size))])
+                    self.memory = self._encode_memories(
+                        [*map(self._new_memories.pop, range(tp_size))]
+                    )
                     self._report(AgentReplaced(self.memory))
             case _:
                 self._report(event)
 
-    def _joined(self, memories: list[bytes]) -> bytes:
+    def _encode_memories(self, memories: list[bytes]) -> bytes:
         return msgspec.msgpack.encode([*map(_Rank, memories, self._slices)])
 
 
@@ -100,9 +102,9 @@ def _parts(write: Write, ours: Sequence[Slices]) -> Iterator[tuple[int, Write]]:
             yield rank, Write(write.id, *to, sources, destinations, slices, to_rank)
 
 
-def _outcome(id: WriteId, parts: list[WriteEnded]) -> WriteEnded:
+def _merge_parts(id: WriteId, parts: list[WriteEnded]) -> WriteEnded:
     slowest = max(parts, key=lambda part: part.seconds)
     error = next((part.error for part in parts if part.error is not None), None)
     size = sum(part.bytes_written for part in parts) if error is None else 0
-    may_yet_land = any(part.may_yet_land for part in parts)
-    return WriteEnded(id, size, error, may_yet_land, slowest.seconds, slowest.path)
+    may_still_arrive = any(part.may_still_arrive for part in parts)
+    return WriteEnded(id, size, error, may_still_arrive, slowest.seconds, slowest.path)

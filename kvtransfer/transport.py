@@ -37,7 +37,7 @@ class WriteEnded:
     id: WriteId
     bytes_written: int
     error: str | None = None
-    may_yet_land: bool = False  # it failed after bytes had left
+    may_still_arrive: bool = False  # it failed after bytes had left
     seconds: float = field(default=0.0, compare=False)  # from its start, if it succeeded
     path: str = field(default="", compare=False)  # what carried it, such as "tcp"
 

@@ -25,11 +25,11 @@ class CrashRecord:
     not_before_s: float = float("-inf")
     _deaths: int = 0
     _crash_count_sent: int = 0  # with this attempt; news of an earlier death may come later
-    _at_stake: int = 0  # the strikes that it has if this attempt's worker dies
+    _count_if_worker_dies: int = 0  # the strikes that it has if this attempt's worker dies
     # The same for each worker lost since it was cleared, and when. Not all will prove dead.
     _lost_on: dict[Address, tuple[int, float]] = field(default_factory=dict)
     # The tokens that each choice must yet give, or else end, to clear it. None if it is clear.
-    _owed: dict[int, int] | None = None
+    _tokens_to_clear: dict[int, int] | None = None
 
     @property
     def causes_crashes(self) -> bool:
@@ -46,17 +46,20 @@ class CrashRecord:
 
     def on_attempt(self, open_choices: Iterable[int]) -> None:
         # A suspect may be kept waiting, and then a death says nothing about it.
-        self._crash_count_sent, self._at_stake = self.crash_count, 0 if self.crash_count else 1
+        self._crash_count_sent, self._count_if_worker_dies = (
+            self.crash_count,
+            0 if self.crash_count else 1,
+        )
         tokens = PROGRESS_GROWTH ** max(0, self._deaths - 1)
-        self._owed = dict.fromkeys(open_choices, tokens) if self.lost_a_worker else None
+        self._tokens_to_clear = dict.fromkeys(open_choices, tokens) if self.lost_a_worker else None
 
     def on_isolation_started(self) -> None:
-        self._at_stake = self._crash_count_sent + 1
+        self._count_if_worker_dies = self._crash_count_sent + 1
 
     def on_loss(self, worker: Address, now_s: float) -> None:
         if self.lost_a_worker:
             self.not_before_s = now_s + BACKOFF_S
-        self._lost_on[worker] = self._at_stake, now_s
+        self._lost_on[worker] = self._count_if_worker_dies, now_s
 
     def on_death(self, worker: Address, now_s: float) -> None:
         if worker in self._lost_on:
@@ -68,16 +71,21 @@ class CrashRecord:
 
     def on_output(self, output: Output) -> bool:
         """Whether this ends a trial, which the worker waits to hear."""
-        if self._owed is None:
+        if self._tokens_to_clear is None:
             return False
-        owed = self._owed.pop(output.choice, 0) - len(output.samples)
-        if owed > 0 and not output.finish:
-            self._owed[output.choice] = owed
-        if self._owed:
+        remaining = self._tokens_to_clear.pop(output.choice, 0) - len(output.samples)
+        if remaining > 0 and not output.finish:
+            self._tokens_to_clear[output.choice] = remaining
+        if self._tokens_to_clear:
             return False
-        self._lost_on, self._owed, self.crash_count, self._at_stake = {}, None, 0, 1
+        self._lost_on, self._tokens_to_clear, self.crash_count, self._count_if_worker_dies = (
+            {},
+            None,
+            0,
+            1,
+        )
         return self._crash_count_sent > 0
 
     def on_stopped(self, choice: int) -> None:
-        if self._owed:
-            self._owed.pop(choice, None)
+        if self._tokens_to_clear:
+            self._tokens_to_clear.pop(choice, None)

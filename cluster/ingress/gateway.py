@@ -15,7 +15,12 @@ from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.planner import Targets
 from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
-from cluster.telemetry.census import Census, IngressStatus, Question, Reply
+from cluster.telemetry.census import (
+    GetIngressStatus,
+    IngressStatus,
+    IngressStatusExchange,
+    IngressStatusReply,
+)
 from kvtransfer.messages import Address
 from workers.protocol.links import Disconnected
 from workers.protocol.mailbox import Mailbox
@@ -29,7 +34,7 @@ TICK_S = 0.1
 JOIN_WAIT_S = 5.0
 
 StatusQuery = Callable[[], Awaitable[WorkerStatus]]
-Mail = ToIngress | Question | Reply
+IncomingMessage = ToIngress | GetIngressStatus | IngressStatusReply
 
 
 class Survey(NamedTuple):
@@ -41,12 +46,14 @@ class Gateway:
     def __init__(self, config: Config, host: str, has_port: bool = True) -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(peer: Address, message: Mail | Disconnected) -> None:
+        def deliver(peer: Address, message: IncomingMessage | Disconnected) -> None:
             loop.call_soon_threadsafe(self._on_message, peer, message)
 
-        self._mailbox = Mailbox[Mail](f"ingress-{secrets.token_hex(4)}", host, Mail, deliver)
-        self._door = f"{host} {config.port}" if has_port else "Serve's proxies"
-        self._census = Census(self._mailbox.send, self._own_status)
+        self._mailbox = Mailbox[IncomingMessage](
+            f"ingress-{secrets.token_hex(4)}", host, IncomingMessage, deliver
+        )
+        self._listener = f"{host} {config.port}" if has_port else "Serve's proxies"
+        self._status_exchange = IngressStatusExchange(self._mailbox.send, self._own_status)
         self._peers: set[Address] = set()
         self.tracer = None
         if config.otlp_traces_endpoint:
@@ -61,7 +68,7 @@ class Gateway:
         self._views = self._dispatcher.router.workers
         self._config = config
         self._status_of: dict[Address, StatusQuery] = {}
-        self._asking: dict[Address, asyncio.Future[WorkerStatus]] = {}
+        self._status_queries: dict[Address, asyncio.Future[WorkerStatus]] = {}
         self._ticker = asyncio.create_task(self._tick())
         self.started = asyncio.Event()
         self._requested: Counter[str] | None = None
@@ -92,14 +99,16 @@ class Gateway:
         """Asks each worker and each ingress now. One that does not answer is left out."""
         views = [view for view in self._views.values() if view.connected]
         views.sort(key=lambda view: (view.role != "prefill", view.address.name))
-        queries = (asyncio.wait_for(self._ask(view.address), STATUS_TIMEOUT_S) for view in views)
+        queries = (
+            asyncio.wait_for(self._query_status(view.address), STATUS_TIMEOUT_S) for view in views
+        )
         answers = await asyncio.gather(*queries, return_exceptions=True)
         workers = zip(views, answers, strict=True)
         answered = [(view, status) for view, status in workers if isinstance(status, WorkerStatus)]
         if answered:  # only workers know the other ingresses, which outlive them
             self._peers = {peer for _, status in answered for peer in status.ingresses}
             self._peers.discard(self._mailbox.address)
-        return Survey(answered, await self._census.take(self._peers, STATUS_TIMEOUT_S))
+        return Survey(answered, await self._status_exchange.collect(self._peers, STATUS_TIMEOUT_S))
 
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[Dispatcher]:
@@ -136,7 +145,9 @@ class Gateway:
     def _own_status(self) -> IngressStatus:
         waiting = len(self._dispatcher.unstarted)
         running = self._dispatcher.open_requests - waiting
-        return IngressStatus(self._mailbox.address.name, self._door, waiting, running, self.tally)
+        return IngressStatus(
+            self._mailbox.address.name, self._listener, waiting, running, self.tally
+        )
 
     def _start_if_due(self) -> None:
         """A worker is ready only once the snapshot of its cache has come."""
@@ -145,16 +156,18 @@ class Gateway:
         if has_all or time.monotonic() >= self._joined_s + JOIN_WAIT_S:
             self.started.set()
 
-    def _ask(self, address: Address) -> Awaitable[WorkerStatus]:
+    def _query_status(self, address: Address) -> Awaitable[WorkerStatus]:
         """Callers share a query, or many would crowd out the worker's health check."""
-        if address not in self._asking:
-            self._asking[address] = asyncio.ensure_future(self._status_of[address]())
-            self._asking[address].add_done_callback(lambda _: self._asking.pop(address))
-        return asyncio.shield(self._asking[address])
+        if address not in self._status_queries:
+            self._status_queries[address] = asyncio.ensure_future(self._status_of[address]())
+            self._status_queries[address].add_done_callback(
+                lambda _: self._status_queries.pop(address)
+            )
+        return asyncio.shield(self._status_queries[address])
 
-    def _on_message(self, peer: Address, message: Mail | Disconnected) -> None:
-        if isinstance(message, Question | Reply):
-            self._census.on_message(peer, message)
+    def _on_message(self, peer: Address, message: IncomingMessage | Disconnected) -> None:
+        if isinstance(message, GetIngressStatus | IngressStatusReply):
+            self._status_exchange.on_message(peer, message)
             return
         if (
             isinstance(message, Disconnected)

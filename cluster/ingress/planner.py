@@ -14,12 +14,12 @@ from workers.protocol.latency import predict_s
 from workers.protocol.messages import Role
 
 SMOOTHING_S = 5.0
-FULL = 0.9  # of a worker's blocks; beyond this, requests wait for room
-PRESSED = 0.6  # a role under less pressure than this asks for no help
-MARGIN = 1.25  # how much more pressed it must be than the other role would become
-PATIENCE_S = 2.0  # of the clearest evidence, before a move
+FULL_KV_USAGE = 0.9  # of a worker's blocks; beyond this, requests wait for room
+MIN_PRESSURE = 0.6  # a role under less pressure than this asks for no help
+MIN_GAIN = 1.25  # how much more pressed it must be than the other role would become
+EVIDENCE_NEEDED_S = 2.0  # of the clearest evidence, before a move
 MAX_DOUBLINGS = 6
-FORGIVE_S = 300.0
+REVERSAL_DECAY_S = 300.0
 RESEND_S = 1.0
 GIVE_UP_S = 10.0
 FIRST_DECODER_S = 10.0  # a cluster that is starting has not lost its decode workers
@@ -36,10 +36,10 @@ class Demand(NamedTuple):
     prefill: float = 0.0  # time spent on prompts
     backlog: float = 0.0  # to clear the queued prompts within the target
     decode: float = 0.0  # time spent on streams, beyond the fixed cost of the steps
-    room: float = 0.0  # blocks or places in the batch, whichever is scarcer
+    occupancy: float = 0.0  # blocks or places in the batch, whichever is scarcer
 
 
-class _Order(NamedTuple):
+class _RoleChange(NamedTuple):
     role: Role
     first_s: float
     sent_s: float
@@ -52,44 +52,50 @@ class Planner:
         self._targets = targets
         self._now_s: float | None = None
         self._roles: dict[Address, Role] = {}  # of the ready workers, as last reported
-        self._orders: dict[Address, _Order] = {}  # that no report has yet confirmed
+        self._unconfirmed: dict[Address, _RoleChange] = {}  # that no report has yet confirmed
         self._evidence_s: dict[Role, float] = {"prefill": 0.0, "decode": 0.0}
-        self._last_helped: Role | None = None
+        self._last_role_grown: Role | None = None
         self._reversals = 0.0
-        self._rescue_from_s = inf
+        self._decoder_due_s = inf
 
     def on_tick(self, now_s: float) -> list[tuple[WorkerView, Role]]:
         """The roles to send. One that no report confirms is returned again."""
         elapsed_s = 0.0 if self._now_s is None else now_s - self._now_s
         self._now_s = now_s
         workers = {address: w for address, w in self._router.workers.items() if w.ready}
-        self._follow(workers, now_s)
+        self._track_roles(workers, now_s)
         if not workers:
             return []
         ready = list(workers.values())
         self._measure(ready, elapsed_s)
-        changes = self._rescue(ready, now_s) or self._rebalance(ready, elapsed_s)
+        changes = self._ensure_a_decoder(ready, now_s) or self._rebalance(ready, elapsed_s)
         for worker, role in changes:
-            self._orders[worker.address] = _Order(role, now_s, -inf)
-        due = {a: order for a, order in self._orders.items() if now_s - order.sent_s >= RESEND_S}
-        self._orders |= {address: order._replace(sent_s=now_s) for address, order in due.items()}
-        return [(workers[address], order.role) for address, order in due.items()]
+            self._unconfirmed[worker.address] = _RoleChange(role, now_s, -inf)
+        due = {
+            a: change
+            for a, change in self._unconfirmed.items()
+            if now_s - change.sent_s >= RESEND_S
+        }
+        self._unconfirmed |= {
+            address: change._replace(sent_s=now_s) for address, change in due.items()
+        }
+        return [(workers[address], change.role) for address, change in due.items()]
 
-    def _follow(self, workers: dict[Address, WorkerView], now_s: float) -> None:
+    def _track_roles(self, workers: dict[Address, WorkerView], now_s: float) -> None:
         """A move counts when it is reported, so another planner's counts as much as our own."""
         roles = {address: worker.role for address, worker in workers.items()}
         if roles != self._roles:
             self._evidence_s = dict.fromkeys(self._evidence_s, 0.0)
         for address, role in roles.items():
             if self._roles.get(address, role) != role:
-                if self._last_helped not in (None, role):
+                if self._last_role_grown not in (None, role):
                     self._reversals = min(MAX_DOUBLINGS, self._reversals + 1)
-                self._last_helped = role
+                self._last_role_grown = role
         self._roles = roles
-        self._orders = {
-            address: order
-            for address, order in self._orders.items()
-            if roles.get(address, order.role) != order.role and now_s - order.first_s < GIVE_UP_S
+        self._unconfirmed = {
+            address: change
+            for address, change in self._unconfirmed.items()
+            if roles.get(address, change.role) != change.role and now_s - change.first_s < GIVE_UP_S
         }
 
     def _measure(self, workers: list[WorkerView], elapsed_s: float) -> None:
@@ -101,15 +107,17 @@ class Planner:
         weight = 1 - exp(-elapsed_s / SMOOTHING_S)
         sums = zip(self.demand, map(sum, zip(*each, strict=True)), strict=True)
         self.demand = Demand(*(old + weight * (new - old) for old, new in sums))
-        self._reversals *= exp(-elapsed_s / FORGIVE_S)
+        self._reversals *= exp(-elapsed_s / REVERSAL_DECAY_S)
 
-    def _rescue(self, workers: list[WorkerView], now_s: float) -> list[tuple[WorkerView, Role]]:
+    def _ensure_a_decoder(
+        self, workers: list[WorkerView], now_s: float
+    ) -> list[tuple[WorkerView, Role]]:
         """See to it that one will be left to decode when all orders have arrived."""
         decoders = [worker for worker in workers if worker.role == "decode"]
-        self._rescue_from_s = min(self._rescue_from_s, now_s + FIRST_DECODER_S * (not decoders))
-        is_promised = any(order.role == "decode" for order in self._orders.values())
-        is_staying = any(worker.address not in self._orders for worker in decoders)
-        if is_promised or is_staying or now_s < self._rescue_from_s:
+        self._decoder_due_s = min(self._decoder_due_s, now_s + FIRST_DECODER_S * (not decoders))
+        is_promised = any(change.role == "decode" for change in self._unconfirmed.values())
+        is_staying = any(worker.address not in self._unconfirmed for worker in decoders)
+        if is_promised or is_staying or now_s < self._decoder_due_s:
             return []
         return [(min(decoders or workers, key=_name), "decode")]  # as any other planner would
 
@@ -118,7 +126,7 @@ class Planner:
     ) -> list[tuple[WorkerView, Role]]:
         prefillers = [worker for worker in workers if worker.role == "prefill"]
         decoders = [worker for worker in workers if worker.role == "decode"]
-        if self._orders or not decoders:
+        if self._unconfirmed or not decoders:
             return []
         # No planner takes the first by name, so two of them cannot take the last two.
         spare = sorted(decoders, key=_name)[1:]
@@ -126,16 +134,16 @@ class Planner:
         donors: dict[Role, list[WorkerView]] = {"prefill": spare, "decode": prefillers}
         for role, candidates in donors.items():
             gain = pressures.gain(role, len(prefillers)) if candidates else 0.0
-            rate = max(-1.0, min(1.0, gain / MARGIN - 1))
+            rate = max(-1.0, min(1.0, gain / MIN_GAIN - 1))
             # A long gap between ticks is no evidence.
             self._evidence_s[role] = max(0.0, self._evidence_s[role] + rate * min(elapsed_s, 1.0))
-            doublings = 0 if self._last_helped in (None, role) else 1 + self._reversals
-            if rate > 0 and self._evidence_s[role] >= PATIENCE_S * 2**doublings:
+            doublings = 0 if self._last_role_grown in (None, role) else 1 + self._reversals
+            if rate > 0 and self._evidence_s[role] >= EVIDENCE_NEEDED_S * 2**doublings:
                 self._evidence_s[role] = 0.0
                 step, moves = 1 if role == "prefill" else -1, 1
                 while (
                     moves < len(candidates)
-                    and pressures.gain(role, len(prefillers) + step * moves) > MARGIN
+                    and pressures.gain(role, len(prefillers) + step * moves) > MIN_GAIN
                 ):
                     moves += 1
                 candidates.sort(key=lambda w: (w.reported.sequences, _queued_s(w), _name(w)))
@@ -164,7 +172,7 @@ class _Pressures:
         else:
             pressure, left = self._on_decode(prefillers), self._on_prefill(prefillers - 1)
         # If both targets would be missed, a move only changes which requests miss them.
-        return pressure / max(left, 1e-9) if pressure > PRESSED and left < 1 else 0.0
+        return pressure / max(left, 1e-9) if pressure > MIN_PRESSURE and left < 1 else 0.0
 
     def _on_prefill(self, prefillers: int) -> float:
         # With none, the decode workers can fit in a little.
@@ -174,25 +182,27 @@ class _Pressures:
         demand, decoders = self._demand, self._workers - prefillers
         busy = (demand.decode + (0.0 if prefillers else demand.prefill)) / decoders
         # Slower steps keep each stream, and its blocks, for longer.
-        room = demand.room / decoders * self._idle / max(0.05, 1 - demand.decode / decoders)
-        return max(busy / self._usable, room)
+        occupancy = (
+            demand.occupancy / decoders * self._idle / max(0.05, 1 - demand.decode / decoders)
+        )
+        return max(busy / self._usable, occupancy)
 
 
 def _demand_on(worker: WorkerView, ttft_s: float, count_sequences: bool) -> Demand:
     load, profile = worker.reported, worker.profile
-    room = 0.0
+    occupancy = 0.0
     if load.sequences:
-        places = load.sequences / profile.sequences * count_sequences
-        room = max(load.used_blocks / worker.blocks / FULL, min(2.0, places))
+        batch_usage = load.sequences / profile.sequences * count_sequences
+        occupancy = max(load.used_blocks / worker.blocks / FULL_KV_USAGE, min(2.0, batch_usage))
     # In a worker that is full of streams, prompts wait for room and not for time.
-    tokens = load.queued_tokens if room < 1 else 0
+    tokens = load.queued_tokens if occupancy < 1 else 0
     share = min(1.0, profile.batch_tokens / tokens) if tokens else 0.0
     prompts_s = predict_s(profile.latency.prefill, 0, tokens * share, load.queued_pairs * share)
     fixed_s = profile.latency.decode[0] if load.sequences else profile.latency.prefill[0]
     step_s = max(load.last_step_s if load.sequences else 0.0, fixed_s + prompts_s, 1e-9)
     backlog = min(1.0, _queued_s(worker) / ttft_s) if tokens else 0.0
     streams_s = step_s - fixed_s - prompts_s if load.sequences else 0.0
-    return Demand(prompts_s / step_s, backlog, streams_s / step_s, room)
+    return Demand(prompts_s / step_s, backlog, streams_s / step_s, occupancy)
 
 
 def _queued_s(worker: WorkerView) -> float:

@@ -60,7 +60,7 @@ class PrefillEstimate(NamedTuple):
     peer_prefix: PeerPrefix | None  # if that is quicker
     prefill_s: float  # until the first token, with the loan or the restore
     stall_s: float  # what that would add to each running stream
-    outlook: DecodeEstimate
+    decode: DecodeEstimate
 
 
 class Forecast:
@@ -72,13 +72,13 @@ class Forecast:
         self._hits = index.hits(job.hashes, job.prompt_tokens - 1)
         self.longest_hit = max(self._hits, default=0)
         self.holder = self._choose_holder(workers)
-        self._outlooks: dict[Profile, DecodeEstimate] = {}
+        self._decode_estimates: dict[Profile, DecodeEstimate] = {}
 
     def shortlist(self, workers: list[WorkerView]) -> list[WorkerView]:
         """The least loaded, and any other that a longer hit or its own speed may make up for."""
         if len(workers) <= SHORTLIST:
             return workers
-        stream_s, hits = self._outlook(workers[0].profile).per_stream_s, self._hits
+        stream_s, hits = self._estimate_decode(workers[0].profile).per_stream_s, self._hits
         ranked = sorted(workers, key=attrgetter("recent_work_s"))  # it settles ties
         ranked.sort(key=lambda w: w.backlog_s + stream_s * w.sequences)
         best, profile = ranked[:SHORTLIST], ranked[0].profile
@@ -120,10 +120,10 @@ class Forecast:
             if fetch_s + rest_s[0] < moving_s + compute_s:
                 moving_s, peer_prefix = fetch_s, PeerPrefix(holder.address, self.longest_hit)
                 compute_s, stall_s = rest_s
-        if profile not in self._outlooks:
-            self._outlooks[profile] = self._outlook(profile)
+        if profile not in self._decode_estimates:
+            self._decode_estimates[profile] = self._estimate_decode(profile)
         return PrefillEstimate(
-            hit, peer_prefix, moving_s + compute_s, stall_s, self._outlooks[profile]
+            hit, peer_prefix, moving_s + compute_s, stall_s, self._decode_estimates[profile]
         )
 
     def _compute_s(self, profile: Profile, hit: int) -> tuple[float, float]:
@@ -140,7 +140,7 @@ class Forecast:
         restore_s = _restore_s(profile, tokens - self._hits[2 * holder.slot])
         return PREFIX_SERVER_STEPS * holder.reported.last_step_s + restore_s + write_s
 
-    def _outlook(self, profile: Profile) -> DecodeEstimate:
+    def _estimate_decode(self, profile: Profile) -> DecodeEstimate:
         job, tokens = self.job, self._answer_tokens
         fixed_s, sequence_s = profile.latency.decode
         # A step may seem to cost the same for any batch, but the batch has a limit.

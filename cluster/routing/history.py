@@ -4,8 +4,8 @@ from collections import OrderedDict
 from itertools import compress, count
 from typing import NamedTuple
 
-REMEMBERED = 4096
-LONGEST_TURN = 512  # in blocks; it bounds the search for the turn before
+MAX_ENTRIES = 4096
+MAX_TURN_BLOCKS = 512  # in blocks; it bounds the search for the turn before
 
 
 class PrefixHistory(NamedTuple):
@@ -20,17 +20,17 @@ class History:
     def add(self, hashes: list[bytes], hit_tokens: int, block_size: int) -> PrefixHistory:
         hit = hit_tokens // block_size
         is_known = map(
-            self._uses.__contains__, reversed(hashes[max(hit, len(hashes) - LONGEST_TURN) :])
+            self._uses.__contains__, reversed(hashes[max(hit, len(hashes) - MAX_TURN_BLOCKS) :])
         )
         seen = next(compress(count(len(hashes), -1), is_known), hit)
-        uses = self._note(hashes[hit - 1], 1) if hit else 0
+        uses = self._record(hashes[hit - 1], 1) if hit else 0
         if hashes:
-            self._note(hashes[-1], 0)
+            self._record(hashes[-1], 0)
         return PrefixHistory(uses, seen * block_size)
 
-    def _note(self, block_hash: bytes, more_uses: int) -> int:
+    def _record(self, block_hash: bytes, more_uses: int) -> int:
         uses = self._uses.pop(block_hash, 0)
         self._uses[block_hash] = uses + more_uses
-        if len(self._uses) > REMEMBERED:
+        if len(self._uses) > MAX_ENTRIES:
             self._uses.popitem(last=False)
         return uses

@@ -59,7 +59,7 @@ def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float)
     costs_s = [w.queued_s(now_s) + own_s for w, own_s in zip(workers, prompts_s, strict=True)]
     for i, worker in enumerate(workers):
         if worker.sequences:  # left from an earlier role; the blocks of prompts go with the queue
-            costs_s[i] += _wait_for_room_s(worker, estimates[i].outlook)
+            costs_s[i] += _wait_for_room_s(worker, estimates[i].decode)
     return Options(workers, estimates, now_s, costs_s, prompts_s)
 
 
@@ -82,10 +82,10 @@ def decode_options(
     workers = forecast.shortlist(workers)
     options = Options(workers, forecast.estimates(workers), now_s)
     for i, (worker, estimate) in enumerate(zip(workers, options.estimates, strict=True)):
-        hit, _, prefill_s, stall_s, outlook = estimate
-        step_s, answer_s, per_stream_s, _ = outlook
+        hit, _, prefill_s, stall_s, decode = estimate
+        step_s, answer_s, per_stream_s, _ = decode
         streams = worker.sequences
-        prompt_s = prefill_s + stall_s * (streams - worker.awaited)
+        prompt_s = prefill_s + stall_s * (streams - worker.awaiting_kv)
         split_s = remote_s(hit) + step_s
         # A near tie is split, since streams that come later would be stalled too.
         if split_s < prompt_s + NEAR_TIE * prefill_s or hit <= split_up_to:
@@ -93,13 +93,13 @@ def decode_options(
             options.splits.add(i)
         cost_s = worker.queued_s(now_s) + prompt_s + answer_s + per_stream_s * streams
         options.prompts_s.append(prompt_s)
-        options.costs_s.append(cost_s + _wait_for_room_s(worker, outlook))
+        options.costs_s.append(cost_s + _wait_for_room_s(worker, decode))
     return options
 
 
-def _wait_for_room_s(worker: WorkerView, outlook: DecodeEstimate) -> float:
+def _wait_for_room_s(worker: WorkerView, decode: DecodeEstimate) -> float:
     """Until enough of the worker's streams have ended."""
-    streams, missing_blocks = worker.sequences, outlook.blocks - worker.free_blocks
+    streams, missing_blocks = worker.sequences, decode.blocks - worker.free_blocks
     if missing_blocks <= 0 and streams < worker.profile.sequences:
         return 0.0
     share = max(
@@ -107,4 +107,4 @@ def _wait_for_room_s(worker: WorkerView, outlook: DecodeEstimate) -> float:
         missing_blocks / max(1, min(worker.blocks, worker.blocks - worker.free_blocks)),
         (streams + 1) / worker.profile.sequences - 1,
     )
-    return share * (outlook.answer_s + outlook.per_stream_s * streams / 2)
+    return share * (decode.answer_s + decode.per_stream_s * streams / 2)

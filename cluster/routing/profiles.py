@@ -15,7 +15,7 @@ UNMEASURED = LatencyModel(
 )
 # Equal machines measure this far apart, and the luckiest must not get all the work for it.
 NOISE_FACTOR = 2
-CONVINCING_SAMPLES = 20
+MIN_TRUSTED_SAMPLES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,20 +68,25 @@ class Profiler:
 
 def _median(measured: Collection[tuple[Coefficients, FitStats]]) -> Coefficients:
     """Of the lines with the best evidence, as judged on their usual work."""
-    best = min(CONVINCING_SAMPLES, max(fit_stats.samples for _, fit_stats in measured))
+    best = min(MIN_TRUSTED_SAMPLES, max(fit_stats.samples for _, fit_stats in measured))
     known = [
-        (line, fit_stats) for line, fit_stats in measured if line and fit_stats.samples >= best
+        (coefficients, fit_stats)
+        for coefficients, fit_stats in measured
+        if coefficients and fit_stats.samples >= best
     ]
     if not known:
         return ()
     usual = [fmean(term) for term in zip(*(fit_stats.usual for _, fit_stats in known), strict=True)]
-    ranked = sorted((line for line, _ in known), key=lambda line: predict_s(line, *usual))
+    ranked = sorted(
+        (coefficients for coefficients, _ in known),
+        key=lambda coefficients: predict_s(coefficients, *usual),
+    )
     return ranked[(len(ranked) - 1) // 2]
 
 
 def _trusted(measured: tuple[Coefficients, FitStats], typical: Coefficients) -> Coefficients:
     own, (samples, usual) = measured
-    if samples < CONVINCING_SAMPLES:
+    if samples < MIN_TRUSTED_SAMPLES:
         return typical
-    low, high = sorted(predict_s(line, *usual) for line in (own, typical))
+    low, high = sorted(predict_s(coefficients, *usual) for coefficients in (own, typical))
     return own if high > low * NOISE_FACTOR else typical

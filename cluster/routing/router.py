@@ -79,7 +79,7 @@ class Router:
             route.is_prefilled = True
             (route.prefill or route.decode).end_prefill(route, self.now_s)
             route.decode.add_streams(0, -route.blocks)
-            route.decode.awaited -= route.sequences if route.prefill else 0
+            route.decode.awaiting_kv -= route.sequences if route.prefill else 0
 
     def on_answered(self, tokens: int) -> None:
         self.answer_tokens += (tokens - self.answer_tokens) / ANSWERS_REMEMBERED
@@ -91,7 +91,9 @@ class Router:
     def able(self, role: Role, footprint: Footprint) -> list[WorkerView]:
         tokens = footprint.tokens if footprint.sequences == 1 else inf  # the quick and usual case
         workers = (w for w in self.workers.values() if w.role == role and w.ready)
-        return [w for w in workers if tokens <= w.sure_tokens or w.info.capacity.fits(footprint)]
+        return [
+            w for w in workers if tokens <= w.tokens_that_fit or w.info.capacity.fits(footprint)
+        ]
 
     def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
         decoders = self.able("decode", job.footprint)
@@ -99,31 +101,31 @@ class Router:
             decoders, may_split = self.able("prefill", job.footprint), False
         if not decoders:
             return None
-        forecast, past = self._forecast(job)
+        forecast, history = self._forecast(job)
         prefill, split_up_to = None, -1
         if may_split and self._disaggregate != "never":
-            prefill = self._choose_prefiller(forecast, past)
+            prefill = self._choose_prefiller(forecast, history)
         if prefill:
             split_up_to = self._must_split_up_to(job, prefill)
         decode = decode_options(forecast, decoders, self.now_s, prefill, split_up_to).choose(
-            past.uses
+            history.uses
         )
-        return self._book(decode, prefill if decode.is_split else None, job.n, past)
+        return self._add_route(decode, prefill if decode.is_split else None, job.n, history)
 
     def place_prefill(self, job: Job) -> Route | None:
         """For a request that ends with its prompt, on the prefill worker itself."""
-        forecast, past = self._forecast(job)
-        choice = self._choose_prefiller(forecast, past)
-        return self._book(choice, None, 0, past) if choice else None
+        forecast, history = self._forecast(job)
+        placement = self._choose_prefiller(forecast, history)
+        return self._add_route(placement, None, 0, history) if placement else None
 
     def place_scoring(self, job: Job, footprint: Footprint) -> Route | None:
         """It is all prefill, so it goes where it stalls no stream if there is such a worker."""
         workers = self.able("prefill", footprint) if self._disaggregate != "never" else []
         if not (workers := workers or self.able("decode", footprint)):
             return None
-        forecast, past = self._forecast(job)
-        choice = prefill_options(forecast, workers, self.now_s).choose(past.uses)
-        return self._book(choice, None, 0, past)
+        forecast, history = self._forecast(job)
+        placement = prefill_options(forecast, workers, self.now_s).choose(history.uses)
+        return self._add_route(placement, None, 0, history)
 
     def _calibrate(self) -> None:
         workers = self.workers.values()
@@ -136,9 +138,11 @@ class Router:
         block_size = (forecast.holder or next(iter(self.workers.values()))).profile.geometry[0]
         return forecast, self._history.add(job.hashes(block_size), forecast.longest_hit, block_size)
 
-    def _choose_prefiller(self, forecast: Forecast, past: PrefixHistory) -> Placement | None:
+    def _choose_prefiller(self, forecast: Forecast, history: PrefixHistory) -> Placement | None:
         workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
-        return prefill_options(forecast, workers, self.now_s).choose(past.uses) if workers else None
+        return (
+            prefill_options(forecast, workers, self.now_s).choose(history.uses) if workers else None
+        )
 
     def _must_split_up_to(self, job: Job, prefill: Placement) -> int:
         """The longest hit on a decode worker with which the job is split at any cost."""
@@ -150,17 +154,18 @@ class Router:
         # A link is measured only by use, so an idle one is tried if that costs no more computing.
         return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry[0])
 
-    def _book(
-        self, decode: Placement, prefill: Placement | None, sequences: int, past: PrefixHistory
+    def _add_route(
+        self, decode: Placement, prefill: Placement | None, sequences: int, history: PrefixHistory
     ) -> Route:
-        (prefiller, estimate, _), outlook = prefill or decode, decode.estimate.outlook
-        blocks, remote = outlook.blocks if sequences else 0, prefiller if prefill else None
+        prefiller, estimate, _ = prefill or decode
+        decode_estimate = decode.estimate.decode
+        blocks, remote = decode_estimate.blocks if sequences else 0, prefiller if prefill else None
         route = Route(
-            decode.worker, remote, estimate.peer_prefix, sequences, blocks, past.seen_tokens
+            decode.worker, remote, estimate.peer_prefix, sequences, blocks, history.seen_tokens
         )
         # Also if a full decode worker holds it back: hiding that backlog makes an overload worse.
         prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
         decode.worker.add_streams(sequences, blocks)
-        decode.worker.awaited += sequences if prefill else 0
-        decode.worker.recent_work_s += outlook.per_stream_s * sequences
+        decode.worker.awaiting_kv += sequences if prefill else 0
+        decode.worker.recent_work_s += decode_estimate.per_stream_s * sequences
         return route

@@ -17,19 +17,19 @@ class WorkerView:
         self.slot = slot
         sizes = [n for pool, n in info.capacity.blocks.items() if pool.model == TARGET]
         self.blocks = max(sizes)  # a window's pool is smaller, and a request takes less of it
-        self.sure_tokens = min(sizes) * info.capacity.block_size
+        self.tokens_that_fit = min(sizes) * info.capacity.block_size
         self.connected = False
         self.reported = WorkerLoad()
         self.latency = LatencyModel()
         self.recent_work_s = 0.0
-        self.awaited = 0  # our sequences that wait for another worker, and so cannot be stalled
+        self.awaiting_kv = 0  # our sequences that wait for another worker, and so cannot be stalled
         # Our own placements count at once, so that a burst spreads before any report of it.
         self._prefills: dict[object, float] = {}
         self._prefills_s = 0.0
         self._head_started_s = 0.0
         self._own_sequences = self._own_blocks = 0
         # What the last report showed beyond our own placements.
-        self._foreign_s, self._foreign_sequences = 0.0, 0
+        self._others_queued_s, self._others_sequences = 0.0, 0
         self._refresh()
 
     def queued_s(self, now_s: float) -> float:
@@ -41,8 +41,8 @@ class WorkerView:
         queued_s = load.queued_tokens and self.profile.prefill_s(
             load.queued_tokens, load.queued_pairs
         )
-        self._foreign_s = max(0.0, queued_s - self._prefills_s)
-        self._foreign_sequences = max(0, load.sequences - self._own_sequences)
+        self._others_queued_s = max(0.0, queued_s - self._prefills_s)
+        self._others_sequences = max(0, load.sequences - self._own_sequences)
         self._refresh()
 
     def set_connected(self, connected: bool) -> None:
@@ -73,9 +73,9 @@ class WorkerView:
     def _refresh(self) -> None:
         self.role: Role = self.reported.role or self.info.role
         self.ready = self.connected and not self.reported.draining
-        self.sequences = self._foreign_sequences + self._own_sequences
+        self.sequences = self._others_sequences + self._own_sequences
         self.free_blocks = self.blocks - self.reported.used_blocks - self._own_blocks
         # The first prefill is taken to be under way, and the rest to wait until it is seen to end.
-        self.backlog_s = queued_s = self._foreign_s + self._prefills_s
+        self.backlog_s = queued_s = self._others_queued_s + self._prefills_s
         self._least_queued_s = queued_s - next(iter(self._prefills.values()), 0.0)
         self._busy_until_s = self._head_started_s + queued_s

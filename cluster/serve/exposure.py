@@ -46,13 +46,13 @@ def check_may_lack_key(
     if exposure.is_launched and not RAY_SERVE_ENABLE_DIRECT_INGRESS:
         return  # it has no route at the proxies, and is never updated
     if exposure.port_use and not exposure.is_launched and not is_loopback(config.host):
-        door = f"it listens on {config.host}"
+        reach = f"it listens on {config.host}"
     elif (host := find_serve_host()) is not None and not is_loopback(host):
-        door = f"Ray Serve takes requests on {host}"
+        reach = f"Ray Serve takes requests on {host}"
     else:
         return
     raise StartupError(
-        f"the API has no key, and {door}. Set {API_KEY_VARIABLE} where Ray starts on each"
+        f"the API has no key, and {reach}. Set {API_KEY_VARIABLE} where Ray starts on each"
         " ingress's node: `serve deploy` does not send it from your shell. For an open API, set"
         " `allow_no_api_key: true`"
     )

@@ -32,11 +32,11 @@ class Ingress:
         if not key:
             await asyncio.to_thread(check_may_lack_key, config, exposure)
         self._notice_s = exposure.notice_s
-        asked, loaded = config, ["model"]  # only the workers need have the draft
-        config = await asyncio.to_thread(pin_for_application, asked, build_id, loaded)
+        unpinned, loaded = config, ["model"]  # only the workers need have the draft
+        config = await asyncio.to_thread(pin_for_application, unpinned, build_id, loaded)
         with without_torch():
             model = ServedModel(config, locate(config.model, weights=False))
-        await asyncio.to_thread(remember_commits, asked, config, loaded)
+        await asyncio.to_thread(remember_commits, unpinned, config, loaded)
         self._gateway = Gateway(config, ray.util.get_node_ip_address(), bool(exposure.port_use))
         self._membership = Membership(config.model, self._gateway)
         self._api = create_app(config, model, self._gateway, key)

@@ -14,8 +14,8 @@ from pathlib import Path
 from cluster.api.http.server import listen
 from workers.config.errors import StartupError
 
-TURN_TIMEOUT_S = 10
-_TURN_POLL_S = 0.01
+LOCK_TIMEOUT_S = 10
+_LOCK_POLL_S = 0.01
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
@@ -31,7 +31,7 @@ class SharedPort:
 
     def __init__(self, host: str, port: int, owner: str) -> None:
         prefix = f"baton/{port}/shared/{_digest(owner)}/"
-        with _take_turn(host, port):
+        with _lock_port(host, port):
             if f"@{prefix}".encode() not in Path("/proc/net/unix").read_bytes():
                 listen(host, port, shared=False).close()  # the owner's first needs a free port
             self.listener = listen(host, port, shared=True)
@@ -43,14 +43,14 @@ class SharedPort:
             self._membership.close()
 
 
-def _take_turn(host: str, port: int) -> socket.socket:
+def _lock_port(host: str, port: int) -> socket.socket:
     """A lock, without which two servers could both find the port free."""
-    deadline_s = time.monotonic() + TURN_TIMEOUT_S
-    while not (turn := _claim(f"baton/{port}/turn")):
+    deadline_s = time.monotonic() + LOCK_TIMEOUT_S
+    while not (lock := _claim(f"baton/{port}/turn")):
         if time.monotonic() > deadline_s:
             raise _in_use(host, port)
-        time.sleep(_TURN_POLL_S)
-    return turn
+        time.sleep(_LOCK_POLL_S)
+    return lock
 
 
 def _claim(name: str) -> socket.socket | None:

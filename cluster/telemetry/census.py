@@ -17,40 +17,40 @@ class IngressStatus(Struct):
     tally: Tally
 
 
-class Question(Message):
+class GetIngressStatus(Message):
     pass
 
 
-class Reply(Message):
+class IngressStatusReply(Message):
     status: IngressStatus
 
 
-class Census:
+class IngressStatusExchange:
     def __init__(
-        self, send: Callable[[Address, Message], None], own: Callable[[], IngressStatus]
+        self, send: Callable[[Address, Message], None], own_status: Callable[[], IngressStatus]
     ) -> None:
         self._send = send
-        self._own = own
+        self._own_status = own_status
         self._awaited: dict[asyncio.Future[IngressStatus], Address] = {}
 
-    async def take(self, peers: Iterable[Address], timeout_s: float) -> list[IngressStatus]:
+    async def collect(self, peers: Iterable[Address], timeout_s: float) -> list[IngressStatus]:
         """Our own status first. A peer that does not answer is left out."""
         loop = asyncio.get_running_loop()
         asked = {loop.create_future(): peer for peer in peers}
         self._awaited |= asked
         try:
             for peer in asked.values():
-                self._send(peer, Question())
+                self._send(peer, GetIngressStatus())
             if asked:
                 await asyncio.wait(asked, timeout=timeout_s)
         finally:
             for reply in asked:
                 del self._awaited[reply]
-        return [self._own(), *(reply.result() for reply in asked if reply.done())]
+        return [self._own_status(), *(reply.result() for reply in asked if reply.done())]
 
-    def on_message(self, peer: Address, message: Question | Reply) -> None:
-        if isinstance(message, Question):
-            self._send(peer, Reply(self._own()))
+    def on_message(self, peer: Address, message: GetIngressStatus | IngressStatusReply) -> None:
+        if isinstance(message, GetIngressStatus):
+            self._send(peer, IngressStatusReply(self._own_status()))
             return
         for reply, asked in self._awaited.items():
             if asked == peer and not reply.done():

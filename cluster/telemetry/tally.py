@@ -47,10 +47,10 @@ class Tally(Struct):
     )
     recent: list[Timeline] = []
 
-    def on_placed(self, is_split: bool, has_loan: bool) -> None:
+    def on_placed(self, is_split: bool, has_peer_prefix: bool) -> None:
         self.counts.split += is_split
         self.counts.unsplit += not is_split
-        self.counts.loans += has_loan
+        self.counts.loans += has_peer_prefix
 
     def record(self, timeline: Timeline) -> None:
         assert timeline.outcome

@@ -151,7 +151,7 @@ def test_a_copy_that_hangs_does_not_keep_an_agent_from_being_replaced(start_peer
     sender.call("stall_copies", True)
     sender.call("start_write", contact, 1)
     sender.call("start_replacing_agent")
-    assert sender.call("next_event").may_yet_land
+    assert sender.call("next_event").may_still_arrive
     assert isinstance(sender.call("next_event"), AgentReplaced)
 
 

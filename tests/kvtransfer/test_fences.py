@@ -106,7 +106,7 @@ def test_without_a_fence_a_frozen_writer_corrupts_the_next_owner(make_target, pa
 
 
 @PATHS
-def test_the_senders_word_ends_the_quarantine(make_target, path):
+def test_the_senders_stopped_message_ends_the_quarantine(make_target, path):
     target = make_target(path, "--once")
     assert target.pool.all()
     target.receiver.cancel("t")
@@ -116,7 +116,7 @@ def test_the_senders_word_ends_the_quarantine(make_target, path):
 
 
 @PATHS
-def test_a_killed_writers_bytes_never_land_after_the_release(make_target, path):
+def test_a_killed_writers_bytes_never_arrive_after_the_release(make_target, path):
     target = make_target(path)
     target.freeze_mid_write()
     target.writer.kill()

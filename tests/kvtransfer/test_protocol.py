@@ -59,12 +59,14 @@ def test_only_granted_blocks_are_written_and_done_waits_for_the_write(pools, sen
 
 
 @pytest.mark.parametrize("error", [None, "reset"])
-def test_stopping_waits_for_the_write_and_says_whether_bytes_may_yet_land(pools, sending, error):
+def test_stopping_waits_for_the_write_and_says_whether_bytes_may_still_arrive(
+    pools, sending, error
+):
     sender, outbox = sending
     sender.on_grant(Grant("t", {FULL: {0: 7}}, b""))
     sender.stop("t", "cancelled")
     assert (outbox.messages, pinned(pools)) == ([], [2, 1, 0])
-    sender.on_write_ended(WriteEnded(outbox.writes[0].id, 0, error, may_yet_land=bool(error)))
+    sender.on_write_ended(WriteEnded(outbox.writes[0].id, 0, error, may_still_arrive=bool(error)))
     ((_, stopped),) = outbox.messages
     assert (stopped.writes, pinned(pools)) == ("failed" if error else "ended", [0, 0, 0])
 

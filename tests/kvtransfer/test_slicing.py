@@ -84,7 +84,7 @@ def pair():
         worker.transport.close()
 
 
-@pytest.mark.parametrize("widths", [(1, 4), (4, 1), (2, 2), (4, 6)])
+@pytest.mark.parametrize("tp_sizes", [(1, 4), (4, 1), (2, 2), (4, 6)])
 def test_each_rank_gets_its_own_heads_once(pair, tp_sizes):
     source, destination = pair(*tp_sizes)
     source.write(destination)

@@ -42,11 +42,11 @@ class Cluster:
         load = load or self.dispatcher.router.workers[address].reported
         self.dispatcher.on_message(address, Report(list(outputs), load, events, latency))
 
-    def measure(self, *names, samples=100, **lines):
+    def measure(self, *names, samples=100, **coefficients):
         usual = (1, 1000, 500_000), (1, 16), (1, 1 << 26), (1, 1 << 26)
         fit_stats = tuple(FitStats(samples, terms) for terms in usual)
         for name in names or self.infos:
-            self.report(name, latency=UNMEASURED._replace(**lines, fit_stats=fit_stats))
+            self.report(name, latency=UNMEASURED._replace(**coefficients, fit_stats=fit_stats))
         self._now_s += 1
         self.dispatcher.on_tick(self._now_s)
 

@@ -53,7 +53,9 @@ def make_engine(model, role, depth=None, blocks=None, tp_size=1, start_rank=None
     others = [future.result() for future in loading]
     loaded.backend.steps_in_flight = depth or loaded.backend.steps_in_flight
     for pool in loaded.capacity.blocks:
-        loaded.capacity.blocks[pool] = (blocks or {}).get(pool.spec.window, loaded.capacity.blocks[pool])
+        loaded.capacity.blocks[pool] = (blocks or {}).get(
+            pool.spec.window, loaded.capacity.blocks[pool]
+        )
     joining = [in_thread(Follower, other) for other in others]
     engine = Engine(loaded, role, "127.0.0.1")
     engine.followers, engine.folder = [future.result() for future in joining], folder

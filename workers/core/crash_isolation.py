@@ -42,7 +42,7 @@ class CrashIsolation:
     @property
     def is_isolating(self) -> bool:
         """One is waiting or running, or its ingress may yet blame a death on it."""
-        return self._in_cooldown or any(suspect.runs_alone for suspect in self._isolated.values())
+        return self._in_cooldown or any(isolated.runs_alone for isolated in self._isolated.values())
 
     def admit(self, ingress: Address, message: Generate) -> None:
         if message.crash_count:
@@ -54,15 +54,16 @@ class CrashIsolation:
         self._isolated.pop(request_id, None)
 
     def on_stopped(self, request_id: str, choice: int | None) -> None:
-        if suspect := self._isolated.get(request_id):
+        if isolated := self._isolated.get(request_id):
             if choice is not None:
-                suspect.message.outputs.pop(choice, None)
-            if choice is None or not suspect.message.outputs:
+                isolated.message.outputs.pop(choice, None)
+            if choice is None or not isolated.message.outputs:
                 self.release(request_id)
 
     def on_ingress_lost(self, ingress: Address) -> None:
         if any(
-            s.ingress == ingress and s.running and s.runs_alone for s in self._isolated.values()
+            isolated.ingress == ingress and isolated.running and isolated.runs_alone
+            for isolated in self._isolated.values()
         ):
             self._in_cooldown, self._cooldown_ends_s = True, None
 
@@ -79,10 +80,10 @@ class CrashIsolation:
         if self._in_cooldown:
             return
         one_runs_alone = False
-        for place, suspect in enumerate(self._isolated.values()):
-            one_runs_alone |= suspect.runs_alone
-            if place and one_runs_alone:
+        for position, isolated in enumerate(self._isolated.values()):
+            one_runs_alone |= isolated.runs_alone
+            if position and one_runs_alone:
                 return
-            if not suspect.running:
-                suspect.running = True
-                self._start(suspect.ingress, suspect.message)
+            if not isolated.running:
+                isolated.running = True
+                self._start(isolated.ingress, isolated.message)

@@ -25,8 +25,8 @@ class LatencyModel(NamedTuple):
         return dict(zip(self._fields, self[:-1], strict=False))
 
 
-def predict_s(line: Coefficients, *terms: float) -> float:
-    return float(sum(map(mul, line, terms)))
+def predict_s(coefficients: Coefficients, *terms: float) -> float:
+    return float(sum(map(mul, coefficients, terms)))
 
 
 def attention_pairs(start: int, end: int) -> int:

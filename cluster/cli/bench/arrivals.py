@@ -37,18 +37,18 @@ async def on_schedule(
     A call that must wait for one of `concurrency` places is due no later for that.
     """
     start_s, outcomes = time.perf_counter(), []
-    places = asyncio.Semaphore(concurrency) if concurrency else None
+    semaphore = asyncio.Semaphore(concurrency) if concurrency else None
 
     async def send(call: C, due_s: float) -> None:
         outcomes.append(await stream(call, due_s))
-        if places:
-            places.release()
+        if semaphore:
+            semaphore.release()
 
     async with asyncio.TaskGroup() as open_calls:
         for offset_s, call in schedule:
             await sleep_until(start_s + offset_s)
-            if places:
-                await places.acquire()
+            if semaphore:
+                await semaphore.acquire()
             open_calls.create_task(send(call, start_s + offset_s))
     return outcomes
 

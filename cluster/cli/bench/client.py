@@ -36,44 +36,44 @@ class Client:
     async def models(self) -> dict[str, int | None]:
         return await list_models(self._session, self.url)
 
-    async def stream(self, call: BenchRequest, due_s: float | None = None) -> Outcome:
+    async def stream(self, request: BenchRequest, due_s: float | None = None) -> Outcome:
         """A failure is an outcome too, and is never retried. By default the call is due now."""
-        outcome = Outcome(call, time.perf_counter() if due_s is None else due_s)
-        body = self._body(call)
+        outcome = Outcome(request, time.perf_counter() if due_s is None else due_s)
+        body = self._body(request)
         may_stop = not body.get("ignore_eos") or body.get("stop") or body.get("stop_token_ids")
-        tally = StreamAccumulator(
+        accumulator = StreamAccumulator(
             outcome, exact_tokens=None if may_stop else body.get("max_tokens")
         )
         self._open[id(outcome)] = outcome
         try:
-            await self._read(body, tally)
+            await self._read(body, accumulator)
         except TimeoutError:
-            tally.fail("timeout", f"nothing came for {self._session.timeout.sock_read:g} s")
+            accumulator.fail("timeout", f"nothing came for {self._session.timeout.sock_read:g} s")
         except MalformedStream as error:
-            tally.fail("malformed", str(error))
+            accumulator.fail("malformed", str(error))
         except aiohttp.ClientPayloadError:
-            tally.fail("ended early", "the connection closed in mid-stream")
+            accumulator.fail("ended early", "the connection closed in mid-stream")
         except (aiohttp.ClientError, OSError) as error:
-            tally.fail("connection", describe_failure(error))
+            accumulator.fail("connection", describe_failure(error))
         finally:
             del self._open[id(outcome)]
-        return tally.close(time.perf_counter())
+        return accumulator.close(time.perf_counter())
 
-    def _body(self, call: BenchRequest) -> dict[str, Any]:
-        is_chat = bool(call.prompt) and isinstance(call.prompt[0], dict)
+    def _body(self, request: BenchRequest) -> dict[str, Any]:
+        is_chat = bool(request.prompt) and isinstance(request.prompt[0], dict)
         body = {
             "model": self.model,
-            "messages" if is_chat else "prompt": call.prompt,
-            "max_tokens": call.output_tokens,
+            "messages" if is_chat else "prompt": request.prompt,
+            "max_tokens": request.output_tokens,
             "temperature": 0,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **call.fields,
+            **request.fields,
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    async def _read(self, body: dict[str, Any], tally: StreamAccumulator) -> None:
+    async def _read(self, body: dict[str, Any], accumulator: StreamAccumulator) -> None:
         url = f"{self.url}/{'chat/completions' if 'messages' in body else 'completions'}"
         data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
         # The session's limit on reading does not cover connecting, or sending a long prompt.
@@ -82,13 +82,13 @@ class Client:
         async with response:
             if response.status != 200:
                 message = error_message(await read_start(response))
-                tally.fail(f"status {response.status}", message or response.reason or "")
+                accumulator.fail(f"status {response.status}", message or response.reason or "")
                 return
             reader = EventReader()
             async for received in response.content.iter_any():
                 now_s = time.perf_counter()
                 for event in reader.feed(received):
-                    tally.add(event, now_s)
+                    accumulator.add(event, now_s)
 
 
 @contextlib.asynccontextmanager

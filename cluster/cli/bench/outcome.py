@@ -11,12 +11,12 @@ from cluster.cli.bench.events import Event, EventChoice
 from cluster.cli.common.server_text import error_message, printable
 
 Messages = list[dict[str, str]]
-Prompt = list[int] | str | Messages
+BenchPrompt = list[int] | str | Messages
 
 
 @dataclass(frozen=True)
 class BenchRequest:
-    prompt: Prompt
+    prompt: BenchPrompt
     output_tokens: int
     fields: Mapping[str, Any] = field(default_factory=dict)  # None leaves a default one out
 

@@ -16,11 +16,13 @@ from cluster.ingress.planner import Targets
 def plot(path: Path, title: str, outcomes: Sequence[Outcome], targets: Targets) -> None:
     start_s, end_s = time_span(outcomes)
     chart = Chart(title, panels=4, span_s=end_s - start_s)
-    whole = [outcome for outcome in outcomes if not outcome.error]
-    chart.latency("First token, s", ((o.due_s - start_s, o.ttft_s) for o in whole), targets.ttft_s)
-    between = ((o.due_s - start_s, o.tbt_s) for o in whole if o.output_tokens > 1)
+    succeeded = [outcome for outcome in outcomes if not outcome.error]
+    chart.latency(
+        "First token, s", ((o.due_s - start_s, o.ttft_s) for o in succeeded), targets.ttft_s
+    )
+    between = ((o.due_s - start_s, o.tbt_s) for o in succeeded if o.output_tokens > 1)
     chart.latency("Mean between tokens, s", between, targets.tbt_s)
-    _draw_throughput(chart, whole, start_s)
+    _draw_throughput(chart, succeeded, start_s)
     _draw_requests(chart, outcomes, start_s)
     chart.save(path, "Time, s. A request's latencies are drawn at the time it was due.")
 

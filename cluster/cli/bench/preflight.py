@@ -22,8 +22,8 @@ async def check(client: Client, traffic: Traffic, settings: Settings, has_key: b
     _check_context(traffic, settings, models.get(client.model) or MAX_TOKENS)
     # Not the run's seed, so that this leaves none of the run's prompts in a cache.
     prompts = Prompts(secrets.randbits(64), settings.prompts, settings.vocab_size)
-    call = BenchRequest(prompts.make(0, PROMPT_TOKENS), OUTPUT_TOKENS, request_fields(settings))
-    if error := (await client.stream(call)).error:
+    request = BenchRequest(prompts.make(0, PROMPT_TOKENS), OUTPUT_TOKENS, request_fields(settings))
+    if error := (await client.stream(request)).error:
         if error.startswith(("status 401", "status 403")):
             raise key_error(sent=has_key)
         raise StartupError(f"a trial request failed with {error}{_hint(error, settings)}")

@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from cluster.cli.bench.outcome import Messages, Outcome, Prompt
+from cluster.cli.bench.outcome import BenchPrompt, Messages, Outcome
 from cluster.cli.bench.settings import VOCAB_SIZE, PromptForm
 from cluster.cli.common.trace import ID_TOKENS, Row
 
@@ -36,11 +36,11 @@ class Prompts:
         self._form = form
         self._bounds = (FIRST_TOKEN, vocab_size) if form == "tokens" else (0, len(WORDS))
 
-    def make(self, number: int, own_tokens: int, shared_tokens: int = 0) -> Prompt:
+    def make(self, number: int, own_tokens: int, shared_tokens: int = 0) -> BenchPrompt:
         shared = self._draw(_SHARED, 0, shared_tokens)
         return self._render(shared + self._draw(_OWN, number, own_tokens))
 
-    def of_row(self, row: Row, scale: float, length: int) -> Prompt:
+    def of_row(self, row: Row, scale: float, length: int) -> BenchPrompt:
         """The blocks that its ids name are scaled too, so rows share as large a part as before."""
         tokens: list[int] = []
         for place, id in enumerate(row.ids, 1):
@@ -54,14 +54,14 @@ class Prompts:
         rng = np.random.default_rng([self._seed, kind, name])
         return cast(list[int], rng.integers(*self._bounds, count).tolist())
 
-    def _render(self, tokens: list[int]) -> Prompt:
+    def _render(self, tokens: list[int]) -> BenchPrompt:
         if self._form == "tokens":
             return tokens
         text = "".join([WORDS[token] for token in tokens])
         return text if self._form == "text" else [{"role": "user", "content": text}]
 
 
-def continued(last: Outcome, new: Prompt) -> Prompt:
+def continued(last: Outcome, new: BenchPrompt) -> BenchPrompt:
     """A conversation's next prompt: the last one, the server's own answer, and a new turn."""
     before = last.call.prompt
     if isinstance(new, str):

@@ -12,7 +12,7 @@ Figures = dict[str, Any]
 
 DEFAULT_TARGETS = Targets(2, 0.05)
 
-_SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 _LATENCIES = {
     "ttft": "First token",
     "gap": "Between tokens",
@@ -41,36 +41,38 @@ def time_span(outcomes: Sequence[Outcome]) -> tuple[float, float]:
 
 def summarize(outcomes: Sequence[Outcome], targets: Targets = DEFAULT_TARGETS) -> Figures:
     """A failed request takes time and misses the targets, but adds no tokens and no latency."""
-    whole = [outcome for outcome in outcomes if not outcome.error]
-    good = [outcome for outcome in whole if meets_targets(outcome, targets)]
+    succeeded = [outcome for outcome in outcomes if not outcome.error]
+    good = [outcome for outcome in succeeded if meets_targets(outcome, targets)]
     start_s, end_s = time_span(outcomes)
     per_s = 1 / (end_s - start_s) if end_s > start_s else 0.0
-    output_tokens = sum(outcome.output_tokens for outcome in whole)
+    output_tokens = sum(outcome.output_tokens for outcome in succeeded)
     return {
         "requests": len(outcomes),
-        "failed": len(outcomes) - len(whole),
+        "failed": len(outcomes) - len(succeeded),
         "duration_s": end_s - start_s,
-        "prompt_tokens": sum(outcome.prompt_tokens for outcome in whole),
-        "cached_tokens": sum(outcome.cached_tokens for outcome in whole),
+        "prompt_tokens": sum(outcome.prompt_tokens for outcome in succeeded),
+        "cached_tokens": sum(outcome.cached_tokens for outcome in succeeded),
         "output_tokens": output_tokens,
-        "requests_per_s": len(whole) * per_s,
+        "requests_per_s": len(succeeded) * per_s,
         "tokens_per_s": output_tokens * per_s,
         "ttft_target_s": targets.ttft_s,
         "tbt_target_s": targets.tbt_s,
         "met_rate": len(good) / max(1, len(outcomes)),
         "good_requests_per_s": len(good) * per_s,
         "good_tokens_per_s": sum(outcome.output_tokens for outcome in good) * per_s,
-        **_spread("ttft", [outcome.ttft_s for outcome in whole]),
-        **_spread("gap", [gap_s for outcome in whole for gap_s in outcome.gaps_s]),
-        **_spread("tbt", [outcome.tbt_s for outcome in whole if outcome.output_tokens > 1]),
-        **_spread("latency", [outcome.chunks_s[-1] - outcome.due_s for outcome in whole]),
+        **_distribution("ttft", [outcome.ttft_s for outcome in succeeded]),
+        **_distribution("gap", [gap_s for outcome in succeeded for gap_s in outcome.gaps_s]),
+        **_distribution(
+            "tbt", [outcome.tbt_s for outcome in succeeded if outcome.output_tokens > 1]
+        ),
+        **_distribution("latency", [outcome.chunks_s[-1] - outcome.due_s for outcome in succeeded]),
         "errors": _errors_by_kind(outcomes),
     }
 
 
 def format_figures(figures: Figures) -> str:
     totals = [f"{label:<12}{form.format(**figures)}" for label, form in _LINES.items()]
-    columns = "mean", *_SHARES
+    columns = "mean", *_QUANTILES
     latencies = [
         f"{label:<31}" + "".join(f" {1e3 * figures[f'{key}_{c}_s']:9,.1f}" for c in columns)
         for key, label in _LATENCIES.items()
@@ -88,12 +90,12 @@ def format_figures(figures: Figures) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _spread(name: str, values_s: list[float]) -> dict[str, float | None]:
+def _distribution(name: str, values_s: list[float]) -> dict[str, float | None]:
     """None where nothing was measured, since 0 would pass any check."""
     values_s.sort()  # once, for there may be millions
     return {f"{name}_mean_s": fmean(values_s) if values_s else None} | {
-        f"{name}_{column}_s": percentile(values_s, share) if values_s else None
-        for column, share in _SHARES.items()
+        f"{name}_{column}_s": percentile(values_s, quantile) if values_s else None
+        for column, quantile in _QUANTILES.items()
     }
 
 

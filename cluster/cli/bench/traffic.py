@@ -15,7 +15,7 @@ from cluster.cli.bench.settings import Settings
 from cluster.cli.common.trace import Row, read_trace
 
 Conversation = list[BenchRequest]  # each with only what its turn adds to the prompt
-Stream = Callable[[BenchRequest, float | None], Awaitable[Outcome]]
+SendRequest = Callable[[BenchRequest, float | None], Awaitable[Outcome]]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def plan(settings: Settings) -> Traffic:
     )
 
 
-async def send(stream: Stream, traffic: Traffic, settings: Settings) -> None:
+async def send(stream: SendRequest, traffic: Traffic, settings: Settings) -> None:
     talk, duration_s = partial(converse, stream, settings.think_s), settings.duration_s or math.inf
     if traffic.times_s is None:
         end_s = time.perf_counter() + duration_s
@@ -54,16 +54,16 @@ async def send(stream: Stream, traffic: Traffic, settings: Settings) -> None:
 
 
 async def converse(
-    stream: Stream, think_s: float, turns: Conversation, due_s: float | None = None
+    stream: SendRequest, think_s: float, turns: Conversation, due_s: float | None = None
 ) -> None:
     """It ends at a failed turn, as there is no answer to go on from."""
     outcome = await stream(turns[0], due_s)
     for turn in turns[1:]:
         if outcome.error:
             return
-        call = replace(turn, prompt=continued(outcome, turn.prompt))
+        request = replace(turn, prompt=continued(outcome, turn.prompt))
         await sleep_until(due_s := outcome.ended_s + think_s)
-        outcome = await stream(call, due_s)
+        outcome = await stream(request, due_s)
 
 
 def request_fields(settings: Settings) -> dict[str, object]:
@@ -92,12 +92,12 @@ def _replayed(rows: list[Row], settings: Settings, prompts: Prompts) -> Traffic:
         output = max(1, round(row.output_tokens * settings.output_scale))
         return min(prompt, settings.max_prompt_tokens or prompt), output
 
-    def call(row: Row) -> BenchRequest:
+    def request(row: Row) -> BenchRequest:
         prompt, output = lengths(row)
         return BenchRequest(prompts.of_row(row, settings.prompt_scale, prompt), output, fields)
 
     return Traffic(
-        ([call(row)] for row in rows),
+        ([request(row)] for row in rows),
         [row.arrival_s / settings.speed for row in rows],
         len(rows),
         max(sum(lengths(row)) for row in rows),

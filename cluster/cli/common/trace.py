@@ -96,13 +96,15 @@ class _AzureColumns:
                 "expected a JSON object on each line (Mooncake), or a CSV header with one column "
                 f"each for {', '.join(wrong)} (Azure), in UTF-8, but found {header[:60]!r}"
             )
-        self._width = len(names)
+        self._column_count = len(names)
         self._columns = [names.index(name.lower()) for name in AZURE_COLUMNS]
 
     def parse(self, number: int, line: str) -> Row:
         cells = self._cells(line)
-        if len(cells) <= max(self._columns) or any(cells[self._width :]):
-            raise ValueError(f"the header has {self._width} columns, but this has {len(cells)}")
+        if len(cells) <= max(self._columns) or any(cells[self._column_count :]):
+            raise ValueError(
+                f"the header has {self._column_count} columns, but this has {len(cells)}"
+            )
         time, prompt, output = (cells[column] for column in self._columns)
         return Row(
             number,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from cluster.cli.common.server_text import printable
-from cluster.cli.doctor.apart import TIMEOUT_S, run_apart
+from cluster.cli.doctor.child_process import TIMEOUT_S, run_in_child
 from cluster.cli.doctor.finding import Finding
 
 WIDTH, MARGIN = 100, " " * 22
@@ -57,8 +57,10 @@ def examine() -> Iterator[Finding]:
         yield from run_check(check)
     for check in CPU, CPU_TRANSFER:
         for finding in run_check(check):
-            is_spared = has_gpu and finding.level == "fail"  # its workers will be on the GPUs
-            yield msgspec.structs.replace(finding, level="warn") if is_spared else finding
+            is_only_a_warning = (
+                has_gpu and finding.level == "fail"
+            )  # its workers will be on the GPUs
+            yield msgspec.structs.replace(finding, level="warn") if is_only_a_warning else finding
     yield from run_check(
         Check("Transports", "obstacles:check", "See that /sys is mounted.", (has_gpu,))
     )
@@ -66,9 +68,9 @@ def examine() -> Iterator[Finding]:
 
 def run_check(check: Check, timeout_s: float = TIMEOUT_S) -> list[Finding]:
     subject, generator, remedy, arguments = check
-    values, trouble = run_apart(f"{__package__}.{generator}", *arguments, timeout_s=timeout_s)
+    values, error = run_in_child(f"{__package__}.{generator}", *arguments, timeout_s=timeout_s)
     findings = msgspec.convert(values, list[Finding])
-    return findings + [Finding("fail", subject, f"The check {trouble}", remedy)] * bool(trouble)
+    return findings + [Finding("fail", subject, f"The check {error}", remedy)] * bool(error)
 
 
 def _format(finding: Finding) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cluster.cli.doctor.apart import TIMEOUT_S, run_apart
+from cluster.cli.doctor.child_process import TIMEOUT_S, run_in_child
 from cluster.cli.doctor.finding import Finding
 from kvtransfer.paths import TCP, UNKNOWN, PathFinder, TransferPath, own_machine
 from workers.engine.allocator import use_ipc_capable_allocator
@@ -21,7 +21,7 @@ _OBSTACLES = "Mend what is found below of shared memory and UCX."
 _CUDA_IPC = "CUDA IPC needs both workers in one container, on GPUs that can reach each other."
 
 
-class _Side:
+class _Endpoint:
     """Its buffer is filled with its number, and is on a GPU of its own if there are two."""
 
     def __init__(self, number: int, cuda_major: int, on_gpu: bool) -> None:
@@ -67,13 +67,13 @@ def check(subject: str, on_gpu: bool) -> Iterator[Finding]:
         yield Finding("fail", "NIXL", f"{package} is missing.", f"Run `pip install {package}`.")
         return
     yield Finding("ok", "NIXL", f"{package} {version}")
-    side = _Side(0, cuda_major, on_gpu)
-    arguments = side.agent.getLocalMD().hex(), side.extent, cuda_major, on_gpu
-    writes, trouble = run_apart(f"{__name__}:write", *arguments, timeout_s=WRITER_TIMEOUT_S)
+    endpoint = _Endpoint(0, cuda_major, on_gpu)
+    arguments = endpoint.agent.getLocalMD().hex(), endpoint.extent, cuda_major, on_gpu
+    writes, error = run_in_child(f"{__name__}:write", *arguments, timeout_s=WRITER_TIMEOUT_S)
     remedy = f"{_OBSTACLES} {_CUDA_IPC}" if on_gpu else _OBSTACLES
-    if trouble:
-        yield Finding("fail", subject, f"The writer {trouble}", remedy)
-    elif not (side.buffer == 1).all():
+    if error:
+        yield Finding("fail", subject, f"The writer {error}", remedy)
+    elif not (endpoint.buffer == 1).all():
         yield Finding("fail", subject, "What arrived is not what was written.", "Reinstall NIXL.")
     else:
         rate, path = BYTES / median(seconds for seconds, _ in writes), writes[-1][1]
@@ -90,16 +90,16 @@ def write(
     metadata: str, extent: list[int], cuda_major: int, on_gpu: bool
 ) -> Iterator[tuple[float, str]]:
     """The seconds and the path of each write."""
-    side, paths, route = (
-        _Side(1, cuda_major, on_gpu),
+    endpoint, paths, peer_path = (
+        _Endpoint(1, cuda_major, on_gpu),
         PathFinder(),
         TransferPath(own_machine(), on_gpu),
     )
-    peer = side.agent.loadRemoteMD(bytes.fromhex(metadata))
+    peer = endpoint.agent.loadRemoteMD(bytes.fromhex(metadata))
     for number in range(WRITES):
-        paths.begin(number, route, BYTES)
+        paths.begin(number, peer_path, BYTES)
         start_s = time.monotonic()
-        side.write(peer, extent)
+        endpoint.write(peer, extent)
         yield time.monotonic() - start_s, paths.end(number, succeeded=True)
 
 

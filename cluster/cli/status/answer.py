@@ -8,7 +8,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=-1e18, le=1e18)]  # so that no sum of them overflows
 
 
-class Pool(Struct):
+class StatusPool(Struct):
     model: str
     window: Count | None
     blocks: Count
@@ -25,7 +25,7 @@ class StatusLink(Struct):
     bytes_per_s: Amount | None
 
 
-class Worker(Struct):
+class StatusWorker(Struct):
     id: str
     role: str
     state: str
@@ -34,12 +34,12 @@ class Worker(Struct):
     ranks: list[int]
     sequences: Count
     queued_tokens: Count
-    pools: list[Pool]
-    host_pools: list[Pool]
+    pools: list[StatusPool]
+    host_pools: list[StatusPool]
     links: list[StatusLink]
 
 
-class Histogram(Struct):
+class StatusHistogram(Struct):
     bounds: Annotated[list[Amount], Meta(min_length=1)]
     counts: list[Count]
 
@@ -48,12 +48,12 @@ class Histogram(Struct):
             raise ValueError("a histogram has one count more than it has bounds")
 
 
-class Ingress(Struct):
+class StatusIngress(Struct):
     waiting: Count
     running: Count
     counts: dict[str, Count]
     outcomes: dict[str, Count]
-    latencies: dict[str, Histogram]
+    latencies: dict[str, StatusHistogram]
 
 
 class StatusSpan(Struct):
@@ -73,6 +73,6 @@ class StatusRequest(Struct):
 
 class Status(Struct):
     model: str
-    workers: list[Worker]
-    ingresses: list[Ingress]
+    workers: list[StatusWorker]
+    ingresses: list[StatusIngress]
     requests: list[StatusRequest]

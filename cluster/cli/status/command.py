@@ -37,7 +37,7 @@ def status(
 
 
 def _show(url: str, key: SecretStr | None, as_json: bool, watch: bool) -> None:
-    text = _look(url, key, as_json)
+    text = _fetch_text(url, key, as_json)
     while watch:
         if sys.stdout.isatty() and not as_json:
             columns, lines = shutil.get_terminal_size()
@@ -45,13 +45,13 @@ def _show(url: str, key: SecretStr | None, as_json: bool, watch: bool) -> None:
         print(text, flush=True)
         time.sleep(WATCH_EVERY_S)
         try:
-            text = _look(url, key, as_json)
+            text = _fetch_text(url, key, as_json)
         except StartupError as error:  # it has answered before, so it may only be restarting
             text = json.dumps({"error": str(error)}) if as_json else str(error)
     print(text, flush=True)
 
 
-def _look(url: str, key: SecretStr | None, as_json: bool) -> str:
+def _fetch_text(url: str, key: SecretStr | None, as_json: bool) -> str:
     code, body = asyncio.run(_fetch(url, key))
     problem = f"{url} is not Baton, or is another version of it: /status"
     if code != 200:

@@ -7,20 +7,20 @@ from itertools import accumulate
 
 from cluster.cli.common.server_text import printable
 from cluster.cli.status.answer import (
-    Histogram,
-    Ingress,
-    Pool,
     Status,
+    StatusHistogram,
+    StatusIngress,
+    StatusPool,
     StatusRequest,
     StatusSpan,
-    Worker,
+    StatusWorker,
 )
 from kvtransfer.paths import TCP
 
 RECENT_REQUESTS = 10
 TIMELINE_WIDTH, NAME_WIDTH = 24, 24
 _MARKS = {"queue": ".", "prefill": "#", "transfer": ">", "decode": "="}
-_SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _LATENCIES = {
     "first_token": "First token",
     "between_tokens": "Between tokens",
@@ -31,7 +31,7 @@ _LATENCIES = {
     "decode": "In decode",
 }
 
-Row = Sequence[str]
+TableRow = Sequence[str]
 
 
 def render(status: Status) -> str:
@@ -47,7 +47,7 @@ def render(status: Status) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _totals(status: Status) -> Iterator[Row]:
+def _totals(status: Status) -> Iterator[TableRow]:
     counts = sum((Counter(ingress.counts) for ingress in status.ingresses), Counter[str]())
     outcomes = sum((Counter(ingress.outcomes) for ingress in status.ingresses), Counter[str]())
     running = sum(ingress.running for ingress in status.ingresses)
@@ -62,7 +62,7 @@ def _totals(status: Status) -> Iterator[Row]:
     yield "Routing", "{split:,} split, {unsplit:,} not, {recoveries:,} recovered".format_map(counts)
 
 
-def _workers(workers: list[Worker]) -> list[str]:
+def _workers(workers: list[StatusWorker]) -> list[str]:
     heading = "Worker", "role", "state", "node", "device", "sequences", "queued tokens"
     rows = [
         (w.id, w.role, w.state, w.node, _device(w), f"{w.sequences:,}", f"{w.queued_tokens:,}")
@@ -71,12 +71,12 @@ def _workers(workers: list[Worker]) -> list[str]:
     return _table("<<<<<>>", heading, *rows) or ["No worker answers."]
 
 
-def _device(worker: Worker) -> str:
-    width = len(worker.ranks)
-    return f"{worker.device}, {width} ranks" if width > 1 else worker.device
+def _device(worker: StatusWorker) -> str:
+    tp_size = len(worker.ranks)
+    return f"{worker.device}, {tp_size} ranks" if tp_size > 1 else worker.device
 
 
-def _pools(workers: list[Worker]) -> list[str]:
+def _pools(workers: list[StatusWorker]) -> list[str]:
     rows = [
         _pool_row(worker, pool, tier)
         for worker in workers
@@ -86,14 +86,14 @@ def _pools(workers: list[Worker]) -> list[str]:
     return _table("<<>>>>>", ("Pools of", "", "blocks", "free", "cached", "held", "pinned"), *rows)
 
 
-def _pool_row(worker: Worker, pool: Pool, tier: str) -> Row:
+def _pool_row(worker: StatusWorker, pool: StatusPool, tier: str) -> TableRow:
     window = f"window {pool.window}" if pool.window else "full attention"
     counts = pool.blocks, pool.free, pool.cached, pool.held, pool.pinned
     name = f"{tier}{pool.model.removeprefix('target')} {window}"
     return worker.id, name, *(f"{count:,}" for count in counts)
 
 
-def _links(workers: list[Worker]) -> list[str]:
+def _links(workers: list[StatusWorker]) -> list[str]:
     links = [(worker.id, link) for worker in workers for link in worker.links]
     rows = [
         (source, link.to, link.path or "unknown", _size(link.bytes), _rate(link.bytes_per_s))
@@ -107,26 +107,26 @@ def _links(workers: list[Worker]) -> list[str]:
     return lines
 
 
-def _latencies(ingresses: list[Ingress]) -> list[str]:
+def _latencies(ingresses: list[StatusIngress]) -> list[str]:
     rows = []
     for name, label in _LATENCIES.items():
         whole = _merge([i.latencies[name] for i in ingresses if name in i.latencies])
         if whole and any(whole.counts):
-            figures = (_percentile(whole, share) for share in _SHARES.values())
+            figures = (_percentile(whole, quantile) for quantile in _QUANTILES.values())
             rows.append((label, f"{sum(whole.counts):,}", *figures))
-    return _table("<>>>>", ("Milliseconds", "count", *_SHARES), *rows)
+    return _table("<>>>>", ("Milliseconds", "count", *_QUANTILES), *rows)
 
 
-def _merge(histograms: list[Histogram]) -> Histogram | None:
+def _merge(histograms: list[StatusHistogram]) -> StatusHistogram | None:
     alike = [h for h in histograms if h.bounds == histograms[0].bounds]
     counts = [sum(column) for column in zip(*(h.counts for h in alike), strict=True)]
-    return Histogram(alike[0].bounds, counts) if alike else None
+    return StatusHistogram(alike[0].bounds, counts) if alike else None
 
 
-def _percentile(histogram: Histogram, share: float) -> str:
+def _percentile(histogram: StatusHistogram, quantile: float) -> str:
     """As Prometheus estimates it: the values of a bucket are taken to be spread evenly."""
     totals = list(accumulate(histogram.counts))
-    rank = share * totals[-1]
+    rank = quantile * totals[-1]
     bucket = bisect_left(totals, rank)
     if bucket == len(histogram.bounds):
         return f">{1e3 * histogram.bounds[-1]:,.0f}"
@@ -174,7 +174,7 @@ def _size(count: float) -> str:
     return f"{count / 1e3:.1f} kB"
 
 
-def _table(alignments: str, *rows: Row) -> list[str]:
+def _table(alignments: str, *rows: TableRow) -> list[str]:
     """Nothing, if there is only a heading."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cluster.cli.doctor import command, gpu, kernels, obstacles
-from cluster.cli.doctor.apart import run_apart
+from cluster.cli.doctor.child_process import run_in_child
 from cluster.cli.doctor.command import CPU_TRANSFER, Check, run_check
 from cluster.cli.doctor.finding import Finding
 from tests.support.commands import run_baton
@@ -55,8 +55,8 @@ def test_a_pytorch_after_which_nixl_cannot_load_is_found(tmp_path):
 
 
 def test_a_check_that_crashes_or_hangs_is_reported():
-    assert run_apart("signal:raise_signal", 9) == ([], "crashed (Killed)")
-    assert run_apart("signal:pause", timeout_s=0.1) == ([], "gave no answer in 0.1 s")
+    assert run_in_child("signal:raise_signal", 9) == ([], "crashed (Killed)")
+    assert run_in_child("signal:pause", timeout_s=0.1) == ([], "gave no answer in 0.1 s")
     (failed,) = run_check(Check("Thing", "absent:check", "Mend it."))
     assert (failed.level, failed.remedy) == ("fail", "Mend it.")
     assert "No module named 'cluster.cli.doctor.absent'" in failed.text

@@ -112,7 +112,7 @@ def test_the_key_comes_from_the_flag_or_else_the_environment(slow, status, monke
     assert status(slow.url, "--api-key", KEY).status == 0
 
 
-def test_a_worker_of_several_ranks_shows_its_width(answer, show):
+def test_a_worker_of_several_ranks_shows_its_tp_size(answer, show):
     answer["workers"][1]["ranks"] = [11, 12, 13, 14]
     assert [row[4] for row in rows(show(answer), "Worker")] == ["cpu", "cpu, 4 ranks"]
 

@@ -91,12 +91,12 @@ def test_a_stream_waits_for_a_replacement_up_to_the_deadline():
     assert streams.dispatcher.tally.counts == Counts(unsplit=2, recoveries=2)
 
 
-def test_only_a_death_during_its_own_trial_condemns_a_request():
+def test_only_a_death_while_it_runs_in_isolation_fails_a_request():
     streams = Streams(decode=1)
     streams.open("killer")
     streams.open("bystander")
-    for deaths, on_trial in enumerate([[], ["killer", "bystander"], ["killer"]]):
-        for id in on_trial:
+    for deaths, isolated in enumerate([[], ["killer", "bystander"], ["killer"]]):
+        for id in isolated:
             worker, message = streams.attempts[id]
             assert message.crash_count == deaths
             streams.dispatcher.on_message(
@@ -125,7 +125,7 @@ def test_a_token_before_each_crash_does_not_buy_endless_tries():
     assert deaths == 4
 
 
-def test_late_news_of_deaths_does_not_condemn_a_request_that_never_ran_alone():
+def test_late_notices_of_deaths_do_not_fail_a_request_that_never_ran_alone():
     streams = Streams(decode=4)
     streams.open("a")
     for name in "d0", "d1", "d2":
@@ -144,7 +144,7 @@ def test_a_paused_request_takes_no_place_in_the_queue():
     assert streams.dispatcher.unstarted == {"b"}
 
 
-def test_workers_that_die_together_do_not_condemn_a_request():
+def test_workers_that_die_together_do_not_fail_a_request():
     streams = Streams(decode=6)
     streams.open("a")
     for number in range(5):

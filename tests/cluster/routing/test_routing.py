@@ -103,7 +103,7 @@ def test_a_long_queue_outweighs_a_hit_and_the_link_decides_between_fetching_and_
     assert cluster.place(prompts[1])[::2] == ("p1", None)
 
 
-def test_a_lender_that_is_deep_in_long_steps_is_not_waited_for():
+def test_a_prefix_holder_that_is_deep_in_long_steps_is_not_waited_for():
     cluster, prompt = split_cluster(prefill=2), prompt_of(2000)
     cluster.store("p0", prompt)
     cluster.report("p0", load=WorkerLoad(queued_tokens=50_000, last_step_s=0.5))
@@ -207,7 +207,7 @@ def test_a_prefill_worker_that_is_full_of_earlier_streams_is_passed_over():
     assert {cluster.place(prompt_of(1000, seed)).prefill for seed in range(4)} == {"p1"}
 
 
-def test_a_draining_worker_hides_no_lender():
+def test_a_draining_worker_hides_no_prefix_holder():
     cluster, prompt = split_cluster(prefill=2), prompt_of(8001)
     cluster.store("d1", prompt)
     cluster.store("p0", prompt[:7900])
@@ -244,7 +244,7 @@ def test_a_stale_index_is_mended_by_a_snapshot():
     assert [cluster.place(p)[::2] for p in (fresh, stale)] == [("p2", None), ("p1", None)]
 
 
-def test_workers_of_different_block_sizes_lend_each_other_nothing():
+def test_workers_of_different_block_sizes_fetch_no_prefix_from_each_other():
     cluster, prompt = split_cluster(prefill=1), prompt_of(2000)
     cluster.add("p1", Capacity(32, LARGE.blocks, LARGE.batch_tokens, 256))
     cluster.store("p0", prompt)

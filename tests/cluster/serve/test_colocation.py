@@ -105,7 +105,9 @@ def test_the_preflight_passes_on_whether_a_count_was_given(
     assert colocates_by_default(prepared.config, lambda: nodes_with(1)) is expected
 
 
-def test_the_preflight_finds_room_for_one_wide_worker_unless_two_are_asked_for(monkeypatch, tiny):
+def test_the_preflight_finds_room_for_one_tensor_parallel_worker_unless_two_are_asked_for(
+    monkeypatch, tiny
+):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     settings = {"model": tiny("llama"), "tensor_parallel": 2}

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from workers.core.cache.reuse import AGES, TICKS, BlockUse, Kind, ReuseModel
+from workers.core.cache.reuse import MAX_AGE_TICKS, TICKS_PER_TURNOVER, BlockUse, Kind, ReuseModel
 
 GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
-WATCHED = TICKS  # an evicted block is still evidence at the ages for which LRU would have kept it
+GHOST_EVIDENCE_TICKS = TICKS_PER_TURNOVER  # an evicted block is still evidence at the ages for which LRU would have kept it
 SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
 
 
@@ -93,11 +93,13 @@ class LearnedEviction:
         self._victims: OrderedDict[int, None] | None = None  # the cohort of least worth
         # A block whose turn comes before its children's is spared until they have gone.
         self._children: dict[bytes, int] = {}
-        self._spared: dict[bytes, int] = {}
+        self._deferred: dict[bytes, int] = {}
         self._overdue: OrderedDict[int, None] = OrderedDict()
         self._reuse = ReuseModel()
         self._size = self._cached_count = self._tick = 0
-        self._tick_blocks = max(16, blocks // TICKS)  # a tiny pool must not refit for each block
+        self._tick_blocks = max(
+            16, blocks // TICKS_PER_TURNOVER
+        )  # a tiny pool must not refit for each block
 
     def __len__(self) -> int:
         return self._size
@@ -122,8 +124,8 @@ class LearnedEviction:
             if cohort := self._cohorts.get((entry.kind, entry.tick)):
                 cohort.blocks.pop(block, None)
             self._overdue.pop(block, None)
-            self._spared.pop(entry.hash, None)
-            self._leave(entry)
+            self._deferred.pop(entry.hash, None)
+            self._unlist(entry)
         else:
             self._ghosts.pop(entry.hash, None)
 
@@ -131,13 +133,13 @@ class LearnedEviction:
         while True:
             if not (queue := self._overdue or self._victims):
                 cohorts = (cohort for cohort in self._cohorts.values() if cohort.blocks)
-                least = min(cohorts, key=lambda c: self._reuse.worth(c.kind, self._tick - c.tick))
+                least = min(cohorts, key=lambda c: self._reuse.value(c.kind, self._tick - c.tick))
                 queue = self._victims = least.blocks
             entry = self._entries[block := queue.popitem(last=False)[0]]
             if entry.hash not in self._children:
                 break
-            self._spared[entry.hash] = block
-        self._leave(entry)
+            self._deferred[entry.hash] = block
+        self._unlist(entry)
         if cohort := self._cohorts.get((entry.kind, entry.tick)):
             cohort.evicted += entry.weight
         self._ghosts[entry.hash] = entry
@@ -173,27 +175,29 @@ class LearnedEviction:
             entry.weight, entry.is_new = 1 / len(entries), False
 
     def _on_reuse(self, entry: _Entry) -> None:
-        if (age := self._tick - entry.tick) < (AGES if entry.is_unused else WATCHED):
+        if (age := self._tick - entry.tick) < (
+            MAX_AGE_TICKS if entry.is_unused else GHOST_EVIDENCE_TICKS
+        ):
             cohort = self._cohorts[entry.kind, entry.tick]
             cohort.weight -= entry.weight
             cohort.evicted -= entry.weight * (not entry.is_unused)
             self._reuse.observe(entry.kind, age, entry.weight, reused=True)
 
-    def _leave(self, entry: _Entry) -> None:
+    def _unlist(self, entry: _Entry) -> None:
         entry.is_unused = False
         self._size -= 1
         if entry.parent:
             if children := self._children.pop(entry.parent) - 1:
                 self._children[entry.parent] = children
-            elif entry.parent in self._spared:
-                self._overdue[self._spared.pop(entry.parent)] = None
+            elif entry.parent in self._deferred:
+                self._overdue[self._deferred.pop(entry.parent)] = None
 
     def _end_tick(self) -> None:
         for key, cohort in list(self._cohorts.items()):
             age = self._tick - cohort.tick
-            weight = cohort.weight - cohort.evicted * (age >= WATCHED)
+            weight = cohort.weight - cohort.evicted * (age >= GHOST_EVIDENCE_TICKS)
             self._reuse.observe(cohort.kind, age, max(0.0, weight), reused=False)
-            if age >= AGES and not cohort.blocks:
+            if age >= MAX_AGE_TICKS and not cohort.blocks:
                 del self._cohorts[key]
         self._reuse.fit()
         self._tick += 1

@@ -5,10 +5,10 @@ from enum import StrEnum, auto
 from math import inf
 
 # Time is told by new blocks, and a turnover is as many as fill the pool.
-TICKS = 8  # in a turnover
-AGES = 4 * TICKS  # an older block is worth nothing
-FADE = 1 - 1 / (32 * TICKS)  # of the evidence, each tick
-DOUBT = 8  # an assumption weighs as much as this many reused sequences
+TICKS_PER_TURNOVER = 8  # in a turnover
+MAX_AGE_TICKS = 4 * TICKS_PER_TURNOVER  # an older block is worth nothing
+DECAY = 1 - 1 / (32 * TICKS_PER_TURNOVER)  # of the evidence, each tick
+PRIOR_WEIGHT = 8  # an assumption weighs as much as this many reused sequences
 
 
 class BlockUse(StrEnum):
@@ -33,48 +33,56 @@ class ReuseModel:
     """
 
     def __init__(self) -> None:
-        self._hits: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * AGES)
-        self._trials: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * AGES)
+        self._hits: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * MAX_AGE_TICKS)
+        self._exposures: dict[Kind, list[float]] = defaultdict(lambda: [0.0] * MAX_AGE_TICKS)
         self._factors: dict[Kind, float] = defaultdict(lambda: 1.0)
         self._yields: dict[Kind, list[float]] = {}
 
     def observe(self, kind: Kind, age: int, weight: float, reused: bool) -> None:
-        if age < AGES:
+        if age < MAX_AGE_TICKS:
             self._hits[kind][age] += weight * reused
-            self._trials[kind][age] += weight
+            self._exposures[kind][age] += weight
 
-    def worth(self, kind: Kind, age: int) -> float:
+    def value(self, kind: Kind, age: int) -> float:
         if kind is BlockUse.PREFETCHED:
-            return inf if age < TICKS else 0.0
-        if age >= AGES:
+            return inf if age < TICKS_PER_TURNOVER else 0.0
+        if age >= MAX_AGE_TICKS:
             return 0.0
         # Halving it each turnover keeps noise from overturning the order of recency.
-        return self._yields[kind][age] * 0.5 ** (age / TICKS) if kind in self._yields else inf
+        return (
+            self._yields[kind][age] * 0.5 ** (age / TICKS_PER_TURNOVER)
+            if kind in self._yields
+            else inf
+        )
 
     def fit(self) -> None:
         """One curve over age, times a factor for each kind, bent where a kind's evidence says."""
-        hits, trials, factors = self._hits, self._trials, self._factors
+        hits, exposures, factors = self._hits, self._exposures, self._factors
         pooled = [
             kind for kind in hits if kind not in (BlockUse.PREFETCHED, BlockUse.SHARED)
         ]  # they dwarf all
-        seen = [sum(hits[k][age] for k in pooled) for age in range(AGES)]
-        tried = [sum(trials[k][age] * factors[k] for k in pooled) for age in range(AGES)]
-        chance, curve = (sum(seen) + 1) / (sum(tried) + 1), []
-        for age in range(AGES):
-            curve.append(chance := _estimate(seen[age], tried[age], chance))
+        seen = [sum(hits[k][age] for k in pooled) for age in range(MAX_AGE_TICKS)]
+        exposed = [
+            sum(exposures[k][age] * factors[k] for k in pooled) for age in range(MAX_AGE_TICKS)
+        ]
+        chance, curve = (sum(seen) + 1) / (sum(exposed) + 1), []
+        for age in range(MAX_AGE_TICKS):
+            curve.append(chance := _estimate(seen[age], exposed[age], chance))
         for kind in hits:
-            hits[kind] = [n * FADE for n in hits[kind]]
-            trials[kind] = [n * FADE for n in trials[kind]]
+            hits[kind] = [n * DECAY for n in hits[kind]]
+            exposures[kind] = [n * DECAY for n in exposures[kind]]
             # Until shown otherwise, text that has mostly come back before will do so again.
-            assumed = 1 + kind if isinstance(kind, int) else 1
-            expected = sum(n * chance for n, chance in zip(trials[kind], curve, strict=True))
-            factor = factors[kind] = (sum(hits[kind]) + DOUBT * assumed) / (expected + DOUBT)
-            chances = map(_estimate, hits[kind], trials[kind], (factor * c for c in curve))
+            prior = 1 + kind if isinstance(kind, int) else 1
+            expected = sum(n * chance for n, chance in zip(exposures[kind], curve, strict=True))
+            factor = factors[kind] = (sum(hits[kind]) + PRIOR_WEIGHT * prior) / (
+                expected + PRIOR_WEIGHT
+            )
+            chances = map(_estimate, hits[kind], exposures[kind], (factor * c for c in curve))
             self._yields[kind] = _best_yields([min(1.0, chance) for chance in chances])
 
 
-def _estimate(hits: float, trials: float, assumed: float) -> float:
-    return (hits + DOUBT) / (trials + DOUBT / assumed)
+def _estimate(hits: float, exposures: float, prior: float) -> float:
+    return (hits + PRIOR_WEIGHT) / (exposures + PRIOR_WEIGHT / prior)
 
 
 def _best_yields(chances: list[float]) -> list[float]:

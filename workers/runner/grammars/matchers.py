@@ -12,10 +12,10 @@ class GrammarError(Exception):
 class Matchers:
     """Copies share a lexer, whose failure is for good. So no two calls share a compiled grammar."""
 
-    def __init__(self, vocabulary: LLTokenizer, asked: Compile) -> None:
-        self._vocabulary, self._asked = vocabulary, asked
-        self._ends = frozenset(vocabulary.eos_tokens)
-        self._allowed = int.from_bytes(asked.allowed_tokens, "little") or -1
+    def __init__(self, vocabulary: LLTokenizer, spec: Compile) -> None:
+        self._vocabulary, self._spec = vocabulary, spec
+        self._eos_tokens = frozenset(vocabulary.eos_tokens)
+        self._allowed = int.from_bytes(spec.allowed_tokens, "little") or -1
         self._outputs: dict[int, list[int]] = {}
         self._compile()
 
@@ -39,7 +39,7 @@ class Matchers:
         return self._mask(query.sequence, [], query.unseen)
 
     def _compile(self) -> None:
-        self._compiled = LLMatcher(self._vocabulary, self._asked.grammar, log_level=0)
+        self._compiled = LLMatcher(self._vocabulary, self._spec.grammar, log_level=0)
         self._matchers: dict[int, LLMatcher] = {}
         _check(self._compiled)
 
@@ -56,11 +56,13 @@ class Matchers:
         # Not by a rollback, after which llguidance may give the mask of the branch that it left.
         ahead = matcher.deep_copy()
         try:
-            if not self._ends.isdisjoint(unseen) or ahead.validate_tokens(unseen) < len(unseen):
+            if not self._eos_tokens.isdisjoint(unseen) or ahead.validate_tokens(unseen) < len(
+                unseen
+            ):
                 _check(ahead)
                 return b""
             ahead.consume_tokens(unseen)
-            return self._next_tokens(ahead, output + unseen if self._asked.bad_words else output)
+            return self._next_tokens(ahead, output + unseen if self._spec.bad_words else output)
         except GrammarError:
             return None
 
@@ -68,9 +70,9 @@ class Matchers:
         mask = matcher.compute_bitmask()
         _check(matcher)
         # The sampler applies these bans, but cannot tell anyone that they leave it nothing.
-        if self._asked.allowed_tokens or self._asked.bad_words:
+        if self._spec.allowed_tokens or self._spec.bad_words:
             left = int.from_bytes(mask, "little") & self._allowed
-            for *start, last in self._asked.bad_words:
+            for *start, last in self._spec.bad_words:
                 if output[-len(start) :] == start:
                     left &= ~(1 << last)
             if not left:

@@ -51,10 +51,10 @@ def serve(control: socket.socket, folder: Path, vocab_size: int, eos_tokens: lis
                     engine.sendall(frame(Reply(error=fault)))
                 elif not os.fork():
                     control.close()
-                    _Call(engine, slow_lane).run(vocabulary)
+                    _GrammarProcess(engine, slow_lane).run(vocabulary)
 
 
-class _Call:
+class _GrammarProcess:
     def __init__(self, engine: socket.socket, slow_lane: IO[bytes]) -> None:
         self._engine, self._incoming = engine, engine.makefile("rb")
         self._sending = threading.Lock()
@@ -80,10 +80,10 @@ class _Call:
         except GrammarError as error:
             self._fail(str(error))
 
-    def _reply(self, matchers: Matchers, asked: Queries) -> Reply:
-        for sequence in asked.ended:
+    def _reply(self, matchers: Matchers, message: Queries) -> Reply:
+        for sequence in message.ended:
             matchers.forget(sequence)
-        queries, began_s = asked.queries, time.thread_time()
+        queries, began_s = message.queries, time.thread_time()
         resumed_tokens = sum(len(q.new_tokens) for q in queries if q.sequence not in matchers)
         with self._budget.masking(len(queries), resumed_tokens):
             masks = [matchers.mask(query) for query in queries]

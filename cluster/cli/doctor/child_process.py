@@ -17,12 +17,12 @@ import psutil
 TIMEOUT_S = 120.0
 
 
-class Outcome(NamedTuple):
+class ChildResult(NamedTuple):
     values: list[Any]  # as far as it got
-    trouble: str | None
+    error: str | None
 
 
-def run_apart(generator: str, *arguments: object, timeout_s: float = TIMEOUT_S) -> Outcome:
+def run_in_child(generator: str, *arguments: object, timeout_s: float = TIMEOUT_S) -> ChildResult:
     """`generator` is written as `module:name`. Its arguments and values cross as JSON."""
     # Files, since a pipe would stay open for as long as any descendant lives.
     with tempfile.TemporaryFile() as values, tempfile.TemporaryFile() as log:
@@ -30,16 +30,16 @@ def run_apart(generator: str, *arguments: object, timeout_s: float = TIMEOUT_S) 
         command = [sys.executable, "-P", "-m", __name__, generator, json.dumps(arguments)]
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=values, stderr=log)
         try:
-            trouble = _describe_exit(child.wait(timeout_s))
+            error = _describe_exit(child.wait(timeout_s))
         except subprocess.TimeoutExpired:
-            trouble = f"gave no answer in {timeout_s:g} s"
+            error = f"gave no answer in {timeout_s:g} s"
         finally:
             _kill(child)
         values.seek(0)
         log.seek(0)
-        if trouble and (said := log.read().decode(errors="replace").strip()):
-            trouble += f": {said.splitlines()[-1]}"
-        return Outcome([json.loads(line) for line in values if line.endswith(b"\n")], trouble)
+        if error and (output := log.read().decode(errors="replace").strip()):
+            error += f": {output.splitlines()[-1]}"
+        return ChildResult([json.loads(line) for line in values if line.endswith(b"\n")], error)
 
 
 def _describe_exit(status: int) -> str | None:
