@@ -31,14 +31,20 @@ BALANCER_NOTICE_S = 5
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """`args` are the keys of a config file. With a `port`, the ingress also listens there."""
+    """Build the application from `args`, the keys of a config file.
+
+    With a `port`, the ingress also listens there.
+    """
     require_expected_pods()
     build_for_cluster = partial(_build_for_cluster, parse_config(args), args)
     return build_for_cluster() if ray.is_initialized() else _DeferredApplication(build_for_cluster)
 
 
 class _DeferredApplication(serve.Application):
-    """Built when Serve first looks into it: `serve run` calls `build` before it joins a cluster."""
+    """An application that is built only when Serve first looks into it.
+
+    `serve run` calls `build` before it joins a cluster, whose nodes size the workers.
+    """
 
     def __init__(self, make: Callable[[], serve.Application]) -> None:
         self._make = make
@@ -61,7 +67,11 @@ def _build_for_cluster(config: Config, args: Mapping[str, Any]) -> serve.Applica
 
 
 def application(config: Config, launched_on: str | None = None) -> serve.Application:
-    """`launched_on` is the node of a `baton serve` that waits for it, and will never update it."""
+    """Bind the ingress's deployment, and one for each role.
+
+    `launched_on` is the node of a `baton serve` that waits for the application, and will never
+    update it.
+    """
     common: dict[str, Any] = {"health_check_period_s": HEALTH_CHECK_PERIOD_S}
     placement: dict[str, Any] = {"num_cpus": 0}
     if config.ingress_resource:

@@ -31,7 +31,7 @@ class _ComponentAttr(ctypes.Structure):
 
 
 class _RkeyBundle(ctypes.Structure):
-    """`uct_rkey_bundle_t`."""
+    """UCT's `uct_rkey_bundle_t`: an unpacked key to a peer's memory."""
 
     _fields_ = [("rkey", c_void_p), ("handle", c_void_p), ("type", c_void_p)]
 
@@ -41,7 +41,7 @@ class UctError(Exception):
 
 
 class CudaIpc:
-    """UCT's `cuda_ipc` component. Get it from `set_up_cuda_ipc`."""
+    """UCT's `cuda_ipc` component, which exports and maps GPU memory. See `set_up_cuda_ipc`."""
 
     def __init__(self, uct: ctypes.CDLL, component: c_void_p) -> None:
         self._uct = uct

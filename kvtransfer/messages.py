@@ -20,7 +20,7 @@ from kvtransfer.prompt import Prompt
 
 
 class Address(Struct, frozen=True, array_like=True):
-    """One incarnation of a worker or an ingress."""
+    """Identifies one incarnation of a worker or an ingress, and says how to reach it."""
 
     name: str
     endpoint: str
@@ -31,37 +31,39 @@ class Address(Struct, frozen=True, array_like=True):
 
 
 class Process(Struct, frozen=True, array_like=True):
+    """The operating-system processes of a sender, so that a receiver can tell if it is dead."""
+
     host: str  # equal for processes that can reach each other's memory
     pid: int
     followers: tuple[int, ...] = ()  # the pids of its other ranks, which also write
 
 
 class Message(Struct, tag=True, array_like=True):
-    """Anything that one process tells another."""
+    """The base class of everything that one process sends to another."""
 
 
 class PeerPrefix(Struct, frozen=True, array_like=True):
-    """A worker that is believed to have this much of a prompt cached."""
+    """A prefix of a prompt that another worker, its holder, is believed to have cached."""
 
     holder: Address
     tokens: int
 
 
 class RequestPrefill(Message):
-    """Send the KV of all but the prompt's last token."""
+    """Asks the sender to prefill a prompt, and send the KV of all but its last token."""
 
     transfer: str
     layout: Layout
     prompt: Prompt
     peer_prefix: PeerPrefix | None = None
-    seen_tokens: int = 0  # that an earlier request had too
+    seen_tokens: int = 0  # the length of the prefix that an earlier request had too
     with_draft: bool = False  # the draft's KV too, if the sender has room for it
     priority: int = 0
     lost_a_worker: bool = False  # its request has lost a worker, and may have killed it
 
 
 class FetchPrefix(Message):
-    """Send the longest cached prefix of the target's blocks with these hashes."""
+    """Asks the sender for its longest cached prefix of the target's blocks with these hashes."""
 
     transfer: str
     layout: Layout
@@ -69,33 +71,43 @@ class FetchPrefix(Message):
 
 
 class Offer(Message):
+    """Tells the receiver that the sender is about to start, so that it reserves its blocks."""
+
     transfer: str
     writer: Process
     cached_tokens: int
 
 
 class Grant(Message):
+    """Answers an `Offer` with the reserved blocks that the sender may write to."""
+
     transfer: str
     blocks: Placement
     memory: bytes  # how to reach the receiver's pools; only the transport reads it
 
 
 class Cancel(Message):
+    """Tells the sender that the receiver no longer wants the transfer."""
+
     transfer: str
 
 
 class Done(Message):
+    """Tells the receiver that every write has completed, so that it can trust the blocks."""
+
     transfer: str
     bytes_written: int
     missing: frozenset[str] = frozenset()  # optional models whose blocks were not all written
-    trailing_s: float = 0.0  # since the sender had the last block
+    trailing_s: float = 0.0  # the time since the sender staged the last block
 
 
-# "failed": none is under way, but bytes may yet land. "stuck": some are still under way.
+# "failed": none is under way, but bytes may still arrive. "stuck": some are still under way.
 Writes = Literal["ended", "failed", "stuck"]
 
 
 class Stopped(Message):
+    """Tells the receiver that the transfer will not complete, and what became of its writes."""
+
     transfer: str
     reason: str
     writes: Writes = "ended"

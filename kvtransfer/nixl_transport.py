@@ -37,7 +37,7 @@ class Region(Struct, frozen=True):
     blocks: int
     block_bytes: int
     gpu: int | None
-    start: int = 0  # where each of its blocks lies in a whole one, if it has only a rank's heads
+    start: int = 0  # the offset of this rank's heads within a whole block, in bytes
 
     @property
     def slice(self) -> Slice:
@@ -45,6 +45,8 @@ class Region(Struct, frozen=True):
 
 
 class _Memory(Struct, frozen=True):
+    """All that a peer needs to write to our pools. Encoded, it is the `memory` of a `Grant`."""
+
     metadata: bytes
     regions: dict[PoolId, Region]
     machine: str
@@ -53,6 +55,8 @@ class _Memory(Struct, frozen=True):
 
 @dataclass
 class _Connection:
+    """A connection to one rank of a peer, with the writes that are under way on it."""
+
     peer: Address
     rank: int
     agent_name: bytes
@@ -61,11 +65,15 @@ class _Connection:
     mappings: contextlib.ExitStack  # of the peer's GPU pools, which stay allocated until it closes
     # By NIXL's handle, each with the time of its start.
     writes: dict[int, tuple[Write, float]] = field(default_factory=dict)
-    closing: bool = False  # once its writes have ended, since only they can tell us when
+    closing: bool = False  # it closes once its writes have ended, as only it can report their end
 
 
 class NixlTransport:
-    """Runs on a thread of its own, because on one host NIXL copies inside the call that posts."""
+    """The `Transport` of one rank, over NIXL.
+
+    It runs on a thread of its own, because on one host NIXL copies inside the call that posts a
+    write.
+    """
 
     def __init__(
         self,
@@ -156,7 +164,11 @@ class NixlTransport:
             self._poll()
 
     def _stop_agent(self) -> None:
-        writes = {h: w for c in self.connections.values() for h, (w, _) in c.writes.items()}
+        writes = {
+            handle: write
+            for connection in self.connections.values()
+            for handle, (write, _) in connection.writes.items()
+        }
         for handle in writes:
             self._agent.releaseXferReq(handle)
         connections, self.connections = self.connections, {}
@@ -189,6 +201,7 @@ class NixlTransport:
             self._check(connection, handle, self._agent.postXferReq)
 
     def _check(self, connection: _Connection, handle: int, call: Callable[[int], Any]) -> None:
+        """Post or poll a write with `call`, and report the write if it has ended."""
         try:
             status = call(handle)
         except Exception as error:
@@ -206,13 +219,13 @@ class NixlTransport:
             self._report(WriteEnded(write.id, 0, str(status), may_still_arrive=True))
 
     def _connect(self, write: Write) -> _Connection:
-        for stale in self.connections.values():  # to an agent that the rank has replaced
-            stale.closing |= (stale.peer, stale.rank) == (write.receiver, write.rank)
+        for old in self.connections.values():
+            if (old.peer, old.rank) == (write.receiver, write.rank):
+                old.closing = True  # it leads to an agent that the rank has replaced
         memory = msgspec.msgpack.decode(write.memory, type=_Memory)
         agent_name = self._agent.loadRemoteMD(memory.metadata)
-        peer_path = TransferPath(
-            memory.machine, any(r.gpu is not None for r in memory.regions.values())
-        )
+        on_gpu = any(region.gpu is not None for region in memory.regions.values())
+        peer_path = TransferPath(memory.machine, on_gpu)
         connection = _Connection(
             write.receiver,
             write.rank,
@@ -236,7 +249,7 @@ class NixlTransport:
         return keys
 
     def _map_pools(self, peer: _Memory) -> contextlib.ExitStack:
-        """Map a neighbour's GPU pools once, or UCX would map and unmap them for every write."""
+        """Map a same-host peer's GPU pools once, or UCX would map them for every write."""
         mappings = contextlib.ExitStack()
         if self._cuda_ipc and peer.machine == own_machine():
             for pool, key in peer.ipc_keys.items():
@@ -249,16 +262,19 @@ class NixlTransport:
         return mappings
 
     def _bytes(self, write: Write) -> int:
-        slices = (write.slices.get(pool, self._regions[pool].slice) for pool in write.sources)
-        counts = map(len, write.sources.values())
-        return sum(n * (end - start) for n, (start, end) in zip(counts, slices, strict=True))
+        total = 0
+        for pool, blocks in write.sources.items():
+            start, end = write.slices.get(pool, self._regions[pool].slice)
+            total += len(blocks) * (end - start)
+        return total
 
     def _close_connections(self, peer: Address) -> None:
         for connection in self.connections.values():
-            connection.closing |= connection.peer == peer
+            if connection.peer == peer:
+                connection.closing = True
 
     def _descriptors(self, regions: dict[PoolId, Region], blocks: BlockIds, slices: Slices) -> Any:
-        """One (address, length, device) for each block."""
+        """Return NIXL's list of one (address, length, device) for each block."""
         rows = []
         for pool, ids in blocks.items():
             region = regions[pool]

@@ -1,5 +1,8 @@
-"""What carried a write. UCX falls back to TCP in silence and NIXL cannot be asked, so we watch
-the kernel's counters during a connection's first write."""
+"""Finds which path carried a write: TCP, RDMA, CUDA IPC or shared memory.
+
+UCX falls back to TCP in silence and NIXL cannot be asked, so we watch the kernel's counters during
+a connection's first write.
+"""
 
 import contextlib
 import ctypes
@@ -18,7 +21,7 @@ MIN_DETECTABLE_BYTES = 4096  # UCX's handshake crosses TCP, whatever carries the
 
 _TCP_INFO = struct.Struct("B119xQ")  # tcpi_state and tcpi_bytes_acked
 _ESTABLISHED = 1
-# It keeps the interpreter's lock, which a busy engine would be slow to give back after each call.
+# PyDLL keeps the GIL, which a busy engine would be slow to give back after each call.
 _libc = ctypes.PyDLL(None)
 
 
@@ -28,7 +31,7 @@ def own_machine() -> str:
 
 @dataclass
 class TransferPath:
-    """The `path` is empty until a write has shown it."""
+    """The path that writes to one peer take. `path` is empty until a write has shown it."""
 
     machine: str  # the peer's
     on_gpu: bool
@@ -37,13 +40,18 @@ class TransferPath:
 
 @dataclass
 class _Counters:
+    """The kernel's counts of bytes sent, as they stood when a write began."""
+
     tcp_before: dict[int, int]
     rdma_before: int
     other_peers_bytes: int  # of writes to other peers meanwhile, which the counters also see
 
 
 class PathFinder:
-    """Is told of all of an agent's writes, and reads no counter once their paths are known."""
+    """Fills in each peer's `TransferPath` from the kernel's counters.
+
+    It must be told of all of an agent's writes. It reads no counter once their paths are known.
+    """
 
     def __init__(self) -> None:
         self._older_sockets = tcp_bytes_sent().keys()  # older than the agent, as those of Gloo are
@@ -52,7 +60,9 @@ class PathFinder:
 
     def begin(self, handle: int, peer_path: TransferPath, size: int) -> None:
         for other_handle, counters in self._counters.items():
-            counters.other_peers_bytes += size * (self._writes[other_handle][0] is not peer_path)
+            other_path, _ = self._writes[other_handle]
+            if other_path is not peer_path:
+                counters.other_peers_bytes += size
         if not peer_path.path and size >= MIN_DETECTABLE_BYTES:
             other_peers_bytes = sum(
                 n for other, n in self._writes.values() if other is not peer_path
@@ -63,6 +73,7 @@ class PathFinder:
         self._writes[handle] = peer_path, size
 
     def end(self, handle: int, succeeded: bool) -> str:
+        """Return the path to the write's peer, or an empty string if it is still unknown."""
         peer_path, size = self._writes.pop(handle)
         counters = self._counters.pop(handle, None)
         if counters and succeeded and not peer_path.path:
@@ -84,7 +95,7 @@ def _classify(
         return UNKNOWN  # a sandbox's kernel, which does not count
     tcp_bytes = sum(sent - counters.tcp_before.get(inode, 0) for inode, sent in sockets.items())
     if tcp_bytes >= size:
-        # If the rivals could account for them, a later write must tell.
+        # If writes to other peers could account for them, a later write must tell.
         return TCP if tcp_bytes >= counters.other_peers_bytes + size / 2 else ""
     if peer_path.machine != own_machine() or rdma_bytes_sent() - counters.rdma_before >= size:
         return RDMA
@@ -92,7 +103,10 @@ def _classify(
 
 
 def tcp_bytes_sent() -> dict[int, int]:
-    """By the inode of each inheritable connection. UCX's are, and ZeroMQ's and Ray's are not."""
+    """Return the bytes sent on each inheritable TCP connection, by its inode.
+
+    UCX's sockets are inheritable, and ZeroMQ's and Ray's are not.
+    """
     (slots,) = re.findall(rb"\nFDSize:\s*(\d+)", Path("/proc/self/status").read_bytes())
     sent = {}
     for fd in range(int(slots)):
@@ -106,7 +120,7 @@ def tcp_bytes_sent() -> dict[int, int]:
 
 
 def rdma_bytes_sent() -> int:
-    """By the whole machine."""
+    """Return the bytes that the whole machine has sent over RDMA."""
     words = 0
     for counter in RDMA_DEVICES.glob("*/ports/*/counters/port_xmit_data"):
         with contextlib.suppress(OSError, ValueError):  # not every driver keeps it

@@ -1,4 +1,7 @@
-"""On one host, a sender copies straight into our memory, and no connection of ours can stop it."""
+"""Tells whether a sender on this host is still alive.
+
+Such a sender copies straight into our memory, and closing our connections does not stop it.
+"""
 
 import os
 from functools import cache
@@ -16,6 +19,7 @@ def own_process() -> Process:
 
 
 def is_live_neighbour(process: Process) -> bool:
+    """True if the sender is on this host, and any of its ranks is alive."""
     pids = process.pid, *process.followers
     return process.host == own_process().host and any(map(_is_alive, pids))
 

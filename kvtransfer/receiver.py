@@ -1,6 +1,6 @@
 """The receiving side: reserve on an offer, and keep the blocks until no write can reach them.
 
-Blocks of a transfer that did not complete are in quarantine. That ends on the sender's word that
+Blocks of a transfer that did not complete are in quarantine. That ends when the sender says that
 every write has ended cleanly, or else once both ways in are shut:
 
 - our connections, by replacing the NIXL agent that they belong to;
@@ -26,14 +26,14 @@ from kvtransfer.messages import (
 )
 from kvtransfer.transport import Outbox
 
-STOP_REPLY_TIMEOUT_S = 10.0  # after a Cancel, before a fence is forced
+STOP_REPLY_TIMEOUT_S = 10.0  # from a Cancel until the receiver closes its connections
 MAX_QUARANTINE_S = 60.0
 # Well below that, so that a sender whose transport hangs ends before its receivers would.
 MAX_REPLACEMENT_S = 20.0
 
 
 class Destination(Protocol):
-    """Where one transfer lands."""
+    """The owner of the blocks that one transfer writes to, such as a waiting request."""
 
     def offered(self, cached_tokens: int) -> None:
         """The sender is starting, from this many tokens of its own cache."""
@@ -53,6 +53,8 @@ class Destination(Protocol):
 
 @dataclass
 class _Transfer:
+    """One incoming transfer."""
+
     id: str
     sender: Address
     destination: Destination
@@ -62,12 +64,16 @@ class _Transfer:
 
 @dataclass
 class _Quarantine:
+    """A cancelled transfer whose blocks stay reserved, as a write may still reach them."""
+
     transfer: _Transfer
     since_s: float | None = None  # the next tick sets it
-    expects_reply: bool = True
+    expects_reply: bool = True  # the sender may yet answer our Cancel with `Stopped`
 
 
 class Receiver:
+    """The state machine of a worker's incoming transfers. It acts only through its outbox."""
+
     def __init__(
         self, memory: bytes, is_live_neighbour: Callable[[Process], bool], outbox: Outbox
     ) -> None:
@@ -85,10 +91,10 @@ class Receiver:
         return len(self._quarantined)
 
     def ask(
-        self, sender: Address, ask: RequestPrefill | FetchPrefix, destination: Destination
+        self, sender: Address, message: RequestPrefill | FetchPrefix, destination: Destination
     ) -> None:
-        self._wanted[ask.transfer] = _Transfer(ask.transfer, sender, destination)
-        self._outbox.send(sender, ask)
+        self._wanted[message.transfer] = _Transfer(message.transfer, sender, destination)
+        self._outbox.send(sender, message)
 
     def cancel(self, transfer_id: str) -> None:
         transfer = self._wanted.pop(transfer_id)
@@ -114,7 +120,8 @@ class Receiver:
         for transfer in [t for t in self._wanted.values() if t.sender == sender]:
             self._give_up(transfer, "the sender was lost")
         for quarantine in self._quarantined.values():
-            quarantine.expects_reply &= quarantine.transfer.sender != sender
+            if quarantine.transfer.sender == sender:
+                quarantine.expects_reply = False
 
     def on_agent_replaced(self, memory: bytes) -> None:
         self._memory, self._replacing_since_s = memory, None
@@ -123,6 +130,7 @@ class Receiver:
             self._answer_offer(transfer)
 
     def on_tick(self, now_s: float) -> None:
+        """End each quarantine that can end, and fence off senders that have not replied."""
         if self._memory is None:
             if self._replacing_since_s is None:
                 self._replacing_since_s = now_s

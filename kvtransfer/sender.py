@@ -13,7 +13,7 @@ WRITE_TIMEOUT_S = 30.0
 
 
 class LinkStats(NamedTuple):
-    """All that has been written to one peer."""
+    """The totals of all that has been written to one peer."""
 
     to: str
     path: str = ""
@@ -27,6 +27,8 @@ class LinkStats(NamedTuple):
 
 @dataclass
 class _Transfer:
+    """One outgoing transfer."""
+
     receiver: Address
     grant: Grant | None = None
     unsent: Placement = field(default_factory=dict)  # granted, and not yet handed to the transport
@@ -41,8 +43,17 @@ class _Transfer:
     may_still_arrive: bool = False
 
 
+def _no_clock() -> float:
+    """The clock of a sender whose durations nobody reads."""
+    return 0.0
+
+
 class Sender:
-    def __init__(self, process: Process, pins: Pins, outbox: Outbox, clock: Clock = float) -> None:
+    """The state machine of a worker's outgoing transfers. It acts only through its outbox."""
+
+    def __init__(
+        self, process: Process, pins: Pins, outbox: Outbox, clock: Clock = _no_clock
+    ) -> None:
         self._clock = clock
         self._process = process
         self._pins = pins
@@ -57,6 +68,7 @@ class Sender:
 
     @property
     def awaits_last_writes(self) -> bool:
+        """True if some transfer has staged all its blocks, and only its writes remain."""
         return any(
             t.writes_under_way and t.all_staged_s is not None for t in self._transfers.values()
         )
@@ -85,7 +97,7 @@ class Sender:
         self._advance(transfer_id)
 
     def finish(self, transfer_id: str, optional: Collection[str] = ()) -> None:
-        """The transfer is still of use without the blocks of the `optional` models."""
+        """Note that every block is staged. The receiver can do without `optional` models."""
         transfer = self._transfers[transfer_id]
         transfer.all_staged_s, transfer.optional = self._clock(), optional
         self._advance(transfer_id)
@@ -98,7 +110,7 @@ class Sender:
 
     def on_cancel(self, receiver: Address, transfer_id: str) -> None:
         if transfer_id not in self._transfers:
-            # Our last word may have been lost, and we no longer know what it was.
+            # Our final message may have been lost, and we no longer know what it was.
             self._outbox.send(receiver, Stopped(transfer_id, "it has ended", "failed"))
         self.stop(transfer_id, "cancelled")
 
@@ -138,14 +150,14 @@ class Sender:
         if ended.error is not None:
             transfer.stop_reason = f"a write failed: {ended.error}"
         elif transfer.stop_reason is None:  # or a lost peer could be listed again
-            to, _, size, seconds = self.links.get(transfer.receiver) or LinkStats(
-                transfer.receiver.name
+            link = self.links.get(transfer.receiver, LinkStats(transfer.receiver.name))
+            self.links[transfer.receiver] = LinkStats(
+                link.to, ended.path, link.bytes + ended.bytes_written, link.seconds + ended.seconds
             )
-            size, seconds = size + ended.bytes_written, seconds + ended.seconds
-            self.links[transfer.receiver] = LinkStats(to, ended.path, size, seconds)
         self._advance(ended.id.transfer)
 
     def _advance(self, transfer_id: str) -> None:
+        """Write what is staged and granted, and close the transfer if it has ended."""
         transfer = self._transfers[transfer_id]
         if transfer.grant is None and transfer.stop_reason is None:
             return
@@ -156,8 +168,10 @@ class Sender:
         if transfer.writes_under_way:
             return
         if final_message := _final_message(transfer_id, transfer, self._clock()):
-            self.transfers_done += isinstance(final_message, Done)
-            self.transfers_stopped += isinstance(final_message, Stopped)
+            if isinstance(final_message, Done):
+                self.transfers_done += 1
+            else:
+                self.transfers_stopped += 1
             self._pins.release(transfer_id)
             self._outbox.send(transfer.receiver, final_message)
             del self._transfers[transfer_id]
@@ -180,6 +194,7 @@ class Sender:
 
 
 def _final_message(transfer_id: str, transfer: _Transfer, now_s: float) -> Done | Stopped | None:
+    """Return the message that ends a transfer with no write under way, if it has ended."""
     if transfer.stop_reason is not None:
         writes: Writes = "failed" if transfer.may_still_arrive else "ended"
         return Stopped(transfer_id, transfer.stop_reason, writes)

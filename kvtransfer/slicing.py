@@ -23,6 +23,8 @@ from kvtransfer.transport import (
 
 
 class _Rank(Struct, array_like=True):
+    """How to reach one rank of a receiver, and the slice of each pool's blocks that it keeps."""
+
     memory: bytes
     slices: Slices
 
@@ -31,7 +33,10 @@ _decode_ranks = msgspec.msgpack.Decoder(list[_Rank]).decode
 
 
 class SlicedTransport:
-    """Each rank's events go to `on_event`, on the thread that makes the other calls."""
+    """The `Transport` of a whole worker, which splits each write among its ranks' transports.
+
+    Each rank's events must go to `on_event`, on the thread that makes the other calls.
+    """
 
     def __init__(
         self,
@@ -65,26 +70,29 @@ class SlicedTransport:
     def on_event(self, rank: int, event: TransportEvent) -> None:
         match event:
             case WriteEnded():
-                parts = self._parts[whole := event.id._replace(part=0)]
+                write_id = event.id._replace(part=0)
+                parts = self._parts[write_id]
                 parts[event.id.part] = event
-                if all(parts):
-                    self._report(_merge_parts(whole, [*filter(None, self._parts.pop(whole))]))
+                ended = [part for part in parts if part is not None]
+                if len(ended) == len(parts):
+                    del self._parts[write_id]
+                    self._report(_merge_parts(write_id, ended))
             case AgentReplaced():
                 self._new_memories[rank] = event.memory
-                if len(self._new_memories) == (tp_size := len(self._transports)):
-                    self.memory = self._encode_memories(
-                        [*map(self._new_memories.pop, range(tp_size))]
-                    )
+                tp_size = len(self._transports)
+                if len(self._new_memories) == tp_size:
+                    memories = [self._new_memories.pop(each) for each in range(tp_size)]
+                    self.memory = self._encode_memories(memories)
                     self._report(AgentReplaced(self.memory))
             case _:
                 self._report(event)
 
     def _encode_memories(self, memories: list[bytes]) -> bytes:
-        return msgspec.msgpack.encode([*map(_Rank, memories, self._slices)])
+        return msgspec.msgpack.encode(list(map(_Rank, memories, self._slices)))
 
 
 def _parts(write: Write, ours: Sequence[Slices]) -> Iterator[tuple[int, Write]]:
-    """Each with the rank that makes it."""
+    """Split a write into its parts, and yield each with the sending rank that makes it."""
     for to_rank, theirs in enumerate(_decode_ranks(write.memory)):
         by_sender: dict[int, Slices] = {}
         for pool in [pool for pool in write.sources if pool in theirs.slices]:
@@ -98,8 +106,10 @@ def _parts(write: Write, ours: Sequence[Slices]) -> Iterator[tuple[int, Write]]:
         for rank, slices in by_sender.items():
             sources = {pool: write.sources[pool] for pool in slices}
             destinations = {pool: write.destinations[pool] for pool in slices}
-            to = write.receiver, theirs.memory
-            yield rank, Write(write.id, *to, sources, destinations, slices, to_rank)
+            part = Write(
+                write.id, write.receiver, theirs.memory, sources, destinations, slices, to_rank
+            )
+            yield rank, part
 
 
 def _merge_parts(id: WriteId, parts: list[WriteEnded]) -> WriteEnded:

@@ -1,4 +1,4 @@
-"""What the protocol asks of the outside world, and what it hears back."""
+"""The interface between the transfer protocol and whatever moves the bytes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ Clock = Callable[[], float]
 
 
 class WriteId(NamedTuple):
+    """Identifies one write. A write has several parts if either worker has several ranks."""
+
     transfer: str
     chunk: int
     part: int = 0
@@ -19,21 +21,22 @@ class WriteId(NamedTuple):
 
 @dataclass(frozen=True)
 class Write:
-    """Copy each source block to the destination block at the same index."""
+    """A copy of each source block to the receiver's destination block at the same index."""
 
     id: WriteId
     receiver: Address
     memory: bytes
     sources: BlockIds
     destinations: BlockIds
-    slices: Slices = field(
-        default_factory=dict
-    )  # for the pools of whose blocks only some is wanted
-    rank: int = 0  # of the receiver's
+    # The bytes to copy of each block. A pool that is missing here has its blocks copied whole.
+    slices: Slices = field(default_factory=dict)
+    rank: int = 0  # the receiving rank
 
 
 @dataclass(frozen=True)
 class WriteEnded:
+    """The event that a write has succeeded or failed."""
+
     id: WriteId
     bytes_written: int
     error: str | None = None
@@ -44,13 +47,15 @@ class WriteEnded:
 
 @dataclass(frozen=True)
 class AgentReplaced:
-    """Every earlier connection to us is closed."""
+    """The event that a new NIXL agent is up, and every earlier connection to us is closed."""
 
     memory: bytes
 
 
 @dataclass(frozen=True)
 class TransportFailed:
+    """The event that the transport has stopped for good."""
+
     reason: str
 
 
@@ -58,6 +63,8 @@ TransportEvent = WriteEnded | AgentReplaced | TransportFailed
 
 
 class Transport(Protocol):
+    """Writes blocks of this worker's pools into a peer's, and reports events as it goes."""
+
     @property
     def memory(self) -> bytes:
         """What a peer's transport needs in order to write to our pools."""
@@ -71,12 +78,13 @@ class Transport(Protocol):
     def replace_agent(self) -> None:
         """Return at once, and later report `AgentReplaced`. Our writes under way may fail."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the transport, and close its connections."""
 
 
 @dataclass
 class Outbox:
-    """Decisions that wait for the shell to carry them out."""
+    """The messages and writes that the pure core has decided on, until its shell does them."""
 
     messages: list[tuple[Address, Message]] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
@@ -87,6 +95,7 @@ class Outbox:
         self.messages.append((to, message))
 
     def take(self) -> "Outbox":
+        """Return what has gathered, and empty the outbox. `fatal` stays set."""
         taken = Outbox(self.messages, self.writes, self.replace_agent, self.fatal)
         self.messages, self.writes, self.replace_agent = [], [], False
         return taken

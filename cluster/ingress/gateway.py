@@ -38,11 +38,15 @@ IncomingMessage = ToIngress | GetIngressStatus | IngressStatusReply
 
 
 class Survey(NamedTuple):
+    """The statuses of all the workers and ingresses that answered, for `/status` and metrics."""
+
     workers: list[tuple[WorkerView, WorkerStatus]]
     ingresses: list[IngressStatus]  # this one first
 
 
 class Gateway:
+    """Runs the dispatcher on the event loop, and joins it to the mailbox and the clock."""
+
     def __init__(self, config: Config, host: str, has_port: bool = True) -> None:
         loop = asyncio.get_running_loop()
 
@@ -76,7 +80,7 @@ class Gateway:
         self.is_leaving = False
 
     def workers(self, role: str) -> list[WorkerInfo]:
-        """Those that take new work."""
+        """Return the workers of a role that take new work."""
         return [view.info for view in self._views.values() if view.ready and view.role == role]
 
     @property
@@ -84,7 +88,7 @@ class Gateway:
         return self.started.is_set() and not self.is_leaving and bool(self.workers("decode"))
 
     def expect(self, requested: Counter[str]) -> None:
-        """How many workers of each role there should be."""
+        """Set how many workers of each role must be ready before the gateway has started."""
         self._requested = requested
         self._start_if_due()
 
@@ -96,7 +100,7 @@ class Gateway:
         return not self._dispatcher.unstarted
 
     async def survey(self) -> Survey:
-        """Asks each worker and each ingress now. One that does not answer is left out."""
+        """Ask each worker and each ingress for its status, and omit any that is silent."""
         views = [view for view in self._views.values() if view.connected]
         views.sort(key=lambda view: (view.role != "prefill", view.address.name))
         queries = (
@@ -112,7 +116,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[Dispatcher]:
-        """What the dispatcher decides inside this block is sent at its end."""
+        """Yield the dispatcher, and send what it has decided when the block ends."""
         self._dispatcher.router.now_s = time.monotonic()  # a prefill can be shorter than a tick
         yield self._dispatcher
         for to, message in self._dispatcher.outbox.take().messages:
@@ -132,6 +136,7 @@ class Gateway:
             dispatcher.remove_worker(address)
 
     def check(self) -> None:
+        """Raise if the mailbox's thread or the ticker has stopped."""
         self._mailbox.check()
         if self._ticker.done():
             self._ticker.result()
@@ -150,14 +155,17 @@ class Gateway:
         )
 
     def _start_if_due(self) -> None:
-        """A worker is ready only once the snapshot of its cache has come."""
+        """Set `started` once the expected workers have sent snapshots of their caches."""
         ready = Counter(view.info.role for view in self._views.values() if view.ready)
         has_all = self._requested is not None and ready >= self._requested
         if has_all or time.monotonic() >= self._joined_s + JOIN_WAIT_S:
             self.started.set()
 
     def _query_status(self, address: Address) -> Awaitable[WorkerStatus]:
-        """Callers share a query, or many would crowd out the worker's health check."""
+        """Ask a worker for its status.
+
+        Concurrent callers share one query, or many would crowd out the worker's health check.
+        """
         if address not in self._status_queries:
             self._status_queries[address] = asyncio.ensure_future(self._status_of[address]())
             self._status_queries[address].add_done_callback(

@@ -16,9 +16,9 @@ from workers.protocol.messages import Role
 SMOOTHING_S = 5.0
 FULL_KV_USAGE = 0.9  # of a worker's blocks; beyond this, requests wait for room
 MIN_PRESSURE = 0.6  # a role under less pressure than this asks for no help
-MIN_GAIN = 1.25  # how much more pressed it must be than the other role would become
-EVIDENCE_NEEDED_S = 2.0  # of the clearest evidence, before a move
-MAX_DOUBLINGS = 6
+MIN_GAIN = 1.25  # a role's pressure must be this many times what the other's would become
+EVIDENCE_NEEDED_S = 2.0  # how long the clearest imbalance must last before a move
+MAX_DOUBLINGS = 6  # each reversal of a move doubles that time, up to this often
 REVERSAL_DECAY_S = 300.0
 RESEND_S = 1.0
 GIVE_UP_S = 10.0
@@ -26,40 +26,46 @@ FIRST_DECODER_S = 10.0  # a cluster that is starting has not lost its decode wor
 
 
 class Targets(NamedTuple):
+    """The latency targets: time to first token, and mean time between tokens."""
+
     ttft_s: float
     tbt_s: float
 
 
 class Demand(NamedTuple):
-    """In workers."""
+    """The load on a cluster by kind, each as the number of workers that it would fill."""
 
     prefill: float = 0.0  # time spent on prompts
     backlog: float = 0.0  # to clear the queued prompts within the target
     decode: float = 0.0  # time spent on streams, beyond the fixed cost of the steps
-    occupancy: float = 0.0  # blocks or places in the batch, whichever is scarcer
+    occupancy: float = 0.0  # blocks or slots in the batch, whichever is scarcer
 
 
 class _RoleChange(NamedTuple):
+    """A new role that was sent to a worker, with the first and the latest time of sending."""
+
     role: Role
     first_s: float
     sent_s: float
 
 
 class Planner:
+    """Decides from the workers' reports which of them should change role."""
+
     def __init__(self, router: Router, targets: Targets) -> None:
         self.demand = Demand()
         self._router = router
         self._targets = targets
         self._now_s: float | None = None
         self._roles: dict[Address, Role] = {}  # of the ready workers, as last reported
-        self._unconfirmed: dict[Address, _RoleChange] = {}  # that no report has yet confirmed
+        self._unconfirmed: dict[Address, _RoleChange] = {}  # until a report shows the new role
         self._evidence_s: dict[Role, float] = {"prefill": 0.0, "decode": 0.0}
         self._last_role_grown: Role | None = None
         self._reversals = 0.0
         self._decoder_due_s = inf
 
     def on_tick(self, now_s: float) -> list[tuple[WorkerView, Role]]:
-        """The roles to send. One that no report confirms is returned again."""
+        """Return the role changes to send. One that no report confirms is returned again."""
         elapsed_s = 0.0 if self._now_s is None else now_s - self._now_s
         self._now_s = now_s
         workers = {address: w for address, w in self._router.workers.items() if w.ready}
@@ -72,17 +78,19 @@ class Planner:
         for worker, role in changes:
             self._unconfirmed[worker.address] = _RoleChange(role, now_s, -inf)
         due = {
-            a: change
-            for a, change in self._unconfirmed.items()
+            address: change
+            for address, change in self._unconfirmed.items()
             if now_s - change.sent_s >= RESEND_S
         }
-        self._unconfirmed |= {
-            address: change._replace(sent_s=now_s) for address, change in due.items()
-        }
+        for address, change in due.items():
+            self._unconfirmed[address] = change._replace(sent_s=now_s)
         return [(workers[address], change.role) for address, change in due.items()]
 
     def _track_roles(self, workers: dict[Address, WorkerView], now_s: float) -> None:
-        """A move counts when it is reported, so another planner's counts as much as our own."""
+        """Take in the reported roles, and drop the changes that are confirmed or stale.
+
+        A move counts when it is reported, so another planner's counts as much as our own.
+        """
         roles = {address: worker.role for address, worker in workers.items()}
         if roles != self._roles:
             self._evidence_s = dict.fromkeys(self._evidence_s, 0.0)
@@ -99,22 +107,25 @@ class Planner:
         }
 
     def _measure(self, workers: list[WorkerView], elapsed_s: float) -> None:
+        """Update the moving average of the demand."""
         ttft_s = self._targets.ttft_s
         # Sequences that wait for their prefill are counted too, and are no load on decode.
         waits_s = [_queued_s(worker) for worker in workers if worker.role == "prefill"]
         count_sequences = min(waits_s, default=0.0) < ttft_s / 2
         each = [_demand_on(worker, ttft_s, count_sequences) for worker in workers]
         weight = 1 - exp(-elapsed_s / SMOOTHING_S)
-        sums = zip(self.demand, map(sum, zip(*each, strict=True)), strict=True)
-        self.demand = Demand(*(old + weight * (new - old) for old, new in sums))
+        totals = [sum(column) for column in zip(*each, strict=True)]
+        pairs = zip(self.demand, totals, strict=True)
+        self.demand = Demand(*(old + weight * (new - old) for old, new in pairs))
         self._reversals *= exp(-elapsed_s / REVERSAL_DECAY_S)
 
     def _ensure_a_decoder(
         self, workers: list[WorkerView], now_s: float
     ) -> list[tuple[WorkerView, Role]]:
-        """See to it that one will be left to decode when all orders have arrived."""
+        """Return a change to decode, if the pending changes would leave no decode worker."""
         decoders = [worker for worker in workers if worker.role == "decode"]
-        self._decoder_due_s = min(self._decoder_due_s, now_s + FIRST_DECODER_S * (not decoders))
+        grace_s = 0.0 if decoders else FIRST_DECODER_S
+        self._decoder_due_s = min(self._decoder_due_s, now_s + grace_s)
         is_promised = any(change.role == "decode" for change in self._unconfirmed.values())
         is_staying = any(worker.address not in self._unconfirmed for worker in decoders)
         if is_promised or is_staying or now_s < self._decoder_due_s:
@@ -124,6 +135,7 @@ class Planner:
     def _rebalance(
         self, workers: list[WorkerView], elapsed_s: float
     ) -> list[tuple[WorkerView, Role]]:
+        """Return the changes that relieve a role whose pressure has lasted long enough."""
         prefillers = [worker for worker in workers if worker.role == "prefill"]
         decoders = [worker for worker in workers if worker.role == "decode"]
         if self._unconfirmed or not decoders:
@@ -140,7 +152,8 @@ class Planner:
             doublings = 0 if self._last_role_grown in (None, role) else 1 + self._reversals
             if rate > 0 and self._evidence_s[role] >= EVIDENCE_NEEDED_S * 2**doublings:
                 self._evidence_s[role] = 0.0
-                step, moves = 1 if role == "prefill" else -1, 1
+                step = 1 if role == "prefill" else -1
+                moves = 1
                 while (
                     moves < len(candidates)
                     and pressures.gain(role, len(prefillers) + step * moves) > MIN_GAIN
@@ -153,7 +166,10 @@ class Planner:
 
 
 class _Pressures:
-    """What a role would need over what it would have. At 1, it just meets its target."""
+    """Computes each role's pressure: the workers that it needs over those that it would have.
+
+    At a pressure of 1, a role just meets its target.
+    """
 
     def __init__(
         self, demand: Demand, targets: Targets, decoders: list[WorkerView], workers: int
@@ -166,7 +182,7 @@ class _Pressures:
         self._idle = max(0.05, 1 - demand.decode / len(decoders))
 
     def gain(self, role: Role, prefillers: int) -> float:
-        """The pressure on `role`, over that on the other if it gave up a worker."""
+        """Return the pressure on `role`, over that on the other if it gave up a worker."""
         if role == "prefill":
             pressure, left = self._on_prefill(prefillers), self._on_decode(prefillers + 1)
         else:
@@ -192,7 +208,7 @@ def _demand_on(worker: WorkerView, ttft_s: float, count_sequences: bool) -> Dema
     load, profile = worker.reported, worker.profile
     occupancy = 0.0
     if load.sequences:
-        batch_usage = load.sequences / profile.sequences * count_sequences
+        batch_usage = load.sequences / profile.sequences if count_sequences else 0.0
         occupancy = max(load.used_blocks / worker.blocks / FULL_KV_USAGE, min(2.0, batch_usage))
     # In a worker that is full of streams, prompts wait for room and not for time.
     tokens = load.queued_tokens if occupancy < 1 else 0

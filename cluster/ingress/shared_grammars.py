@@ -11,12 +11,14 @@ from workers.protocol.requests import Request
 
 
 class SharedGrammars:
+    """Tracks which workers hold each API call's grammar, and tells them when to drop it."""
+
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
-        self._attempts = Counter[tuple[Address, str]]()  # that are open, by worker and call
+        self._attempts = Counter[tuple[Address, str]]()  # open attempts, by worker and call
 
     def on_attempt(self, worker: Address, request: Request) -> Request:
-        """Returns the request as it is to be sent."""
+        """Send the grammar if the worker lacks it, and return the request without it."""
         if not request.call:
             return request
         self._attempts[worker, request.call] += 1

@@ -14,12 +14,12 @@ from workers.protocol.hashing import block_hashes
 from workers.protocol.latency import attention_pairs, predict_s
 from workers.protocol.requests import EchoRequest, Request, ScoreRequest, generation_footprint
 
-SHORTLIST = 16
-PREFIX_SERVER_STEPS = 2  # a lender reads the question, and then the grant, only between its steps
+SHORTLIST = 16  # in a larger cluster, only about this many workers are costed
+PREFIX_SERVER_STEPS = 2  # a prefix's holder reads the fetch, then the grant, only between steps
 
 
 class Job(NamedTuple):
-    """What the router must know of a request."""
+    """The part of a request that the router needs: its lengths and its block hashes."""
 
     prompt_tokens: int
     hashes: Callable[[int], list[bytes]]  # for a block size
@@ -45,25 +45,31 @@ class Job(NamedTuple):
 
 
 class DecodeEstimate(NamedTuple):
-    """Its decoding, on the workers of one profile."""
+    """The predicted cost of a request's decoding, on the workers of one profile."""
 
     step_s: float
-    answer_s: float  # alone
+    answer_s: float  # the whole answer, if it ran alone
     per_stream_s: float  # what it and one other stream would add to each other
     blocks: int
 
 
 class PrefillEstimate(NamedTuple):
-    """For the workers of one profile that have the same hits."""
+    """The predicted cost of a request's prefill, on workers with equal profiles and hits."""
 
-    hit: int  # in their own tiers
-    peer_prefix: PeerPrefix | None  # if that is quicker
-    prefill_s: float  # until the first token, with the loan or the restore
+    hit: int  # tokens cached on the worker itself, in either tier
+    peer_prefix: PeerPrefix | None  # a longer prefix to fetch, if that beats computing it
+    prefill_s: float  # until the first token, including the fetch or the restore
     stall_s: float  # what that would add to each running stream
     decode: DecodeEstimate
 
 
 class Forecast:
+    """One request's cache hits on every worker, and the estimates that follow from them.
+
+    `holder` is the worker with the longest hit, from which another could fetch that prefix. The
+    hits are laid out as `CacheIndex.hits` returns them: two for each worker's slot.
+    """
+
     def __init__(
         self, job: Job, index: CacheIndex, workers: Collection[WorkerView], answer_tokens: float
     ) -> None:
@@ -75,7 +81,7 @@ class Forecast:
         self._decode_estimates: dict[Profile, DecodeEstimate] = {}
 
     def shortlist(self, workers: list[WorkerView]) -> list[WorkerView]:
-        """The least loaded, and any other that a longer hit or its own speed may make up for."""
+        """Return the least loaded workers, and any other with a longer hit or another speed."""
         if len(workers) <= SHORTLIST:
             return workers
         stream_s, hits = self._estimate_decode(workers[0].profile).per_stream_s, self._hits
@@ -94,7 +100,10 @@ class Forecast:
         return [estimate(w.profile, hits[2 * w.slot], hits[2 * w.slot + 1]) for w in workers]
 
     def handoff_s(self, profile: Profile, estimate: PrefillEstimate, decode_hit: int) -> float:
-        """The writes that outlast the prefill. Each chunk is written while the next is computed."""
+        """Return how long the KV writes outlast the prefill.
+
+        Each chunk is written while the next is computed.
+        """
         tokens = self.job.prompt_tokens
         computed = tokens - (estimate.peer_prefix.tokens if estimate.peer_prefix else estimate.hit)
         chunks = -(-computed // profile.batch_tokens)
@@ -103,7 +112,9 @@ class Forecast:
 
     def _choose_holder(self, workers: Collection[WorkerView]) -> WorkerView | None:
         hits, longest = self._hits, self.longest_hit
-        for tier in (0, 1) if longest else ():
+        if not longest:
+            return None
+        for tier in (0, 1):  # a hit on the device beats one that must first be restored
             holders = [w for w in workers if hits[2 * w.slot + tier] == longest and w.ready]
             if holders:
                 return min(holders, key=lambda worker: worker.reported.last_step_s)
@@ -116,10 +127,10 @@ class Forecast:
         holder = self.holder
         if holder and hit < self.longest_hit and holder.profile.geometry == profile.geometry:
             fetch_s = self._fetch_s(holder, on_device)
-            rest_s = self._compute_s(profile, self.longest_hit)
-            if fetch_s + rest_s[0] < moving_s + compute_s:
+            rest_s, rest_stall_s = self._compute_s(profile, self.longest_hit)
+            if fetch_s + rest_s < moving_s + compute_s:
                 moving_s, peer_prefix = fetch_s, PeerPrefix(holder.address, self.longest_hit)
-                compute_s, stall_s = rest_s
+                compute_s, stall_s = rest_s, rest_stall_s
         if profile not in self._decode_estimates:
             self._decode_estimates[profile] = self._estimate_decode(profile)
         return PrefillEstimate(
@@ -127,12 +138,14 @@ class Forecast:
         )
 
     def _compute_s(self, profile: Profile, hit: int) -> tuple[float, float]:
-        """In all, and without the fixed cost of the steps, which streams pay in any case."""
+        """Return the prefill's whole time, and the time by which it stalls running streams.
+
+        The stall leaves out the fixed cost of the steps, which streams pay in any case.
+        """
         end, items = self.job.prompt_tokens, self.job.item_tokens
         tokens, pairs = end - hit + items, attention_pairs(hit, end) + items * end
-        return profile.prefill_s(tokens, pairs), predict_s(
-            profile.latency.prefill, 0, tokens, pairs
-        )
+        stall_s = predict_s(profile.latency.prefill, 0, tokens, pairs)
+        return profile.prefill_s(tokens, pairs), stall_s
 
     def _fetch_s(self, holder: WorkerView, local_hit: int) -> float:
         profile, tokens = holder.profile, self.longest_hit

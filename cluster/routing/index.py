@@ -17,7 +17,8 @@ from workers.protocol.prefix_hits import longest_hits
 # and a long prompt is first looked up at intervals.
 MAX_PROBES = 64
 
-# Workers can share KV only within one, though an update may run two side by side.
+# A block size and the target's pools. Workers share KV only if theirs are equal, and an update may
+# run two geometries side by side.
 Geometry = tuple[int, tuple[PoolId, ...]]
 
 
@@ -27,6 +28,8 @@ def geometry_of(capacity: Capacity) -> Geometry:
 
 @dataclass
 class _Member:
+    """The block hashes that one worker has in each pool, on its device and in its host tier."""
+
     geometry: Geometry
     has_host_tier: bool
     device: dict[PoolId, set[bytes]] = field(default_factory=lambda: defaultdict(set))
@@ -34,24 +37,26 @@ class _Member:
 
 
 class CacheIndex:
+    """The router's index of all workers' prefix caches, kept up to date by their events."""
+
     def __init__(self) -> None:
         self.members: dict[int, _Member] = {}  # by slot
         self.holders: dict[PoolId, Counter[bytes]] = defaultdict(Counter)  # 0 if it is missing
-        self._bits: Counter[Geometry] = Counter()
+        self._bits: Counter[Geometry] = Counter()  # of all the workers with each geometry
         self._slots = 0
 
     def add(self, capacity: Capacity) -> int:
-        """Returns the worker's slot."""
+        """Add a worker, and return its slot. Its bits are `2 * slot` and `2 * slot + 1`."""
         slot = next(slot for slot in range(self._slots + 1) if slot not in self.members)
         self._slots = max(self._slots, slot + 1)
         self.members[slot] = member = _Member(geometry_of(capacity), capacity.host_blocks > 0)
-        self._bits[member.geometry] |= (3 if member.has_host_tier else 1) << 2 * slot
+        self._bits[member.geometry] |= (0b11 if member.has_host_tier else 0b01) << 2 * slot
         return slot
 
     def remove(self, slot: int) -> None:
         self.clear(slot)
-        self._bits[self.members.pop(slot).geometry] &= ~(3 << 2 * slot)
-        self._bits = +self._bits
+        self._bits[self.members.pop(slot).geometry] &= ~(0b11 << 2 * slot)
+        self._bits = +self._bits  # drops a geometry that has no worker left
 
     def clear(self, slot: int) -> None:
         member = self.members[slot]
@@ -64,22 +69,31 @@ class CacheIndex:
     def apply(self, slot: int, events: CacheEvents) -> None:
         if events.is_snapshot:
             self.clear(slot)
-        member, others = self.members[slot], ~(3 << 2 * slot)
-        host_bits = (2 if member.has_host_tier else 0) << 2 * slot
+        member, others = self.members[slot], ~(0b11 << 2 * slot)
+        host_bits = (0b10 if member.has_host_tier else 0) << 2 * slot
         device_bits = host_bits | 1 << 2 * slot
         for pool in member.geometry[1]:
             holders, device, host = self.holders[pool], member.device[pool], member.host[pool]
             for stored, changes in (device, events.device), (host, events.host):
                 for block_hash, present in changes.get(pool, {}).items():
-                    (stored.add if present else stored.discard)(block_hash)
-                    own = device_bits if block_hash in device else host_bits * (block_hash in host)
+                    if present:
+                        stored.add(block_hash)
+                    else:
+                        stored.discard(block_hash)
+                    if block_hash in device:
+                        own = device_bits
+                    else:
+                        own = host_bits if block_hash in host else 0
                     if bits := holders.get(block_hash, 0) & others | own:
                         holders[block_hash] = bits
                     else:
                         holders.pop(block_hash, None)
 
     def hits(self, hashes: Callable[[int], list[bytes]], limit: int) -> list[int]:
-        """Two for each slot: on the device, then in both tiers if there are two."""
+        """Return two hit lengths in tokens for each slot, each at most `limit`.
+
+        The first is on the device. The second is over both tiers, or 0 if there is no host tier.
+        """
         hits = [0] * (2 * self._slots)
         for (block_size, pools), workers in self._bits.items():
             holders = {pool: self.holders[pool].__getitem__ for pool in pools}

@@ -13,6 +13,8 @@ ROUNDING_S = 1e-9
 
 
 class Placement(NamedTuple):
+    """The worker that was chosen for a request's prefill or its decoding."""
+
     worker: WorkerView
     estimate: PrefillEstimate
     is_split: bool = False
@@ -20,17 +22,20 @@ class Placement(NamedTuple):
 
 @dataclass
 class Options:
-    """One entry for each worker. A cost is the request's own time, and what it adds to others'."""
+    """The candidate workers for one request, as lists with one entry for each worker.
+
+    A cost is the request's own time, plus what it adds to the time of others.
+    """
 
     workers: list[WorkerView]
     estimates: list[PrefillEstimate]
     now_s: float
     costs_s: list[float] = field(default_factory=list)
     prompts_s: list[float] = field(default_factory=list)  # the part that a longer hit would cut
-    splits: set[int] = field(default_factory=set)
+    splits: set[int] = field(default_factory=set)  # entries that would use the prefill worker
 
     def choose(self, uses: int) -> Placement:
-        """The cheapest, or the one with the least recent work among its near ties.
+        """Pick the cheapest worker, or the one with the least recent work among its near ties.
 
         A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix
         that many requests use should spread, and its copy costs each of them only their share.
@@ -53,6 +58,7 @@ class Options:
 
 
 def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float) -> Options:
+    """Cost the request's prefill on each worker."""
     workers = forecast.shortlist(workers)
     estimates = forecast.estimates(workers)
     prompts_s = [estimate.prefill_s for estimate in estimates]
@@ -70,7 +76,10 @@ def decode_options(
     prefill: Placement | None,
     split_up_to: int,
 ) -> Options:
-    """Each with `prefill` or without. A hit up to `split_up_to` is split at any cost."""
+    """Cost the request on each decode worker, split with `prefill` if that is cheaper.
+
+    A worker whose hit is at most `split_up_to` tokens is split at any cost.
+    """
 
     @cache
     def remote_s(decode_hit: int) -> float:
@@ -98,7 +107,7 @@ def decode_options(
 
 
 def _wait_for_room_s(worker: WorkerView, decode: DecodeEstimate) -> float:
-    """Until enough of the worker's streams have ended."""
+    """Return the time until enough of the worker's streams have ended to admit one more."""
     streams, missing_blocks = worker.sequences, decode.blocks - worker.free_blocks
     if missing_blocks <= 0 and streams < worker.profile.sequences:
         return 0.0

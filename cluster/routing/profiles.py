@@ -1,4 +1,4 @@
-"""The speeds that the router reckons with, from those that the workers have measured."""
+"""The latency models that the router uses, smoothed from those that the workers measure."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ MIN_TRUSTED_SAMPLES = 20
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """All that decides how long a worker takes. Like workers share one, and so one forecast."""
+    """All that decides how long a worker takes: its latency model, geometry and limits.
+
+    Equal workers share one instance, so a request is estimated once for all of them.
+    """
 
     latency: LatencyModel
     geometry: Geometry
@@ -32,12 +35,14 @@ class Profile:
         return predict_s(self.latency.prefill, -(-tokens // self.batch_tokens), tokens, pairs)
 
     def kv_bytes(self, tokens: int) -> int:
-        """What must move so that a worker can go on from this many tokens later."""
+        """Return the bytes that a hand-off of this many tokens must move."""
         pools = zip(self.geometry[1], self.token_bytes, strict=True)
         return sum(size * pool.spec.handoff_tokens(tokens) for pool, size in pools)
 
 
 class Profiler:
+    """Gives workers the cluster's typical coefficients, unless their own clearly differ."""
+
     def __init__(self) -> None:
         self._typical = UNMEASURED.lines
 
@@ -67,7 +72,7 @@ class Profiler:
 
 
 def _median(measured: Collection[tuple[Coefficients, FitStats]]) -> Coefficients:
-    """Of the lines with the best evidence, as judged on their usual work."""
+    """Return the median of the best-sampled coefficients, by their time for the usual work."""
     best = min(MIN_TRUSTED_SAMPLES, max(fit_stats.samples for _, fit_stats in measured))
     known = [
         (coefficients, fit_stats)
@@ -85,6 +90,7 @@ def _median(measured: Collection[tuple[Coefficients, FitStats]]) -> Coefficients
 
 
 def _trusted(measured: tuple[Coefficients, FitStats], typical: Coefficients) -> Coefficients:
+    """Return a worker's own coefficients if they are well sampled and far from the typical."""
     own, (samples, usual) = measured
     if samples < MIN_TRUSTED_SAMPLES:
         return typical

@@ -21,7 +21,10 @@ ANSWERS_REMEMBERED = 200
 
 @dataclass(eq=False)
 class Route:
-    """Counts towards its workers' load until the router is told of its progress."""
+    """The workers that a request was placed on.
+
+    It counts towards their load until the router is told of its progress.
+    """
 
     decode: WorkerView
     prefill: WorkerView | None
@@ -33,6 +36,8 @@ class Route:
 
 
 class Router:
+    """Tracks the workers' load and caches, and places requests on them. It does no I/O."""
+
     def __init__(self, disaggregate: Disaggregate) -> None:
         self.workers: dict[Address, WorkerView] = {}
         self.index = CacheIndex()
@@ -55,7 +60,7 @@ class Router:
         worker.on_load(report.load)
         if report.latency:
             worker.latency = report.latency
-        if report.load.draining:  # it lends nothing, and would hide those that do
+        if report.load.draining:  # it serves no prefix, and would hide the holders that do
             self.index.clear(worker.slot)
         elif report.events:
             self.index.apply(worker.slot, report.events)
@@ -79,7 +84,8 @@ class Router:
             route.is_prefilled = True
             (route.prefill or route.decode).end_prefill(route, self.now_s)
             route.decode.add_streams(0, -route.blocks)
-            route.decode.awaiting_kv -= route.sequences if route.prefill else 0
+            if route.prefill:
+                route.decode.awaiting_kv -= route.sequences
 
     def on_answered(self, tokens: int) -> None:
         self.answer_tokens += (tokens - self.answer_tokens) / ANSWERS_REMEMBERED
@@ -89,6 +95,7 @@ class Router:
         route.decode.add_streams(-route.sequences, 0)
 
     def able(self, role: Role, footprint: Footprint) -> list[WorkerView]:
+        """Return the ready workers of a role whose pools are large enough for the footprint."""
         tokens = footprint.tokens if footprint.sequences == 1 else inf  # the quick and usual case
         workers = (w for w in self.workers.values() if w.role == role and w.ready)
         return [
@@ -96,6 +103,7 @@ class Router:
         ]
 
     def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
+        """Choose a decode worker, and perhaps a prefill worker. None if no worker can serve."""
         decoders = self.able("decode", job.footprint)
         if resuming and not decoders:  # any worker can decode, and a stream should not have to wait
             decoders, may_split = self.able("prefill", job.footprint), False
@@ -107,19 +115,18 @@ class Router:
             prefill = self._choose_prefiller(forecast, history)
         if prefill:
             split_up_to = self._must_split_up_to(job, prefill)
-        decode = decode_options(forecast, decoders, self.now_s, prefill, split_up_to).choose(
-            history.uses
-        )
+        options = decode_options(forecast, decoders, self.now_s, prefill, split_up_to)
+        decode = options.choose(history.uses)
         return self._add_route(decode, prefill if decode.is_split else None, job.n, history)
 
     def place_prefill(self, job: Job) -> Route | None:
-        """For a request that ends with its prompt, on the prefill worker itself."""
+        """Place a request that ends with its prompt on a prefill worker alone."""
         forecast, history = self._forecast(job)
         placement = self._choose_prefiller(forecast, history)
         return self._add_route(placement, None, 0, history) if placement else None
 
     def place_scoring(self, job: Job, footprint: Footprint) -> Route | None:
-        """It is all prefill, so it goes where it stalls no stream if there is such a worker."""
+        """Place a scoring request, which is all prefill, where it stalls no stream if possible."""
         workers = self.able("prefill", footprint) if self._disaggregate != "never" else []
         if not (workers := workers or self.able("decode", footprint)):
             return None
@@ -140,12 +147,12 @@ class Router:
 
     def _choose_prefiller(self, forecast: Forecast, history: PrefixHistory) -> Placement | None:
         workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
-        return (
-            prefill_options(forecast, workers, self.now_s).choose(history.uses) if workers else None
-        )
+        if not workers:
+            return None
+        return prefill_options(forecast, workers, self.now_s).choose(history.uses)
 
     def _must_split_up_to(self, job: Job, prefill: Placement) -> int:
-        """The longest hit on a decode worker with which the job is split at any cost."""
+        """Return the longest hit on a decode worker at which the job is split at any cost."""
         if self._disaggregate == "always":
             return job.prompt_tokens
         worker = prefill.worker
@@ -157,15 +164,18 @@ class Router:
     def _add_route(
         self, decode: Placement, prefill: Placement | None, sequences: int, history: PrefixHistory
     ) -> Route:
+        """Make the route, and count it towards its workers' load."""
         prefiller, estimate, _ = prefill or decode
         decode_estimate = decode.estimate.decode
-        blocks, remote = decode_estimate.blocks if sequences else 0, prefiller if prefill else None
+        blocks = decode_estimate.blocks if sequences else 0
+        remote = prefiller if prefill else None
         route = Route(
             decode.worker, remote, estimate.peer_prefix, sequences, blocks, history.seen_tokens
         )
         # Also if a full decode worker holds it back: hiding that backlog makes an overload worse.
         prefiller.add_prefill(route, estimate.prefill_s, self.now_s)
         decode.worker.add_streams(sequences, blocks)
-        decode.worker.awaiting_kv += sequences if prefill else 0
+        if prefill:
+            decode.worker.awaiting_kv += sequences
         decode.worker.recent_work_s += decode_estimate.per_stream_s * sequences
         return route

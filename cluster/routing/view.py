@@ -7,7 +7,10 @@ from workers.protocol.messages import Role, WorkerInfo, WorkerLoad
 
 
 class WorkerView:
-    """The figures that each decision reads are plain attributes, kept up to date on each change."""
+    """The router's view of one worker.
+
+    The figures that each decision reads are plain attributes, kept up to date on each change.
+    """
 
     profile: Profile
 
@@ -22,7 +25,7 @@ class WorkerView:
         self.reported = WorkerLoad()
         self.latency = LatencyModel()
         self.recent_work_s = 0.0
-        self.awaiting_kv = 0  # our sequences that wait for another worker, and so cannot be stalled
+        self.awaiting_kv = 0  # our sequences that wait for a remote prefill, so cannot be stalled
         # Our own placements count at once, so that a burst spreads before any report of it.
         self._prefills: dict[object, float] = {}
         self._prefills_s = 0.0
@@ -33,14 +36,15 @@ class WorkerView:
         self._refresh()
 
     def queued_s(self, now_s: float) -> float:
+        """Return the predicted wait until the worker's queued prefills are done."""
         left_s = self._busy_until_s - now_s
         return left_s if left_s > self._least_queued_s else self._least_queued_s
 
     def on_load(self, load: WorkerLoad) -> None:
         self.reported = load
-        queued_s = load.queued_tokens and self.profile.prefill_s(
-            load.queued_tokens, load.queued_pairs
-        )
+        queued_s = 0.0
+        if load.queued_tokens:
+            queued_s = self.profile.prefill_s(load.queued_tokens, load.queued_pairs)
         self._others_queued_s = max(0.0, queued_s - self._prefills_s)
         self._others_sequences = max(0, load.sequences - self._own_sequences)
         self._refresh()
@@ -65,7 +69,7 @@ class WorkerView:
         self._refresh()
 
     def add_streams(self, sequences: int, blocks: int) -> None:
-        """`blocks` are those that it may not yet hold. Negative counts take them away again."""
+        """Count sequences placed here, and blocks that they do not hold yet. Negatives undo it."""
         self._own_sequences += sequences
         self._own_blocks += blocks
         self._refresh()

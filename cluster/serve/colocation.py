@@ -10,7 +10,7 @@ from cluster.serve.resources import Resources, workers_fit
 
 
 def colocates_by_default(config: Config, nodes: Callable[[], Sequence[Resources]]) -> bool:
-    """Whether to drop the default prefill worker. `nodes` is called only if the GPUs decide it."""
+    """True if the default prefill worker is dropped. `nodes` is called only if GPUs decide."""
     if config.device == "cpu" or _chooses_its_workers(config):
         return False
     gpus = [int(node.get("GPU", 0)) for node in nodes()]

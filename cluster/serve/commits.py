@@ -15,7 +15,10 @@ _NAMESPACE = "baton-commits"
 def pin_for_application(
     config: Config, build_id: str, settings: Iterable[str] = ALL_MODELS
 ) -> Config:
-    """The first replica to need a model asks the hub. All others, however late, take its answer."""
+    """Pin the config's hub models to the commits that all of the application's replicas use.
+
+    The first replica to need a model asks the hub. All others, however late, take its answer.
+    """
     # Even if it pins nothing: once it runs, a later replica could not tell a start from an update.
     first_build = _first_build(build_id)
 
@@ -27,7 +30,7 @@ def pin_for_application(
 
 
 def _first_build(build_id: str) -> str:
-    """The build with which the application started, under whose id all of its commits are kept.
+    """Return the id of the application's first build, under which all of its commits are kept.
 
     An update, or its rollback, replaces replicas a few at a time, so it keeps the others' commits.
     """
@@ -46,7 +49,7 @@ def _first_build(build_id: str) -> str:
 
 
 def _agree(key: str, propose: Callable[[], str]) -> str:
-    """The first value that any replica proposed for `key`."""
+    """Return the first value that any replica proposed for `key`."""
     if not _get(key):
         _internal_kv_put(key, propose(), overwrite=False, namespace=_NAMESPACE)
     return _get(key)

@@ -9,7 +9,10 @@ _EXIT_TIMEOUT_S = 5
 
 
 class Descendants:
-    """Remembers them, because those whose parent dies are given to another, and leave the tree."""
+    """Tracks the descendants of a process, so that all of them can be killed.
+
+    It remembers them, because one whose parent dies is given to another, and leaves the tree.
+    """
 
     def __init__(self, root: psutil.Process) -> None:
         self._root = root
@@ -23,7 +26,7 @@ class Descendants:
         self._known = found
 
     def kill(self, disconnect: Callable[[], None] | None = None) -> None:
-        """Calls `disconnect` first. Ray's own shutdown returns while its workers are alive."""
+        """Call `disconnect`, then kill them all. Ray's own shutdown leaves its workers alive."""
         self.record()
         processes = self._known
         if disconnect:

@@ -42,7 +42,7 @@ _QUIETER = {
 
 
 def confine_ray() -> None:
-    """Ray reads these as it is imported."""
+    """Set the variables that keep Ray local and quiet. Ray reads them as it is imported."""
     assert "ray" not in sys.modules
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # listen on loopback, and look up no route
@@ -60,6 +60,7 @@ def confine_ray() -> None:
 
 @contextlib.contextmanager
 def embedded_ray() -> Iterator[None]:
+    """Run a private Ray cluster for the length of the block, then kill all its processes."""
     import ray
     from ray._private.node import Node
 
@@ -95,7 +96,7 @@ def embedded_ray() -> Iterator[None]:
 
 
 def _watch(node: "Node", private: str, descendants: Descendants, stopping: threading.Event) -> None:
-    """The main thread may never notice Ray's death, as its calls to Ray no longer return."""
+    """Exit if Ray dies. The main thread may never notice, as its calls to Ray then hang."""
     while not stopping.wait(_WATCH_INTERVAL_S):
         descendants.record()
         # The second wait is in case a signal to the whole group caused the death.
@@ -104,7 +105,7 @@ def _watch(node: "Node", private: str, descendants: Descendants, stopping: threa
 
 
 def _exit_if_ray_died(node: "Node", private: str, descendants: Descendants) -> None:
-    """Leaves out Ray's own shutdown, which would wait for the dead process."""
+    """Clean up and exit, without Ray's own shutdown, which would wait for the dead process."""
     if death := _death(node):
         _exiting.acquire()  # the other thread, if it comes here too, waits for the exit
         descendants.kill()

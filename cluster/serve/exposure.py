@@ -22,7 +22,7 @@ class Exposure(NamedTuple):
 
 
 def serve_host() -> str | None:
-    """The address on which Serve itself takes requests, if any.
+    """Return the address on which Serve itself takes requests, if any.
 
     The application's route does not count: a Serve config can give it one and restart no replica.
     """

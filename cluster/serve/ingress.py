@@ -24,6 +24,8 @@ from workers.protocol.messages import WorkerInfo
 
 @serve.ingress()
 class Ingress:
+    """A replica of the ingress deployment: the HTTP API, its gateway, and its own port."""
+
     async def __init__(  # type: ignore[misc]
         self, config: Config, exposure: Exposure, *workers: object, build_id: str
     ) -> None:

@@ -24,6 +24,8 @@ def new_engine_name(model: str) -> str:
 
 
 class Membership:
+    """Polls Ray's named actors, and adds workers to a gateway or removes them to match."""
+
     def __init__(self, model: str, gateway: Gateway) -> None:
         self._prefix = _prefix(model)
         self._gateway = gateway
@@ -66,7 +68,10 @@ class Membership:
 
 
 def _requested() -> Counter[str]:
-    """Serve knows, and not the config: a count can be overridden, or follow the load."""
+    """Return how many workers of each role Serve means to run.
+
+    The config cannot tell, as a count can be overridden, or follow the load.
+    """
     application = serve.status().applications.get(serve.get_replica_context().app_name)
     requested = Counter[str]()
     for role in get_args(Role):

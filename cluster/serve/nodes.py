@@ -31,7 +31,10 @@ def is_building_serve_config() -> bool:
 
 
 def require_expected_pods() -> None:
-    """A build that fails leaves the running replicas alone, and shows in the RayService."""
+    """Raise if the Serve config was written for other pods than these.
+
+    A build that fails leaves the running replicas alone, and shows in the RayService.
+    """
     expected = os.environ.get(EXPECTED_SPEC_VARIABLE)
     if expected and expected != os.environ.get(POD_SPEC_VARIABLE):
         raise StartupError(

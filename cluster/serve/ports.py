@@ -19,7 +19,10 @@ _LOCK_POLL_S = 0.01
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
-    """Refuses a second `baton serve` while the result is open, before the first even listens."""
+    """Return a socket that keeps a second `baton serve` off the port for as long as it is open.
+
+    This holds even before the first one listens.
+    """
     listen(host, port, shared=False).close()
     if reservation := _claim(f"baton/{port}/reserved/{_digest(host)}"):
         return reservation
@@ -44,7 +47,7 @@ class SharedPort:
 
 
 def _lock_port(host: str, port: int) -> socket.socket:
-    """A lock, without which two servers could both find the port free."""
+    """Take the port's lock, without which two servers could both find the port free."""
     deadline_s = time.monotonic() + LOCK_TIMEOUT_S
     while not (lock := _claim(f"baton/{port}/turn")):
         if time.monotonic() > deadline_s:
@@ -54,7 +57,7 @@ def _lock_port(host: str, port: int) -> socket.socket:
 
 
 def _claim(name: str) -> socket.socket | None:
-    """None if the name is taken. Nothing can connect to the socket, which never listens."""
+    """Bind an abstract socket, or return None if its name is taken. It never listens."""
     claim = socket.socket(socket.AF_UNIX)
     try:
         claim.bind(f"\0{name}")

@@ -17,6 +17,8 @@ from workers.models.loading.files import local_folder
 
 
 class Prepared(NamedTuple):
+    """What the checks before a start have found out."""
+
     config: Config  # as the workers need it
     has_tokenizer: bool
     has_chat_template: bool
@@ -24,7 +26,10 @@ class Prepared(NamedTuple):
 
 @contextlib.contextmanager
 def preparing(config: Config) -> Iterator[Callable[[], Prepared]]:
-    """In a child process, so that the command does not keep PyTorch in memory while it serves."""
+    """Run `prepare` in a child process, and yield a function that waits for its result.
+
+    The command thus does not keep PyTorch in memory while it serves.
+    """
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_send_prepared, args=[config, theirs])
@@ -48,6 +53,7 @@ def preparing(config: Config) -> Iterator[Callable[[], Prepared]]:
 
 
 def prepare(config: Config) -> Prepared:
+    """Check the devices and the models, and fetch the weights if the workers will run here."""
     import torch
 
     from cluster.api.pipeline.served_model import ServedModel

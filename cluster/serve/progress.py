@@ -15,7 +15,10 @@ SLOW_REPLACEMENT_S = 30  # as Serve allows a first start
 
 
 class StartWatcher:
-    """Prints why replicas do not start. Once one of a deployment runs, Serve retries for ever."""
+    """Reads Serve's status, and prints why replicas do not start.
+
+    Once one replica of a deployment runs, Serve retries the others for ever.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -25,7 +28,7 @@ class StartWatcher:
         self._printed: set[str] = set()
 
     def is_running(self, application: ApplicationStatusOverview) -> bool:
-        """For the first start. Raises if it has failed, or if a deployment keeps failing."""
+        """True once the first start is over. Raises if it or a deployment keeps failing."""
         for name, deployment in application.deployments.items():
             if "failed to start" in deployment.message:
                 self._failures[name].add(deployment.message.partition("Error:\n")[2])
@@ -73,6 +76,6 @@ class StartWatcher:
 
 
 def _cause(report: str) -> str:
-    """Serve passes on a replica's failure only as the text of its traceback."""
+    """Find the last error in a traceback's text, which is all that Serve passes on."""
     causes = re.findall(r"\w+(?:Error|Exception)(?:\(\w+\))?: (.+)", report)
     return causes[-1] if causes else " ".join(report.split())

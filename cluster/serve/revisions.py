@@ -16,7 +16,10 @@ def pin_models(
     resolve: Callable[[str, str], str] = hub.resolve_commit,
     settings: Iterable[str] = ALL_MODELS,
 ) -> Config:
-    """`resolve` gives the commit for a name and a revision. A pinned config is left as it is."""
+    """Return the config with each hub name pinned to a commit. A pinned name stays as it is.
+
+    `resolve` gives the commit for a name and a revision.
+    """
     update: dict[str, object] = {"served_model_name": config.model_names}
     for setting, name, revision in _hub_models(config, settings):
         update[setting] = f"{name}@{resolve(name, revision)}"
@@ -33,7 +36,7 @@ def remember_commits(config: Config, pinned: Config, settings: Iterable[str] = A
 
 
 def _hub_models(config: Config, settings: Iterable[str]) -> Iterator[tuple[str, str, str]]:
-    """The setting, the name and the revision of each model that is yet to be pinned."""
+    """Yield the setting, the name and the revision of each model that is yet to be pinned."""
     for setting in settings:
         revision_setting = _REVISION_SETTINGS[setting]
         name, revision = getattr(config, setting), getattr(config, revision_setting)

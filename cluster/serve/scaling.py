@@ -12,14 +12,17 @@ LOOK_BACK_S = 15  # it must exceed the 10 s between a replica's reports
 
 
 def demand(config: Config, role: Role, status: WorkerStatus) -> float:
+    """Return how many workers one worker's load calls for."""
     if role == "decode":
         return status.kv_usage / config.target_kv_usage
     # A worker that keeps up has a short queue, but is needed for as long as it has any.
-    return max(status.queued_tokens > 0, status.queued_tokens / config.target_queued_tokens)
+    if not status.queued_tokens:
+        return 0.0
+    return max(1.0, status.queued_tokens / config.target_queued_tokens)
 
 
 def total_demand(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
-    """Serve rounds it up, and applies the delays and the bounds."""
+    """Sum the workers' demands. Serve rounds the sum up, and applies the delays and bounds."""
     demands = (context.aggregated_metrics or {}).get(DEMAND, {})
     if len(demands) < context.current_num_replicas:  # one that is yet to report may be busy
         return max(sum(demands.values()), context.target_num_replicas), {}

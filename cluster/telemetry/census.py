@@ -10,22 +10,28 @@ from kvtransfer.messages import Address, Message
 
 
 class IngressStatus(Struct):
+    """One ingress's open requests, and its totals since it started."""
+
     id: str
-    door: str  # equal for ingresses of which a client cannot choose one
+    door: str  # where it listens; a client cannot choose among ingresses that share this
     waiting: int  # requests that have had no token yet
     running: int
     tally: Tally
 
 
 class GetIngressStatus(Message):
-    pass
+    """Asks another ingress for its status."""
 
 
 class IngressStatusReply(Message):
+    """Answers a `GetIngressStatus`."""
+
     status: IngressStatus
 
 
 class IngressStatusExchange:
+    """Asks the other ingresses for their statuses, and answers when they ask for ours."""
+
     def __init__(
         self, send: Callable[[Address, Message], None], own_status: Callable[[], IngressStatus]
     ) -> None:
@@ -34,7 +40,7 @@ class IngressStatusExchange:
         self._awaited: dict[asyncio.Future[IngressStatus], Address] = {}
 
     async def collect(self, peers: Iterable[Address], timeout_s: float) -> list[IngressStatus]:
-        """Our own status first. A peer that does not answer is left out."""
+        """Return our own status, then those of the peers that answer in time."""
         loop = asyncio.get_running_loop()
         asked = {loop.create_future(): peer for peer in peers}
         self._awaited |= asked

@@ -10,6 +10,8 @@ from workers.protocol.requests import Output, PrefillStats
 
 
 class Stopwatch:
+    """Times one request: fills in its timeline, and adds its latencies to the ingress's tally."""
+
     def __init__(self, timeline: Timeline, tally: Tally, began_s: float) -> None:
         self.timeline = timeline
         self._tally, self._counts = tally, tally.counts
@@ -21,12 +23,12 @@ class Stopwatch:
         self._last_output_s: dict[int, float] = {}  # of each choice
 
     def on_attempt(self, now_s: float) -> None:
-        """If this is not the first, it has been waiting since its last token."""
+        """Note a new attempt. After an earlier one, the time since the last token is queueing."""
         if self._stage != "queue":
             self._mark(max(self._last_output_s.values(), default=now_s), "queue", None)
 
     def on_start(self, start: PrefillStats, worker: str, decodes: bool, now_s: float) -> None:
-        """The first output of an attempt has come."""
+        """Note an attempt's first output, which says how long its prefill and transfer took."""
         prefiller = start.prefilled_on or worker
         self._mark(now_s - start.prefill_s - start.transfer_s, "prefill", prefiller)
         if start.prefilled_on:
@@ -54,6 +56,7 @@ class Stopwatch:
         self._tally.record(self.timeline)
 
     def _mark(self, at_s: float, next_stage: Stage, next_worker: str | None) -> None:
+        """End the current span at `at_s`, and begin the next."""
         at_s, spans = max(at_s, self._marked_s), self.timeline.spans
         if not spans or (spans[-1].stage, spans[-1].worker) != (self._stage, self._worker):
             spans.append(Span(self._stage, self._worker, 0.0))

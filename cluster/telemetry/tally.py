@@ -16,6 +16,8 @@ LATENCIES = "first_token", "between_tokens", "whole", *STAGES
 
 
 class Histogram(Struct):
+    """Counts of durations by upper bound. The last count is of those above every bound."""
+
     bounds: tuple[float, ...] = BOUNDS_S
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
     sum: float = 0.0
@@ -26,18 +28,22 @@ class Histogram(Struct):
 
 
 class Counts(Struct):
+    """An ingress's counters. `/status` shows them under these names."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    split: int = 0
+    split: int = 0  # attempts whose prefill ran on another worker than their decoding
     unsplit: int = 0
-    loans: int = 0
-    recoveries: int = 0
-    handovers: int = 0
-    pauses: int = 0
+    loans: int = 0  # attempts that were told to fetch a peer prefix
+    recoveries: int = 0  # attempts that lost their worker
+    handovers: int = 0  # attempts that were moved off a draining worker
+    pauses: int = 0  # streams that were paused as their client was not reading
 
 
 class Tally(Struct):
+    """An ingress's counters, latency histograms and latest timelines."""
+
     counts: Counts = field(default_factory=Counts)
     outcomes: dict[Outcome, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(Outcome), 0)
@@ -48,9 +54,12 @@ class Tally(Struct):
     recent: list[Timeline] = []
 
     def on_placed(self, is_split: bool, has_peer_prefix: bool) -> None:
-        self.counts.split += is_split
-        self.counts.unsplit += not is_split
-        self.counts.loans += has_peer_prefix
+        if is_split:
+            self.counts.split += 1
+        else:
+            self.counts.unsplit += 1
+        if has_peer_prefix:
+            self.counts.loans += 1
 
     def record(self, timeline: Timeline) -> None:
         assert timeline.outcome

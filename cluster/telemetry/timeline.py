@@ -11,12 +11,16 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class Span(Struct):
+    """A stretch of time that a request spent in one stage, on one worker."""
+
     stage: Stage
     worker: str | None
     seconds: float
 
 
 class Timeline(Struct):
+    """One prompt's token counts and spans, as `timings` and `/status` show them."""
+
     id: str
     label: str | None  # the client's name for it
     began_at: float  # in Unix time

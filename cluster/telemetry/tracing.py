@@ -14,6 +14,8 @@ from cluster.telemetry.timeline import Timeline
 
 
 class Tracer:
+    """Exports finished timelines to an OTLP collector."""
+
     def __init__(self, endpoint: str, model: str) -> None:
         if not urlsplit(endpoint).path.strip("/"):
             endpoint = f"{endpoint.rstrip('/')}/v1/traces"
@@ -24,7 +26,7 @@ class Tracer:
         self._model = model
 
     def export(self, timeline: Timeline, headers: Mapping[str, str]) -> None:
-        """Under the caller's own span, if the headers name one."""
+        """Export a timeline, under the caller's own span if the headers name one."""
         at_ns = round(timeline.began_at * 1e9)
         caller = TraceContextTextMapPropagator().extract(headers)
         whole = self._start_span("llm_request", caller, SpanKind.SERVER, start_time=at_ns)
@@ -46,7 +48,8 @@ class Tracer:
             part = self._start_span(span.stage, set_span_in_context(whole), start_time=at_ns)
             if span.worker:
                 part.set_attribute("baton.worker", span.worker)
-            part.end(at_ns := at_ns + round(span.seconds * 1e9))
+            at_ns += round(span.seconds * 1e9)
+            part.end(at_ns)
         whole.end(at_ns)
 
     def close(self) -> None:

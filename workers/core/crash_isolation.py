@@ -1,7 +1,8 @@
-"""Keeps apart the requests that were on workers that died, so that the next death names its cause.
+"""The worker's half of crash isolation: keeps apart requests that were on workers that died.
 
-Only the worker can do this: the suspects may come from different ingresses. But only a suspect's
-ingress ends its trial, since until that knows of the end, it would blame a death on the suspect.
+The next death then shows its cause. Only the worker can do this, as the requests may come from
+different ingresses. But only a request's ingress ends its isolation, since until the ingress knows
+of the end, it would blame a death on that request.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,8 @@ COOLDOWN_S = SILENCE_S + CRASH_ATTRIBUTION_S + 1
 
 @dataclass
 class _IsolatedRequest:
+    """A request with a crash count, which runs or waits for its turn."""
+
     ingress: Address
     message: Generate
     running: bool = False
@@ -27,6 +30,12 @@ class _IsolatedRequest:
 
 
 class CrashIsolation:
+    """Admits requests, and holds back those with a crash count until they may run.
+
+    Requests with a count of one run together. One that has reached `CRASHES_TO_ISOLATE` runs beside
+    no other that has a count. Requests with no count are never held back.
+    """
+
     def __init__(self, start: Callable[[Address, Generate], None]) -> None:
         self._start = start
         self._isolated: dict[str, _IsolatedRequest] = {}
@@ -41,7 +50,7 @@ class CrashIsolation:
 
     @property
     def is_isolating(self) -> bool:
-        """One is waiting or running, or its ingress may yet blame a death on it."""
+        """True while a request that must run alone is here, or may yet be blamed for a death."""
         return self._in_cooldown or any(isolated.runs_alone for isolated in self._isolated.values())
 
     def admit(self, ingress: Address, message: Generate) -> None:
@@ -69,14 +78,13 @@ class CrashIsolation:
 
     def on_tick(self, now_s: float) -> None:
         if self._in_cooldown:
-            if (
-                self._cooldown_ends_s is None
-            ):  # timed from here: the last tick may be a long step ago
+            if self._cooldown_ends_s is None:
+                # It is timed from here, since the last tick may be a long step ago.
                 self._cooldown_ends_s = now_s + COOLDOWN_S
             self._in_cooldown = now_s < self._cooldown_ends_s
 
     def start_those_due(self) -> None:
-        """In order of arrival, so those that run are always the first."""
+        """Start waiting requests in order of arrival, so the running ones always come first."""
         if self._in_cooldown:
             return
         one_runs_alone = False

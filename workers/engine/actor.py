@@ -23,12 +23,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LAST_MESSAGES_S = 0.2
+LAST_MESSAGES_S = 0.2  # for queued messages to leave before the process exits
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class EngineActor:
-    """One rank. However it ends, the process ends: a dead actor is noticed and replaced."""
+    """The Ray actor that runs one rank of a worker.
+
+    However the rank ends, its process ends too: a dead actor is noticed and replaced.
+    """
 
     def __init__(self, config: WorkerConfig, resources: RankResources, role: Role) -> None:
         self._config, self._resources, self._role = config, resources, role
@@ -37,11 +40,11 @@ class EngineActor:
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
 
     def process(self) -> tuple[int, str]:
-        """Its pid, and the GPU that Ray gave it."""
+        """Return the actor's pid, and the GPU that Ray gave it."""
         return os.getpid(), os.environ.get(VISIBLE_GPUS, "")
 
     def start(self, rank_info: RankInfo = SINGLE_RANK, gpus: Sequence[str] = ()) -> None:
-        """Waits until it is ready, and raises whatever kept it from starting."""
+        """Load the rank and wait until it is ready. Raises whatever kept it from starting."""
         if any(gpus):
             # NCCL is fastest between GPUs that each rank can see. The first is every thread's own.
             os.environ[VISIBLE_GPUS] = ",".join([*gpus[rank_info.rank :], *gpus[: rank_info.rank]])
@@ -55,7 +58,7 @@ class EngineActor:
         return self._engine.status
 
     def drain(self) -> None:
-        """Returns at once. The process ends when its work has, or when the time is up."""
+        """Begin to drain, and return. The process ends with its work, or at the timeout."""
         if not self._rank.done() or self._rank.exception():
             os._exit(0)
         self._rank.result().drain()
@@ -63,7 +66,7 @@ class EngineActor:
 
     @property
     def _engine(self) -> "Engine":
-        """Only of the first rank, and not before it is ready."""
+        """The engine, which only the first rank has, and only once it is ready."""
         return cast("Engine", self._rank.result(timeout=0))
 
     def _run(self, rank_info: RankInfo) -> None:
@@ -94,10 +97,8 @@ class EngineActor:
 
         gc.freeze()  # or each full collection would stall a step to walk the libraries
         gc.enable()
-        loaded, host = (
-            load_rank(self._config, self._resources, rank_info),
-            ray.util.get_node_ip_address(),
-        )
+        loaded = load_rank(self._config, self._resources, rank_info)
+        host = ray.util.get_node_ip_address()
         rank = Follower(loaded) if rank_info.rank else Engine(loaded, self._role, host)
         return_freed_memory()  # what loading the weights took
         return rank

@@ -1,4 +1,4 @@
-"""How fast a worker is, learned from its own work."""
+"""The latency model that a worker fits to its own work, and the router predicts with."""
 
 from operator import mul
 from typing import NamedTuple
@@ -7,27 +7,32 @@ Coefficients = tuple[float, ...]  # seconds for one unit of each term
 
 
 class FitStats(NamedTuple):
+    """How much evidence one set of coefficients rests on."""
+
     samples: int = 0
-    usual: tuple[float, ...] = ()  # the mean of each term; far from there, a line is a guess
+    usual: tuple[float, ...] = ()  # the mean of each term; far from there, the fit is a guess
 
 
 class LatencyModel(NamedTuple):
-    """A line is empty until it has been measured."""
+    """A linear model of the time of each kind of work. Unmeasured coefficients are empty."""
 
     prefill: Coefficients = ()  # a step, a token, and a query-key pair of attention
     decode: Coefficients = ()  # a step, and a sequence in it
     link: Coefficients = ()  # a write to a peer, and a byte
     restore: Coefficients = ()  # a copy from host memory, and a byte
-    fit_stats: tuple[FitStats, ...] = (FitStats(),) * 4
+    fit_stats: tuple[FitStats, ...] = (FitStats(),) * 4  # for each of the above
 
     @property
     def lines(self) -> dict[str, Coefficients]:
+        """The coefficients of each kind of work, by its name."""
         return dict(zip(self._fields, self[:-1], strict=False))
 
 
 def predict_s(coefficients: Coefficients, *terms: float) -> float:
+    """Return the predicted seconds, given the amount of each term."""
     return float(sum(map(mul, coefficients, terms)))
 
 
 def attention_pairs(start: int, end: int) -> int:
+    """Return about how many query-key pairs the tokens from `start` to `end` attend over."""
     return (end * end - start * start) // 2

@@ -19,6 +19,8 @@ M = TypeVar("M")
 
 
 class Envelope(Struct, Generic[M], array_like=True):
+    """A message or a heartbeat, numbered within its link's epoch."""
+
     sender: Address
     epoch: int
     number: int
@@ -27,11 +29,16 @@ class Envelope(Struct, Generic[M], array_like=True):
 
 @dataclass(frozen=True)
 class Disconnected:
-    """Messages to or from this peer may have been lost. It may be dead, frozen, cut off or fine."""
+    """The event that messages to or from a peer may have been lost.
+
+    The peer may be dead, frozen, cut off or fine.
+    """
 
 
 @dataclass(slots=True)
 class _Link:
+    """The counts and times of the current epoch with one peer."""
+
     epoch: int
     heard_s: float
     spoke_s: float = float("-inf")
@@ -40,6 +47,8 @@ class _Link:
 
 
 class Links(Generic[M]):
+    """One process's links to all of its peers. The caller supplies the network and the time."""
+
     def __init__(
         self,
         address: Address,

@@ -24,7 +24,11 @@ TICK_S = HEARTBEAT_S / 2
 
 
 class Mailbox(Generic[M]):
-    """Its own thread sends heartbeats, so a long step is no silence, and calls `deliver`."""
+    """A process's endpoint for sending and receiving messages.
+
+    A thread of its own calls `deliver` and sends the heartbeats, so that a long step is not taken
+    for a silence.
+    """
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ Holders = Callable[[bytes], int]
 def longest_hit(
     hashes: list[bytes], limit: int, pools: Mapping[PoolId, Holders], block_size: int
 ) -> int:
-    """The longest prefix, of at most `limit` tokens, whose next token finds all it attends to."""
+    """Return the longest prefix, up to `limit` tokens, whose next token has all it attends to."""
     (tokens,) = longest_hits(hashes, limit, pools, block_size, caches=1)
     return tokens
 
@@ -29,7 +29,7 @@ def longest_hits(
     caches: int,
     stride: int = 1,
 ) -> dict[int, int]:
-    """The same for many caches at once, each a bit. Maps each length to the caches that have it.
+    """Find `longest_hit` for many caches, each a bit. Maps each length to the caches that have it.
 
     With a `stride`, a gap that is shorter than that may be overlooked.
     """
@@ -47,7 +47,8 @@ def longest_hits(
             ends |= {start + more: part for more, part in _prefix_ends(rest, group).items()}
     hits = {}
     while ends:
-        caches = ends.pop(end := max(ends))
+        end = max(ends)
+        caches = ends.pop(end)
         for spec, holders in others:
             first = spec.first_needed_block(end * block_size, block_size)
             if (step := min(stride, (end - first) // WINDOW_PROBES)) > 1:
@@ -65,7 +66,7 @@ def longest_hits(
 
 
 def _prefix_ends(holders: Iterable[int], caches: int) -> dict[int, int]:
-    """For each number of leading blocks, the caches that have exactly those."""
+    """Map each number of leading blocks to the caches that have exactly those."""
     ends: dict[int, int] = {}
     blocks = -1
     for remaining, run in groupby(takewhile(bool, accumulate(holders, and_, initial=caches))):

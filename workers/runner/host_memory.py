@@ -14,7 +14,10 @@ from workers.core.cache.host_tier import HostCopy
 
 
 class HostMemory:
-    """`report` gets the seconds that each copy took, in order, or the error that ends them all."""
+    """Copies blocks between the device's pools and the host tier's, on a thread of its own.
+
+    `report` gets the seconds that each copy took, in order, or the error that ends them all.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,10 @@ class HostMemory:
         try:
             while (copy := self._copies.get()) is not None:
                 start_s = time.monotonic()
-                sources, destinations = (self._host, self._device)[:: -1 if copy.to_host else 1]
+                if copy.to_host:
+                    sources, destinations = self._device, self._host
+                else:
+                    sources, destinations = self._host, self._device
                 self._backend.copy_aside(
                     [destinations[block.pool][block.destination] for block in copy.blocks],
                     [sources[block.pool][block.source] for block in copy.blocks],

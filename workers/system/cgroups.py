@@ -14,7 +14,10 @@ _NAMES = {
 
 
 def bytes_under_each_limit() -> Iterator[int]:
-    """Of its cgroup and each above it. The page cache is free, as the kernel would drop it."""
+    """Yield the bytes left under the limit of this process's cgroup, and of each above it.
+
+    The page cache counts as free, as the kernel would drop it.
+    """
     memberships = MEMBERSHIPS.read_text() if MEMBERSHIPS.exists() else ""
     for controller, path in re.findall(r"^\d+:(memory|):/(.*)", memberships, re.M):
         limit, use, cache = _NAMES[controller]

@@ -9,6 +9,7 @@ STACK_BYTES = 256 << 20
 
 
 def deep_threads(count: int, name: str) -> ThreadPoolExecutor:
+    """Return a pool of `count` threads with stacks deep enough for any grammar."""
     pool, started = ThreadPoolExecutor(count, name), threading.Barrier(count)
     usual = threading.stack_size(STACK_BYTES)
     for _ in range(count):

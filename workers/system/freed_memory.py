@@ -5,7 +5,7 @@ import gc
 
 
 def return_freed_memory() -> None:
-    """The process holds its garbage until a collection, and glibc keeps what was freed."""
+    """Collect garbage and trim the heap, since glibc otherwise keeps what was freed."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

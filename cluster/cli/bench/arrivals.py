@@ -13,7 +13,10 @@ R = TypeVar("R")
 async def at_concurrency(
     stream: Callable[[C], Awaitable[R]], calls: Iterable[C], concurrency: int
 ) -> list[R]:
-    """A call is taken only when it can start. The outcomes are in the order of their ends."""
+    """Keep `concurrency` calls open, and return their outcomes in the order of their ends.
+
+    A call is taken from `calls` only when it can start.
+    """
     remaining, outcomes = iter(calls), []
 
     async def user() -> None:
@@ -32,9 +35,9 @@ async def on_schedule(
     schedule: Iterable[tuple[float, C]],
     concurrency: int | None = None,
 ) -> list[R]:
-    """Each call has its seconds from now, and `stream` is told the time that this comes to.
+    """Start each call at its offset in seconds from now, and tell `stream` when it was due.
 
-    A call that must wait for one of `concurrency` places is due no later for that.
+    A call that must wait because `concurrency` others are open is due no later for that.
     """
     start_s, outcomes = time.perf_counter(), []
     semaphore = asyncio.Semaphore(concurrency) if concurrency else None
@@ -54,7 +57,7 @@ async def on_schedule(
 
 
 def poisson(rate: float, seed: int) -> Iterator[float]:
-    """The times of arrivals at a mean of `rate` a second, from 0 on."""
+    """Yield the times of arrivals at a mean of `rate` a second, from 0 on."""
     rng, time_s = random.Random(seed), 0.0
     while True:
         yield time_s
@@ -62,5 +65,5 @@ def poisson(rate: float, seed: int) -> Iterator[float]:
 
 
 async def sleep_until(time_s: float) -> None:
-    """It yields even if that time has passed, so that a burst does not hold up open streams."""
+    """Sleep, and yield even if the time has passed, so that a burst holds up no open stream."""
     await asyncio.sleep(time_s - time.perf_counter())

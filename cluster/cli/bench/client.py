@@ -22,6 +22,8 @@ KEEP_ALIVE_S = 2
 
 
 class Client:
+    """Sends streamed requests for one model to one server, and times their tokens."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
         self._session = session
         self.url = url
@@ -30,14 +32,14 @@ class Client:
 
     @property
     def open_chunks(self) -> int:
-        """How many events with tokens the calls that are still open have had."""
+        """The number of events with tokens that the open requests have had."""
         return sum(len(outcome.chunks_s) for outcome in self._open.values())
 
     async def models(self) -> dict[str, int | None]:
         return await list_models(self._session, self.url)
 
     async def stream(self, request: BenchRequest, due_s: float | None = None) -> Outcome:
-        """A failure is an outcome too, and is never retried. By default the call is due now."""
+        """Send a request, which by default is due now. A failure is an outcome, not retried."""
         outcome = Outcome(request, time.perf_counter() if due_s is None else due_s)
         body = self._body(request)
         may_stop = not body.get("ignore_eos") or body.get("stop") or body.get("stop_token_ids")
@@ -95,7 +97,7 @@ class Client:
 async def connect(
     url: str, model: str | None = None, api_key: str | None = None, timeout_s: float = 600
 ) -> AsyncIterator[Client]:
-    """With no `model` it asks for the server's only one, and raises StartupError if it cannot."""
+    """Open a client. With no `model`, use the server's only one, or raise `StartupError`."""
     url = base_url(url)
     headers = {"Accept-Encoding": "identity"}  # a proxy that compresses holds tokens back
     if api_key:

@@ -27,6 +27,8 @@ BUSY_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Run:
+    """The outcomes of one benchmark run, and how it ended."""
+
     model: str
     outcomes: list[Outcome]
     stopped: bool
@@ -41,7 +43,7 @@ def bench(
     plot: Path | None = None,
     **flags: Any,
 ) -> int:
-    """Returns the exit status."""
+    """Run the benchmark, print its report, and return the exit status."""
     settings, key = parse_flags(Settings, flags).with_defaults(), read_api_key(api_key)
     if plot:
         from cluster.cli.bench import plot as plotting
@@ -60,7 +62,9 @@ def bench(
         print("\n".join([title, *_caveats(run)]), format_figures(figures), sep="\n\n", flush=True)
     if plot:
         plotting.plot(plot, title, run.outcomes, settings.targets)
-    return STOPPED if run.stopped else SOME_FAILED if figures["failed"] else 0
+    if run.stopped:
+        return STOPPED
+    return SOME_FAILED if figures["failed"] else 0
 
 
 async def _run(url: str, key: str | None, traffic: Traffic, settings: Settings) -> Run:
@@ -91,13 +95,20 @@ async def _measure(model: str, progress: Progress, traffic: Traffic, settings: S
 
 
 def _caveats(run: Run) -> list[str]:
-    stopped = f"Stopped early. The figures leave out {run.unfinished:,} that had not ended."
-    busy = f"This process used {run.cpu_share:.0%} of a core, so it may have been the limit."
-    return [stopped] * run.stopped + [busy] * (run.cpu_share > BUSY_SHARE)
+    caveats = []
+    if run.stopped:
+        caveats.append(
+            f"Stopped early. The figures leave out {run.unfinished:,} that had not ended."
+        )
+    if run.cpu_share > BUSY_SHARE:
+        caveats.append(
+            f"This process used {run.cpu_share:.0%} of a core, so it may have been the limit."
+        )
+    return caveats
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit is 1,024 files, and failures past it would look like the server's."""
+    """Raise the limit on open files. Failures past the usual 1,024 would seem the server's."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

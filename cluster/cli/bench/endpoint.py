@@ -12,16 +12,20 @@ from workers.config.errors import StartupError
 
 
 class _Model(msgspec.Struct):
+    """One entry of `GET /v1/models`."""
+
     id: str
     max_model_len: int | None = None
 
 
 class _Models(msgspec.Struct):
+    """The answer to `GET /v1/models`."""
+
     data: list[_Model]
 
 
 async def list_models(session: aiohttp.ClientSession, url: str) -> dict[str, int | None]:
-    """Each with its context in tokens, if the server tells. Empty if the server has no list."""
+    """Map each model to its context in tokens, if known. Empty if the server has no list."""
     _, body = await get(session, url, "/models")
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return {m.id: m.max_model_len for m in msgspec.json.decode(body, type=_Models).data}

@@ -10,6 +10,8 @@ MAX_LINE_BYTES = 16 << 20  # a first event may repeat the whole prompt
 
 
 class _Delta(Struct):
+    """The new part of a chat message."""
+
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
@@ -17,15 +19,21 @@ class _Delta(Struct):
 
 
 class _Entry(Struct):
+    """One token's logprob in a chat."""
+
     logprob: float
 
 
 class _Logprobs(Struct):
+    """Logprobs, in the form of either a completion or a chat."""
+
     token_logprobs: list[float] | None = None
     content: list[_Entry] | None = None
 
 
 class EventChoice(Struct):
+    """What one event adds to one choice."""
+
     text: str | None = None
     delta: _Delta | None = None
     token_ids: list[int] | None = None
@@ -53,10 +61,14 @@ class EventChoice(Struct):
 
 
 class _PromptDetails(Struct):
+    """The part of the usage that tells of cache hits."""
+
     cached_tokens: int | None = None
 
 
 class Usage(Struct):
+    """The server's own token counts."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
@@ -68,20 +80,22 @@ class Usage(Struct):
 
 
 class Event(Struct):
+    """One server-sent event, with only the fields that the benchmark reads."""
+
     choices: list[EventChoice] | None = None
     usage: Usage | None = None
     error: Any = None
 
 
 class MalformedStream(Exception):
-    pass
+    """The response is not a stream of events that can be read."""
 
 
 _decode = msgspec.json.Decoder(Event).decode
 
 
 class EventReader:
-    """Takes the bytes of a response however the network has cut them."""
+    """Parses events from the bytes of a response, however the network has cut them."""
 
     def __init__(self) -> None:
         self._rest = b""

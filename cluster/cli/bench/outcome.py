@@ -16,6 +16,8 @@ BenchPrompt = list[int] | str | Messages
 
 @dataclass(frozen=True)
 class BenchRequest:
+    """One request for the benchmark to send."""
+
     prompt: BenchPrompt
     output_tokens: int
     fields: Mapping[str, Any] = field(default_factory=dict)  # None leaves a default one out
@@ -23,7 +25,10 @@ class BenchRequest:
 
 @dataclass
 class Outcome:
-    """Times are from `time.perf_counter`. A failed one keeps what came before the failure."""
+    """What came of one request. A failed one keeps what came before the failure.
+
+    Times are from `time.perf_counter`.
+    """
 
     call: BenchRequest
     due_s: float
@@ -43,7 +48,7 @@ class Outcome:
 
     @property
     def tbt_s(self) -> float:
-        """The mean over tokens and not events, of which a server with drafts sends fewer."""
+        """The mean time between tokens. Events would not do: drafts put several in one."""
         return (self.chunks_s[-1] - self.chunks_s[0]) / max(1, self.output_tokens - 1)
 
     @property
@@ -74,7 +79,7 @@ class StreamAccumulator:
             self._outcome.cached_tokens = usage.cached_tokens
 
     def fail(self, kind: str, particulars: str) -> None:
-        """The first cause is the one to keep."""
+        """Record an error, unless there is one already: the first cause is the one to keep."""
         self._outcome.error = self._outcome.error or f"{kind}: {printable(particulars)}"
 
     def close(self, now_s: float) -> Outcome:
@@ -103,7 +108,8 @@ class StreamAccumulator:
         # An empty event in mid-stream is a token too: a piece of a character has no text yet.
         if choice.shows_tokens or not (choice.names_role or choice.finish_reason):
             is_opening = self._empty_openings == len(self._outcome.chunks_s)
-            self._empty_openings += is_opening and not choice.shows_tokens
+            if is_opening and not choice.shows_tokens:
+                self._empty_openings += 1
             self._outcome.chunks_s.append(now_s)
         elif choice.finish_reason:
             self._bare_finish_s = now_s

@@ -11,6 +11,8 @@ TERMINAL_PERIOD_S, LOG_PERIOD_S = 0.25, 10
 
 
 class Progress:
+    """Wraps a client's `stream`, to collect the outcomes and print running totals."""
+
     def __init__(self, client: Client, requests: int | None) -> None:
         self.outcomes: list[Outcome] = []
         self.open = 0
@@ -23,7 +25,8 @@ class Progress:
         self.open += 1
         outcome = await self._client.stream(call, due_s)
         self.open -= 1
-        self._failed += bool(outcome.error)
+        if outcome.error:
+            self._failed += 1
         self._tokens += outcome.output_tokens
         # Only the times and counts are kept: the prompts of a long run would fill memory.
         bare = replace(call, prompt="")
@@ -31,7 +34,7 @@ class Progress:
         return outcome
 
     async def show(self) -> None:
-        """Until it is cancelled. A terminal has one line rewritten, and a log gets few."""
+        """Print the totals until cancelled. A terminal has one line rewritten; a log gets few."""
         is_terminal = sys.stderr.isatty()
         erase, end = ("\r\x1b[K", "") if is_terminal else ("", "\n")
         try:

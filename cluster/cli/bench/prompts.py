@@ -27,7 +27,10 @@ _SHARED, _OWN, _BLOCK = range(3)
 
 
 class Prompts:
-    """A stretch of tokens depends only on the seed and its name, not on what was drawn before."""
+    """Makes a run's prompts.
+
+    A stretch of tokens depends only on the seed and its name, not on what was drawn before.
+    """
 
     def __init__(
         self, seed: int, form: PromptForm = "tokens", vocab_size: int = VOCAB_SIZE
@@ -41,7 +44,10 @@ class Prompts:
         return self._render(shared + self._draw(_OWN, number, own_tokens))
 
     def of_row(self, row: Row, scale: float, length: int) -> BenchPrompt:
-        """The blocks that its ids name are scaled too, so rows share as large a part as before."""
+        """Make the prompt of a trace's row.
+
+        The blocks that its ids name are scaled too, so rows share as large a part as before.
+        """
         tokens: list[int] = []
         for place, id in enumerate(row.ids, 1):
             end = min(length, round(place * ID_TOKENS * scale))
@@ -62,7 +68,7 @@ class Prompts:
 
 
 def continued(last: Outcome, new: BenchPrompt) -> BenchPrompt:
-    """A conversation's next prompt: the last one, the server's own answer, and a new turn."""
+    """Return a conversation's next prompt: the last, the server's own answer, and a new turn."""
     before = last.call.prompt
     if isinstance(new, str):
         return f"{before}{last.text}{new}"

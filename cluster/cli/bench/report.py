@@ -34,13 +34,16 @@ def meets_targets(outcome: Outcome, targets: Targets) -> bool:
 
 
 def time_span(outcomes: Sequence[Outcome]) -> tuple[float, float]:
-    """From when the first was due until the last had ended."""
+    """Return when the first request was due, and when the last had ended."""
     ends_s = (max([o.due_s, o.ended_s, *o.chunks_s[-1:]]) for o in outcomes)
     return min((o.due_s for o in outcomes), default=0.0), max(ends_s, default=0.0)
 
 
 def summarize(outcomes: Sequence[Outcome], targets: Targets = DEFAULT_TARGETS) -> Figures:
-    """A failed request takes time and misses the targets, but adds no tokens and no latency."""
+    """Compute a run's figures.
+
+    A failed request takes time and misses the targets, but adds no tokens and no latency.
+    """
     succeeded = [outcome for outcome in outcomes if not outcome.error]
     good = [outcome for outcome in succeeded if meets_targets(outcome, targets)]
     start_s, end_s = time_span(outcomes)
@@ -91,7 +94,7 @@ def format_figures(figures: Figures) -> str:
 
 
 def _distribution(name: str, values_s: list[float]) -> dict[str, float | None]:
-    """None where nothing was measured, since 0 would pass any check."""
+    """Return the mean and percentiles. With no values they are None, as 0 passes any check."""
     values_s.sort()  # once, for there may be millions
     return {f"{name}_mean_s": fmean(values_s) if values_s else None} | {
         f"{name}_{column}_s": percentile(values_s, quantile) if values_s else None

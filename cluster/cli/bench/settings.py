@@ -19,6 +19,8 @@ _OUR_FIELDS = {"model", "prompt", "messages", "stream", "n"}
 
 
 class Settings(BaseModel):
+    """The flags of `baton bench` that describe the load."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: str | None = Field(None, min_length=1, description="by default, the server's only one")
@@ -78,7 +80,7 @@ class Settings(BaseModel):
         return self
 
     def with_defaults(self) -> Self:
-        """Fills in those that depend on other flags, and the seed, so that a report has them."""
+        """Fill in the seed and the defaults that depend on other flags, for the report."""
         is_timed, is_bounded = self.rate or self.trace, self.duration_s or self.trace
         defaults = {
             "concurrency": self.concurrency or (None if is_timed else CONCURRENCY),

@@ -20,6 +20,8 @@ SendRequest = Callable[[BenchRequest, float | None], Awaitable[Outcome]]
 
 @dataclass(frozen=True)
 class Traffic:
+    """The conversations of a run, and when each one starts."""
+
     conversations: Iterator[Conversation]  # lazy, since a trace's prompts would take gigabytes
     times_s: Iterable[float] | None  # with none, each starts when another has ended
     requests: int | None
@@ -27,7 +29,7 @@ class Traffic:
 
 
 def plan(settings: Settings) -> Traffic:
-    """The settings must have their defaults filled in."""
+    """Make a run's traffic from settings whose defaults have been filled in."""
     assert settings.seed is not None
     prompts = Prompts(settings.seed, settings.prompts, settings.vocab_size)
     if settings.trace:
@@ -56,13 +58,14 @@ async def send(stream: SendRequest, traffic: Traffic, settings: Settings) -> Non
 async def converse(
     stream: SendRequest, think_s: float, turns: Conversation, due_s: float | None = None
 ) -> None:
-    """It ends at a failed turn, as there is no answer to go on from."""
+    """Send a conversation's turns. A failed turn ends it, as there is no answer to go on from."""
     outcome = await stream(turns[0], due_s)
     for turn in turns[1:]:
         if outcome.error:
             return
         request = replace(turn, prompt=continued(outcome, turn.prompt))
-        await sleep_until(due_s := outcome.ended_s + think_s)
+        due_s = outcome.ended_s + think_s
+        await sleep_until(due_s)
         outcome = await stream(request, due_s)
 
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def check_path(path: Path) -> None:
-    """Before the run, so that none is wasted."""
+    """Refuse a path that no plot can be saved to. Call it before the run, to waste none."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise StartupError(f"--plot {path}: end its name with .png, .svg or .pdf")
     if not path.parent.is_dir():
@@ -26,7 +26,10 @@ def check_path(path: Path) -> None:
 
 
 class Chart:
-    """Panels are added from the top down. A point is a time and what happened then."""
+    """A figure of panels that share the run's time axis, added from the top down.
+
+    A point is a time and what happened then.
+    """
 
     def __init__(self, title: str, panels: int, span_s: float) -> None:
         self._figure = Figure(figsize=(10, 2.2 * panels), layout="constrained")

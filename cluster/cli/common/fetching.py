@@ -15,7 +15,7 @@ TIMEOUT_S = 30
 
 
 def base_url(url: str) -> str:
-    """Ending in /v1, which the given one may or may not."""
+    """Check a server's URL, and return it ending in /v1, whether or not it did."""
     # No message repeats the URL, since it may hold a password.
     try:
         parts = urlsplit(url)
@@ -32,7 +32,7 @@ def base_url(url: str) -> str:
 async def get(
     session: aiohttp.ClientSession, url: str, route: str, max_bytes: int = MAX_BODY_BYTES
 ) -> tuple[int, bytes]:
-    """The status and the body. No redirect is followed, so the key goes nowhere else."""
+    """Return a route's status and body. No redirect is followed, so the key goes nowhere else."""
     try:
         async with (
             asyncio.timeout(TIMEOUT_S),
@@ -59,7 +59,7 @@ def key_error(sent: bool) -> StartupError:
 
 
 def describe_failure(error: Exception) -> str:
-    """Without aiohttp's wrapping, which speaks of SSL even where there is none."""
+    """Describe an error without aiohttp's wrapping, which speaks of SSL even if there is none."""
     cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
     if isinstance(cause, ConnectionError) and cause.errno:
         return os.strerror(cause.errno)
@@ -67,7 +67,7 @@ def describe_failure(error: Exception) -> str:
 
 
 async def read_start(response: aiohttp.ClientResponse, max_bytes: int = MAX_BODY_BYTES) -> bytes:
-    """The body, within a bound: the URL may be that of something else altogether."""
+    """Read at most `max_bytes` of the body: the URL may be that of something else altogether."""
     body = bytearray()
     while part := await response.content.read(max_bytes - len(body)):
         body += part

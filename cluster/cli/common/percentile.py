@@ -5,5 +5,5 @@ from math import ceil
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """By nearest rank: it is always one of the values."""
+    """Return the percentile by nearest rank, so that it is always one of the values."""
     return sorted(values)[ceil(share * len(values)) - 1]

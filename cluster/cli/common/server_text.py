@@ -6,10 +6,10 @@ MAX_CHARACTERS = 300
 
 
 def printable(text: str) -> str:
-    """Control characters are spelt out, since a terminal would obey them."""
+    """Shorten text to one line, and spell out control characters, which a terminal would obey."""
     line = " ".join(text.split())
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:MAX_CHARACTERS])
-    return shown + "..." * (len(line) > MAX_CHARACTERS)
+    return f"{shown}..." if len(line) > MAX_CHARACTERS else shown
 
 
 def error_message(body: bytes) -> str:

@@ -13,7 +13,7 @@ import msgspec
 
 from workers.config.errors import StartupError
 
-ID_TOKENS = 512  # that one of Mooncake's ids stands for
+ID_TOKENS = 512  # the tokens that one of Mooncake's ids stands for
 AZURE_COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
 
 # As pandas and spreadsheets write one. With three zeros after the point, it could be thousands.
@@ -22,6 +22,8 @@ _pack = struct.Struct("?Qq").pack
 
 
 class Row(NamedTuple):
+    """One request of a trace."""
+
     line: int
     arrival_s: float
     prompt_tokens: int
@@ -29,7 +31,10 @@ class Row(NamedTuple):
     ids: tuple[int, ...] = ()  # equal ids mean an equal prefix
 
     def hashes(self, block_size: int) -> list[bytes]:
-        """Of the prompt and the answer. What no id covers is shared with no other request."""
+        """Return stand-ins for the block hashes of the prompt and the answer.
+
+        A block that no id covers is shared with no other request.
+        """
         shared = min(self.prompt_tokens, len(self.ids) * ID_TOKENS)
         return [
             _pack(True, self.ids[(end - 1) // ID_TOKENS] % 2**64, end)
@@ -40,6 +45,8 @@ class Row(NamedTuple):
 
 
 class _MooncakeRow(msgspec.Struct):
+    """One line of a Mooncake trace."""
+
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # in milliseconds
     input_length: Annotated[int, msgspec.Meta(ge=1)]
     output_length: Annotated[int, msgspec.Meta(ge=0)]
@@ -47,7 +54,7 @@ class _MooncakeRow(msgspec.Struct):
 
 
 def read_trace(path: Path) -> list[Row]:
-    """In order of arrival, and the first at time 0."""
+    """Return a trace's rows in order of arrival, with the first at time 0."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -88,6 +95,8 @@ def _mooncake_row(number: int, line: str) -> Row:
 
 
 class _AzureColumns:
+    """Parses the rows of an Azure trace, by the columns that its header names."""
+
     def __init__(self, header: str) -> None:
         self._delimiter = max(",;\t", key=header.count)
         names = [re.sub("[-_]", "", name.lower()) for name in self._cells(header)]

@@ -18,12 +18,14 @@ TIMEOUT_S = 120.0
 
 
 class ChildResult(NamedTuple):
+    """What a generator yielded in a child process, and why it stopped early, if it did."""
+
     values: list[Any]  # as far as it got
     error: str | None
 
 
 def run_in_child(generator: str, *arguments: object, timeout_s: float = TIMEOUT_S) -> ChildResult:
-    """`generator` is written as `module:name`. Its arguments and values cross as JSON."""
+    """Run `generator`, written as `module:name`. Its arguments and values cross as JSON."""
     # Files, since a pipe would stay open for as long as any descendant lives.
     with tempfile.TemporaryFile() as values, tempfile.TemporaryFile() as log:
         # With -P, no module is taken from the working directory.
@@ -49,7 +51,7 @@ def _describe_exit(status: int) -> str | None:
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:
-    """It does not wait for long: a process that is stuck in a driver may never end."""
+    """Kill a child and its own, and wait only briefly: one stuck in a driver may never end."""
     if child.poll() is None:
         root = psutil.Process(child.pid)
         for process in root, *root.children(recursive=True):

@@ -15,6 +15,8 @@ WIDTH, MARGIN = 100, " " * 22
 
 
 class Check(NamedTuple):
+    """One check, which runs in a process of its own."""
+
     subject: str
     generator: str  # of findings, as `module:name` in this package
     remedy: str  # if it does not reach its end
@@ -34,7 +36,7 @@ CPU_TRANSFER = Check("CPU transfer", "transfer:check", _NIXL, ("CPU transfer", F
 
 
 def doctor(as_json: bool = False) -> int:
-    """Returns the exit status."""
+    """Run the checks, print their findings, and return the exit status."""
     findings = []
     for finding in examine():
         findings.append(finding)
@@ -51,10 +53,12 @@ def doctor(as_json: bool = False) -> int:
 
 
 def examine() -> Iterator[Finding]:
-    yield from (first := run_check(GPU))
-    has_gpu = [finding.level for finding in first] == ["ok"]
-    for check in (FLASHINFER, GPU_TRANSFER) if has_gpu else ():
-        yield from run_check(check)
+    gpu_findings = run_check(GPU)
+    yield from gpu_findings
+    has_gpu = [finding.level for finding in gpu_findings] == ["ok"]
+    if has_gpu:
+        yield from run_check(FLASHINFER)
+        yield from run_check(GPU_TRANSFER)
     for check in CPU, CPU_TRANSFER:
         for finding in run_check(check):
             is_only_a_warning = (
@@ -70,7 +74,9 @@ def run_check(check: Check, timeout_s: float = TIMEOUT_S) -> list[Finding]:
     subject, generator, remedy, arguments = check
     values, error = run_in_child(f"{__package__}.{generator}", *arguments, timeout_s=timeout_s)
     findings = msgspec.convert(values, list[Finding])
-    return findings + [Finding("fail", subject, f"The check {error}", remedy)] * bool(error)
+    if error:
+        findings.append(Finding("fail", subject, f"The check {error}", remedy))
+    return findings
 
 
 def _format(finding: Finding) -> str:

@@ -9,6 +9,8 @@ Level = Literal["ok", "note", "warn", "fail"]
 
 
 class Finding(Struct, frozen=True):
+    """One result of a check, with what to do about it."""
+
     level: Level
     subject: str
     text: str

@@ -60,7 +60,7 @@ def _unusable() -> tuple[Level, str, str]:
 
 
 def _ask_driver() -> tuple[str, str]:
-    """Its version, or else its complaint. Neither, where there is no driver."""
+    """Return the driver's version and nvidia-smi's error. At most one is not empty."""
     if not shutil.which("nvidia-smi"):
         return "", ""
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]

@@ -57,7 +57,7 @@ def check_flashinfer() -> Iterator[Finding]:
 
 
 def _nvcc() -> str:
-    """Where FlashInfer looks for it."""
+    """Return the path at which FlashInfer looks for nvcc."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     usual = None if home else shutil.which("nvcc")
     in_home = str(Path(home or "/usr/local/cuda", "bin/nvcc"))

@@ -42,7 +42,7 @@ def _shared_memory(root: Path) -> Finding:
 
 
 def _try_process_vm_writev() -> int:
-    """An empty write to this very process. Returns the error's number, or 0."""
+    """Try an empty write to this very process. Returns the error's number, or 0."""
     none = ctypes.c_ulong(0)
     call = ctypes.CDLL(None, use_errno=True).process_vm_writev
     return ctypes.get_errno() if call(os.getpid(), None, none, None, none, none) else 0
@@ -75,7 +75,11 @@ def _transports(has_gpu: bool, has_rdma: bool) -> Iterator[Finding]:
     if "tcp" in barred and ("rdma" in barred or not has_rdma):
         text = f"UCX_TLS={setting} leaves no network, and UCX needs one even on one machine."
         yield Finding("fail", "UCX", text, "Unset it, or let it allow tcp.")
-    wanted = ["shared memory"] + ["cuda ipc"] * has_gpu + ["rdma"] * has_rdma
+    wanted = ["shared memory"]
+    if has_gpu:
+        wanted.append("cuda ipc")
+    if has_rdma:
+        wanted.append("rdma")
     if lost := [path for path in wanted if path in barred]:
         text = f"UCX_TLS={setting} rules out {' and '.join(lost)}."
         names = " and ".join(_NAMES[path][0] for path in lost)

@@ -22,7 +22,10 @@ _CUDA_IPC = "CUDA IPC needs both workers in one container, on GPUs that can reac
 
 
 class _Endpoint:
-    """Its buffer is filled with its number, and is on a GPU of its own if there are two."""
+    """One end of the test transfer: a NIXL agent and its registered buffer.
+
+    The buffer is filled with the end's number, and is on a GPU of its own if there are two.
+    """
 
     def __init__(self, number: int, cuda_major: int, on_gpu: bool) -> None:
         self.buffer: Any = np.full(BYTES, number, np.uint8)
@@ -30,7 +33,8 @@ class _Endpoint:
         if on_gpu:
             import torch
 
-            torch.cuda.set_device(gpu := number % torch.cuda.device_count())
+            gpu = number % torch.cuda.device_count()
+            torch.cuda.set_device(gpu)
             self.buffer = torch.from_numpy(self.buffer).cuda()
             torch.cuda.synchronize()
             self.extent = self.buffer.data_ptr(), BYTES, gpu
@@ -57,10 +61,14 @@ class _Endpoint:
 
 
 def check(subject: str, on_gpu: bool) -> Iterator[Finding]:
-    """This process receives: the kernel may let a parent write to its child, but not a sibling."""
+    """Receive writes from a child process, and report their speed and path.
+
+    The child writes, as the kernel may let a parent write to its child, but not to a sibling.
+    """
     _keep_to_loopback()
     use_ipc_capable_allocator()  # as a worker does
-    package = f"nixl-cu{(cuda_major := _cuda_major(on_gpu))}"
+    cuda_major = _cuda_major(on_gpu)
+    package = f"nixl-cu{cuda_major}"
     try:
         version = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -89,12 +97,10 @@ def check(subject: str, on_gpu: bool) -> Iterator[Finding]:
 def write(
     metadata: str, extent: list[int], cuda_major: int, on_gpu: bool
 ) -> Iterator[tuple[float, str]]:
-    """The seconds and the path of each write."""
-    endpoint, paths, peer_path = (
-        _Endpoint(1, cuda_major, on_gpu),
-        PathFinder(),
-        TransferPath(own_machine(), on_gpu),
-    )
+    """Write to the parent's buffer, and yield the seconds and the path of each write."""
+    endpoint = _Endpoint(1, cuda_major, on_gpu)
+    paths = PathFinder()
+    peer_path = TransferPath(own_machine(), on_gpu)
     peer = endpoint.agent.loadRemoteMD(bytes.fromhex(metadata))
     for number in range(WRITES):
         paths.begin(number, peer_path, BYTES)
@@ -104,7 +110,10 @@ def write(
 
 
 def _keep_to_loopback() -> None:
-    """UCX connects over a network even to use shared memory, so TCP must stand in for RDMA."""
+    """Confine UCX to loopback, and allow TCP there.
+
+    UCX connects over a network even to use shared memory, so TCP must stand in for RDMA.
+    """
     os.environ["UCX_NET_DEVICES"] = "lo"
     setting = os.environ.get("UCX_TLS", "all")
     if setting.startswith("^"):
@@ -115,7 +124,10 @@ def _keep_to_loopback() -> None:
 
 
 def _cuda_major(on_gpu: bool) -> int:
-    """It loads PyTorch before NIXL, as a worker does, since their libraries can clash."""
+    """Return the CUDA version of the NIXL build to use.
+
+    This loads PyTorch before NIXL, as a worker does, since their libraries can clash.
+    """
     import torch
 
     # The build for 12 serves host memory too.

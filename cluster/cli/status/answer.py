@@ -9,6 +9,8 @@ Amount = Annotated[float, Meta(ge=-1e18, le=1e18)]  # so that no sum of them ove
 
 
 class StatusPool(Struct):
+    """The block counts of one KV pool."""
+
     model: str
     window: Count | None
     blocks: Count
@@ -19,6 +21,8 @@ class StatusPool(Struct):
 
 
 class StatusLink(Struct):
+    """The KV that a worker has sent to one peer."""
+
     to: str
     path: str
     bytes: Count
@@ -26,6 +30,8 @@ class StatusLink(Struct):
 
 
 class StatusWorker(Struct):
+    """One worker, with its load, its pools and its links."""
+
     id: str
     role: str
     state: str
@@ -40,6 +46,8 @@ class StatusWorker(Struct):
 
 
 class StatusHistogram(Struct):
+    """Counts of latencies by upper bound, in seconds."""
+
     bounds: Annotated[list[Amount], Meta(min_length=1)]
     counts: list[Count]
 
@@ -49,6 +57,8 @@ class StatusHistogram(Struct):
 
 
 class StatusIngress(Struct):
+    """One ingress's open requests and totals."""
+
     waiting: Count
     running: Count
     counts: dict[str, Count]
@@ -57,11 +67,15 @@ class StatusIngress(Struct):
 
 
 class StatusSpan(Struct):
+    """The time that a request spent in one stage."""
+
     stage: str
     seconds: Amount
 
 
 class StatusRequest(Struct):
+    """One request that has recently ended."""
+
     id: str
     label: str | None
     outcome: str
@@ -72,6 +86,8 @@ class StatusRequest(Struct):
 
 
 class Status(Struct):
+    """The whole answer."""
+
     model: str
     workers: list[StatusWorker]
     ingresses: list[StatusIngress]

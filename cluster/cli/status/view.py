@@ -124,7 +124,7 @@ def _merge(histograms: list[StatusHistogram]) -> StatusHistogram | None:
 
 
 def _percentile(histogram: StatusHistogram, quantile: float) -> str:
-    """As Prometheus estimates it: the values of a bucket are taken to be spread evenly."""
+    """Estimate a percentile as Prometheus does, taking a bucket's values to be evenly spread."""
     totals = list(accumulate(histogram.counts))
     rank = quantile * totals[-1]
     bucket = bisect_left(totals, rank)
@@ -152,7 +152,7 @@ def _requests(requests: list[StatusRequest]) -> list[str]:
 
 
 def _timeline(spans: list[StatusSpan]) -> str:
-    """Each span that took any time has a mark, however short it was."""
+    """Draw spans to scale. Each that took any time has a mark, however short it was."""
     spans = [span for span in spans if span.seconds > 0]
     whole_s = sum(span.seconds for span in spans)
     spare = max(0, TIMELINE_WIDTH - len(spans))
@@ -175,7 +175,7 @@ def _size(count: float) -> str:
 
 
 def _table(alignments: str, *rows: TableRow) -> list[str]:
-    """Nothing, if there is only a heading."""
+    """Lay out rows under the first, their heading. A heading alone gives no lines."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(alignments, widths, strict=True))

@@ -1,4 +1,4 @@
-"""Which unused block a pool gives up next."""
+"""Eviction policies: which cached, unused block a pool gives up next."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -9,7 +9,8 @@ from msgspec import Struct
 from workers.core.cache.reuse import MAX_AGE_TICKS, TICKS_PER_TURNOVER, BlockUse, Kind, ReuseModel
 
 GHOSTS = 4  # evicted hashes that are remembered, for each block of the pool
-GHOST_EVIDENCE_TICKS = TICKS_PER_TURNOVER  # an evicted block is still evidence at the ages for which LRU would have kept it
+# An evicted block is still evidence at the ages for which LRU would have kept it.
+GHOST_EVIDENCE_TICKS = TICKS_PER_TURNOVER
 SHARED_BY = 3  # a prefix with this many continuations is no longer one conversation's
 
 
@@ -18,24 +19,28 @@ class EvictionPolicy(Protocol):
 
     def __len__(self) -> int: ...
 
-    def add(self, block: int) -> None: ...
+    def add(self, block: int) -> None:
+        """Make a cached block that nothing uses any more a candidate for eviction."""
 
     def remove(self, block: int) -> None:
-        """It is in use again. It may have come from `evict`, if nothing has overwritten it."""
+        """Note that a block is in use again. It may be evicted, if nothing has overwritten it."""
 
-    def evict(self) -> int: ...
+    def evict(self) -> int:
+        """Remove and return the block to give up."""
 
     def on_cached(self, block: int, block_hash: bytes, parent: int | None) -> None:
-        """`parent` is the block before it."""
+        """Note that a block has entered the prefix cache. `parent` is the block before it."""
 
     def on_seen(self, blocks: Iterable[int]) -> None:
-        """Their text has come before, if perhaps to another worker."""
+        """Note that these blocks' tokens were in an earlier request, perhaps on another worker."""
 
     def on_used(self, blocks: Iterable[int], use: BlockUse) -> None:
-        """A sequence is about to release these published blocks, given in its own order."""
+        """Note how a sequence used these cached blocks, in its order, before it frees them."""
 
 
 class LruEviction:
+    """Evicts the least recently used block."""
+
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, None] = OrderedDict()  # least recent first
 
@@ -67,15 +72,17 @@ class _Cohort(Struct):
     kind: Kind
     tick: int
     blocks: OrderedDict[int, None]  # least recent first
-    weight: float = 0.0  # of those that have not come back
-    evicted: float = 0.0  # the part of that weight which has gone
+    weight: float = 0.0  # of its blocks that have not been reused
+    evicted: float = 0.0  # the part of that weight which has been evicted
 
 
 class _Entry(Struct, gc=False):
+    """What the policy knows of one cached block. After eviction it lives on as a ghost."""
+
     hash: bytes
     parent: bytes | None = None
-    is_new: bool = True
-    continuations: int = 0
+    is_new: bool = True  # no earlier request had its tokens
+    continuations: int = 0  # new blocks that have been cached directly after it
     kind: Kind = 0
     weight: float = 1.0  # a sequence's blocks come back together, so they are one observation
     tick: int = 0  # of its last release
@@ -83,15 +90,18 @@ class _Entry(Struct, gc=False):
 
 
 class LearnedEviction:
-    """Evicts where room earns the fewest hits, going by how each kind of block has been reused."""
+    """Evicts the block that is expected to earn the fewest hits for the room that it takes.
+
+    A `ReuseModel` learns that from how each kind of block has been reused at each age.
+    """
 
     def __init__(self, blocks: int, keeps_prefixes: bool) -> None:
         self._blocks, self._keeps_prefixes = blocks, keeps_prefixes
         self._entries: dict[int, _Entry] = {}
         self._ghosts: OrderedDict[bytes, _Entry] = OrderedDict()
         self._cohorts: dict[tuple[Kind, int], _Cohort] = {}  # oldest first
-        self._victims: OrderedDict[int, None] | None = None  # the cohort of least worth
-        # A block whose turn comes before its children's is spared until they have gone.
+        self._victims: OrderedDict[int, None] | None = None  # the cohort of least value
+        # A block whose turn comes before its children's is deferred until they have gone.
         self._children: dict[bytes, int] = {}
         self._deferred: dict[bytes, int] = {}
         self._overdue: OrderedDict[int, None] = OrderedDict()
@@ -106,7 +116,9 @@ class LearnedEviction:
 
     def add(self, block: int) -> None:
         entry = self._entries[block]
-        if not (cohort := self._cohorts.get(key := (entry.kind, self._tick))):
+        key = entry.kind, self._tick
+        cohort = self._cohorts.get(key)
+        if cohort is None:
             cohort = self._cohorts[key] = _Cohort(*key, OrderedDict())
         if not cohort.blocks:  # it was not among those compared
             self._victims = None
@@ -135,7 +147,8 @@ class LearnedEviction:
                 cohorts = (cohort for cohort in self._cohorts.values() if cohort.blocks)
                 least = min(cohorts, key=lambda c: self._reuse.value(c.kind, self._tick - c.tick))
                 queue = self._victims = least.blocks
-            entry = self._entries[block := queue.popitem(last=False)[0]]
+            block, _ = queue.popitem(last=False)
+            entry = self._entries[block]
             if entry.hash not in self._children:
                 break
             self._deferred[entry.hash] = block
@@ -153,7 +166,8 @@ class LearnedEviction:
         entry = self._entries[block] = entry or _Entry(block_hash)
         if parent is not None:
             before = self._entries[parent]
-            before.continuations += entry.is_new
+            if entry.is_new:
+                before.continuations += 1
             entry.parent = before.hash if self._keeps_prefixes else None
         self._cached_count += 1
         if self._cached_count % self._tick_blocks == 0:
@@ -169,7 +183,9 @@ class LearnedEviction:
         shared = max(forks, default=0)
         new = sum(entry.is_new for entry in entries[shared:])
         old = len(entries) - shared - new
-        kind = min(3, (2 * old // (new + 1)).bit_length()) if use is BlockUse.EXTENDED else use
+        kind: Kind = use
+        if use is BlockUse.EXTENDED:
+            kind = min(3, (2 * old // (new + 1)).bit_length())  # the ratio's bucket; see `Kind`
         for i, entry in enumerate(entries):
             entry.kind = BlockUse.SHARED if i < shared else kind
             entry.weight, entry.is_new = 1 / len(entries), False
@@ -180,10 +196,12 @@ class LearnedEviction:
         ):
             cohort = self._cohorts[entry.kind, entry.tick]
             cohort.weight -= entry.weight
-            cohort.evicted -= entry.weight * (not entry.is_unused)
+            if not entry.is_unused:
+                cohort.evicted -= entry.weight
             self._reuse.observe(entry.kind, age, entry.weight, reused=True)
 
     def _unlist(self, entry: _Entry) -> None:
+        """Take a block out of the candidates, and queue its parent if that waited for it."""
         entry.is_unused = False
         self._size -= 1
         if entry.parent:
@@ -195,7 +213,9 @@ class LearnedEviction:
     def _end_tick(self) -> None:
         for key, cohort in list(self._cohorts.items()):
             age = self._tick - cohort.tick
-            weight = cohort.weight - cohort.evicted * (age >= GHOST_EVIDENCE_TICKS)
+            weight = cohort.weight
+            if age >= GHOST_EVIDENCE_TICKS:
+                weight -= cohort.evicted
             self._reuse.observe(cohort.kind, age, max(0.0, weight), reused=False)
             if age >= MAX_AGE_TICKS and not cohort.blocks:
                 del self._cohorts[key]

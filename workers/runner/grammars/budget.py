@@ -1,4 +1,4 @@
-"""The CPU time that one call's grammar may take. A busy machine uses none of it."""
+"""Limits the CPU time of one API call's grammar. Waiting on a busy machine does not count."""
 
 import fcntl
 import os
@@ -25,7 +25,11 @@ MASKS_EXCEEDED = (
 
 
 class Budget:
-    """Made on the main thread, which runs the checks while another thread does the work."""
+    """Enforces the limits on CPU time inside one grammar process.
+
+    Make it on the main thread, which runs the checks while another thread does the work.
+    `slow_lane` is a lock file that all of a worker's grammar processes share.
+    """
 
     def __init__(self, slow_lane: IO[bytes], on_exceeded: Callable[[str], None]) -> None:
         self._slow_lane, self._on_exceeded = slow_lane, on_exceeded
@@ -41,7 +45,10 @@ class Budget:
 
     @contextmanager
     def masking(self, masks: int, resumed_tokens: int) -> Iterator[None]:
-        """A resumed output has had a step for each token, on the worker that it came from."""
+        """Limit the time of one step's masks.
+
+        Each resumed token is allowed a step's time, as it had on the worker that generated it.
+        """
         allowed_s = self._reserve_s + max(STEP_S, masks * MASK_S) + resumed_tokens * STEP_S
         began_s = time.thread_time()
         with self._limited(allowed_s, MASKS_EXCEEDED):

@@ -10,12 +10,16 @@ class GrammarError(Exception):
 
 
 class Matchers:
-    """Copies share a lexer, whose failure is for good. So no two calls share a compiled grammar."""
+    """The llguidance matcher of each sequence of one API call.
+
+    The matchers share a lexer, whose failure is permanent. So no two calls share a compiled
+    grammar.
+    """
 
     def __init__(self, vocabulary: LLTokenizer, spec: Compile) -> None:
         self._vocabulary, self._spec = vocabulary, spec
         self._eos_tokens = frozenset(vocabulary.eos_tokens)
-        self._allowed = int.from_bytes(spec.allowed_tokens, "little") or -1
+        self._allowed = int.from_bytes(spec.allowed_tokens, "little") or -1  # -1 allows all
         self._outputs: dict[int, list[int]] = {}
         self._compile()
 
@@ -27,7 +31,10 @@ class Matchers:
         self._matchers.pop(sequence, None)
 
     def mask(self, query: Query) -> bytes | None:
-        """As in `Reply`. Only the output itself raises, since a draft may never be accepted."""
+        """Return the query's mask, in the form that `Reply` describes.
+
+        Only a fault in the output itself raises, since a draft may never be accepted.
+        """
         self._outputs.setdefault(query.sequence, []).extend(query.new_tokens)
         try:
             return self._mask(query.sequence, query.new_tokens, query.unseen)

@@ -9,7 +9,7 @@ LENGTH = struct.Struct("<I")
 
 
 class Compile(Struct):
-    """The first message. It has no reply of its own."""
+    """The first message to a grammar process: what to compile. It has no reply of its own."""
 
     grammar: str
     allowed_tokens: bytes  # as in `SamplingParams`
@@ -21,16 +21,22 @@ class Query(Struct, array_like=True):
 
     sequence: int
     new_tokens: list[int]  # of its output, since its last query
-    unseen: list[int]
+    unseen: list[int]  # tokens to suppose after the output, such as drafts
 
 
 class Queries(Struct, array_like=True):
+    """A batch of queries, which gets one `Reply`."""
+
     queries: list[Query]
     ended: list[int]  # sequences that will not be asked about again
 
 
 class Reply(Struct, array_like=True):
-    """A mask is empty if its unseen tokens break or end the grammar, and None if they failed it."""
+    """The masks for one batch of queries, or the error that ends the call.
+
+    A mask is empty if its unseen tokens break or end the grammar, and None if they made the matcher
+    fail.
+    """
 
     masks: list[bytes | None] = []
     cpu_s: float = 0.0  # without the compile

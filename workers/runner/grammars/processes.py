@@ -16,7 +16,10 @@ _decode = msgspec.msgpack.Decoder(Reply).decode
 
 
 class ForkServer:
-    """It starts on first use, since most CPU workers need never spend its memory."""
+    """The engine's handle on the process that forks one grammar process for each API call.
+
+    It starts on first use, since most CPU workers need never spend its memory.
+    """
 
     def __init__(self, folder: Path, limits: ModelLimits) -> None:
         numbers = map(str, [limits.vocab_size, *sorted(limits.eos_tokens)])
@@ -25,7 +28,7 @@ class ForkServer:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def start(self) -> socket.socket:
-        """Start it, or replace it if it has died. Returns its control socket."""
+        """Start the server, or replace it if it has died. Returns its control socket."""
         if not self._running or self._running[0].poll() is not None:
             self.close()
             ours, theirs = socket.socketpair()
@@ -39,7 +42,7 @@ class ForkServer:
         return self._running[1]
 
     def fork(self) -> "Channel":
-        """Raises `BlockingIOError` while the server has too many others still to fork."""
+        """Start a grammar process. Raises `BlockingIOError` while too many wait to be forked."""
         control = self.start()
         ours, theirs = socket.socketpair()
         with theirs:
@@ -59,7 +62,7 @@ class ForkServer:
 
 
 class Channel:
-    """Closing its socket ends the process."""
+    """A non-blocking connection to one grammar process. Closing the socket ends the process."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -79,18 +82,21 @@ class Channel:
             self.unsent.clear()  # `receive` tells why
 
     def receive(self) -> list[Reply]:
-        """All that have come. If the process has ended, the last is an error."""
-        unread, replies, ending = self._unread, [], [Reply(error="its process has died")]
+        """Return the replies that have come. If the process has ended, the last is an error."""
+        unread, replies, is_closed = self._unread, [], True
         try:
             while data := self.socket.recv(READ_BYTES):
                 unread += data
         except BlockingIOError:
-            ending = []
+            is_closed = False
         except ConnectionError:
             pass
         while len(unread) >= LENGTH.size:
-            if len(unread) < (end := LENGTH.size + LENGTH.unpack_from(unread)[0]):
+            end = LENGTH.size + LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
                 break
             replies.append(_decode(unread[LENGTH.size : end]))
             del unread[:end]
-        return replies + ending
+        if is_closed:
+            replies.append(Reply(error="its process has died"))
+        return replies

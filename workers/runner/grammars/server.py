@@ -55,13 +55,15 @@ def serve(control: socket.socket, folder: Path, vocab_size: int, eos_tokens: lis
 
 
 class _GrammarProcess:
+    """The forked process that compiles one API call's grammar, and computes its masks."""
+
     def __init__(self, engine: socket.socket, slow_lane: IO[bytes]) -> None:
         self._engine, self._incoming = engine, engine.makefile("rb")
         self._sending = threading.Lock()
         self._budget = Budget(slow_lane, self._fail)
 
     def run(self, vocabulary: LLTokenizer) -> NoReturn:
-        """The process ends as soon as the engine hangs up, even in the middle of a compile."""
+        """Answer queries, and exit as soon as the engine hangs up, even during a compile."""
         try:
             work = deep_threads(1, "grammar").submit(self._answer, vocabulary)
             work.add_done_callback(lambda _: os._exit(1))
