@@ -117,13 +117,13 @@ class Router:
             split_up_to = self._must_split_up_to(job, prefill)
         options = decode_options(forecast, decoders, self.now_s, prefill, split_up_to)
         decode = options.choose(history.uses)
-        return self._add_route(decode, prefill if decode.is_split else None, job.n, history)
+        return self._book(decode, prefill if decode.is_split else None, job.n, history)
 
     def place_prefill(self, job: Job) -> Route | None:
         """Place a request that ends with its prompt on a prefill worker alone."""
         forecast, history = self._forecast(job)
         placement = self._choose_prefiller(forecast, history)
-        return self._add_route(placement, None, 0, history) if placement else None
+        return self._book(placement, None, 0, history) if placement else None
 
     def place_scoring(self, job: Job, footprint: Footprint) -> Route | None:
         """Place a scoring request, which is all prefill, where it stalls no stream if possible."""
@@ -132,7 +132,7 @@ class Router:
             return None
         forecast, history = self._forecast(job)
         placement = prefill_options(forecast, workers, self.now_s).choose(history.uses)
-        return self._add_route(placement, None, 0, history)
+        return self._book(placement, None, 0, history)
 
     def _calibrate(self) -> None:
         workers = self.workers.values()
@@ -161,7 +161,7 @@ class Router:
         # A link is measured only by use, so an idle one is tried if that costs no more computing.
         return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry[0])
 
-    def _add_route(
+    def _book(
         self, decode: Placement, prefill: Placement | None, sequences: int, history: PrefixHistory
     ) -> Route:
         """Make the route, and count it towards its workers' load."""
