@@ -11,7 +11,7 @@ from tests.support.fp8_checkpoints import (
 )
 from tests.support.models import prompt_of
 from tests.support.slices import assert_as_accurate, exact_logprobs, run_prompt
-from workers.backends.fp8 import Fp8, scaled_linear
+from workers.backends.fp8 import Fp8Weight, scaled_linear
 
 PROMPT, DECODED = prompt_of(60), 12
 EXPERTS, WIDTH, INNER = 5, 64, 32
@@ -74,7 +74,7 @@ def _fp8_matrix(backend, *shape, is_static):
     scales = (_draw(backend, *shape[:-1]).float().abs() + 0.5) / 1000
     # So low that the largest inputs are clipped.
     static = (_draw(backend, *shape[:-2], 1).float().abs() + 1) / LARGEST if is_static else None
-    return Fp8(values, scales, static), values.float() * scales[..., None]
+    return Fp8Weight(values, scales, static), values.float() * scales[..., None]
 
 
 def _assert_near(result, expected, share):

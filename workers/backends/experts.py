@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.fp8 import Fp8, Matrix, scaled_grouped_product
+from workers.backends.fp8 import Fp8Weight, Matrix, scaled_grouped_product
 
 # From `[token, width]` and each token's experts, `[token, choice]`, to `[token, choice, width]`.
 Experts = Callable[[Tensor, Tensor], Tensor]
@@ -14,7 +14,7 @@ Experts = Callable[[Tensor, Tensor], Tensor]
 
 def grouped_experts(gate_up: Matrix, down: Matrix, gate: Callable[[Tensor], Tensor]) -> Experts:
     """Rows are sorted by expert, and no size depends on which were chosen."""
-    stack = down.values if isinstance(down, Fp8) else down
+    stack = down.values if isinstance(down, Fp8Weight) else down
     ids = torch.arange(len(stack), device=stack.device)
 
     def run(x: Tensor, chosen: Tensor) -> Tensor:
@@ -40,6 +40,6 @@ def dense_experts(gate_up: Tensor, down: Tensor, gate: Callable[[Tensor], Tensor
 
 
 def _product(x: Tensor, weight: Matrix, experts: Tensor, ends: Tensor) -> Tensor:
-    if isinstance(weight, Fp8):
+    if isinstance(weight, Fp8Weight):
         return scaled_grouped_product(x, weight, experts, ends)
     return functional.grouped_mm(x, weight.mT, offs=ends)

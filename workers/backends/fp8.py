@@ -11,7 +11,7 @@ LARGEST = torch.finfo(FP8).max
 LEAST_SCALE = 1e-12  # a row of zeros must not be divided by zero
 
 
-class Fp8(NamedTuple):
+class Fp8Weight(NamedTuple):
     """For experts, each tensor has one more dimension in front."""
 
     values: Tensor  # [output, input]
@@ -19,7 +19,7 @@ class Fp8(NamedTuple):
     input_scale: Tensor | None  # [1], in float32. Without it, each row of input finds its own.
 
 
-Matrix = Tensor | Fp8
+Matrix = Tensor | Fp8Weight
 
 
 def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -28,7 +28,7 @@ def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return matrix.values.to(dtype).mul_(matrix.scales[..., None])
 
 
-def scaled_linear(weight: Fp8, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def scaled_linear(weight: Fp8Weight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     values, scales = weight.values.T, weight.scales[None]
 
     def linear(x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def scaled_linear(weight: Fp8, bias: Tensor | None) -> Callable[[Tensor], Tensor
     return linear
 
 
-def scaled_grouped_product(x: Tensor, weight: Fp8, experts: Tensor, ends: Tensor) -> Tensor:
+def scaled_grouped_product(x: Tensor, weight: Fp8Weight, experts: Tensor, ends: Tensor) -> Tensor:
     static = None if weight.input_scale is None else weight.input_scale[experts]
     rows, row_scales = _quantized(x, static)
     return torch._scaled_grouped_mm(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from workers.backends.attention import ForwardBatch
 from workers.backends.base import Forward
-from workers.models.layers.weights import Weights
+from workers.models.weights.reader import WeightReader
 
 # Is shown each layer's index and the residual stream entering it, which the layer then overwrites.
-Watch = Callable[[int, Tensor], None]
+LayerHook = Callable[[int, Tensor], None]
 Embed = Callable[[Tensor], Tensor]
 
 
@@ -36,7 +36,7 @@ class Model(ABC):
     def layer_weights(config: Any, tp_size: int) -> LayerWeights: ...
 
     @abstractmethod
-    def __init__(self, config: Any, weights: Weights, context: int) -> None: ...
+    def __init__(self, config: Any, weights: WeightReader, context: int) -> None: ...
 
     @property
     @abstractmethod
@@ -47,7 +47,9 @@ class Model(ABC):
     def embed(self, tokens: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def forward(self, tokens: Tensor, batch: ForwardBatch, watch: Watch | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, watch: LayerHook | None = None
+    ) -> Tensor:
         """The final hidden state of every token. It never waits for the device."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from workers.backends.selection import cuda_dtype
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.models.families.model_config import TanhGelu
-from workers.models.layers.rope import completed, rope_table
+from workers.models.layers.rope import complete_rope, rope_table
 from workers.models.loading.model_source import FAMILIES, ModelSource
 from workers.models.loading.sources import Sources
 
@@ -140,7 +140,7 @@ def test_yarns_attn_factor_multiplies_its_gain():
     """DeepSeek-R1-0528-Qwen3-8B has the one that cancels the gain."""
 
     def table(**gain):
-        return rope_table(completed(YARN | gain, 1e6, 131_072), 128, 200)
+        return rope_table(complete_rope(YARN | gain, 1e6, 131_072), 128, 200)
 
     torch.testing.assert_close(table(attn_factor=0.8782488562869419), table(attention_factor=1.0))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from workers.backends.base import Backend
 from workers.backends.cuda.graphs import BATCH_SIZES
 from workers.backends.experts import Experts, dense_experts
-from workers.backends.fp8 import Fp8, Matrix
+from workers.backends.fp8 import Fp8Weight, Matrix
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
@@ -38,7 +38,7 @@ class CudaBackend(Backend):
         grouped = super().experts(gate_up, down)
         if self._groups_on_device:
             return grouped
-        assert not isinstance(gate_up, Fp8) and not isinstance(down, Fp8)
+        assert not isinstance(gate_up, Fp8Weight) and not isinstance(down, Fp8Weight)
         dense = dense_experts(gate_up, down, self.silu_and_mul)
         # So only a step that is too large for any graph waits for the device.
         return lambda x, chosen: (dense if len(x) <= BATCH_SIZES[-1] else grouped)(x, chosen)

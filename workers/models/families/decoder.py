@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from workers.backends.attention import ForwardBatch
-from workers.models.base import LayerWeights, Model, Watch
+from workers.models.base import LayerHook, LayerWeights, Model
 from workers.models.families.decoder_config import DecoderConfig
 from workers.models.layers.decoder_layer import Layer, load_norm
 from workers.models.layers.rope import rope_table
-from workers.models.layers.weights import Weights
+from workers.models.weights.reader import WeightReader
 
 
 class Decoder(Model):
@@ -27,7 +27,7 @@ class Decoder(Model):
         expert_rows = sparse * mixture.experts * 3 * mixture.inner_size // tp_size if mixture else 0
         return LayerWeights(rows * config.hidden_size, expert_rows * config.hidden_size)
 
-    def __init__(self, config: DecoderConfig, weights: Weights, context: int) -> None:
+    def __init__(self, config: DecoderConfig, weights: WeightReader, context: int) -> None:
         self._backend = backend = weights.backend
         self._config = config
         self._shape = shape = config.shape.part(weights.ranks.tp_size)
@@ -61,7 +61,9 @@ class Decoder(Model):
     def embed(self, tokens: Tensor) -> Tensor:
         return self._look_up(tokens)
 
-    def forward(self, tokens: Tensor, batch: ForwardBatch, watch: Watch | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, watch: LayerHook | None = None
+    ) -> Tensor:
         backend, shape = self._backend, self._shape
         rotate = {
             rope: backend.rope(table, batch.positions, shape)

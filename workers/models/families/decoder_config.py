@@ -7,8 +7,8 @@ from pydantic import Field, PositiveInt, model_validator
 
 from workers.backends.attention import AttentionShape
 from workers.models.families.model_config import ModelConfig
-from workers.models.layers.rope import TRAINED, Rope, completed
-from workers.models.layers.shards import ALIGNMENT
+from workers.models.layers.rope import ORIGINAL_CONTEXT, RopeParameters, complete_rope
+from workers.models.weights.shards import ALIGNMENT
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -55,9 +55,9 @@ class DecoderConfig(ModelConfig):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = 2
-    rope_parameters: Rope | None = None
+    rope_parameters: RopeParameters | None = None
     # Earlier ways to write those.
-    rope_scaling: Rope | None = None
+    rope_scaling: RopeParameters | None = None
     rope_theta: Any = 10_000.0
     partial_rotary_factor: float | None = Field(None, ge=1, le=1)
     original_max_position_embeddings: PositiveInt | None = None
@@ -83,14 +83,16 @@ class DecoderConfig(ModelConfig):
     def context(self) -> int:
         """Qwen's instructions for a longer one add YaRN, and leave the old limit in place."""
         rope = self.rope(None)
-        stretched = int(rope[TRAINED] * rope["factor"]) if rope["rope_type"] == "yarn" else 0
+        stretched = (
+            int(rope[ORIGINAL_CONTEXT] * rope["factor"]) if rope["rope_type"] == "yarn" else 0
+        )
         return max(self.max_position_embeddings, stretched)
 
-    def rope(self, window: int | None) -> Rope:
+    def rope(self, window: int | None) -> RopeParameters:
         """Of the layers with this window."""
         written = self.rope_scaling or self.rope_parameters or {}
         trained = self.original_max_position_embeddings
-        return completed(written, self.rope_theta, self.max_position_embeddings, trained)
+        return complete_rope(written, self.rope_theta, self.max_position_embeddings, trained)
 
     def tensor_name(self, stored: str) -> str | None:
         return None if stored.endswith(".rotary_emb.inv_freq") else stored

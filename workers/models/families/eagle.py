@@ -17,7 +17,7 @@ from workers.models.base import Embed
 from workers.models.families.eagle_config import EagleConfig
 from workers.models.layers.decoder_layer import Layer
 from workers.models.layers.rope import rope_table
-from workers.models.layers.weights import Weights
+from workers.models.weights.reader import WeightReader
 
 
 class Eagle3:
@@ -26,7 +26,12 @@ class Eagle3:
     FILES = "model.safetensors", "pytorch_model.bin"
 
     def __init__(
-        self, config: EagleConfig, weights: Weights, backend: Backend, embed: Embed, context: int
+        self,
+        config: EagleConfig,
+        weights: WeightReader,
+        backend: Backend,
+        embed: Embed,
+        context: int,
     ) -> None:
         layer = config.layer
         self.taps = config.taps
@@ -84,7 +89,7 @@ class Eagle3:
         return functional.rms_norm(x, weight.shape, weight, self._eps)
 
 
-def _draft_vocabulary(config: EagleConfig, weights: Weights) -> Tensor:
+def _draft_vocabulary(config: EagleConfig, weights: WeightReader) -> Tensor:
     """The target's id of each draft token. `d2t` holds the differences."""
     size, target_size = config.draft_vocab_size, config.layer.vocab_size
     ids = torch.arange(size)

@@ -35,7 +35,7 @@ class EagleConfig:
             _refuse_unassumed(without_unused_window(options))
             layer = written.get("transformer_layer_config", written)
             self.layer = LlamaConfig.from_dict(layer | nested)
-            self.layer.refuse_unheeded(options, "EAGLE-3")
+            self.layer.refuse_unsupported(options, "EAGLE-3")
         except (TypeError, ValueError) as error:
             raise StartupError(f"cannot use its config.json: {error}") from error
         self.shape = self.layer.shape

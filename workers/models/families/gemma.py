@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from workers.models.families.decoder_config import ArchSpec, DecoderConfig, LayerType
 from workers.models.families.model_config import TanhGelu
-from workers.models.layers.rope import Rope, completed
+from workers.models.layers.rope import RopeParameters, complete_rope
 
 
 class _Gemma(DecoderConfig):
@@ -63,7 +63,7 @@ class Gemma3TextConfig(_Gemma):
 
     vocab_size: PositiveInt = 262_208
     max_position_embeddings: PositiveInt = 131_072
-    rope_parameters: dict[LayerType, Rope | None] | None = None  # type: ignore[assignment]
+    rope_parameters: dict[LayerType, RopeParameters | None] | None = None  # type: ignore[assignment]
     # Earlier ways to write those and `layer_types`.
     rope_theta: Any = 1_000_000.0
     rope_local_base_freq: Any = 10_000.0
@@ -73,13 +73,13 @@ class Gemma3TextConfig(_Gemma):
     def design(self) -> ArchSpec:
         return self._design(self.sliding_window_pattern or 6)._replace(head_norms=True)
 
-    def rope(self, window: int | None) -> Rope:
+    def rope(self, window: int | None) -> RopeParameters:
         kinds, context = self.rope_parameters or {}, self.max_position_embeddings
         if window:
             local = kinds.get("sliding_attention") or {}
-            return completed(local, self.rope_local_base_freq, context)
+            return complete_rope(local, self.rope_local_base_freq, context)
         written = (kinds.get("full_attention") or {}) | (self.rope_scaling or {})
-        return completed(written, self.rope_theta, context)
+        return complete_rope(written, self.rope_theta, context)
 
 
 class Gemma3Config(Gemma3TextConfig):

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.attention import AttentionShape, ForwardBatch
-from workers.models.base import LayerWeights, Model, Watch
+from workers.models.base import LayerHook, LayerWeights, Model
 from workers.models.families.model_config import ModelConfig, TanhGelu
-from workers.models.layers.shards import even_shard, head_cuts
-from workers.models.layers.weights import Weights
+from workers.models.weights.reader import WeightReader
+from workers.models.weights.shards import even_shard, head_shards
 
 
 class GptNeoConfig(ModelConfig):
@@ -66,7 +66,7 @@ class GptNeoConfig(ModelConfig):
         return None if is_mask else stored
 
 
-def _layer_norm(config: GptNeoConfig, weights: Weights, name: str) -> "partial[Tensor]":
+def _layer_norm(config: GptNeoConfig, weights: WeightReader, name: str) -> "partial[Tensor]":
     return partial(
         functional.layer_norm,
         normalized_shape=(config.hidden_size,),
@@ -77,10 +77,10 @@ def _layer_norm(config: GptNeoConfig, weights: Weights, name: str) -> "partial[T
 
 
 class _Layer:
-    def __init__(self, config: GptNeoConfig, weights: Weights, name: str) -> None:
+    def __init__(self, config: GptNeoConfig, weights: WeightReader, name: str) -> None:
         hidden = config.hidden_size
         inner = even_shard(config.inner_size, weights.ranks)
-        heads, _ = head_cuts(config.shape, weights.ranks)
+        heads, _ = head_shards(config.shape, weights.ranks)
         attn = f"{name}.attn.attention"
         self.attention_norm = _layer_norm(config, weights, f"{name}.ln_1")
         self.qkv = weights.linear({f"{attn}.{x}_proj": heads for x in "qkv"}, hidden, bias=False)
@@ -96,7 +96,7 @@ class GptNeo(Model):
         rows = 4 * config.hidden_size + 2 * config.inner_size
         return LayerWeights(config.num_layers * config.hidden_size * rows // tp_size, 0)
 
-    def __init__(self, config: GptNeoConfig, weights: Weights, context: int) -> None:
+    def __init__(self, config: GptNeoConfig, weights: WeightReader, context: int) -> None:
         hidden, positions = config.hidden_size, config.max_position_embeddings
         self.hidden_size = hidden
         self._eps = config.layer_norm_epsilon
@@ -115,7 +115,9 @@ class GptNeo(Model):
     def embed(self, tokens: Tensor) -> Tensor:
         return self._look_up(tokens)
 
-    def forward(self, tokens: Tensor, batch: ForwardBatch, watch: Watch | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: ForwardBatch, watch: LayerHook | None = None
+    ) -> Tensor:
         x = self.embed(tokens) + self._positions[batch.positions]
         for index, layer in enumerate(self._layers):
             if watch:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.config.errors import StartupError
-from workers.models.layers.weights import Weights
+from workers.models.weights.reader import WeightReader
 
 
 class MedusaConfig:
@@ -26,7 +26,9 @@ class MedusaConfig:
 class Medusa:
     FILES = "medusa_lm_head.safetensors", "medusa_lm_head.pt"
 
-    def __init__(self, config: MedusaConfig, weights: Weights, width: int, vocab_size: int) -> None:
+    def __init__(
+        self, config: MedusaConfig, weights: WeightReader, width: int, vocab_size: int
+    ) -> None:
         # Published configs say two heads where the checkpoint has five.
         stored = next(h for h in count() if not weights.has(f"{config.projection(h)}.weight"))
         self.heads = max(stored, config.heads)

@@ -62,10 +62,10 @@ class ModelConfig(BaseModel):
     def from_file(cls, written: dict[str, Any]) -> Self:
         """`from_dict` for a whole `config.json`, none of whose options may go unheeded."""
         config = cls.from_dict(written)
-        config.refuse_unheeded(written, cls.ARCHITECTURE)
+        config.refuse_unsupported(written, cls.ARCHITECTURE)
         return config
 
-    def refuse_unheeded(self, written: dict[str, Any], architecture: str) -> None:
+    def refuse_unsupported(self, written: dict[str, Any], architecture: str) -> None:
         options = without_unused_window(written)
         kinds = options.get("layer_types")
         lists_no_window = isinstance(kinds, list) and all(k == "full_attention" for k in kinds)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from workers.backends.base import Linear
 from workers.models.families.decoder_config import DecoderConfig, MoEConfig
-from workers.models.layers.shards import even_shard, head_cuts
-from workers.models.layers.weights import Weights
+from workers.models.weights.reader import WeightReader
+from workers.models.weights.shards import even_shard, head_shards
 
 
 class Norm(NamedTuple):
@@ -19,7 +19,7 @@ class Norm(NamedTuple):
     plus_one: bool
 
 
-def load_norm(config: DecoderConfig, weights: Weights, name: str, size: int) -> Norm:
+def load_norm(config: DecoderConfig, weights: WeightReader, name: str, size: int) -> Norm:
     weight = weights.tensor(f"{name}.weight", size)
     return Norm(weight, config.rms_norm_eps, config.design.norms_plus_one)
 
@@ -30,7 +30,7 @@ class Layer:
     def __init__(
         self,
         config: DecoderConfig,
-        weights: Weights,
+        weights: WeightReader,
         name: str,
         qkv_inputs: int,
         mixture: MoEConfig | None = None,
@@ -44,7 +44,7 @@ class Layer:
         def then_norm(linear: Linear, after: Norm) -> Linear:
             return lambda x: backend.rms_norm(linear(x), *after)
 
-        q, kv = head_cuts(shape, weights.ranks)
+        q, kv = head_shards(shape, weights.ranks)
         qkv = {f"{attn}.{x}_proj": q if x == "q" else kv for x in "qkv"}
         self.attention_norm = norm("input_layernorm")
         self.qkv = weights.linear(qkv, qkv_inputs, design.qkv_bias)
@@ -64,7 +64,7 @@ class Layer:
             self.mlp = then_norm(self.mlp, norm("post_feedforward_layernorm"))
 
 
-def _mlp(config: DecoderConfig, weights: Weights, name: str) -> Linear:
+def _mlp(config: DecoderConfig, weights: WeightReader, name: str) -> Linear:
     hidden, inner = config.hidden_size, even_shard(config.intermediate_size, weights.ranks)
     design = config.design
     gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
@@ -73,7 +73,7 @@ def _mlp(config: DecoderConfig, weights: Weights, name: str) -> Linear:
     return lambda x: down(gated(x))
 
 
-def _mixture(mixture: MoEConfig, weights: Weights, name: str, hidden: int) -> Linear:
+def _mixture(mixture: MoEConfig, weights: WeightReader, name: str, hidden: int) -> Linear:
     ranks = weights.ranks
     router = weights.linear({f"{name}.gate": mixture.experts}, hidden, bias=False)
     names = [f"{name}.experts.{expert}" for expert in range(mixture.experts)]

@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 # As `rope_parameters` in `config.json`, with `rope_type` and `rope_theta` filled in.
-Rope = dict[str, Any]
-TRAINED = "original_max_position_embeddings"
+RopeParameters = dict[str, Any]
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
 YARN_GAINS = "attention_factor", "attn_factor", "mscale", "mscale_all_dim"
 MAY_BE_ZERO = "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"  # as unset, or off
 
 
-def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
+def _llama3(frequencies: Tensor, rope: RopeParameters) -> Tensor:
     """Slow the low frequencies by `factor`, keep the high ones, and blend those between."""
-    turns = frequencies * (rope[TRAINED] / (2 * math.pi))
+    turns = frequencies * (rope[ORIGINAL_CONTEXT] / (2 * math.pi))
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return torch.lerp(frequencies / rope["factor"], frequencies, kept)
 
 
-def _yarn(frequencies: Tensor, rope: Rope) -> Tensor:
+def _yarn(frequencies: Tensor, rope: RopeParameters) -> Tensor:
     """The same, with a blend that is even in the frequency's index."""
     count = len(frequencies)
     first, last = (
-        count * math.log(rope[TRAINED] / (2 * math.pi * turns), rope["rope_theta"])
+        count * math.log(rope[ORIGINAL_CONTEXT] / (2 * math.pi * turns), rope["rope_theta"])
         for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
     )
     if rope.get("truncate", True):
@@ -36,7 +36,7 @@ def _yarn(frequencies: Tensor, rope: Rope) -> Tensor:
     return torch.lerp(frequencies, frequencies / rope["factor"], slowed)
 
 
-def _yarn_gain(rope: Rope) -> float:
+def _yarn_gain(rope: RopeParameters) -> float:
     growth = 0.1 * math.log(max(rope["factor"], 1))
     above, below = rope.get("mscale"), rope.get("mscale_all_dim")
     usual = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
@@ -44,30 +44,34 @@ def _yarn_gain(rope: Rope) -> float:
     return float(rope.get("attention_factor") or usual * (rope.get("attn_factor") or 1))
 
 
-class Scaling(NamedTuple):
-    apply: Callable[[Tensor, Rope], Tensor]
+class RopeScaling(NamedTuple):
+    apply: Callable[[Tensor, RopeParameters], Tensor]
     needed: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
-    gain: Callable[[Rope], float] = lambda _: 1.0  # of queries and of keys
+    gain: Callable[[RopeParameters], float] = lambda _: 1.0  # of queries and of keys
 
 
 # Not `longrope`, whose angles change as a sequence grows, and so spoil cached keys.
 SCALINGS = {
-    "default": Scaling(lambda frequencies, _: frequencies),
+    "default": RopeScaling(lambda frequencies, _: frequencies),
     # Its angles change only past `max_position_embeddings`, which is where the context ends.
-    "dynamic": Scaling(lambda frequencies, _: frequencies, ("factor",)),
-    "linear": Scaling(lambda frequencies, rope: frequencies / rope["factor"], ("factor",)),
-    "llama3": Scaling(_llama3, ("factor", "low_freq_factor", "high_freq_factor", TRAINED)),
-    "yarn": Scaling(
+    "dynamic": RopeScaling(lambda frequencies, _: frequencies, ("factor",)),
+    "linear": RopeScaling(lambda frequencies, rope: frequencies / rope["factor"], ("factor",)),
+    "llama3": RopeScaling(
+        _llama3, ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT)
+    ),
+    "yarn": RopeScaling(
         _yarn,
-        ("factor", TRAINED),
+        ("factor", ORIGINAL_CONTEXT),
         ("beta_fast", "beta_slow", "truncate", *YARN_GAINS),
         _yarn_gain,
     ),
 }
 
 
-def completed(written: Rope, theta: Any, context: int, trained: int | None = None) -> Rope:
+def complete_rope(
+    written: RopeParameters, theta: Any, context: int, trained: int | None = None
+) -> RopeParameters:
     """With the defaults that stand beside it in the config. Raises `ValueError`."""
     rope = {"rope_theta": theta, "rope_type": written.get("type", "default")} | written
     if (kind := str(rope["rope_type"])) not in SCALINGS:
@@ -75,9 +79,9 @@ def completed(written: Rope, theta: Any, context: int, trained: int | None = Non
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise ValueError("partial_rotary_factor is not supported")
     needed, optional = ("rope_theta", *SCALINGS[kind].needed), SCALINGS[kind].optional
-    if TRAINED in needed:
-        rope[TRAINED] = trained or rope.get(TRAINED, context)
-    harmless = "rope_type", "type", "partial_rotary_factor", TRAINED, "finetuned"
+    if ORIGINAL_CONTEXT in needed:
+        rope[ORIGINAL_CONTEXT] = trained or rope.get(ORIGINAL_CONTEXT, context)
+    harmless = "rope_type", "type", "partial_rotary_factor", ORIGINAL_CONTEXT, "finetuned"
     if unheeded := rope.keys() - {*needed, *optional, *harmless}:
         raise ValueError(f"{min(unheeded)} in rope_parameters is not supported with {kind} RoPE")
     for name in *needed, *optional:
@@ -90,7 +94,7 @@ def completed(written: Rope, theta: Any, context: int, trained: int | None = Non
     return rope
 
 
-def rope_table(rope: Rope, head_dim: int, context: int) -> Tensor:
+def rope_table(rope: RopeParameters, head_dim: int, context: int) -> Tensor:
     """For each position, in float32, half a head of cosines and then as many sines."""
     scaling = SCALINGS[rope["rope_type"]]
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)

@@ -11,18 +11,18 @@ from workers.backends.base import Backend
 from workers.backends.collective import SINGLE_RANK_GROUP, TensorParallelGroup
 from workers.backends.fp8 import FP8
 from workers.config.errors import StartupError
-from workers.models.layers.weights import Weights
-from workers.models.loading.stored import Stored
+from workers.models.loading.tensor_files import LazyTensors
 from workers.models.quantization.compressed_tensors import Quantization
+from workers.models.weights.reader import WeightReader
 
 PROGRESS_EVERY_S = 5.0
 RANDOM_SCALE = 0.02
 
 
-class Checkpoint(Weights):
+class CheckpointReader(WeightReader):
     def __init__(
         self,
-        stored: Stored,
+        stored: LazyTensors,
         backend: Backend,
         ranks: TensorParallelGroup = SINGLE_RANK_GROUP,
         quantization: Quantization | None = None,
@@ -67,7 +67,7 @@ class Checkpoint(Weights):
             print(f"Loading weights: {done} of {total} tensors", file=sys.stderr, flush=True)
 
 
-class RandomWeights(Weights):
+class RandomWeights(WeightReader):
     """Seeded by name, so that every worker builds the same model at any width."""
 
     def __init__(

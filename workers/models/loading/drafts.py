@@ -13,8 +13,7 @@ from workers.models.base import Embed, Model
 from workers.models.families.eagle import Eagle3
 from workers.models.families.eagle_config import EagleConfig
 from workers.models.families.medusa import Medusa, MedusaConfig
-from workers.models.layers.weights import Weights
-from workers.models.loading.checkpoint import Checkpoint, RandomWeights
+from workers.models.loading.checkpoint import CheckpointReader, RandomWeights
 from workers.models.loading.files import (
     SMALL_FILES,
     WEIGHT_FILES,
@@ -24,9 +23,10 @@ from workers.models.loading.files import (
     read_json,
 )
 from workers.models.loading.model_source import ModelSource
-from workers.models.loading.stored import open_heads, open_shards
+from workers.models.loading.tensor_files import open_checkpoint, open_heads
+from workers.models.weights.reader import WeightReader
 
-Kind = Literal["ngram", "model", "eagle3", "medusa"]
+DraftKind = Literal["ngram", "model", "eagle3", "medusa"]
 Draft = Model | Eagle3 | Medusa
 
 DEFAULT_TOKENS = 4
@@ -39,7 +39,7 @@ class DraftSource:
     def __init__(self, settings: WorkerConfig, target: ModelSource) -> None:
         assert settings.draft_model
         self.name = settings.draft_model
-        self.kind: Kind = "ngram"
+        self.kind: DraftKind = "ngram"
         self.shape: AttentionShape | None = None
         self.context_tokens = target.limits.context_tokens
         self.fits_float16 = True
@@ -110,7 +110,7 @@ class DraftSource:
         """Their config is that of a Llama with one layer."""
         if len(model.shape.windows) == 1:
             folder = download(self.name, SMALL_FILES + WEIGHT_FILES)
-            if not any(folder.glob(WEIGHT_FILES[0])) or "fc.weight" in open_shards(folder):
+            if not any(folder.glob(WEIGHT_FILES[0])) or "fc.weight" in open_checkpoint(folder):
                 raise StartupError(
                     "it has one layer and no whole model in safetensors, like EAGLE-1 and EAGLE-2,"
                     " which are not supported"
@@ -122,11 +122,11 @@ class DraftSource:
     def _load_heads(
         self, config: EagleConfig | MedusaConfig, backend: Backend, embed: Embed
     ) -> tuple[Draft, dict[str, str]]:
-        weights: Weights = RandomWeights(self._target.stored_dtype, backend)
+        weights: WeightReader = RandomWeights(self._target.stored_dtype, backend)
         if not self._settings.random_weights:
             stored = open_heads(self._heads_file())
             stored.pop("t2d", None)  # it only repeats `d2t`
-            weights = Checkpoint(stored, backend)
+            weights = CheckpointReader(stored, backend)
         heads: Draft
         if isinstance(config, EagleConfig):
             heads = Eagle3(config, weights, backend, embed, self.context_tokens)
@@ -148,7 +148,7 @@ class DraftSource:
             raise StartupError(f"draft_model {self.name!r}: {reason}") from error
 
 
-def _kind_of(written: dict[str, Any]) -> Kind:
+def _kind_of(written: dict[str, Any]) -> DraftKind:
     names = [written.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
     label = str(names).lower()
     # The first EAGLE-3 heads call themselves plain Llamas.

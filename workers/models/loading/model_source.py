@@ -14,12 +14,12 @@ from workers.models.families import gemma, llama, mistral, qwen
 from workers.models.families.decoder import Decoder
 from workers.models.families.gpt_neo import GptNeo, GptNeoConfig
 from workers.models.families.model_config import ModelConfig
-from workers.models.layers.weights import Weights
-from workers.models.loading.checkpoint import Checkpoint, RandomWeights
+from workers.models.loading.checkpoint import CheckpointReader, RandomWeights
 from workers.models.loading.end_tokens import end_tokens
 from workers.models.loading.files import locate, read_json
-from workers.models.loading.stored import open_shards
+from workers.models.loading.tensor_files import open_checkpoint
 from workers.models.quantization.compressed_tensors import read_quantization
+from workers.models.weights.reader import WeightReader
 from workers.protocol.messages import ModelLimits
 
 FAMILIES: dict[str, tuple[type[Model], type[ModelConfig]]] = {
@@ -94,12 +94,12 @@ class ModelSource:
         weights.finish()
         return model, model.identity | {"weights": weights.fingerprint()}
 
-    def _weights(self, backend: Backend, ranks: TensorParallelGroup) -> Weights:
+    def _weights(self, backend: Backend, ranks: TensorParallelGroup) -> WeightReader:
         if self._settings.random_weights:
             return RandomWeights(self.stored_dtype, backend, ranks, self._quantization)
-        stored = open_shards(self.fetch_weights())
+        stored = open_checkpoint(self.fetch_weights())
         own = {name: stored[key] for key in stored if (name := self._config.tensor_name(key))}
-        return Checkpoint(own, backend, ranks, self._quantization)
+        return CheckpointReader(own, backend, ranks, self._quantization)
 
     def _context(self) -> int:
         asked, most = self._settings.max_model_len, self._config.context

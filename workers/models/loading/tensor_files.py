@@ -15,10 +15,10 @@ from workers.models.loading.files import read_json
 
 WHOLE = "model.safetensors"
 # For each tensor's name, a function that maps it. Its pages are read when they are touched.
-Stored = dict[str, Callable[[], Tensor]]
+LazyTensors = dict[str, Callable[[], Tensor]]
 
 
-def open_shards(folder: Path) -> Stored:
+def open_checkpoint(folder: Path) -> LazyTensors:
     """A whole model, in safetensors. Only the shard that was last read from stays mapped."""
     index = folder / "model.safetensors.index.json"
     mapped = lru_cache(1)(lambda shard: safe_open(folder / shard, "pt"))
@@ -28,7 +28,7 @@ def open_shards(folder: Path) -> Stored:
             tensor: Tensor = mapped(shard).get_tensor(name)
         return tensor
 
-    stored: Stored = {}
+    stored: LazyTensors = {}
     with _reading(folder):
         shards = {WHOLE}
         # As in `transformers`, a whole file wins over an index, which may be a leftover.
@@ -50,7 +50,7 @@ def _reading(folder: Path) -> Iterator[None]:
         raise StartupError(f"cannot read the weights in {folder}: {error}") from error
 
 
-def open_heads(path: Path) -> Stored:
+def open_heads(path: Path) -> LazyTensors:
     """Draft heads, many of which are published only as pickles."""
     try:
         if path.suffix == ".safetensors":
@@ -62,6 +62,6 @@ def open_heads(path: Path) -> Stored:
         raise StartupError(f"cannot read {path}: it is damaged, or not only tensors") from error
 
 
-def _open_safetensors(path: Path) -> Stored:
+def _open_safetensors(path: Path) -> LazyTensors:
     file = safe_open(path, "pt")
     return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118

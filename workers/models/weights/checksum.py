@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.collective import TensorParallelGroup
-from workers.models.layers.shards import Shard
+from workers.models.weights.shards import Shard
 
 LANES = 4
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

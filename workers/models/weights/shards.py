@@ -19,7 +19,7 @@ class Shard(NamedTuple):
 Dimension = int | Shard
 
 
-def as_cut(dimension: Dimension) -> Shard:
+def as_shard(dimension: Dimension) -> Shard:
     return (
         dimension if isinstance(dimension, Shard) else Shard(dimension, range(dimension), dimension)
     )
@@ -29,11 +29,11 @@ def even_shard(size: int, ranks: TensorParallelGroup, unit: int = ALIGNMENT) -> 
     return Shard(size, ranks.part(size, unit), -(-size // (unit * ranks.tp_size)) * unit)
 
 
-def vocabulary_cut(size: int, ranks: TensorParallelGroup) -> Shard:
+def vocabulary_shard(size: int, ranks: TensorParallelGroup) -> Shard:
     return even_shard(size, ranks, ALIGNMENT if ranks.tp_size > 1 else 1)
 
 
-def head_cuts(shape: AttentionShape, ranks: TensorParallelGroup) -> tuple[Shard, Shard]:
+def head_shards(shape: AttentionShape, ranks: TensorParallelGroup) -> tuple[Shard, Shard]:
     """Of the queries, and of the keys or the values."""
     dim, heads = shape.head_dim, shape.kv_part(ranks.rank, ranks.tp_size)
     own = range(heads.start * dim, heads.stop * dim)

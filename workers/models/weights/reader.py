@@ -9,17 +9,17 @@ from torch import Tensor
 from workers.backends.base import Backend, Linear
 from workers.backends.collective import TensorParallelGroup
 from workers.backends.experts import Experts
-from workers.backends.fp8 import FP8, Fp8, Matrix, scaled_linear, widened
+from workers.backends.fp8 import FP8, Fp8Weight, Matrix, scaled_linear, widened
 from workers.config.errors import StartupError
-from workers.models.layers.shards import ALIGNMENT, Dimension, Shard, as_cut, vocabulary_cut
-from workers.models.loading.checksum import Checksum
 from workers.models.quantization.compressed_tensors import Quantization
+from workers.models.weights.checksum import Checksum
+from workers.models.weights.shards import ALIGNMENT, Dimension, Shard, as_shard, vocabulary_shard
 
 # Layers with the same input, by name, and the size of each. Their outputs lie side by side.
 Outputs = Mapping[str, Dimension]
 
 
-class Weights(ABC):
+class WeightReader(ABC):
     def __init__(
         self, backend: Backend, ranks: TensorParallelGroup, quantization: Quantization | None
     ) -> None:
@@ -32,7 +32,7 @@ class Weights(ABC):
         return self._checksum.over(self.ranks, self.backend.device)
 
     def tensor(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
-        cuts, dtype = [as_cut(dimension) for dimension in shape], dtype or self.backend.dtype
+        cuts, dtype = [as_shard(dimension) for dimension in shape], dtype or self.backend.dtype
         whole = self._checked(name, tuple(cut.size for cut in cuts), dtype)
         # A copy, so that nothing stays mapped to a file that may change.
         tensor = torch.zeros([cut.length for cut in cuts], dtype=dtype, device=self.backend.device)
@@ -79,7 +79,7 @@ class Weights(ABC):
         self, name: str, vocab_size: int, width: int, tied: bool
     ) -> tuple[Callable[[Tensor], Tensor], Linear]:
         """Each gives the whole result."""
-        ranks, cut = self.ranks, vocabulary_cut(vocab_size, self.ranks)
+        ranks, cut = self.ranks, vocabulary_shard(vocab_size, self.ranks)
         has_head = self.has("lm_head.weight")
         # Of two tied tensors, `safetensors` keeps the first by name.
         if tied and has_head and not (self.has(f"{name}.weight") or self._is_fp8("lm_head")):
@@ -125,7 +125,7 @@ class Weights(ABC):
         return tensor
 
     def _linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
-        if isinstance(weight, Fp8):
+        if isinstance(weight, Fp8Weight):
             return scaled_linear(weight, bias)
         return self.backend.linear(weight, bias)
 
@@ -136,10 +136,10 @@ class Weights(ABC):
     def _matrix(self, outputs: Outputs, inputs: Dimension) -> Matrix:
         """It stays in FP8 only if the back end can multiply it so."""
         parts = [self._one_matrix(name, size, inputs) for name, size in outputs.items()]
-        sizes = sum(as_cut(size).length for size in outputs.values()), as_cut(inputs).length
+        sizes = sum(as_shard(size).length for size in outputs.values()), as_shard(inputs).length
         is_aligned = not any(size % ALIGNMENT for size in sizes)
         joined = self._joined(parts, torch.cat, self.backend.has_fp8_linear and is_aligned)
-        if isinstance(joined, Fp8) and joined.input_scale is not None:
+        if isinstance(joined, Fp8Weight) and joined.input_scale is not None:
             return joined._replace(input_scale=joined.input_scale.amax(0, keepdim=True))
         return joined
 
@@ -149,24 +149,24 @@ class Weights(ABC):
     def _joined(
         self, parts: list[Matrix], join: Callable[[list[Tensor]], Tensor], may_be_fp8: bool
     ) -> Matrix:
-        fp8 = [part for part in parts if isinstance(part, Fp8)]
+        fp8 = [part for part in parts if isinstance(part, Fp8Weight)]
         if not may_be_fp8 or len(fp8) < len(parts):
             return join([widened(part, self.backend.dtype) for part in parts])
         static = [part.input_scale for part in fp8 if part.input_scale is not None]
         values, scales = join([part.values for part in fp8]), join([part.scales for part in fp8])
-        return Fp8(values, scales, join(static) if static else None)
+        return Fp8Weight(values, scales, join(static) if static else None)
 
     def _one_matrix(self, name: str, outputs: Dimension, inputs: Dimension) -> Matrix:
         if not (self._quantization and self._is_fp8(name)):
             return self.tensor(f"{name}.weight", outputs, inputs)
         values = self.tensor(f"{name}.weight", outputs, inputs, dtype=FP8)
         scales = self.tensor(f"{name}.weight_scale", outputs, 1, dtype=torch.float32)[:, 0]
-        matrix = Fp8(values, scales, None)
+        matrix = Fp8Weight(values, scales, None)
         match self._quantization.inputs:
             case "dynamic":
                 return matrix
             case "static":
-                return Fp8(
+                return Fp8Weight(
                     values, scales, self.tensor(f"{name}.input_scale", 1, dtype=torch.float32)
                 )
             case None:
