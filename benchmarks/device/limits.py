@@ -12,7 +12,7 @@ ROUNDS, CALLS_PER_ROUND = 7, 5
 
 
 def copy_bytes_per_s(device: torch.device, size: int) -> float:
-    """Of a large copy, counting each byte once. The memory reads and writes twice that."""
+    """Measure a large copy, counting each byte once. The memory reads and writes twice that."""
     source, destination = torch.randn(2, size // 4, device=device)
     return size / _median_s(device, lambda: destination.copy_(source))
 
@@ -23,7 +23,7 @@ def matrix_flops_per_s(device: torch.device, dtype: torch.dtype, side: int) -> f
 
 
 def fp8_matrix_flops_per_s(device: torch.device, side: int) -> float:
-    """With one scale for each matrix and fast accumulation, which is the card's quickest form."""
+    """Measure the card's quickest FP8 product: one scale for each matrix, and fast accumulation."""
     a, b = torch.randn(2, side, side, device=device, dtype=torch.bfloat16).to(FP8)
     one = torch.ones((), device=device)
 

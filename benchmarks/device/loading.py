@@ -26,7 +26,7 @@ Plan = Callable[[Measures, Sizes], Iterator[Measurement]]
 def measure_model(
     bench: Bench, shape: Shape, plan: Plan, kv_cache_tokens: int | None = None
 ) -> Iterator[Measurement]:
-    """A model that the worker refuses, as when it is too large, gives one that is not run."""
+    """Yield the plan's measurements, or one marked as not run if the worker refuses the model."""
     sizes = sizes_for(bench)
     with tempfile.TemporaryDirectory() as folder:
         settings = {
@@ -56,7 +56,7 @@ def measure_model(
 
 
 def _measure_limits(backend: Backend, shape: Shape, sizes: Sizes) -> Limits:
-    """In the memory that the pools have left for the steps."""
+    """Measure the device in the memory that the pools have left for the steps."""
     device, side = backend.device, sizes.matrix_side
     limits = Limits(
         2 * copy_bytes_per_s(device, sizes.copy_bytes),

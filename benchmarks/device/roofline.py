@@ -28,13 +28,15 @@ class StepLoad(NamedTuple):
 
 
 class Bound(NamedTuple):
+    """The least time that some steps could take, and what limits them."""
+
     least_s: float
     limit: str  # the one that bounds every step, or the roofline if they differ
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """Counts what no kernel can avoid: not activations, sampling or the writing of KV."""
+    """A lower bound on step time. It leaves out activations, sampling and the writing of KV."""
 
     shape: Shape
     limits: Limits
@@ -70,13 +72,13 @@ class Roofline:
         return total
 
     def layer_flops(self, step: StepLoad) -> int:
-        """Of the layers' matrices, which are the only ones in FP8."""
+        """Count the arithmetic of the layers' matrices, which are the only ones in FP8."""
         shape = self.shape
         active = shape.shared_layer_weights + shape.experts_per_token * shape.mlp_weights
         return 2 * step.tokens * shape.layers * active
 
     def other_flops(self, step: StepLoad) -> int:
-        """Of attention, the head and the drafts."""
+        """Count the arithmetic of attention, the head and the drafts."""
         shape = self.shape
         attention = 4 * step.attention_pairs * shape.layers * shape.heads * shape.head_dim
         head = 2 * step.sampled_rows * shape.head_weights
@@ -89,6 +91,6 @@ class Roofline:
         return self.layer_flops(step) / layer_rate + self.other_flops(step) / limits.flops_per_s
 
     def _experts_used(self, tokens: int) -> float:
-        """The expected count in a layer, if each token chooses evenly. It is exact for one."""
-        experts, chosen = self.shape.experts, self.shape.experts_per_token
-        return experts * (1 - (1 - chosen / experts) ** tokens) if experts else 0
+        """Return how many of a layer's experts these tokens use on average, under even routing."""
+        experts, top_k = self.shape.experts, self.shape.experts_per_token
+        return experts * (1 - (1 - top_k / experts) ** tokens) if experts else 0

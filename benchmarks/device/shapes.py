@@ -22,7 +22,7 @@ _FP8_DYNAMIC = {
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama, or with `experts` a Qwen3 mixture. Its counts of weights leave out the norms."""
+    """A Llama, or with `experts` a Qwen3-MoE. Its counts of weights leave out the norms."""
 
     name: str
     layers: int
@@ -45,24 +45,24 @@ class Shape:
 
     @property
     def head_weights(self) -> int:
-        """The embedding has as many."""
+        """The elements of the LM head. The embedding has as many."""
         return self.vocab_size * self.hidden_size
 
     @property
     def mlp_weights(self) -> int:
-        """Of one layer's feed-forward, or of one expert."""
+        """The elements of one layer's feed-forward, or of one expert."""
         return 3 * self.hidden_size * self.intermediate_size
 
     @property
     def shared_layer_weights(self) -> int:
-        """Those of one layer that every token goes through."""
+        """The elements of one layer that every token goes through."""
         attention = self.hidden_size * (2 * self.heads * self.head_dim + self.kv_width)
         router = self.experts * self.hidden_size
         return attention + (router if self.experts else self.mlp_weights)
 
     @property
     def eagle_pass_weights(self) -> int:
-        """Those that make one draft: a layer whose QKV has twice the inputs, and a head."""
+        """The elements that one draft reads: a layer whose QKV has twice the inputs, and a head."""
         wider_qkv = self.hidden_size * (self.heads * self.head_dim + self.kv_width)
         return self.shared_layer_weights + wider_qkv + self.draft_vocab_size * self.hidden_size
 
@@ -77,7 +77,7 @@ class Shape:
         return replace(self, name=f"{self.name} with EAGLE-3", draft_vocab_size=draft_vocab_size)
 
     def save_configs(self, folder: Path) -> dict[str, str]:
-        """Returns the settings of a worker that name them."""
+        """Write the configs, and return the worker settings that name them."""
         settings = {"model": _save(folder / "target", self._target_config())}
         if self.draft_vocab_size:
             settings["draft_model"] = _save(folder / "draft", self._eagle_config())

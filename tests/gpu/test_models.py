@@ -7,7 +7,7 @@ from tests.support.fp8_checkpoints import quantize
 from tests.support.model_paths import DECODED, check_experts, check_family, check_fp8_checkpoint
 from tests.support.models import FAMILIES
 
-MIXTURES = "mixtral", "qwen3-moe"
+MOE_MODELS = "mixtral", "qwen3-moe"
 
 
 @pytest.mark.parametrize("model", FAMILIES)
@@ -16,8 +16,8 @@ def test_a_family_prefills_and_then_decodes_in_graphs(tiny, replays, model):
     assert len(replays) == DECODED
 
 
-@pytest.mark.parametrize("model", MIXTURES)
-def test_so_do_mixtures_with_no_grouped_kernel(tiny, model):
+@pytest.mark.parametrize("model", MOE_MODELS)
+def test_moe_models_run_with_no_grouped_kernel(tiny, model):
     check_family(tiny(model), cuda_backend("float16"))
 
 
@@ -35,6 +35,6 @@ def test_experts(dtype, fp8):
 @pytest.mark.parametrize(
     ("weights", "inputs"), [("tensor", "static"), ("channel", "dynamic"), ("channel", None)]
 )
-@pytest.mark.parametrize("model", ["qwen2", *MIXTURES])
+@pytest.mark.parametrize("model", ["qwen2", *MOE_MODELS])
 def test_an_fp8_checkpoint(tiny, tmp_path, model, weights, inputs):
     check_fp8_checkpoint(quantize(tiny(model), tmp_path, weights, inputs), cuda_backend("bfloat16"))

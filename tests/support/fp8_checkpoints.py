@@ -40,6 +40,8 @@ def quantization_config(weights="channel", inputs="dynamic", /, **group):
 
 
 class Quantized(NamedTuple):
+    """An FP8 checkpoint, its dequantized twin, and its activation scheme."""
+
     folder: Path
     twin: Path
     inputs: str | None
@@ -73,7 +75,7 @@ def rounded_to_fp8(x, scale=None):
 
 @torch.inference_mode()
 def logprobs_with_rounded_inputs(quantized, prompt):
-    """From `transformers`, with the input of each quantized module rounded as the format says."""
+    """Run `transformers`, with the input of each quantized module rounded as the format says."""
     model = reference_model.__wrapped__(str(quantized.twin))
     scale = STATIC_SCALE if quantized.inputs == "static" else None
     for name, module in model.named_modules():

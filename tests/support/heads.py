@@ -17,7 +17,7 @@ MEDUSA_HEADS = 4
 
 
 class ReferenceEagle(nn.Module):
-    """Its tensors have the published names. Arguments are `[batch, position, ...]`."""
+    """An EAGLE-3 head with the published tensor names. Arguments are `[batch, position, ...]`."""
 
     FILE = "model.safetensors"
 
@@ -91,22 +91,27 @@ class ReferenceEagle(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, width):
+    """One residual block of a Medusa head."""
+
+    def __init__(self, hidden_size):
         super().__init__()
-        self.linear = nn.Linear(width, width)
+        self.linear = nn.Linear(hidden_size, hidden_size)
 
     def forward(self, x):
         return x + nn.functional.silu(self.linear(x))
 
 
 class ReferenceMedusa(nn.ModuleList):
+    """Medusa heads with the published tensor names."""
+
     FILE = "medusa_lm_head.safetensors"
 
     def __init__(self, written, target):
-        width, layers = target.hidden_size, range(written["medusa_num_layers"])
+        hidden_size, layers = target.hidden_size, range(written["medusa_num_layers"])
         super().__init__(
             nn.Sequential(
-                *(_Block(width) for _ in layers), nn.Linear(width, target.vocab_size, False)
+                *(_Block(hidden_size) for _ in layers),
+                nn.Linear(hidden_size, target.vocab_size, False),
             )
             for _ in range(written["medusa_num_heads"])
         )
@@ -124,7 +129,7 @@ KINDS = {"eagle3": ReferenceEagle, "medusa": ReferenceMedusa}
 
 
 def new_heads(target_folder, kind, **options):
-    """Seeded. `options` change the config."""
+    """Build heads with seeded random weights. `options` change their config."""
     target = AutoConfig.from_pretrained(target_folder)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -11,10 +11,11 @@ from tests.support.fp8_checkpoints import (
 )
 from tests.support.models import prompt_of
 from tests.support.slices import assert_as_accurate, exact_logprobs, run_prompt
-from workers.backends.fp8 import Fp8Weight, scaled_linear
+from workers.backends.experts import grouped_experts
+from workers.backends.fp8 import Fp8Weight
 
 PROMPT, DECODED = prompt_of(60), 12
-EXPERTS, WIDTH, INNER = 5, 64, 32
+EXPERTS, HIDDEN, INTERMEDIATE = 5, 64, 32
 
 
 def check_family(folder, backend):
@@ -30,21 +31,24 @@ def check_fp8_checkpoint(quantized, backend):
 
 
 def check_fp8_linear(backend, is_static):
-    weight, exact = _fp8_matrix(backend, 48, WIDTH, is_static=is_static)
+    weight, exact = _fp8_matrix(backend, 48, HIDDEN, is_static=is_static)
     bias = _draw(backend, 48)
     for rows in 1, 7, 300:
-        x = _draw(backend, rows, WIDTH)
+        x = _draw(backend, rows, HIDDEN)
         expected = rounded_to_fp8(x.float(), weight.input_scale) @ exact.T + bias
-        _assert_near(scaled_linear(weight, bias)(x), expected, 0.01)
-    assert torch.equal(scaled_linear(weight, bias)(torch.zeros_like(x))[0], bias)
+        _assert_near(backend.fp8_linear(weight, bias)(x), expected, 0.01)
+    assert torch.equal(backend.fp8_linear(weight, bias)(torch.zeros_like(x))[0], bias)
 
 
 def check_experts(backend, fp8=None):
     """`fp8` is `static`, `dynamic` or `None`. One expert is never chosen."""
-    shapes = (EXPERTS, 2 * INNER, WIDTH), (EXPERTS, WIDTH, INNER)
+    shapes = (EXPERTS, 2 * INTERMEDIATE, HIDDEN), (EXPERTS, HIDDEN, INTERMEDIATE)
     matrices = [_fp8_matrix(backend, *shape, is_static=fp8 == "static") for shape in shapes]
-    plain = [exact.to(backend.dtype) for _, exact in matrices]
-    experts = backend.experts(*([weight for weight, _ in matrices] if fp8 else plain))
+    if fp8:
+        products = [backend.fp8_grouped_linear(weight) for weight, _ in matrices]
+        experts = grouped_experts(*products, backend.silu_and_mul, EXPERTS, backend.device)
+    else:
+        experts = backend.experts(*(exact.to(backend.dtype) for _, exact in matrices))
 
     def product(x, which, chosen):
         weight, exact = matrices[which]
@@ -54,12 +58,12 @@ def check_experts(backend, fp8=None):
         return (exact[chosen] @ x[..., None])[..., 0]
 
     for rows in 1, 7, 300:  # the last is too many for a graph
-        x = _draw(backend, rows, WIDTH)
+        x = _draw(backend, rows, HIDDEN)
         chosen = _draw(backend, rows, EXPERTS - 1).topk(2).indices
         chosen += chosen >= 2
         gate, up = product(x.float()[:, None].expand(-1, 2, -1), 0, chosen).chunk(2, -1)
         expected = product(functional.silu(gate) * up, 1, chosen)
-        # An inner value that is a little off may round to FP8's next step, an eighth away.
+        # An intermediate value that is a little off may round to FP8's next step, an eighth away.
         _assert_near(experts(x, chosen), expected, 0.1 if fp8 else 0.03)
 
 
@@ -69,7 +73,7 @@ def _draw(backend, *shape):
 
 
 def _fp8_matrix(backend, *shape, is_static):
-    """It, and its values in float32."""
+    """Return a random FP8 weight, and the same dequantized to float32."""
     values = (_draw(backend, *shape) * 100).clamp(-LARGEST, LARGEST).to(FP8)
     scales = (_draw(backend, *shape[:-1]).float().abs() + 0.5) / 1000
     # So low that the largest inputs are clipped.
@@ -77,7 +81,7 @@ def _fp8_matrix(backend, *shape, is_static):
     return Fp8Weight(values, scales, static), values.float() * scales[..., None]
 
 
-def _assert_near(result, expected, share):
-    """Each row, to this share of its length."""
+def _assert_near(result, expected, tolerance):
+    """Each row's error must be within this fraction of its norm."""
     assert result.shape == expected.shape
-    assert ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max() <= share
+    assert ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max() <= tolerance

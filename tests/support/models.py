@@ -102,6 +102,8 @@ FAMILIES = "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "mixtral", "qwen3-mo
 
 
 class TinyModels:
+    """Saves each model of `CONFIGS` when it is first asked for, and returns its folder."""
+
     def __init__(self, root):
         self._root = root
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.attention import Attention, AttentionShape, ForwardBatch, KVStore
-from workers.backends.experts import Experts, grouped_experts
-from workers.backends.fp8 import Matrix
+from workers.backends.experts import Experts, GroupedLinear, grouped_experts
+from workers.backends.fp8 import Fp8Weight, scaled_grouped_linear, scaled_linear
 from workers.backends.spans import positions_of
 from workers.backends.torch.attention import TorchAttention
 from workers.core.scheduler.step import Chunk
 
+Activation = Literal["silu", "gelu"]  # the GELU is its tanh approximation
 Linear = Callable[[Tensor], Tensor]
 # A model's forward pass: from inputs to hidden states.
 Forward = Callable[[Tensor, ForwardBatch], Tensor]
@@ -26,15 +27,19 @@ Executor = Callable[[list[Chunk], Tensor], Tensor]
 
 
 class Embedding(NamedTuple):
+    """An embedding table, in whatever layout the back end keeps it."""
+
     look_up: Callable[[Tensor], Tensor]
     as_linear: Callable[[], Linear]  # for a tied head, which may share its memory
 
 
 class Backend(ABC):
+    """The kernels of one device and dtype, and the copies to and from that device."""
+
     steps_in_flight: int
     default_batch_tokens: int
     cheap_rows: int  # about as many tokens as a step can take before arithmetic is what limits it
-    # Whether it multiplies FP8 weights as they are. If not, they are widened as they load.
+    # Whether the device can run `fp8_linear` and `fp8_grouped_linear`.
     has_fp8_linear = False
     has_fp8_experts = False
 
@@ -46,11 +51,11 @@ class Backend(ABC):
     @property
     @abstractmethod
     def kernels(self) -> str:
-        """A few words for the operator."""
+        """A description of the kernels in use, for the operator."""
 
     @property
     def progress(self) -> int:
-        """It rises during a step, and any thread may read it."""
+        """A counter that rises during a step. Any thread may read it."""
         return self.layers_run
 
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -61,7 +66,7 @@ class Backend(ABC):
         return lambda: tensors
 
     def host_tensor(self, *shape: int) -> Tensor:
-        """Bytes for `copy_aside`. They are filled, so that a lack of memory shows at the start."""
+        """Allocate bytes for `copy_aside`, and fill them so that a lack of memory shows at once."""
         return torch.zeros(shape, dtype=torch.uint8)
 
     def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
@@ -78,12 +83,23 @@ class Backend(ABC):
         return partial(functional.linear, weight=weight, bias=bias)
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """The SiLU of the first half of the outputs, times the second half."""
+        """Build the SiLU of the first half of the outputs, times the second half."""
         linear = self.linear(weight, bias)
         return lambda x: self.silu_and_mul(linear(x))
 
-    def experts(self, gate_up: Matrix, down: Matrix) -> Experts:
-        return grouped_experts(gate_up, down, self.silu_and_mul)
+    def fp8_linear(self, weight: Fp8Weight, bias: Tensor | None) -> Linear:
+        return scaled_linear(weight, bias)
+
+    def grouped_linear(self, weight: Tensor) -> GroupedLinear:
+        return lambda x, _, ends: functional.grouped_mm(x, weight.mT, offs=ends)
+
+    def fp8_grouped_linear(self, weight: Fp8Weight) -> GroupedLinear:
+        return partial(scaled_grouped_linear, weight)
+
+    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+        """Build SiLU-gated experts from unquantized `[expert, output, input]` weights."""
+        products = self.grouped_linear(gate_up), self.grouped_linear(down)
+        return grouped_experts(*products, self.silu_and_mul, len(down), self.device)
 
     def embedding(self, weight: Tensor) -> Embedding:
         return Embedding(lambda tokens: weight[tokens], lambda: self.linear(weight, None))
@@ -92,13 +108,13 @@ class Backend(ABC):
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, plus_one: bool = False) -> Tensor:
-        """With `plus_one`, the gain is one more than `weight`. `x` is used up."""
+        """With `plus_one`, the gain is one more than `weight`. `x` may be overwritten."""
         return _rms_norm(x, weight, eps, plus_one)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, plus_one: bool = False
     ) -> Tensor:
-        """Add `x` to `residual` in place, and return the sum normalised. `x` is used up."""
+        """Add `x` to `residual` in place, and return the sum normalized. `x` may be overwritten."""
         return _rms_norm(residual.add_(x), weight, eps, plus_one)
 
     def norm_heads(
@@ -110,9 +126,12 @@ class Backend(ABC):
         eps: float,
         plus_one: bool,
     ) -> None:
-        """Normalise these heads of each row in place."""
+        """Normalize these heads of each row in place."""
         part = qkv.view(len(qkv), -1, shape.head_dim)[:, heads.start : heads.stop]
         part.copy_(_rms_norm(part, weight, eps, plus_one))
+
+    def act_and_mul(self, activation: Activation) -> Callable[[Tensor], Tensor]:
+        return self.silu_and_mul if activation == "silu" else self.gelu_and_mul
 
     def gelu_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
@@ -128,7 +147,7 @@ class Backend(ABC):
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape
     ) -> Callable[[Tensor], None]:
-        """A function that rotates the Q and K parts of a layer's `qkv` in place."""
+        """Return a function that rotates the Q and K parts of a layer's `qkv` in place."""
         cos, sin = table[positions, None].to(self.dtype).chunk(2, dim=-1)
         cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 

@@ -1,4 +1,4 @@
-"""What the ranks of a worker compute together. Each must make the same calls in the same order."""
+"""Collectives among a worker's ranks, each of which must make the same calls in the same order."""
 
 import os
 from datetime import timedelta
@@ -15,27 +15,25 @@ TIMEOUT = timedelta(hours=2)
 
 
 class TensorParallelGroup:
-    """One rank's view of them all. On a GPU only `least` waits, so a graph can capture the rest."""
+    """One rank's handle on its worker's process group.
+
+    On a GPU only `least` makes the host wait, so a graph can capture the other collectives.
+    """
 
     def __init__(
         self, rank: int = 0, tp_size: int = 1, group: Any = None, device: torch.device | None = None
     ) -> None:
         self.rank, self.tp_size, self._group, self.device = rank, tp_size, group, device
 
-    def part(self, size: int, unit: int = 1) -> range:
-        """This rank's share, in whole units. The last shares may be short, or empty."""
-        each = -(-size // (unit * self.tp_size)) * unit
-        return range(min(size, self.rank * each), min(size, (self.rank + 1) * each))
-
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """All-reduce `x` in place, and return it."""
         if self.tp_size > 1:
             assert x.is_contiguous()
             self._group.allreduce([x]).wait()
         return x
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, joined along the last dimension. All must have one shape."""
+        """All-gather `x` along its last dimension. It must have the same shape on every rank."""
         if self.tp_size == 1:
             return x
         parts = [*x.new_empty(self.tp_size, *x.shape)]
@@ -43,11 +41,11 @@ class TensorParallelGroup:
         return torch.cat(parts, dim=-1)
 
     def least(self, value: int) -> int:
-        """It waits for every rank."""
+        """Return the smallest of the ranks' values. This is also a barrier."""
         return int(self.gather(torch.tensor([value], device=self.device)).min())
 
     def broadcast(self, x: Tensor) -> None:
-        """The leader's `x` overwrites the others'."""
+        """Overwrite every rank's `x` with that of the first rank."""
         self._group.broadcast([x]).wait()
 
 
@@ -55,7 +53,7 @@ SINGLE_RANK_GROUP = TensorParallelGroup()
 
 
 def join(rank_info: RankInfo, device: torch.device) -> TensorParallelGroup:
-    """Waits for the others. They share a machine, so nothing listens beyond loopback."""
+    """Wait for the other ranks. They share a machine, so nothing listens beyond loopback."""
     if rank_info.tp_size == 1:
         return SINGLE_RANK_GROUP
     group = nccl_group(rank_info) if device.type == "cuda" else gloo_group(rank_info)

@@ -1,4 +1,4 @@
-"""A layer's experts, whose weights are stacked as `[expert, output, input]`."""
+"""Kernels for a layer's experts, whose weights are stacked as `[expert, output, input]`."""
 
 from collections.abc import Callable
 
@@ -6,40 +6,44 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.backends.fp8 import Fp8Weight, Matrix, scaled_grouped_product
-
-# From `[token, width]` and each token's experts, `[token, choice]`, to `[token, choice, width]`.
+# From `[token, hidden]` and each token's expert ids, `[token, top_k]`, to `[token, top_k, hidden]`.
 Experts = Callable[[Tensor, Tensor], Tensor]
+# Multiplies rows that are sorted by expert. It also takes each row's expert id, and the offset at
+# which each expert's rows end.
+GroupedLinear = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def grouped_experts(gate_up: Matrix, down: Matrix, gate: Callable[[Tensor], Tensor]) -> Experts:
-    """Rows are sorted by expert, and no size depends on which were chosen."""
-    stack = down.values if isinstance(down, Fp8Weight) else down
-    ids = torch.arange(len(stack), device=stack.device)
+def grouped_experts(
+    gate_up: GroupedLinear,
+    down: GroupedLinear,
+    act_and_mul: Callable[[Tensor], Tensor],
+    num_experts: int,
+    device: torch.device,
+) -> Experts:
+    """Sort the rows by expert. No size depends on the routing, so a graph can capture this."""
+    all_ids = torch.arange(num_experts, device=device)
 
-    def run(x: Tensor, chosen: Tensor) -> Tensor:
-        experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, ids, right=True, out_int32=True)
-        inner = gate(_product(x[order // chosen.shape[1]], gate_up, experts, ends))
-        out = _product(inner, down, experts, ends)
-        return torch.empty_like(out).index_copy_(0, order, out).view(*chosen.shape, -1)
+    def run(x: Tensor, expert_ids: Tensor) -> Tensor:
+        sorted_ids, order = expert_ids.flatten().sort(stable=True)
+        ends = torch.searchsorted(sorted_ids, all_ids, right=True, out_int32=True)
+        intermediate = act_and_mul(gate_up(x[order // expert_ids.shape[1]], sorted_ids, ends))
+        out = down(intermediate, sorted_ids, ends)
+        return torch.empty_like(out).index_copy_(0, order, out).view(*expert_ids.shape, -1)
 
     return run
 
 
-def dense_experts(gate_up: Tensor, down: Tensor, gate: Callable[[Tensor], Tensor]) -> Experts:
-    """Every expert takes every row, which for few rows costs only the reading of the weights."""
+def dense_experts(
+    gate_up: Tensor, down: Tensor, act_and_mul: Callable[[Tensor], Tensor]
+) -> Experts:
+    """Run every expert on every row, which for few rows costs only the reading of the weights."""
+    num_experts = len(down)
 
-    def run(x: Tensor, chosen: Tensor) -> Tensor:
+    def run(x: Tensor, expert_ids: Tensor) -> Tensor:
         rows = len(x)
-        inner = gate(functional.linear(x, gate_up.flatten(0, 1)).view(rows * len(down), -1))
-        out = torch.bmm(inner.view(rows, len(down), -1).transpose(0, 1), down.mT)
-        return out[chosen, torch.arange(rows, device=x.device)[:, None]]
+        projected = functional.linear(x, gate_up.flatten(0, 1)).view(rows * num_experts, -1)
+        intermediate = act_and_mul(projected).view(rows, num_experts, -1)
+        out = torch.bmm(intermediate.transpose(0, 1), down.mT)
+        return out[expert_ids, torch.arange(rows, device=x.device)[:, None]]
 
     return run
-
-
-def _product(x: Tensor, weight: Matrix, experts: Tensor, ends: Tensor) -> Tensor:
-    if isinstance(weight, Fp8Weight):
-        return scaled_grouped_product(x, weight, experts, ends)
-    return functional.grouped_mm(x, weight.mT, offs=ends)

@@ -53,7 +53,7 @@ def prepare_flashinfer() -> None:
 
 
 def cuda_dtype(stored: torch.dtype, fits_float16: bool, has_bfloat16: bool) -> torch.dtype:
-    """What `auto` stands for."""
+    """Choose the dtype that `--dtype auto` stands for on a GPU."""
     if fits_float16 and (stored == torch.float16 or not has_bfloat16):
         return torch.float16
     return torch.bfloat16 if has_bfloat16 else torch.float32

@@ -1,1 +1,4 @@
-"""Model families, each a forward pass over the paged cache."""
+"""Models, as forward passes over the paged cache.
+
+Each folder imports only those after it: `loading`, `families`, `layers`, `quantization`, `weights`.
+"""

@@ -1,42 +1,37 @@
-"""What the rest of a worker knows of a model."""
+"""The interface between a model and the rest of a worker."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workers.backends.attention import ForwardBatch
 from workers.backends.base import Forward
-from workers.models.weights.reader import WeightReader
+from workers.models.layers.loader import LayerLoader
+from workers.models.quantization.base import BytesPerWeight
 
-# Is shown each layer's index and the residual stream entering it, which the layer then overwrites.
+# Called with each layer's index and the residual stream entering it, which the layer overwrites.
 LayerHook = Callable[[int, Tensor], None]
 Embed = Callable[[Tensor], Tensor]
 
 
-class LayerWeights(NamedTuple):
-    """About how many elements the layers' matrices have on one rank."""
-
-    linear: int
-    experts: int
-
-
 class Model(ABC):
-    """A forward pass. `config` is its `ModelConfig`.
+    """One rank's shard of a causal language model. `config` is its family's `ModelConfig`.
 
-    It holds one rank's slice. All ranks make the same calls, and each gets the whole result.
+    All ranks make the same calls, and each gets the whole result.
     """
 
     hidden_size: int
 
     @staticmethod
     @abstractmethod
-    def layer_weights(config: Any, tp_size: int) -> LayerWeights: ...
+    def layer_bytes(config: Any, sizes: BytesPerWeight, tp_size: int) -> float:
+        """Estimate what the matrices of all the layers take on one rank."""
 
     @abstractmethod
-    def __init__(self, config: Any, weights: WeightReader, context: int) -> None: ...
+    def __init__(self, config: Any, loader: LayerLoader) -> None: ...
 
     @property
     @abstractmethod
@@ -47,25 +42,23 @@ class Model(ABC):
     def embed(self, tokens: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def forward(
-        self, tokens: Tensor, batch: ForwardBatch, watch: LayerHook | None = None
-    ) -> Tensor:
-        """The final hidden state of every token. It never waits for the device."""
+    def forward(self, tokens: Tensor, batch: ForwardBatch, hook: LayerHook | None = None) -> Tensor:
+        """Return the final hidden state of every token, without waiting for the device."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
 
     def tapped(self, layers: tuple[int, ...]) -> Forward:
-        """`forward`, with the residual stream entering each of `layers` appended to each row."""
+        """Return a `forward` that appends the residual stream entering `layers` to each row."""
 
         def forward(tokens: Tensor, batch: ForwardBatch) -> Tensor:
-            streams = {}
+            residuals = {}
 
-            def keep(layer: int, stream: Tensor) -> None:
+            def keep(layer: int, residual: Tensor) -> None:
                 if layer in layers:
-                    streams[layer] = stream.clone()
+                    residuals[layer] = residual.clone()
 
             hidden = self.forward(tokens, batch, keep)
-            return torch.cat([hidden, *(streams[layer] for layer in layers)], dim=1)
+            return torch.cat([hidden, *(residuals[layer] for layer in layers)], dim=1)
 
         return forward if layers else self.forward

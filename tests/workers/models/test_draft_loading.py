@@ -243,7 +243,12 @@ def test_a_draft_model_has_its_own_family_and_context(tiny, tmp_path):
     save_model(config, tmp_path)
     loaded = Loaded(tiny("neo-24"), tmp_path, max_model_len=200)
     assert (loaded.source.kind, loaded.source.context_tokens) == ("model", 100)
-    assert set(loaded.identity) == {"draft_rope", "draft_eps", "draft_design", "draft_weights"}
+    assert set(loaded.identity) == {
+        "draft_rope",
+        "draft_eps",
+        "draft_architecture",
+        "draft_weights",
+    }
     hidden = loaded.sequence(loaded.draft.forward, loaded.source.shape)(0, torch.tensor(TOKENS))
     assert_close(hidden, reference_states(str(tmp_path), [TOKENS])[-1][0])
     assert source_of(tiny("neo-24"), tmp_path, max_model_len=50).context_tokens == 50

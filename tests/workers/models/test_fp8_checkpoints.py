@@ -8,7 +8,7 @@ from tests.support.fp8_checkpoints import quantization_config, quantize, scheme
 from tests.support.models import prompt_of
 from tests.support.slices import assert_exact, run_prompt
 from workers.config.errors import StartupError
-from workers.models.quantization.compressed_tensors import read_quantization
+from workers.models.quantization.registry import quantization_method
 
 PROMPT = prompt_of(40)
 
@@ -59,7 +59,7 @@ def test_random_weights_follow_the_format(tiny, tmp_path):
 )
 def test_another_scheme_is_refused_by_name(written, named):
     with pytest.raises(ValueError, match=named):
-        read_quantization(written)
+        quantization_method({"quantization_config": written})
 
 
 UP = "model.layers.1.mlp.up_proj"

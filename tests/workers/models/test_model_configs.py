@@ -13,8 +13,9 @@ from workers.backends.selection import cuda_dtype
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.models.families.model_config import TanhGelu
+from workers.models.families.registry import FAMILIES
 from workers.models.layers.rope import complete_rope, rope_table
-from workers.models.loading.model_source import FAMILIES, ModelSource
+from workers.models.loading.model_source import ModelSource
 from workers.models.loading.sources import Sources
 
 
@@ -101,7 +102,7 @@ def source_of(folder, written, **settings):
 @pytest.mark.parametrize("name", READABLE)
 def test_old_and_new_spellings_give_the_model_of_transformers(tmp_path, name):
     written = READABLE[name]
-    source, schema = source_of(tmp_path, written), FAMILIES[written["model_type"]][1]
+    source, schema = source_of(tmp_path, written), FAMILIES[written["model_type"]].config
     whole = transformers.AutoConfig.from_pretrained(tmp_path)
     theirs = whole.get_text_config()
     with torch.device("meta"):
@@ -118,7 +119,7 @@ def test_old_and_new_spellings_give_the_model_of_transformers(tmp_path, name):
         assert (shape.scale, shape.heads) == (first.scaling, theirs.num_attention_heads)
         assert shape.heads == shape.kv_heads * first.num_key_value_groups
         assert shape.soft_cap == getattr(theirs, "attn_logit_softcapping", None)
-        assert ours.design.logit_cap == getattr(theirs, "final_logit_softcapping", None)
+        assert ours.arch.logit_soft_cap == getattr(theirs, "final_logit_softcapping", None)
         assert ours.eos_token_id == theirs.eos_token_id
         for field in "rms_norm_eps", "tie_word_embeddings", "max_position_embeddings":
             assert getattr(ours, field) == getattr(theirs, field)

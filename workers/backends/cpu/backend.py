@@ -25,6 +25,8 @@ def survives_float16(weight: Tensor) -> bool:
 
 
 class CpuBackend(Backend):
+    """A CPU, with oneDNN's or FBGEMM's products and PyTorch's other kernels."""
+
     OTHER_KERNELS = "PyTorch attention and norms"
     steps_in_flight = 1  # a step is computed as it is launched, so a second would only add delay
     default_batch_tokens = 512
@@ -47,8 +49,12 @@ class CpuBackend(Backend):
         if weight.dtype == torch.bfloat16 and has_bfloat16_instructions():
             self._linears["oneDNN bfloat16"] += 1
             return onednn_linear(weight, bias)
-        wide = self._float32_linear(weight.float(), None if bias is None else bias.float())
-        return wide if self.dtype == torch.float32 else lambda x: wide(x.float()).to(self.dtype)
+        in_float32 = self._float32_linear(weight.float(), None if bias is None else bias.float())
+        return (
+            in_float32
+            if self.dtype == torch.float32
+            else lambda x: in_float32(x.float()).to(self.dtype)
+        )
 
     def _float32_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if _has_fbgemm() and survives_float16(weight):
@@ -68,7 +74,7 @@ def onednn_linear(weight: Tensor, bias: Tensor | None, usual_rows: int = 16) -> 
 
 
 def fbgemm_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    """Float32 arithmetic at half the memory traffic, which is what limits decoding."""
+    """Multiply in float32 at half the memory traffic, which is what limits decoding."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     kernel = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: kernel(x, packed)

@@ -11,19 +11,20 @@ from torch import Tensor
 from workers.backends.base import Backend
 from workers.backends.cuda.graphs import BATCH_SIZES
 from workers.backends.experts import Experts, dense_experts
-from workers.backends.fp8 import Fp8Weight, Matrix
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
 class CudaBackend(Backend):
+    """A CUDA device, with asynchronous copies and the products that its generation has."""
+
     steps_in_flight = 2
     default_batch_tokens = 4096
     cheap_rows = 256
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._aside = torch.cuda.Stream(device)
+        self._copy_stream = torch.cuda.Stream(device)
         capability = torch.cuda.get_device_capability(device)
         # Elsewhere, `grouped_mm` fetches its offsets to the host and loops over the groups.
         self._groups_on_device = dtype == torch.bfloat16 and capability[0] in (9, 10)
@@ -34,14 +35,15 @@ class CudaBackend(Backend):
     def kernels(self) -> str:
         return "PyTorch"
 
-    def experts(self, gate_up: Matrix, down: Matrix) -> Experts:
+    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         grouped = super().experts(gate_up, down)
         if self._groups_on_device:
             return grouped
-        assert not isinstance(gate_up, Fp8Weight) and not isinstance(down, Fp8Weight)
         dense = dense_experts(gate_up, down, self.silu_and_mul)
         # So only a step that is too large for any graph waits for the device.
-        return lambda x, chosen: (dense if len(x) <= BATCH_SIZES[-1] else grouped)(x, chosen)
+        return lambda x, expert_ids: (dense if len(x) <= BATCH_SIZES[-1] else grouped)(
+            x, expert_ids
+        )
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # PyTorch reuses pinned memory only after the copy from it has run.
@@ -67,7 +69,7 @@ class CudaBackend(Backend):
         return torch.from_numpy(array)
 
     def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
-        with torch.cuda.stream(self._aside):
+        with torch.cuda.stream(self._copy_stream):
             # One call, so that the engine's thread has the interpreter to itself meanwhile.
             torch._foreach_copy_(destinations, sources, non_blocking=True)
-        self._aside.synchronize()
+        self._copy_stream.synchronize()

@@ -1,1 +1,1 @@
-"""Each file says how a family's `config.json` reads, and how it differs from Llama."""
+"""Model families. Each reads its `config.json`, and says which layers its models have."""

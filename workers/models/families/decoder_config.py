@@ -1,48 +1,37 @@
-"""What the families of `Decoder` have in common, and the ways in which they can differ."""
+"""The config that the families of `Decoder` share, and the layers that it gives by default."""
 
-from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from workers.backends.attention import AttentionShape
 from workers.models.families.model_config import ModelConfig
+from workers.models.layers.attention import AttentionSpec
+from workers.models.layers.base import FeedForwardSpec, MixerSpec
+from workers.models.layers.decoder_layer import LayerSpec
+from workers.models.layers.gated_mlp import GatedMLPSpec
+from workers.models.layers.norm import RMSNormSpec
 from workers.models.layers.rope import ORIGINAL_CONTEXT, RopeParameters, complete_rope
-from workers.models.weights.shards import ALIGNMENT
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
 
-class MoEConfig(NamedTuple):
-    layers: tuple[int, ...]  # those that have experts in place of one MLP
-    experts: int
-    chosen: int  # for each token
-    inner_size: int
-    renormalises: bool  # so that the shares of the chosen add up to one
-    block: str = "mlp"
-    projections: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"
-
-
 class ArchSpec(NamedTuple):
-    """The defaults are Llama's."""
+    """All that a `Decoder` is built from, besides its vocabulary."""
 
-    windows: tuple[int | None, ...] = ()  # one for each layer, if any layer has one
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    activation: Literal["silu", "gelu"] = "silu"
-    head_norms: bool = False  # on each head of the queries and the keys
-    output_norms: bool = False  # on what attention and the MLP add to the residual stream
-    norms_plus_one: bool = False  # a norm's gain is one more than its weight
+    layers: tuple[LayerSpec, ...]
+    final_norm: RMSNormSpec
     embedding_scale: float | None = None
-    attention_scale: float | None = None  # in place of `head_dim ** -0.5`
-    attention_cap: float | None = None
-    logit_cap: float | None = None
-    mixture: MoEConfig | None = None
+    logit_soft_cap: float | None = None
 
 
 class DecoderConfig(ModelConfig):
-    """A family restates each default that `transformers` gives it differently."""
+    """A Llama with no biases, from which a family differs by overriding.
+
+    A family restates each default that `transformers` gives it differently. It chooses each
+    layer's parts in `mixer` and `feed_forward`.
+    """
 
     vocab_size: PositiveInt = 32_000
     hidden_size: PositiveInt = 4096
@@ -56,32 +45,60 @@ class DecoderConfig(ModelConfig):
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = 2
     rope_parameters: RopeParameters | None = None
-    # Earlier ways to write those.
+    # Older spellings of `rope_parameters`.
     rope_scaling: RopeParameters | None = None
     rope_theta: Any = 10_000.0
     partial_rotary_factor: float | None = Field(None, ge=1, le=1)
     original_max_position_embeddings: PositiveInt | None = None
 
     @property
-    @abstractmethod
-    def design(self) -> ArchSpec: ...
+    def arch(self) -> ArchSpec:
+        return ArchSpec(tuple(map(self.layer, range(self.num_hidden_layers))), self.norm)
+
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.mixer(index), self.feed_forward(index), self.norm)
+
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention(index)
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return GatedMLPSpec(self.hidden_size, self.intermediate_size)
+
+    def attention(self, index: int) -> AttentionSpec:
+        """Describe plain attention with this layer's RoPE, for a `mixer` to start from."""
+        shape = self.shape
+        rope = self.rope(shape.windows[index])
+        return AttentionSpec(shape, self.hidden_size, self.hidden_size, rope)
+
+    @property
+    def norm(self) -> RMSNormSpec:
+        return RMSNormSpec(self.hidden_size, self.rms_norm_eps)
+
+    @property
+    def head_norm(self) -> RMSNormSpec:
+        """The same norm in the size of a head, for families that normalize queries and keys."""
+        return replace(self.norm, size=self.shape.head_dim)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window, or `None` for full attention."""
+        return (None,) * self.num_hidden_layers
 
     @property
     def shape(self) -> AttentionShape:
-        design, heads = self.design, self.num_attention_heads
+        heads = self.num_attention_heads
         head_dim = self.head_dim or self.hidden_size // heads
         return AttentionShape(
             heads=heads,
             kv_heads=self.num_key_value_heads or heads,
             head_dim=head_dim,
-            scale=design.attention_scale or head_dim**-0.5,
-            windows=design.windows or (None,) * self.num_hidden_layers,
-            soft_cap=design.attention_cap,
+            scale=head_dim**-0.5,
+            windows=self.windows,
         )
 
     @property
     def context(self) -> int:
-        """Qwen's instructions for a longer one add YaRN, and leave the old limit in place."""
+        """YaRN may lengthen the context: Qwen's instructions add it, and keep the old limit."""
         rope = self.rope(None)
         stretched = (
             int(rope[ORIGINAL_CONTEXT] * rope["factor"]) if rope["rope_type"] == "yarn" else 0
@@ -89,20 +106,20 @@ class DecoderConfig(ModelConfig):
         return max(self.max_position_embeddings, stretched)
 
     def rope(self, window: int | None) -> RopeParameters:
-        """Of the layers with this window."""
+        """Return the RoPE parameters of the layers that have this window."""
         written = self.rope_scaling or self.rope_parameters or {}
-        trained = self.original_max_position_embeddings
-        return complete_rope(written, self.rope_theta, self.max_position_embeddings, trained)
+        original = self.original_max_position_embeddings
+        return complete_rope(written, self.rope_theta, self.max_position_embeddings, original)
 
     def tensor_name(self, stored: str) -> str | None:
         return None if stored.endswith(".rotary_emb.inv_freq") else stored
 
     def windows_of(
-        self, window: int | None, kinds: list[LayerType] | None, usual: list[bool]
+        self, window: int | None, kinds: list[LayerType] | None, slides_by_default: list[bool]
     ) -> tuple[int | None, ...]:
-        """`usual` says which layers slide if the config has no `layer_types`."""
+        """Give each layer its window by `kinds`, the config's `layer_types`, if it has any."""
         if kinds is None:
-            return tuple(window if slides else None for slides in usual)
+            return tuple(window if slides else None for slides in slides_by_default)
         if len(kinds) != self.num_hidden_layers:
             raise ValueError(f"layer_types names {len(kinds)} layers of {self.num_hidden_layers}")
         if window is None and "sliding_attention" in kinds:
@@ -120,9 +137,6 @@ class DecoderConfig(ModelConfig):
             raise ValueError(f"head_dim is {shape.head_dim}, and RoPE needs an even one")
         for window in {None, *shape.windows}:
             self.rope(window)
-        if mixture := self.design.mixture:
-            if mixture.chosen > mixture.experts:
-                raise ValueError(f"num_experts_per_tok is above the {mixture.experts} experts")
-            if self.hidden_size % ALIGNMENT:
-                raise ValueError(f"experts need a hidden_size that is a multiple of {ALIGNMENT}")
+        for index in range(self.num_hidden_layers):
+            self.layer(index)  # each spec checks its own sizes
         return self

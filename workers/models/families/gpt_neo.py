@@ -1,5 +1,6 @@
 """GPT-Neo: learned positions, unscaled attention, and layers that are global or windowed."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Self
 
@@ -8,13 +9,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.backends.attention import AttentionShape, ForwardBatch
-from workers.models.base import LayerHook, LayerWeights, Model
+from workers.models.base import LayerHook, Model
 from workers.models.families.model_config import ModelConfig, TanhGelu
-from workers.models.weights.reader import WeightReader
-from workers.models.weights.shards import even_shard, head_shards
+from workers.models.layers.attention import AttentionSpec
+from workers.models.layers.base import FeedForward, FeedForwardSpec
+from workers.models.layers.embedding import VocabParallelEmbedding
+from workers.models.layers.loader import LayerLoader
+from workers.models.quantization.base import BytesPerWeight
+from workers.models.weights.shards import even_shard
 
 
 class GptNeoConfig(ModelConfig):
+    """GPT-Neo's config, whose keys differ from Llama's."""
+
     ARCHITECTURE = "GPTNeoForCausalLM"
 
     vocab_size: PositiveInt = 50_257
@@ -32,7 +39,7 @@ class GptNeoConfig(ModelConfig):
     tie_word_embeddings: bool = True
     eos_token_id: int | list[int] | None = 50_256
     attention_layers: list[str] | None = None
-    # The same in short: runs of kinds, and how often each repeats. JSON has no tuples.
+    # `attention_layers` in short: runs of kinds, and how often each repeats. JSON has no tuples.
     attention_types: list[Annotated[tuple[list[str], NonNegativeInt], Strict(False)]] | None = None
 
     @model_validator(mode="after")
@@ -47,8 +54,20 @@ class GptNeoConfig(ModelConfig):
         return self
 
     @property
-    def inner_size(self) -> int:
-        return self.intermediate_size or 4 * self.hidden_size
+    def mixer(self) -> AttentionSpec:
+        return AttentionSpec(
+            self.shape,
+            self.hidden_size,
+            self.hidden_size,
+            rope=None,
+            output_bias=True,
+            module="attn.attention",
+            output_module="out_proj",
+        )
+
+    @property
+    def feed_forward(self) -> FeedForwardSpec:
+        return _MLPSpec(self.hidden_size, self.intermediate_size or 4 * self.hidden_size)
 
     @property
     def shape(self) -> AttentionShape:
@@ -66,65 +85,92 @@ class GptNeoConfig(ModelConfig):
         return None if is_mask else stored
 
 
-def _layer_norm(config: GptNeoConfig, weights: WeightReader, name: str) -> "partial[Tensor]":
+@dataclass(frozen=True)
+class _MLPSpec(FeedForwardSpec):
+    """The sizes of an `_MLP`."""
+
+    hidden_size: int
+    intermediate_size: int
+
+    def load(self, loader: LayerLoader, prefix: str) -> FeedForward:
+        return _MLP(self, loader, f"{prefix}.mlp")
+
+    def weight_bytes(self, sizes: BytesPerWeight, tp_size: int) -> float:
+        return 2 * self.hidden_size * self.intermediate_size * sizes.linear / tp_size
+
+
+class _MLP(FeedForward):
+    """Two projections with a GELU between them, and no gate."""
+
+    def __init__(self, spec: _MLPSpec, loader: LayerLoader, module: str) -> None:
+        hidden, shard = spec.hidden_size, even_shard(spec.intermediate_size, loader.ranks)
+        self._up = loader.linear({f"{module}.c_fc": shard}, hidden, bias=True)
+        self._down = loader.row_parallel_linear(f"{module}.c_proj", hidden, shard, bias=True)
+
+    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._down(functional.gelu(self._up(x), approximate="tanh"))
+
+
+def _layer_norm(config: GptNeoConfig, loader: LayerLoader, module: str) -> "partial[Tensor]":
     return partial(
         functional.layer_norm,
         normalized_shape=(config.hidden_size,),
-        weight=weights.tensor(f"{name}.weight", config.hidden_size),
-        bias=weights.tensor(f"{name}.bias", config.hidden_size),
+        weight=loader.reader.tensor(f"{module}.weight", config.hidden_size),
+        bias=loader.reader.tensor(f"{module}.bias", config.hidden_size),
         eps=config.layer_norm_epsilon,
     )
 
 
 class _Layer:
-    def __init__(self, config: GptNeoConfig, weights: WeightReader, name: str) -> None:
-        hidden = config.hidden_size
-        inner = even_shard(config.inner_size, weights.ranks)
-        heads, _ = head_shards(config.shape, weights.ranks)
-        attn = f"{name}.attn.attention"
-        self.attention_norm = _layer_norm(config, weights, f"{name}.ln_1")
-        self.qkv = weights.linear({f"{attn}.{x}_proj": heads for x in "qkv"}, hidden, bias=False)
-        self.out = weights.row_parallel_linear(f"{attn}.out_proj", hidden, heads, bias=True)
-        self.mlp_norm = _layer_norm(config, weights, f"{name}.ln_2")
-        self.up = weights.linear({f"{name}.mlp.c_fc": inner}, hidden, bias=True)
-        self.down = weights.row_parallel_linear(f"{name}.mlp.c_proj", hidden, inner, bias=True)
+    """Attention and an MLP, each after a LayerNorm."""
+
+    def __init__(self, config: GptNeoConfig, loader: LayerLoader, index: int) -> None:
+        prefix = f"transformer.h.{index}"
+        self._attention_norm = _layer_norm(config, loader, f"{prefix}.ln_1")
+        self._attention = config.mixer.load(loader, prefix, index)
+        self._mlp_norm = _layer_norm(config, loader, f"{prefix}.ln_2")
+        self._mlp = config.feed_forward.load(loader, prefix)
+
+    def forward(self, residual: Tensor, batch: ForwardBatch) -> None:
+        """Add both parts' results to the residual stream in place."""
+        residual += self._attention.forward(self._attention_norm(residual), batch, rotations=[])
+        residual += self._mlp.forward(self._mlp_norm(residual), batch)
 
 
 class GptNeo(Model):
-    @staticmethod
-    def layer_weights(config: GptNeoConfig, tp_size: int) -> LayerWeights:
-        rows = 4 * config.hidden_size + 2 * config.inner_size
-        return LayerWeights(config.num_layers * config.hidden_size * rows // tp_size, 0)
+    """GPT-Neo's forward pass. Its LayerNorms and learned positions do not fit `Decoder`."""
 
-    def __init__(self, config: GptNeoConfig, weights: WeightReader, context: int) -> None:
-        hidden, positions = config.hidden_size, config.max_position_embeddings
-        self.hidden_size = hidden
+    @staticmethod
+    def layer_bytes(config: GptNeoConfig, sizes: BytesPerWeight, tp_size: int) -> float:
+        parts = config.mixer, config.feed_forward
+        return config.num_layers * sum(part.weight_bytes(sizes, tp_size) for part in parts)
+
+    def __init__(self, config: GptNeoConfig, loader: LayerLoader) -> None:
+        self.hidden_size = hidden = config.hidden_size
         self._eps = config.layer_norm_epsilon
-        self._look_up, self._head = weights.embedding_and_head(
-            "transformer.wte", config.vocab_size, hidden, config.tie_word_embeddings
+        self._embedding = VocabParallelEmbedding(
+            loader, "transformer.wte", config.vocab_size, hidden, config.tie_word_embeddings
         )
-        self._positions = weights.tensor("transformer.wpe.weight", positions, hidden)
-        layers = range(config.num_layers)
-        self._layers = [_Layer(config, weights, f"transformer.h.{i}") for i in layers]
-        self._norm = _layer_norm(config, weights, "transformer.ln_f")
+        self._position_embedding = loader.reader.tensor(
+            "transformer.wpe.weight", config.max_position_embeddings, hidden
+        )
+        self._layers = [_Layer(config, loader, index) for index in range(config.num_layers)]
+        self._norm = _layer_norm(config, loader, "transformer.ln_f")
 
     @property
     def identity(self) -> dict[str, str]:
         return {"eps": str(self._eps)}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._look_up(tokens)
+        return self._embedding.embed(tokens)
 
-    def forward(
-        self, tokens: Tensor, batch: ForwardBatch, watch: LayerHook | None = None
-    ) -> Tensor:
-        x = self.embed(tokens) + self._positions[batch.positions]
+    def forward(self, tokens: Tensor, batch: ForwardBatch, hook: LayerHook | None = None) -> Tensor:
+        residual = self.embed(tokens) + self._position_embedding[batch.positions]
         for index, layer in enumerate(self._layers):
-            if watch:
-                watch(index, x)
-            x += layer.out(batch.attend(index, layer.qkv(layer.attention_norm(x))))
-            x += layer.down(functional.gelu(layer.up(layer.mlp_norm(x)), approximate="tanh"))
-        return self._norm(x)
+            if hook:
+                hook(index, residual)
+            layer.forward(residual, batch)
+        return self._norm(residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+        return self._embedding.logits(hidden)

@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.config.errors import StartupError
-from workers.models.weights.reader import WeightReader
+from workers.models.layers.loader import LayerLoader
 
 
 class MedusaConfig:
+    """The number of Medusa heads, and of residual blocks in each."""
+
     def __init__(self, written: dict[str, Any]) -> None:
         self.heads: int = written["medusa_num_heads"]
         self.layers: int = written.get("medusa_num_layers", 1)
@@ -24,25 +26,30 @@ class MedusaConfig:
 
 
 class Medusa:
+    """Medusa heads, whole on one rank. They keep no KV."""
+
     FILES = "medusa_lm_head.safetensors", "medusa_lm_head.pt"
 
     def __init__(
-        self, config: MedusaConfig, weights: WeightReader, width: int, vocab_size: int
+        self, config: MedusaConfig, loader: LayerLoader, hidden_size: int, vocab_size: int
     ) -> None:
         # Published configs say two heads where the checkpoint has five.
-        stored = next(h for h in count() if not weights.has(f"{config.projection(h)}.weight"))
+        stored = next(h for h in count() if not loader.reader.has(f"{config.projection(h)}.weight"))
         self.heads = max(stored, config.heads)
         self._blocks = [
-            [weights.linear({f"{h}.{i}.linear": width}, width, True) for i in range(config.layers)]
+            [
+                loader.linear({f"{h}.{i}.linear": hidden_size}, hidden_size, bias=True)
+                for i in range(config.layers)
+            ]
             for h in range(self.heads)
         ]
         self._projections = [
-            weights.linear({config.projection(h): vocab_size}, width, bias=False)
+            loader.linear({config.projection(h): vocab_size}, hidden_size, bias=False)
             for h in range(self.heads)
         ]
 
     def logits(self, hidden: Tensor, head: int) -> Tensor:
-        """From the state that gave the token at t, for the token at t + 1 + `head`."""
+        """Predict the token at t + 1 + `head`, from the hidden state that gave the token at t."""
         hidden = hidden.contiguous()
         for block in self._blocks[head]:
             hidden = hidden + functional.silu(block(hidden))

@@ -1,4 +1,4 @@
-"""`config.json`, read as `transformers` reads it, which takes seconds to import."""
+"""`config.json`, read as `transformers` reads it, but without that slow import."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar, Literal, Self
@@ -22,19 +22,21 @@ CONSEQUENTIAL = (
     "use_bidirectional_attention",
     "use_mrope",
 )
-# Names for one function. Plain `gelu` is another.
+# The names of GELU's tanh approximation. Plain `gelu` is a different function.
 TanhGelu = Literal[
     "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"
 ]
 
 
 def without_unused_window(written: dict[str, Any]) -> dict[str, Any]:
-    """A copy. Configs state a window even where they turn it off."""
+    """Copy a config without the window that it states but turns off."""
     is_off = written.get("use_sliding_window") is False
     return written | ({"sliding_window": None} if is_off else {})
 
 
 class ModelConfig(BaseModel):
+    """The part of `config.json` that every family has. A family's subclass adds its own."""
+
     model_config = ConfigDict(strict=True)
 
     ARCHITECTURE: ClassVar[str]
@@ -46,7 +48,7 @@ class ModelConfig(BaseModel):
     eos_token_id: int | list[int] | None
     tie_word_embeddings: bool
     dtype: str | None = None
-    torch_dtype: str | None = None  # its earlier name
+    torch_dtype: str | None = None  # the older name of `dtype`
 
     @classmethod
     def from_dict(cls, written: dict[str, Any]) -> Self:
@@ -60,7 +62,7 @@ class ModelConfig(BaseModel):
 
     @classmethod
     def from_file(cls, written: dict[str, Any]) -> Self:
-        """`from_dict` for a whole `config.json`, none of whose options may go unheeded."""
+        """Read a whole `config.json`, and refuse options that this family would ignore."""
         config = cls.from_dict(written)
         config.refuse_unsupported(written, cls.ARCHITECTURE)
         return config
@@ -86,5 +88,5 @@ class ModelConfig(BaseModel):
         return self.max_position_embeddings
 
     def tensor_name(self, stored: str) -> str | None:
-        """Our name for a checkpoint's tensor, or `None` if it is known not to matter."""
+        """Return the name that layers read a stored tensor by, or `None` to skip the tensor."""
         return stored

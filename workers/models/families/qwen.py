@@ -1,11 +1,18 @@
 """Qwen2 has biases on queries, keys and values. Qwen3 has norms on the heads instead."""
 
+from dataclasses import replace
+
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from workers.models.families.decoder_config import ArchSpec, DecoderConfig, LayerType, MoEConfig
+from workers.models.families.decoder_config import DecoderConfig, LayerType
+from workers.models.layers.base import FeedForwardSpec, MixerSpec
+from workers.models.layers.moe import MoESpec
+from workers.models.layers.softmax_router import SoftmaxRouterSpec
 
 
-class _Defaults(DecoderConfig):
+class _QwenDefaults(DecoderConfig):
+    """The defaults and the window that all Qwens share."""
+
     vocab_size: PositiveInt = 151_936
     max_position_embeddings: PositiveInt = 32_768
     eos_token_id: int | list[int] | None = None
@@ -14,10 +21,12 @@ class _Defaults(DecoderConfig):
 
     @property
     def window(self) -> int | None:
-        return (self.use_sliding_window and self.sliding_window) or None
+        return self.sliding_window if self.use_sliding_window and self.sliding_window else None
 
 
-class Qwen2Config(_Defaults):
+class Qwen2Config(_QwenDefaults):
+    """Qwen2 and Qwen2.5, whose later layers may have a window."""
+
     ARCHITECTURE = "Qwen2ForCausalLM"
 
     intermediate_size: PositiveInt = 22_016
@@ -26,24 +35,32 @@ class Qwen2Config(_Defaults):
     layer_types: list[LayerType] | None = None
 
     @property
-    def design(self) -> ArchSpec:
+    def windows(self) -> tuple[int | None, ...]:
         late = [layer >= self.max_window_layers for layer in range(self.num_hidden_layers)]
-        return ArchSpec(windows=self.windows_of(self.window, self.layer_types, late), qkv_bias=True)
+        return self.windows_of(self.window, self.layer_types, late)
+
+    def mixer(self, index: int) -> MixerSpec:
+        return replace(self.attention(index), qkv_bias=True)
 
 
 class Qwen3Config(Qwen2Config):
+    """The dense Qwen3."""
+
     ARCHITECTURE = "Qwen3ForCausalLM"
 
     head_dim: PositiveInt = 128
     attention_bias: bool = False
 
-    @property
-    def design(self) -> ArchSpec:
+    def mixer(self, index: int) -> MixerSpec:
         bias = self.attention_bias
-        return super().design._replace(qkv_bias=bias, out_bias=bias, head_norms=True)
+        return replace(
+            self.attention(index), qkv_bias=bias, output_bias=bias, qk_norm=self.head_norm
+        )
 
 
-class Qwen3MoeConfig(_Defaults):
+class Qwen3MoeConfig(_QwenDefaults):
+    """Qwen3 with experts, in all its layers or in some."""
+
     ARCHITECTURE = "Qwen3MoeForCausalLM"
 
     hidden_size: PositiveInt = 2048
@@ -61,15 +78,17 @@ class Qwen3MoeConfig(_Defaults):
     mlp_only_layers: list[int] | None = None
 
     @property
-    def design(self) -> ArchSpec:
-        step, bias = self.decoder_sparse_step, self.attention_bias
-        sparse = range(step - 1, self.num_hidden_layers, step)
-        mixture = MoEConfig(
-            layers=tuple(layer for layer in sparse if layer not in (self.mlp_only_layers or [])),
-            experts=self.num_experts,
-            chosen=self.num_experts_per_tok,
-            inner_size=self.moe_intermediate_size,
-            renormalises=self.norm_topk_prob,
+    def windows(self) -> tuple[int | None, ...]:
+        return (self.window,) * self.num_hidden_layers
+
+    def mixer(self, index: int) -> MixerSpec:
+        bias = self.attention_bias
+        return replace(
+            self.attention(index), qkv_bias=bias, output_bias=bias, qk_norm=self.head_norm
         )
-        windows = (self.window,) * self.num_hidden_layers
-        return ArchSpec(windows, qkv_bias=bias, out_bias=bias, head_norms=True, mixture=mixture)
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        if (index + 1) % self.decoder_sparse_step or index in (self.mlp_only_layers or []):
+            return super().feed_forward(index)
+        router = SoftmaxRouterSpec(self.num_experts, self.num_experts_per_tok, self.norm_topk_prob)
+        return MoESpec(self.hidden_size, self.moe_intermediate_size, router)

@@ -1,1 +1,1 @@
-"""The layers that model families are composed of."""
+"""The layers that families are composed of. `base.py` has the interfaces of a new one."""

@@ -1,5 +1,6 @@
-"""Rotary position tables."""
+"""Rotary position embeddings (RoPE): their parameters, scalings and tables."""
 
+import json
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,8 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from workers.backends.attention import AttentionShape
+from workers.backends.base import Backend
+
 # As `rope_parameters` in `config.json`, with `rope_type` and `rope_theta` filled in.
 RopeParameters = dict[str, Any]
+# For each of a model's tables, a function that rotates Q and K of one batch's `qkv` in place.
+Rotations = list[Callable[[Tensor], None]]
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 YARN_GAINS = "attention_factor", "attn_factor", "mscale", "mscale_all_dim"
 MAY_BE_ZERO = "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"  # as unset, or off
@@ -23,7 +29,7 @@ def _llama3(frequencies: Tensor, rope: RopeParameters) -> Tensor:
 
 
 def _yarn(frequencies: Tensor, rope: RopeParameters) -> Tensor:
-    """The same, with a blend that is even in the frequency's index."""
+    """Slow the low frequencies as `_llama3` does, with a blend that is linear in their index."""
     count = len(frequencies)
     first, last = (
         count * math.log(rope[ORIGINAL_CONTEXT] / (2 * math.pi * turns), rope["rope_theta"])
@@ -45,10 +51,12 @@ def _yarn_gain(rope: RopeParameters) -> float:
 
 
 class RopeScaling(NamedTuple):
+    """One `rope_type`: how it changes the frequencies, and the parameters that it reads."""
+
     apply: Callable[[Tensor, RopeParameters], Tensor]
-    needed: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
-    gain: Callable[[RopeParameters], float] = lambda _: 1.0  # of queries and of keys
+    gain: Callable[[RopeParameters], float] = lambda _: 1.0  # multiplies both queries and keys
 
 
 # Not `longrope`, whose angles change as a sequence grows, and so spoil cached keys.
@@ -70,33 +78,60 @@ SCALINGS = {
 
 
 def complete_rope(
-    written: RopeParameters, theta: Any, context: int, trained: int | None = None
+    written: RopeParameters, theta: Any, context: int, original_context: int | None = None
 ) -> RopeParameters:
-    """With the defaults that stand beside it in the config. Raises `ValueError`."""
+    """Fill in the defaults that stand beside `written` in the config. Raises `ValueError`."""
     rope = {"rope_theta": theta, "rope_type": written.get("type", "default")} | written
     if (kind := str(rope["rope_type"])) not in SCALINGS:
         raise ValueError(f"rope_type {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise ValueError("partial_rotary_factor is not supported")
-    needed, optional = ("rope_theta", *SCALINGS[kind].needed), SCALINGS[kind].optional
-    if ORIGINAL_CONTEXT in needed:
-        rope[ORIGINAL_CONTEXT] = trained or rope.get(ORIGINAL_CONTEXT, context)
+    required, optional = ("rope_theta", *SCALINGS[kind].required), SCALINGS[kind].optional
+    if ORIGINAL_CONTEXT in required:
+        rope[ORIGINAL_CONTEXT] = original_context or rope.get(ORIGINAL_CONTEXT, context)
     harmless = "rope_type", "type", "partial_rotary_factor", ORIGINAL_CONTEXT, "finetuned"
-    if unheeded := rope.keys() - {*needed, *optional, *harmless}:
-        raise ValueError(f"{min(unheeded)} in rope_parameters is not supported with {kind} RoPE")
-    for name in *needed, *optional:
+    if unread := rope.keys() - {*required, *optional, *harmless}:
+        raise ValueError(f"{min(unread)} in rope_parameters is not supported with {kind} RoPE")
+    for name in *required, *optional:
         value = rope.get(name)
         if (value is None and name in optional) or (not value and name in MAY_BE_ZERO):
             continue
-        least = int(name == "rope_theta")
+        least = 1 if name == "rope_theta" else 0
         if not isinstance(value, int | float) or not least < value < math.inf:
             raise ValueError(f"RoPE's {name} is {value!r}, and must be above {least}")
-    return rope
+    return dict(sorted(rope.items()))  # so that equal parameters have one `repr`
 
 
 def rope_table(rope: RopeParameters, head_dim: int, context: int) -> Tensor:
-    """For each position, in float32, half a head of cosines and then as many sines."""
+    """Build a float32 row for each position: half a head of cosines, and then as many sines."""
     scaling = SCALINGS[rope["rope_type"]]
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
     angles = torch.outer(torch.arange(context).float(), scaling.apply(frequencies, rope))
     return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(scaling.gain(rope))
+
+
+class RopeTables:
+    """A model's RoPE tables. Layers with the same parameters and heads share one."""
+
+    def __init__(self, backend: Backend, max_model_len: int) -> None:
+        self._backend, self._max_model_len = backend, max_model_len
+        self._tables: dict[tuple[str, AttentionShape], Tensor] = {}
+
+    @property
+    def identity(self) -> str:
+        return " ".join(parameters for parameters, _ in self._tables)
+
+    def add(self, rope: RopeParameters, shape: AttentionShape) -> int:
+        """Return the table's index in `Rotations`. `shape` has only this rank's heads."""
+        key = json.dumps(rope, sort_keys=True), shape
+        if key not in self._tables:
+            table = rope_table(rope, shape.head_dim, self._max_model_len)
+            self._tables[key] = table.to(self._backend.device)
+        return list(self._tables).index(key)
+
+    def at(self, positions: Tensor) -> Rotations:
+        """Look the positions up once, for all the layers of a forward pass."""
+        return [
+            self._backend.rope(table, positions, shape)
+            for (_, shape), table in self._tables.items()
+        ]

@@ -13,6 +13,7 @@ from workers.models.base import Embed, Model
 from workers.models.families.eagle import Eagle3
 from workers.models.families.eagle_config import EagleConfig
 from workers.models.families.medusa import Medusa, MedusaConfig
+from workers.models.layers.loader import LayerLoader
 from workers.models.loading.checkpoint import CheckpointReader, RandomWeights
 from workers.models.loading.files import (
     SMALL_FILES,
@@ -24,6 +25,7 @@ from workers.models.loading.files import (
 )
 from workers.models.loading.model_source import ModelSource
 from workers.models.loading.tensor_files import open_checkpoint, open_heads
+from workers.models.quantization.unquantized import Unquantized
 from workers.models.weights.reader import WeightReader
 
 DraftKind = Literal["ngram", "model", "eagle3", "medusa"]
@@ -44,7 +46,7 @@ class DraftSource:
         self.context_tokens = target.limits.context_tokens
         self.fits_float16 = True
         self._settings, self._target = settings, target
-        with self._named():
+        with self._errors_named():
             if self.name != "ngram":
                 self._read_config()
             if settings.draft_kv_cache_tokens and not self.shape:
@@ -53,12 +55,12 @@ class DraftSource:
         self.tokens = settings.draft_tokens or default
 
     def fetch_weights(self) -> Path | None:
-        """Its folder. This also refuses what only the tensors give away."""
+        """Download the weights and return their folder. Refuse what only the tensors reveal."""
         if self.kind == "ngram":
             return None
         if self._settings.random_weights:
             return self._folder
-        with self._named():
+        with self._errors_named():
             if isinstance(self._spec, ModelSource):
                 self._refuse_earlier_eagles(self._spec)
                 return self._spec.fetch_weights()
@@ -71,11 +73,11 @@ class DraftSource:
             return path.parent
 
     def load(self, backend: Backend, embed: Embed) -> tuple[Draft | None, dict[str, str]]:
-        """The draft, and all that identifies the KV that it makes. `embed` is the target's."""
+        """Return the draft and the identity of its KV. `embed` is the target's embedding."""
         if self.fetch_weights() is None:
             return None, {}
         draft: Draft
-        with self._named():
+        with self._errors_named():
             if isinstance(self._spec, ModelSource):
                 draft, identity = self._spec.load(backend)
             else:
@@ -90,24 +92,26 @@ class DraftSource:
         if self.kind == "medusa":
             self._spec = MedusaConfig(written)
         elif self.kind == "eagle3":
-            self._spec = eagle = EagleConfig(written, self._target)
+            self._spec = eagle = EagleConfig(written, len(self._target.shape.windows))
             self.shape = eagle.shape
-            self._check_sizes(eagle.layer.vocab_size, eagle.target_width)
+            self._check_sizes(eagle.llama.vocab_size, eagle.target_hidden_size)
         else:
-            own = self._settings.model_copy(update={"model": self.name, "max_model_len": None})
-            self._spec = model = ModelSource(own)
+            settings = self._settings.model_copy(update={"model": self.name, "max_model_len": None})
+            self._spec = model = ModelSource(settings)
             self.shape, self.fits_float16 = model.shape, model.fits_float16
             self.context_tokens = min(self.context_tokens, model.limits.context_tokens)
             self._check_sizes(model.limits.vocab_size)
 
-    def _check_sizes(self, vocab_size: int, width: int | None = None) -> None:
+    def _check_sizes(self, vocab_size: int, hidden_size: int | None = None) -> None:
         if vocab_size != (wanted := self._target.limits.vocab_size):
             raise StartupError(f"its vocabulary has {vocab_size} tokens, and the target's {wanted}")
-        if width not in (None, wanted := self._target.hidden_size):
-            raise StartupError(f"it is for a hidden size of {width}, and the target's is {wanted}")
+        if hidden_size not in (None, wanted := self._target.hidden_size):
+            raise StartupError(
+                f"it is for a hidden size of {hidden_size}, and the target's is {wanted}"
+            )
 
     def _refuse_earlier_eagles(self, model: ModelSource) -> None:
-        """Their config is that of a Llama with one layer."""
+        """EAGLE-1 and EAGLE-2 heads have the config of a Llama with one layer."""
         if len(model.shape.windows) == 1:
             folder = download(self.name, SMALL_FILES + WEIGHT_FILES)
             if not any(folder.glob(WEIGHT_FILES[0])) or "fc.weight" in open_checkpoint(folder):
@@ -122,25 +126,25 @@ class DraftSource:
     def _load_heads(
         self, config: EagleConfig | MedusaConfig, backend: Backend, embed: Embed
     ) -> tuple[Draft, dict[str, str]]:
-        weights: WeightReader = RandomWeights(self._target.stored_dtype, backend)
+        reader: WeightReader = RandomWeights(self._target.stored_dtype, backend)
         if not self._settings.random_weights:
             stored = open_heads(self._heads_file())
             stored.pop("t2d", None)  # it only repeats `d2t`
-            weights = CheckpointReader(stored, backend)
+            reader = CheckpointReader(stored, backend)
+        loader = LayerLoader(reader, Unquantized(), self.context_tokens)
         heads: Draft
         if isinstance(config, EagleConfig):
-            heads = Eagle3(config, weights, backend, embed, self.context_tokens)
-            identity = heads.identity | {"weights": weights.fingerprint()}
+            heads = Eagle3(config, loader, embed)
+            identity = heads.identity | {"weights": reader.fingerprint()}
         else:
-            heads = Medusa(
-                config, weights, self._target.hidden_size, self._target.limits.vocab_size
-            )
+            heads = Medusa(config, loader, self._target.hidden_size, self._target.limits.vocab_size)
             identity = {}
-        weights.finish()  # variants add tensors without a word in the config
+        reader.finish()  # variants add tensors without a word in the config
         return heads, identity
 
     @contextmanager
-    def _named(self) -> Iterator[None]:
+    def _errors_named(self) -> Iterator[None]:
+        """Make an error say that it is about the draft, and not the target."""
         try:
             yield
         except StartupError as error:

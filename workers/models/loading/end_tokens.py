@@ -1,4 +1,4 @@
-"""The tokens that end an answer by the tokenizer's word: its own, and its template's for a turn.
+"""The stop tokens that the tokenizer implies: its `eos_token`, and its template's end of turn.
 
 A trainer often leaves the base model's end token in both configs, and the model never writes that.
 """
@@ -24,16 +24,22 @@ _ANSWER = "An answer to the probe"
 
 
 class _AddedToken(msgspec.Struct):
+    """An entry of `added_tokens` or of `added_tokens_decoder`."""
+
     id: int
     content: str
     special: bool = False
 
 
 class _Model(msgspec.Struct):
+    """The `model` section of `tokenizer.json`."""
+
     vocab: msgspec.Raw  # left unparsed, since it is large and seldom needed
 
 
 class _TokenizerFile(msgspec.Struct):
+    """The parts of `tokenizer.json` that give tokens their ids."""
+
     model: _Model
     added_tokens: list[_AddedToken] = []
 
@@ -80,7 +86,7 @@ def _read(folder: Path) -> tuple[str, dict[str, Any], str | None]:
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """`eos_token` and its kin, each written as text or as an added token."""
+    """Return `eos_token` and the other named tokens, each written as text or as an added token."""
     named = {}
     for name, value in settings.items():
         text = value.get("content") if isinstance(value, dict) else value
@@ -111,7 +117,7 @@ def _end_of_turn(template: str, named: dict[str, str], added: list[_AddedToken])
 
 
 def _texts_after_an_answer(template: str, named: dict[str, str]) -> Iterator[str]:
-    """At the end of a chat, and then before another turn, since some templates only open turns."""
+    """Yield what follows an answer, last and then in mid-chat: some templates only open turns."""
     question = {"role": "user", "content": "A question"}
     answer = {"role": "assistant", "content": _ANSWER}
     # As `transformers` renders it. Its `generation` tag only marks text for training.

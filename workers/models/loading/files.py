@@ -19,14 +19,15 @@ def local_folder(model: str) -> Path | None:
 
 
 def download(model: str, patterns: list[str]) -> Path:
-    """The model's folder. From the hub, the files that match are downloaded, with progress."""
+    """Return the model's folder. For a hub name, first download the files that match."""
     if local := local_folder(model):
         return local
     return download_snapshot(model, patterns, OTHER_FORMATS)
 
 
 def locate(model: str, weights: bool) -> Path:
-    folder = download(model, SMALL_FILES + WEIGHT_FILES * weights)
+    """Return a folder that has the model's config and, if asked, its weights."""
+    folder = download(model, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
     if not (folder / "config.json").is_file():
         raise StartupError(f"model {model!r} has no config.json")
     if weights and not any(folder.glob(WEIGHT_FILES[0])):
@@ -35,7 +36,7 @@ def locate(model: str, weights: bool) -> Path:
 
 
 def locate_first(model: str, names: tuple[str, ...]) -> Path:
-    """The first of these files that the model has. The rest are not downloaded."""
+    """Return the first of these files that the model has. The rest are not downloaded."""
     for name in names:
         if (path := download(model, [name]) / name).is_file():
             return path

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 DEFAULT_REVISION = "main"
 RETRY_DEADLINE_S = 60.0  # from the first failure
-CACHED_RETRY_DEADLINE_S = 5.0  # the same, where a cached commit can serve instead
+CACHED_RETRY_DEADLINE_S = 5.0  # the deadline where a cached commit can serve instead
 MAX_DEADLINE_RESTARTS = 10  # a download that only ever stalls takes long too
 FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 15.0

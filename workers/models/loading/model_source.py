@@ -1,7 +1,6 @@
 """From a model's folder to its family, its limits and its weights."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -10,31 +9,15 @@ from workers.backends.collective import SINGLE_RANK_GROUP, TensorParallelGroup
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.models.base import Model
-from workers.models.families import gemma, llama, mistral, qwen
-from workers.models.families.decoder import Decoder
-from workers.models.families.gpt_neo import GptNeo, GptNeoConfig
-from workers.models.families.model_config import ModelConfig
+from workers.models.families.registry import family_of
+from workers.models.layers.loader import LayerLoader
 from workers.models.loading.checkpoint import CheckpointReader, RandomWeights
 from workers.models.loading.end_tokens import end_tokens
 from workers.models.loading.files import locate, read_json
 from workers.models.loading.tensor_files import open_checkpoint
-from workers.models.quantization.compressed_tensors import read_quantization
+from workers.models.quantization.registry import quantization_method
 from workers.models.weights.reader import WeightReader
 from workers.protocol.messages import ModelLimits
-
-FAMILIES: dict[str, tuple[type[Model], type[ModelConfig]]] = {
-    "llama": (Decoder, llama.LlamaConfig),
-    "mistral": (Decoder, mistral.MistralConfig),
-    "ministral": (Decoder, mistral.MinistralConfig),
-    "mixtral": (Decoder, mistral.MixtralConfig),
-    "qwen2": (Decoder, qwen.Qwen2Config),
-    "qwen3": (Decoder, qwen.Qwen3Config),
-    "qwen3_moe": (Decoder, qwen.Qwen3MoeConfig),
-    "gemma2": (Decoder, gemma.Gemma2Config),
-    "gemma3_text": (Decoder, gemma.Gemma3TextConfig),
-    "gemma3": (Decoder, gemma.Gemma3Config),
-    "gpt_neo": (GptNeo, GptNeoConfig),
-}
 
 
 class ModelSource:
@@ -44,11 +27,11 @@ class ModelSource:
         self._settings = settings
         self.folder = locate(settings.model, weights=False)
         written = read_json(path := self.folder / "config.json")
-        self._family, schema = _family_of(written)
-        quantization = written.get("quantization_config") or written.get("compression_config")
+        family = family_of(written)
+        self._model_class = family.model
         try:
-            self._config = config = schema.from_file(written)
-            self._quantization = read_quantization(quantization) if quantization else None
+            self._config = config = family.config.from_file(written)
+            self._quantization = quantization_method(written)
         except ValueError as error:
             raise StartupError(f"cannot use {path}: {error}") from error
         self.fits_float16 = config.FITS_FLOAT16
@@ -65,41 +48,39 @@ class ModelSource:
 
     def check_tp_size(self, tp_size: int, setting: str = "tensor_parallel") -> None:
         if not (shape := self.shape).divides(tp_size):
-            tp_sizes = ", ".join(str(w) for w in range(1, shape.heads + 1) if shape.divides(w))
+            tp_sizes = ", ".join(str(n) for n in range(1, shape.heads + 1) if shape.divides(n))
             raise StartupError(
                 f"{setting} is {tp_size}, which cannot divide the model's {shape.heads} heads"
                 f" and {shape.kv_heads} KV heads; these can: {tp_sizes}"
             )
 
     def weight_bytes(self, backend: Backend, tp_size: int) -> int:
-        """About what the weights take on each of this many ranks."""
-        config, fp8, size = self._config, self._quantization, backend.dtype.itemsize
+        """Estimate what the weights take on each of this many ranks."""
+        config = self._config
+        sizes = self._quantization.bytes_per_weight(backend, self.stored_dtype)
         table = config.vocab_size * config.hidden_size // tp_size
-        layers = self._family.layer_weights(config, tp_size)
-        plain = backend.weight_size(self.stored_dtype)
-        linear, expert = size if fp8 else plain, size
-        if fp8 and fp8.inputs:
-            linear = 1 if backend.has_fp8_linear else linear
-            expert = 1 if backend.has_fp8_experts else expert
-        head = 0 if config.tie_word_embeddings else table
-        return table * size + head * plain + layers.linear * linear + layers.experts * expert
+        total = table * backend.dtype.itemsize
+        if not config.tie_word_embeddings:
+            total += table * backend.weight_size(self.stored_dtype)
+        return total + round(self._model_class.layer_bytes(config, sizes, tp_size))
 
     def load(
         self, backend: Backend, ranks: TensorParallelGroup = SINGLE_RANK_GROUP
     ) -> tuple[Model, dict[str, str]]:
-        """This rank's slice, and all that identifies the model's KV, the same at every width."""
+        """Return this rank's shard, and the identity of its KV, which no `tp_size` changes."""
         self.check_tp_size(ranks.tp_size)
-        weights = self._weights(backend, ranks)
-        model = self._family(self._config, weights, self.limits.context_tokens)
-        weights.finish()
-        return model, model.identity | {"weights": weights.fingerprint()}
+        reader = self._open_weights(backend, ranks)
+        loader = LayerLoader(reader, self._quantization, self.limits.context_tokens)
+        model = self._model_class(self._config, loader)
+        reader.finish()
+        return model, model.identity | {"weights": reader.fingerprint()}
 
-    def _weights(self, backend: Backend, ranks: TensorParallelGroup) -> WeightReader:
+    def _open_weights(self, backend: Backend, ranks: TensorParallelGroup) -> WeightReader:
         if self._settings.random_weights:
-            return RandomWeights(self.stored_dtype, backend, ranks, self._quantization)
+            return RandomWeights(self.stored_dtype, backend, ranks)
         stored = open_checkpoint(self.fetch_weights())
-        own = {name: stored[key] for key in stored if (name := self._config.tensor_name(key))}
-        return CheckpointReader(own, backend, ranks, self._quantization)
+        renamed = {name: stored[key] for key in stored if (name := self._config.tensor_name(key))}
+        return CheckpointReader(renamed, backend, ranks)
 
     def _context(self) -> int:
         asked, most = self._settings.max_model_len, self._config.context
@@ -119,16 +100,3 @@ class ModelSource:
         return frozenset(
             t for t in tokens if isinstance(t, int) and 0 <= t < self._config.vocab_size
         )
-
-
-def _family_of(written: dict[str, Any]) -> tuple[type[Model], type[ModelConfig]]:
-    model_type, names = written.get("model_type"), written.get("architectures")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        supported = ", ".join(FAMILIES)
-        raise StartupError(f"model_type {model_type!r} is not supported; these are: {supported}")
-    # The first Llamas spell theirs `LLaMAForCausalLM`, and converted models keep another family's.
-    known = {schema.ARCHITECTURE.lower() for _, schema in FAMILIES.values()}
-    if names and not (isinstance(names, list) and any(str(n).lower() in known for n in names)):
-        wanted = FAMILIES[model_type][1].ARCHITECTURE
-        raise StartupError(f"architectures {names!r} is not supported; {wanted} is")
-    return FAMILIES[model_type]

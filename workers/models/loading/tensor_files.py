@@ -13,13 +13,13 @@ from torch import Tensor
 from workers.config.errors import StartupError
 from workers.models.loading.files import read_json
 
-WHOLE = "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 # For each tensor's name, a function that maps it. Its pages are read when they are touched.
 LazyTensors = dict[str, Callable[[], Tensor]]
 
 
 def open_checkpoint(folder: Path) -> LazyTensors:
-    """A whole model, in safetensors. Only the shard that was last read from stays mapped."""
+    """Open a model's safetensors files. Only the one that was last read from stays mapped."""
     index = folder / "model.safetensors.index.json"
     mapped = lru_cache(1)(lambda shard: safe_open(folder / shard, "pt"))
 
@@ -30,9 +30,9 @@ def open_checkpoint(folder: Path) -> LazyTensors:
 
     stored: LazyTensors = {}
     with _reading(folder):
-        shards = {WHOLE}
+        shards = {SINGLE_FILE}
         # As in `transformers`, a whole file wins over an index, which may be a leftover.
-        if index.is_file() and not (folder / WHOLE).is_file():
+        if index.is_file() and not (folder / SINGLE_FILE).is_file():
             shards = set(read_json(index)["weight_map"].values())
         for shard in sorted(shards):
             names = mapped(shard).keys()
@@ -51,7 +51,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def open_heads(path: Path) -> LazyTensors:
-    """Draft heads, many of which are published only as pickles."""
+    """Open a file of draft heads, many of which are published only as pickles."""
     try:
         if path.suffix == ".safetensors":
             return _open_safetensors(path)

@@ -1,1 +1,1 @@
-"""Weight formats."""
+"""Weight formats. A new one is a `QuantizationMethod` and a line in `registry.py`."""

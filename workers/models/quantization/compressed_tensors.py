@@ -1,76 +1,111 @@
-"""The `quantization_config` of a checkpoint in compressed-tensors' FP8 format."""
+"""Weights in compressed-tensors' FP8 format."""
 
-import re
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
-Inputs = Literal["static", "dynamic"] | None  # how they get their scales, if they are quantized
-_FORMATS = "float-quantized", "naive-quantized"
+import torch
+from torch import Tensor
+
+from workers.backends.base import Activation, Backend, Linear
+from workers.backends.experts import Experts, GroupedLinear, grouped_experts
+from workers.backends.fp8 import FP8, Fp8Weight
+from workers.models.quantization.base import BytesPerWeight, MatrixSpec, QuantizationMethod, gated
+from workers.models.quantization.compressed_tensors_config import CompressedTensorsConfig
+from workers.models.weights.reader import WeightReader
+from workers.models.weights.shards import ALIGNMENT, Dimension, as_shard
 
 
-@dataclass(frozen=True)
-class Quantization:
-    inputs: Inputs
-    targets: list[re.Pattern[str]]
-    ignored: list[re.Pattern[str]]
+class CompressedTensorsFp8(QuantizationMethod):
+    """FP8 matrices, with a scale for each row or for the whole.
 
-    def covers(self, module: str) -> bool:
-        """Only for want of a checkpoint, whose tensors say this themselves."""
-        targeted, ignored = (
-            any(p.match(module) for p in ps) for ps in (self.targets, self.ignored)
+    A matrix stays in FP8 if the format quantizes its inputs too, and the back end has the kernel.
+    """
+
+    def __init__(self, written: dict[str, Any]) -> None:
+        self._config = CompressedTensorsConfig.from_dict(written)
+
+    def is_quantized(self, reader: WeightReader, module: str) -> bool:
+        return reader.has(f"{module}.weight_scale", if_random=self._config.covers(module))
+
+    def bytes_per_weight(self, backend: Backend, stored_dtype: torch.dtype) -> BytesPerWeight:
+        dequantized = backend.dtype.itemsize
+        if self._config.activation_scheme is None:
+            return BytesPerWeight(dequantized, dequantized)
+        return BytesPerWeight(
+            linear=FP8.itemsize if backend.has_fp8_linear else dequantized,
+            expert=FP8.itemsize if backend.has_fp8_experts else dequantized,
         )
-        return targeted and not ignored
 
+    def load_dequantized(
+        self, reader: WeightReader, module: str, outputs: Dimension, inputs: Dimension
+    ) -> Tensor:
+        if not self.is_quantized(reader, module):
+            return reader.tensor(f"{module}.weight", outputs, inputs)
+        weight = self._load_module(reader, module, outputs, inputs)
+        return weight.values.to(reader.backend.dtype).mul_(weight.scales[:, None])
 
-def read_quantization(written: Any) -> Quantization:
-    """Raises `ValueError`, which names what is not supported."""
-    try:
-        _expect(written, "quant_method", "compressed-tensors")
-        _expect(written, "format", *_FORMATS)
-        for name in "kv_cache_scheme", "transform_config", "moe_sparsity_config":
-            if written.get(name):
-                raise ValueError(f"{name} is not supported")
-        _expect(
-            written.get("sparsity_config") or {}, "format", None, "dense", of="sparsity_config."
+    def linear(self, reader: WeightReader, matrix: MatrixSpec, bias: Tensor | None) -> Linear:
+        if not self._stays_fp8(reader, matrix):
+            return super().linear(reader, matrix, bias)
+        return reader.backend.fp8_linear(self._load_fp8(reader, matrix), bias)
+
+    def gated_linear(
+        self, reader: WeightReader, gate_up: MatrixSpec, bias: Tensor | None, activation: Activation
+    ) -> Linear:
+        if not self._stays_fp8(reader, gate_up):
+            return super().gated_linear(reader, gate_up, bias, activation)
+        return gated(self.linear(reader, gate_up, bias), reader.backend.act_and_mul(activation))
+
+    def experts(
+        self, reader: WeightReader, gate_ups: list[MatrixSpec], downs: list[MatrixSpec]
+    ) -> Experts:
+        backend = reader.backend
+        if not backend.has_fp8_experts:
+            return super().experts(reader, gate_ups, downs)
+        gate_up, down = self._grouped_linear(reader, gate_ups), self._grouped_linear(reader, downs)
+        return grouped_experts(gate_up, down, backend.silu_and_mul, len(downs), backend.device)
+
+    def _grouped_linear(self, reader: WeightReader, matrices: list[MatrixSpec]) -> GroupedLinear:
+        if not all(self._stays_fp8(reader, matrix) for matrix in matrices):
+            return reader.backend.grouped_linear(self._load_plain_stack(reader, matrices))
+        stack = _join([self._load_fp8(reader, matrix) for matrix in matrices], torch.stack)
+        return reader.backend.fp8_grouped_linear(stack)
+
+    def _stays_fp8(self, reader: WeightReader, matrix: MatrixSpec) -> bool:
+        rows = sum(as_shard(outputs).padded_size for outputs in matrix.outputs.values())
+        columns = as_shard(matrix.inputs).padded_size
+        return (
+            self._config.activation_scheme is not None
+            and reader.backend.has_fp8_linear
+            and rows % ALIGNMENT == columns % ALIGNMENT == 0
+            and all(self.is_quantized(reader, module) for module in matrix.outputs)
         )
-        groups = written["config_groups"].values()
-        if len(inputs := {_inputs_of(group) for group in groups}) != 1:
-            raise ValueError("config_groups must agree on their input_activations")
-        targets = [_pattern(target) for group in groups for target in group["targets"]]
-        return Quantization(inputs.pop(), targets, [*map(_pattern, written.get("ignore") or [])])
-    except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise ValueError(f"quantization_config is malformed: {error!r}") from error
-    except ValueError as error:
-        raise ValueError(f"in quantization_config, {error}") from error
+
+    def _load_fp8(self, reader: WeightReader, matrix: MatrixSpec) -> Fp8Weight:
+        parts = [
+            self._load_module(reader, module, outputs, matrix.inputs)
+            for module, outputs in matrix.outputs.items()
+        ]
+        weight = _join(parts, torch.cat)
+        if weight.input_scale is None:
+            return weight
+        # The modules share one input. The largest of their scales clips none of them.
+        return weight._replace(input_scale=weight.input_scale.amax(0, keepdim=True))
+
+    def _load_module(
+        self, reader: WeightReader, module: str, outputs: Dimension, inputs: Dimension
+    ) -> Fp8Weight:
+        values = reader.tensor(f"{module}.weight", outputs, inputs, dtype=FP8)
+        scales = reader.scales(f"{module}.weight_scale", outputs, 1)[:, 0]
+        is_static = self._config.activation_scheme == "static"
+        input_scale = reader.scales(f"{module}.input_scale", 1) if is_static else None
+        return Fp8Weight(values, scales, input_scale)
 
 
-def _inputs_of(group: dict[str, Any]) -> Inputs:
-    _expect(group, "format", None, *_FORMATS)
-    if group.get("output_activations"):
-        raise ValueError("output_activations are not supported")
-    _expect_fp8(group["weights"], "weights.", "channel")
-    _expect(group["weights"], "dynamic", None, False, of="weights.")
-    if not (inputs := group.get("input_activations")):
-        return None
-    _expect_fp8(inputs, "input_activations.", *["token"] * bool(inputs.get("dynamic")))
-    return "dynamic" if inputs.get("dynamic") else "static"
-
-
-def _expect_fp8(scheme: dict[str, Any], of: str, *strategies: str) -> None:
-    _expect(scheme, "type", "float", of=of)
-    _expect(scheme, "num_bits", None, 8, of=of)
-    _expect(scheme, "symmetric", None, True, of=of)
-    _expect(scheme, "strategy", None, "tensor", *strategies, of=of)
-    _expect(scheme, "group_size", None, -1, of=of)
-
-
-def _expect(options: dict[str, Any], name: str, *allowed: Any, of: str = "") -> None:
-    if options.get(name) not in allowed:
-        choices = " or ".join(repr(value) for value in allowed if value is not None)
-        raise ValueError(f"{of}{name} {options.get(name)!r} is not supported; {choices} is")
-
-
-def _pattern(entry: str) -> re.Pattern[str]:
-    if entry == "Linear":
-        return re.compile("")
-    return re.compile(entry[3:] if entry.startswith("re:") else f"{re.escape(entry)}$")
+def _join(parts: list[Fp8Weight], join: Callable[[list[Tensor]], Tensor]) -> Fp8Weight:
+    input_scales = [part.input_scale for part in parts if part.input_scale is not None]
+    return Fp8Weight(
+        join([part.values for part in parts]),
+        join([part.scales for part in parts]),
+        join(input_scales) if input_scales else None,
+    )

@@ -16,22 +16,23 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 class Checksum:
     """The sum of each element's bits, times odd factors for its row and its column in the whole.
 
-    That runs at memory speed, where hashing would take minutes, and the sums of slices add up.
+    That runs at memory speed, where hashing would take minutes, and the sums of shards add up.
     """
 
     def __init__(self) -> None:
         self._lanes = np.zeros((2, LANES), np.uint32)
 
-    def add(self, name: str, part: Tensor, cuts: list[Shard]) -> None:
+    def add(self, name: str, part: Tensor, shards: list[Shard]) -> None:
         bits = part.view(_BITS[part.itemsize])
-        for axis, cut in enumerate(cuts):
-            sums = bits.sum(1 - axis, dtype=bits.dtype) if len(cuts) == 2 else bits
-            noise = shake_128(f"{name} {axis}".encode()).digest(cut.own.stop * LANES * 4)
-            factors = np.frombuffer(noise, np.uint32).reshape(-1, LANES)[cut.own.start :] | 1
+        for axis, shard in enumerate(shards):
+            sums = bits.sum(1 - axis, dtype=bits.dtype) if len(shards) == 2 else bits
+            noise = shake_128(f"{name} {axis}".encode()).digest(shard.indices.stop * LANES * 4)
+            factors = np.frombuffer(noise, np.uint32).reshape(-1, LANES)[shard.indices.start :] | 1
             # In the top bits, so that the lanes wrap where the sums did.
             shifted = sums.cpu().numpy().astype(np.uint32) << (32 - 8 * part.itemsize)
             self._lanes[axis] += shifted @ factors
 
-    def over(self, ranks: TensorParallelGroup, device: torch.device) -> str:
+    def digest(self, ranks: TensorParallelGroup, device: torch.device) -> str:
+        """Add up the checksums of all the ranks, which must call this together."""
         total = ranks.sum(torch.from_numpy(self._lanes.astype(np.int64)).to(device))
         return sha256(total.cpu().numpy().astype(np.uint32).tobytes()).hexdigest()[:16]

@@ -1,42 +1,48 @@
-"""How the ranks of a worker divide a dimension of the weights."""
+"""How tensor parallelism divides a dimension of a tensor among the ranks."""
 
 from typing import NamedTuple
 
 from workers.backends.attention import AttentionShape
 from workers.backends.collective import TensorParallelGroup
 
-ALIGNMENT = 16  # of the sizes that grouped and FP8 products take
+ALIGNMENT = 16  # grouped and FP8 products take only sizes that are multiples of this
 
 
 class Shard(NamedTuple):
-    size: int  # of the whole
-    own: range
-    length: int  # of every rank's share, once zeros fill the short ones
-    is_repeat: bool = False  # an earlier rank has the same share
+    """One rank's part of one dimension of a tensor."""
+
+    full_size: int
+    indices: range  # on the last ranks, these may be fewer than `padded_size`, or none
+    padded_size: int  # the same on every rank, with zeros after the indices
+    is_replica: bool = False  # True if an earlier rank has the same indices
 
 
-# A plain size is whole on every rank.
+# A plain size stands for a dimension that every rank holds in full.
 Dimension = int | Shard
 
 
 def as_shard(dimension: Dimension) -> Shard:
-    return (
-        dimension if isinstance(dimension, Shard) else Shard(dimension, range(dimension), dimension)
-    )
+    if isinstance(dimension, Shard):
+        return dimension
+    return Shard(dimension, range(dimension), dimension)
 
 
 def even_shard(size: int, ranks: TensorParallelGroup, unit: int = ALIGNMENT) -> Shard:
-    return Shard(size, ranks.part(size, unit), -(-size // (unit * ranks.tp_size)) * unit)
+    """Divide `size` equally, in whole multiples of `unit`."""
+    per_rank = -(-size // (unit * ranks.tp_size)) * unit
+    start = ranks.rank * per_rank
+    return Shard(size, range(min(size, start), min(size, start + per_rank)), per_rank)
 
 
 def vocabulary_shard(size: int, ranks: TensorParallelGroup) -> Shard:
+    """A single rank pads nothing, so that its logits need no trimming."""
     return even_shard(size, ranks, ALIGNMENT if ranks.tp_size > 1 else 1)
 
 
 def head_shards(shape: AttentionShape, ranks: TensorParallelGroup) -> tuple[Shard, Shard]:
-    """Of the queries, and of the keys or the values."""
-    dim, heads = shape.head_dim, shape.kv_part(ranks.rank, ranks.tp_size)
-    own = range(heads.start * dim, heads.stop * dim)
-    is_repeat = heads == shape.kv_part(ranks.rank - 1, ranks.tp_size)
+    """Return the shard of the query heads, and that of the key or value heads."""
+    dim, kv_heads = shape.head_dim, shape.kv_part(ranks.rank, ranks.tp_size)
+    indices = range(kv_heads.start * dim, kv_heads.stop * dim)
+    is_replica = kv_heads == shape.kv_part(ranks.rank - 1, ranks.tp_size)
     queries = even_shard(shape.heads * dim, ranks, dim)
-    return queries, Shard(shape.kv_heads * dim, own, len(own), is_repeat)
+    return queries, Shard(shape.kv_heads * dim, indices, len(indices), is_replica)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
-    """For the pages that are not yet written. A kernel without them refuses, which is no harm."""
+    """Ask for huge pages where the tensor is not yet written. A refusal is harmless."""
     offset = tensor.data_ptr() % mmap.PAGESIZE
     start, size = (
         ctypes.c_void_p(tensor.data_ptr() - offset),

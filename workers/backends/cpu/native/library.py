@@ -21,7 +21,10 @@ Argument = Tensor | int | float
 
 
 class Library:
-    """Takes a second or two. Raises `OSError` where there is no working C compiler."""
+    """The C kernels, compiled for one attention shape and dtype.
+
+    Compiling takes a second or two, and raises `OSError` where there is no working C compiler.
+    """
 
     def __init__(
         self, shape: AttentionShape, block_size: int, dtype: torch.dtype, is_fp8: bool = False
@@ -41,11 +44,11 @@ class Library:
         )
 
     def has(self, kernel: str) -> bool:
-        """Some are only for some processors."""
+        """Whether this kernel was built. Some need instructions that not every processor has."""
         return hasattr(self._built, kernel)
 
     def call(self, kernel: str, *arguments: Argument) -> bytes:
-        """For `run`. It holds the tensors' addresses, and does not keep them alive."""
+        """Encode a call for `run`. It has the tensors' addresses, but does not keep them alive."""
         values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
         layout = "".join(["d" if isinstance(value, float) else "q" for value in values])
         return (_functions(self._built, kernel) + struct.pack(layout, *values)).ljust(

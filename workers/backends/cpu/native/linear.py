@@ -1,6 +1,6 @@
 """Linear layers and embeddings whose weights lie in tiles of 32 columns.
 
-A tile is `[depth // 2, 32, 2]` in bfloat16, and `[depth, 32]` in float16.
+A tile is `[inputs // 2, 32, 2]` in bfloat16, and `[inputs, 32]` in float16.
 """
 
 import torch
@@ -15,7 +15,7 @@ ARENA_ELEMENTS = 1 << 27  # only what is written takes memory
 
 
 class TileMemory:
-    """16-bit weights end to end, since most are smaller than a huge page."""
+    """An arena that lays 16-bit weights end to end, since most are smaller than a huge page."""
 
     def __init__(self) -> None:
         self._spare = torch.empty(0, dtype=torch.bfloat16)
@@ -29,7 +29,7 @@ class TileMemory:
 
 
 class TiledLinear:
-    """If it is gated, the weight's halves are the gate and what that multiplies."""
+    """A linear layer on the native kernel. If gated, its weight's halves are the gate and up."""
 
     def __init__(
         self,
@@ -40,31 +40,33 @@ class TiledLinear:
         is_gated: bool = False,
     ) -> None:
         self._launcher, self._is_gated = launcher, is_gated
-        parts = 1 + is_gated
-        self._width, self._depth = len(weight) // parts, weight.shape[1]
-        together = 2 if weight.dtype == torch.bfloat16 else 1
-        tiles = _in_tiles(weight, parts).view(-1, COLUMNS, self._depth // together, together)
+        parts = 2 if is_gated else 1
+        self._outputs, self._inputs = len(weight) // parts, weight.shape[1]
+        interleaved = 2 if weight.dtype == torch.bfloat16 else 1
+        tiles = _in_tiles(weight, parts).view(-1, COLUMNS, self._inputs // interleaved, interleaved)
         self._tiles = memory.copy_of(tiles.transpose(1, 2))
         self._bias = 0 if bias is None else _in_tiles(bias.float()[:, None], parts)
 
     def __call__(self, x: Tensor) -> Tensor:
         x, launcher = x.contiguous(), self._launcher
-        out = launcher.empty(len(x), self._width)
-        layer = self._tiles, self._bias, self._depth, self._width, self._is_gated
+        out = launcher.empty(len(x), self._outputs)
+        layer = self._tiles, self._bias, self._inputs, self._outputs, self._is_gated
         launcher.launch(launcher.library.call("linear", x, out, *layer), len(x))
         return out
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        """Rows of the weight."""
+        """Return these rows of the weight, as an embedding does."""
         tokens, launcher = tokens.contiguous(), self._launcher
-        out = launcher.empty(len(tokens), self._depth)
-        call = launcher.library.call("look_up", tokens, out, self._tiles, self._depth, self._width)
+        out = launcher.empty(len(tokens), self._inputs)
+        call = launcher.library.call(
+            "look_up", tokens, out, self._tiles, self._inputs, self._outputs
+        )
         launcher.launch(call, len(tokens))
         return out
 
 
 def _in_tiles(weight: Tensor, parts: int) -> Tensor:
-    """Each tile takes as many rows from each part, and the last is filled with zeros."""
+    """Regroup the rows so that each tile has as many from every part. Zeros pad the last tile."""
     by_part, share = weight.reshape(parts, -1, weight.shape[1]), COLUMNS // parts
     padded = pad(by_part, (0, 0, 0, -by_part.shape[1] % share))
     return padded.view(parts, -1, share, weight.shape[1]).transpose(0, 1).contiguous()

@@ -1,0 +1,46 @@
+"""The supported families, by `model_type`."""
+
+from typing import Any, NamedTuple
+
+from workers.config.errors import StartupError
+from workers.models.base import Model
+from workers.models.families import gemma, llama, mistral, qwen
+from workers.models.families.decoder import Decoder
+from workers.models.families.gpt_neo import GptNeo, GptNeoConfig
+from workers.models.families.model_config import ModelConfig
+
+
+class Family(NamedTuple):
+    """A forward pass, and the class that reads its `config.json`."""
+
+    model: type[Model]
+    config: type[ModelConfig]
+
+
+FAMILIES = {
+    "llama": Family(Decoder, llama.LlamaConfig),
+    "mistral": Family(Decoder, mistral.MistralConfig),
+    "ministral": Family(Decoder, mistral.MinistralConfig),
+    "mixtral": Family(Decoder, mistral.MixtralConfig),
+    "qwen2": Family(Decoder, qwen.Qwen2Config),
+    "qwen3": Family(Decoder, qwen.Qwen3Config),
+    "qwen3_moe": Family(Decoder, qwen.Qwen3MoeConfig),
+    "gemma2": Family(Decoder, gemma.Gemma2Config),
+    "gemma3_text": Family(Decoder, gemma.Gemma3TextConfig),
+    "gemma3": Family(Decoder, gemma.Gemma3Config),
+    "gpt_neo": Family(GptNeo, GptNeoConfig),
+}
+
+
+def family_of(written: dict[str, Any]) -> Family:
+    """Find the family of a `config.json`, or raise `StartupError`."""
+    model_type, names = written.get("model_type"), written.get("architectures")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        supported = ", ".join(FAMILIES)
+        raise StartupError(f"model_type {model_type!r} is not supported; these are: {supported}")
+    # The first Llamas spell theirs `LLaMAForCausalLM`, and converted models keep another family's.
+    known = {family.config.ARCHITECTURE.lower() for family in FAMILIES.values()}
+    if names and not (isinstance(names, list) and any(str(n).lower() in known for n in names)):
+        wanted = FAMILIES[model_type].config.ARCHITECTURE
+        raise StartupError(f"architectures {names!r} is not supported; {wanted} is")
+    return FAMILIES[model_type]

@@ -1,0 +1,67 @@
+"""Multi-head and grouped-query attention, as a mixer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from workers.backends.attention import AttentionShape, ForwardBatch
+from workers.models.layers.base import Mixer, MixerSpec
+from workers.models.layers.loader import LayerLoader
+from workers.models.layers.norm import RMSNormSpec
+from workers.models.layers.rope import RopeParameters, Rotations
+from workers.models.quantization.base import BytesPerWeight
+from workers.models.weights.shards import head_shards
+
+
+@dataclass(frozen=True)
+class AttentionSpec(MixerSpec):
+    """The sizes and options of a `SelfAttention`."""
+
+    shape: AttentionShape  # that of the whole model, on all its ranks
+    input_size: int
+    output_size: int
+    rope: RopeParameters | None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: RMSNormSpec | None = None  # applied to each query head and each key head
+    module: str = "self_attn"
+    output_module: str = "o_proj"
+
+    def load(self, loader: LayerLoader, prefix: str, index: int) -> Mixer:
+        return SelfAttention(self, loader, f"{prefix}.{self.module}", index)
+
+    def weight_bytes(self, sizes: BytesPerWeight, tp_size: int) -> float:
+        shape = self.shape.part(tp_size)
+        qkv = (shape.heads + 2 * shape.kv_heads) * shape.head_dim * self.input_size
+        output = shape.heads * shape.head_dim * self.output_size
+        return (qkv + output) * sizes.linear
+
+
+class SelfAttention(Mixer):
+    """Projects this rank's heads, and has the batch attend with them over the paged cache."""
+
+    def __init__(self, spec: AttentionSpec, loader: LayerLoader, module: str, index: int) -> None:
+        self._index = index
+        self._shape = shape = spec.shape.part(loader.ranks.tp_size)
+        q, kv = head_shards(spec.shape, loader.ranks)
+        qkv = {f"{module}.q_proj": q, f"{module}.k_proj": kv, f"{module}.v_proj": kv}
+        self._qkv_proj = loader.linear(qkv, spec.input_size, spec.qkv_bias)
+        self._head_norms = []
+        if spec.qk_norm:
+            key_heads = range(shape.heads, shape.heads + shape.kv_heads)
+            self._head_norms = [
+                (spec.qk_norm.load(loader, f"{module}.q_norm"), range(shape.heads)),
+                (spec.qk_norm.load(loader, f"{module}.k_norm"), key_heads),
+            ]
+        self._rope = loader.rope_tables.add(spec.rope, shape) if spec.rope else None
+        self._o_proj = loader.row_parallel_linear(
+            f"{module}.{spec.output_module}", spec.output_size, q, spec.output_bias
+        )
+
+    def forward(self, x: Tensor, batch: ForwardBatch, rotations: Rotations) -> Tensor:
+        qkv = self._qkv_proj(x)
+        for norm, heads in self._head_norms:
+            norm.normalize_heads(qkv, self._shape, heads)
+        if self._rope is not None:
+            rotations[self._rope](qkv)
+        return self._o_proj(batch.attend(self._index, qkv))

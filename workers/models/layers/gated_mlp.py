@@ -1,0 +1,43 @@
+"""The dense feed-forward of Llama and its kin."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from workers.backends.attention import ForwardBatch
+from workers.backends.base import Activation
+from workers.models.layers.base import FeedForward, FeedForwardSpec
+from workers.models.layers.loader import LayerLoader
+from workers.models.quantization.base import BytesPerWeight
+from workers.models.weights.shards import even_shard
+
+
+@dataclass(frozen=True)
+class GatedMLPSpec(FeedForwardSpec):
+    """The sizes and options of a `GatedMLP`."""
+
+    hidden_size: int
+    intermediate_size: int
+    activation: Activation = "silu"
+    bias: bool = False
+
+    def load(self, loader: LayerLoader, prefix: str) -> FeedForward:
+        return GatedMLP(self, loader, f"{prefix}.mlp")
+
+    def weight_bytes(self, sizes: BytesPerWeight, tp_size: int) -> float:
+        return 3 * self.hidden_size * self.intermediate_size * sizes.linear / tp_size
+
+
+class GatedMLP(FeedForward):
+    """Computes `down(activation(gate(x)) * up(x))`. The ranks divide the intermediate size."""
+
+    def __init__(self, spec: GatedMLPSpec, loader: LayerLoader, module: str) -> None:
+        shard = even_shard(spec.intermediate_size, loader.ranks)
+        gate_up = {f"{module}.gate_proj": shard, f"{module}.up_proj": shard}
+        self._gate_up = loader.gated_linear(gate_up, spec.hidden_size, spec.bias, spec.activation)
+        self._down = loader.row_parallel_linear(
+            f"{module}.down_proj", spec.hidden_size, shard, spec.bias
+        )
+
+    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._down(self._gate_up(x))

@@ -1,0 +1,60 @@
+"""What a layer loads itself with."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from workers.backends.base import Activation, Linear
+from workers.backends.experts import Experts
+from workers.models.layers.rope import RopeTables
+from workers.models.quantization.base import MatrixSpec, QuantizationMethod
+from workers.models.weights.reader import WeightReader
+from workers.models.weights.shards import Dimension, Shard
+
+
+class LayerLoader:
+    """Builds one rank's projections from module names, in whatever format the weights have.
+
+    A model's layers share one loader, and through it their RoPE tables.
+    """
+
+    def __init__(
+        self, reader: WeightReader, quantization: QuantizationMethod, max_model_len: int
+    ) -> None:
+        self.reader, self.backend, self.ranks = reader, reader.backend, reader.ranks
+        self.rope_tables = RopeTables(reader.backend, max_model_len)
+        self._quantization = quantization
+
+    def is_quantized(self, module: str) -> bool:
+        return self._quantization.is_quantized(self.reader, module)
+
+    def linear(self, outputs: Mapping[str, Dimension], inputs: int, bias: bool) -> Linear:
+        """Merge modules with the same input. Outputs that are shards make it column-parallel."""
+        biases = self._load_bias(outputs) if bias else None
+        return self._quantization.linear(self.reader, MatrixSpec(outputs, inputs), biases)
+
+    def gated_linear(
+        self, gate_up: Mapping[str, Dimension], inputs: int, bias: bool, activation: Activation
+    ) -> Linear:
+        """Build the activation of the first module's output, times the second's."""
+        biases = self._load_bias(gate_up) if bias else None
+        matrix = MatrixSpec(gate_up, inputs)
+        return self._quantization.gated_linear(self.reader, matrix, biases, activation)
+
+    def row_parallel_linear(self, module: str, outputs: int, inputs: Shard, bias: bool) -> Linear:
+        """Build a product of this rank's shard of the inputs, summed over the ranks."""
+        ranks = self.ranks
+        biases = self._load_bias({module: outputs}) if bias else None
+        # Only the first rank adds the bias, or the sum would repeat it.
+        linear = self._quantization.linear(
+            self.reader, MatrixSpec({module: outputs}, inputs), None if ranks.rank else biases
+        )
+        return linear if ranks.tp_size == 1 else lambda x: ranks.sum(linear(x))
+
+    def experts(self, gate_ups: list[MatrixSpec], downs: list[MatrixSpec]) -> Experts:
+        """Build a layer's experts. The caller sums their results over the ranks."""
+        return self._quantization.experts(self.reader, gate_ups, downs)
+
+    def _load_bias(self, outputs: Mapping[str, Dimension]) -> Tensor:
+        return torch.cat([self.reader.tensor(f"{m}.bias", size) for m, size in outputs.items()])
