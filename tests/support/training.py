@@ -1,5 +1,7 @@
 """A few seconds of seeded training, on a tiny target's own greedy output."""
 
+from functools import lru_cache
+
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -16,8 +18,7 @@ LEARNING_RATE = 5e-3
 def trained_heads(target_folder, kind, folder):
     torch.set_num_threads(1)  # as fast at this size, and the same result with any number of cores
     target, heads = reference_model(target_folder), new_heads(target_folder, kind)
-    texts = greedy_texts(target, [prompt_of(PROMPT_TOKENS, f"train {i}") for i in range(TEXTS)])
-    states = reference_states(target_folder, texts)
+    texts, states = _training_set(target_folder)
     if kind == "eagle3":
         counts = texts[:, PROMPT_TOKENS:].flatten().bincount(minlength=target.config.vocab_size)
         heads.set_vocabulary(counts.argsort(descending=True, stable=True)[:DRAFT_VOCAB_SIZE])
@@ -38,6 +39,14 @@ def greedy_texts(target, prompts, new_tokens=NEW_TOKENS):
     lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
     mask = torch.ones_like(prompts)
     return target.generate(prompts, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
+
+
+@lru_cache(1)
+def _training_set(target_folder):
+    """The target's texts and its hidden states over them, which serve heads of every kind."""
+    prompts = [prompt_of(PROMPT_TOKENS, f"train {i}") for i in range(TEXTS)]
+    texts = greedy_texts(reference_model(target_folder), prompts)
+    return texts, reference_states(target_folder, texts)
 
 
 def _eagle_loss(eagle, target, texts, states):

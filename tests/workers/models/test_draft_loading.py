@@ -397,16 +397,28 @@ def test_serve_settles_the_draft_before_ray_starts(tiny, tmp_path, monkeypatch, 
         assert serve(tiny("llama"), draft).config.draft_model == resolved
 
 
-@pytest.mark.parametrize("family", ["neo", "llama"])
-@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
-def test_trained_heads_guess_a_varied_text(tmp_path, family, kind):
-    target = predictable_model(family, tmp_path / "target")
-    heads = trained_heads(target, kind, tmp_path / "heads")
+@pytest.fixture(scope="module", params=["neo", "llama"])
+def predictable(request, tmp_path_factory):
+    """A predictable target's folder, texts that no head is trained on, and its states over them."""
+    target = predictable_model(request.param, tmp_path_factory.mktemp("predictable"))
     texts = greedy_texts(reference_model(target), [prompt_of(30, i) for i in range(8)], 40)
+    return target, texts, reference_states(target, texts)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+def test_trained_heads_guess_a_varied_text(predictable, tmp_path, kind):
+    target, texts, states = predictable
     assert (texts[:, 30:-1] == texts[:, 31:]).float().mean() < 0.2
+    heads = reference_heads(target, trained_heads(target, kind, tmp_path))
+
+    @torch.no_grad()
+    def drafts(row, end):
+        known = [state[row : row + 1, : end - 1] for state in states]
+        return heads.drafts(reference_model(target), texts[row, :end].tolist(), known, 4)
+
     hits = [
-        torch.tensor(reference_drafts(target, heads, text[:end].tolist(), 4)) == text[end : end + 4]
-        for text in texts
+        torch.tensor(drafts(row, end)) == texts[row, end : end + 4]
+        for row in range(len(texts))
         for end in range(31, 66, 3)
     ]
     accepted = torch.stack(hits).float().cumprod(1)
