@@ -9,7 +9,7 @@ from tests.support.heads import DRAFT_VOCAB_SIZE, new_heads, reference_states, s
 from tests.support.models import prompt_of
 from tests.support.reference import reference_model
 
-TEXTS, PROMPT_TOKENS, NEW_TOKENS = 16, 400, 100
+TEXTS, PROMPT_TOKENS, NEW_TOKENS = 16, 200, 100
 STEPS = 130
 DRAFTS = 4
 LEARNING_RATE = 5e-3
