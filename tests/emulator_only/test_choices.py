@@ -1,6 +1,7 @@
 """Which kernels the back end chooses, also on cards other than an H100."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.emulated_gpu import flashinfer_modules
 from tests.emulated_gpu.card import card
@@ -30,6 +31,16 @@ def test_a_checkpoint_stays_in_fp8_where_the_card_can_multiply_it(
     monkeypatch.setattr(card, "capability", capability)
     check_fp8_checkpoint(quantize(tiny(model), tmp_path, weights, inputs), cuda_backend("bfloat16"))
     assert {name for name in card.activity.kernels if "scaled" in name} == products
+
+
+def test_experts_stay_in_fp8_in_the_matrices_that_a_checkpoint_quantizes(tiny, tmp_path):
+    quantized = quantize(tiny("mixtral"), tmp_path)
+    path = quantized.folder / "model.safetensors"
+    fp8, plain = load_file(path), load_file(quantized.twin / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in fp8.items() if ".w2." not in name}
+    save_file(tensors | {name: tensor for name, tensor in plain.items() if ".w2." in name}, path)
+    check_fp8_checkpoint(quantized, cuda_backend("bfloat16"))
+    assert {"_scaled_grouped_mm", "_grouped_mm"} <= set(card.activity.kernels)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(A100, "bfloat16"), (H100, "float16")])

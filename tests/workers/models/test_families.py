@@ -68,6 +68,23 @@ def test_the_other_options(tmp_path, name):
     assert_exact(tmp_path, PROMPT, run_prompt(tmp_path, PROMPT))
 
 
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [
+        ("gemma2", {"query_pre_attn_scalar": 50}),
+        ("gemma2", {"attn_logit_softcapping": 5.0}),
+        ("qwen3-moe", {"norm_topk_prob": True}),
+        ("qwen3-moe", {"num_experts_per_tok": 2}),
+    ],
+)
+def test_an_option_that_changes_the_kv_changes_the_identity(tiny, tmp_path, model, change):
+    folder = shutil.copytree(tiny(model), tmp_path / "model")
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    before, after = (run_prompt(own, [0])[0].identity for own in (tiny(model), folder))
+    assert {name for name in before if before[name] != after[name]} == {"architecture"}
+
+
 def test_a_head_in_the_checkpoint_wins_over_a_config_that_ties_it(tmp_path):
     save_model(family("qwen3"), tmp_path)
     path = tmp_path / "config.json"
