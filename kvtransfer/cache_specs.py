@@ -7,9 +7,13 @@ To add a kind, subclass `CacheSpec` and add it to `AnyCacheSpec`.
 import math
 from typing import ClassVar
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from kvtransfer.blocks import Footprint, blocks_for
+
+Positions = NDArray[np.int64]
 
 
 class CacheSpec(Struct, frozen=True, tag=True, array_like=True, cache_hash=True):
@@ -39,6 +43,10 @@ class CacheSpec(Struct, frozen=True, tag=True, array_like=True, cache_hash=True)
 
         This is the hit rule too: a prefix is a hit if the pool has every block from here on.
         """
+        raise NotImplementedError
+
+    def first_needed_blocks(self, positions: Positions, block_size: int) -> Positions:
+        """`first_needed_block` for each of many positions."""
         raise NotImplementedError
 
     def needed_until(self, block: int, block_size: int) -> float:
@@ -94,6 +102,9 @@ class FullAttentionSpec(AttentionSpec, frozen=True):
     def first_needed_block(self, position: int, block_size: int) -> int:
         return 0
 
+    def first_needed_blocks(self, positions: Positions, block_size: int) -> Positions:
+        return np.zeros(len(positions), np.int64)
+
     def needed_until(self, block: int, block_size: int) -> float:
         return math.inf
 
@@ -117,6 +128,10 @@ class SlidingWindowSpec(AttentionSpec, frozen=True):
 
     def first_needed_block(self, position: int, block_size: int) -> int:
         return max(0, position - self.window + 1) // block_size
+
+    def first_needed_blocks(self, positions: Positions, block_size: int) -> Positions:
+        firsts: Positions = np.maximum(positions - (self.window - 1), 0) // block_size
+        return firsts
 
     def needed_until(self, block: int, block_size: int) -> float:
         return (block + 1) * block_size + self.window - 1

@@ -15,7 +15,7 @@ from kvtransfer.messages import Address
 from kvtransfer.prompt import Prompt
 from workers.config.errors import StartupError
 from workers.config.settings import RankResources, WorkerConfig
-from workers.core.scheduler.step import Chunk, Step, StepResult
+from workers.core.scheduler.step import Step, StepResult
 from workers.engine.engine import Engine
 from workers.engine.startup import load_rank
 from workers.protocol.capacity import TARGET
@@ -107,7 +107,7 @@ class Driver:
         launch = self._runner.launch
 
         def record_and_launch(step: Step) -> Callable[[], StepResult]:
-            loads.append(load_of(step.get(TARGET, [])))
+            loads.append(load_of(step))
             return launch(step)
 
         with mock.patch.object(self._runner, "launch", record_and_launch):
@@ -183,18 +183,14 @@ class Driver:
                 self.engine.wait()
 
 
-def load_of(chunks: list[Chunk]) -> StepLoad:
-    tokens = context_tokens = pairs = sampled_rows = drafts = depth = 0
-    for chunk in chunks:
-        rows, own_drafts = chunk.end - chunk.start, chunk.drafts
-        tokens += rows
-        context_tokens += chunk.end
-        pairs += rows * (chunk.start + chunk.end + 1) // 2
-        if chunk.reading:
-            sampled_rows += 1 + own_drafts
-            drafts += own_drafts
-            depth = max(depth, own_drafts)
-    return StepLoad(len(chunks), tokens, context_tokens, pairs, sampled_rows, drafts, depth)
+def load_of(step: Step) -> StepLoad:
+    if not (batch := step.batch):
+        return StepLoad(0, 0, 0, 0, 0, 0, 0)
+    pairs = (batch.ends - batch.starts) * (batch.starts + batch.ends + 1) // 2
+    sampled_rows = len(step.samples or ()) + len(step.top_k or ()) + len(step.logits_requests)
+    drafts = step.drafts.counts.tolist() if step.drafts else [0]
+    sizes = len(batch), batch.num_rows, int(batch.ends.sum()), int(pairs.sum())
+    return StepLoad(*sizes, sampled_rows, sum(drafts), max(drafts))
 
 
 def serve_prefills(parent: Connection, config: WorkerConfig) -> None:

@@ -9,7 +9,7 @@ from benchmarks.device.measurement import Measurement
 from benchmarks.device.measures import Measures
 from benchmarks.device.sizes import Sizes, sizes_for
 from benchmarks.device.transfer import measure_transfer
-from workers.core.drafts.acceptance import Acceptance
+from workers.core.drafts import acceptance
 from workers.models.loading.drafts import DEFAULT_TOKENS
 
 
@@ -43,7 +43,7 @@ def drafts(bench: Bench) -> Iterator[Measurement]:
     def plan(measures: Measures, sizes: Sizes) -> Iterator[Measurement]:
         for sequences in 1, sizes.batch // 4:
             # A random head's drafts are all rejected, and the engine would soon stop asking.
-            with mock.patch.object(Acceptance, "worthwhile_depth", DEFAULT_TOKENS):
+            with mock.patch.object(acceptance, "LEAST_CHANCE", 1e-300):
                 result = measures.decode(sequences)
             yield result
 

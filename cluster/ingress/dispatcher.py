@@ -169,7 +169,7 @@ class Dispatcher:
 
     def _on_report(self, worker: WorkerView, report: Report) -> None:
         self.router.on_report(worker, report)
-        for output in report.outputs:
+        for output in report.each_output():
             stream = self._attempts.get(output.request)
             if stream and stream.watch:
                 if output.start:

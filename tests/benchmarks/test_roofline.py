@@ -1,6 +1,7 @@
 """The arithmetic behind each share of a device's limit."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,10 @@ from benchmarks.device.engine import load_of
 from benchmarks.device.roofline import Limits, Roofline, StepLoad
 from benchmarks.device.shapes import LLAMA_8B, QWEN3_30B_A3B, TINY_LLAMA, TINY_MIXTURE
 from workers.config.settings import WorkerConfig
-from workers.core.scheduler.step import Chunk, SampleRequest
-from workers.core.scheduler.tree import Tree
+from workers.core.arrays import ints
+from workers.core.scheduler.batch import Batch
+from workers.core.scheduler.step import Step
 from workers.models.loading.sources import Sources
-from workers.protocol.requests import SamplingParams
 
 LIMITS = Limits(bytes_per_s=3e12, flops_per_s=700e12, fp8_flops_per_s=1400e12)
 ONE_TOKEN = StepLoad(sequences=1, tokens=1, context_tokens=0, attention_pairs=0, sampled_rows=1)
@@ -88,14 +89,9 @@ def test_each_step_is_bound_by_its_slower_limit(shape, steps, least_s, limit):
 
 
 def test_a_steps_load_is_read_from_its_chunks():
-    draw = SampleRequest(SamplingParams(), choice=0, position=11, prompt_tokens=10, history=())
-    verifying = SampleRequest(SamplingParams(), 0, 21, 20, (), drafts=Tree.chain(2))
-    chunks = [
-        Chunk(10, 11, [], {}, reading=draw),
-        Chunk(20, 23, [], {}, reading=verifying),
-        Chunk(0, 4, [], {}),
-    ]
-    assert load_of(chunks) == StepLoad(
+    batch = Batch(16, ints(10, 20, 0), ints(11, 23, 4), {})
+    samples, drafts = mock.Mock(__len__=lambda _: 4), mock.Mock(counts=ints(2))
+    assert load_of(Step(batch, samples=samples, drafts=drafts)) == StepLoad(
         sequences=3,
         tokens=8,
         context_tokens=11 + 23 + 4,

@@ -67,7 +67,7 @@ def test_a_tree_takes_the_cheapest_mask_and_no_new_module(tiny, monkeypatch, mod
 
     flashinfer.prefill.get_batch_prefill_module.cache_clear()
     bench = Bench(tiny(model), cuda_backend("float16"))
-    bench.run([bench.store.scratch_chunk(2)])
+    bench.warm_up()
     chunks, _ = bench.prepare(STEPS[step])
     bench.backend.download([])()
     mask_modes.clear()

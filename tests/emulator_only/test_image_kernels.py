@@ -12,6 +12,7 @@ from tests.gpu.backends import cuda_backend
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.cuda.backend import FLASHINFER_HEAD_DIMS
 from workers.backends.cuda.pinned_buffers import PinnedBuffers
+from workers.core.arrays import ints
 
 DOCKERFILE = (Path(__file__).parents[2] / "Dockerfile").read_text()
 
@@ -62,6 +63,6 @@ def use_every_kernel():
         buffers = backend._workspace, PinnedBuffers()
         decode = DecodeAttention(shape, store, backend.upload, *buffers, rows=1, context=16)
         for attention in backend.attention(shape, store), decode:
-            attention.plan([store.scratch_chunk(1)])
+            attention.plan(store.scratch_batch(ints(0), ints(1)))
             for layer in store.layers:
                 attention.attend(layer, x)

@@ -14,8 +14,8 @@ from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.graphs import DecodeGraph
 from workers.backends.cuda.pinned_buffers import PinnedBuffers
 from workers.backends.torch.attention import TorchAttention
-from workers.runner.logits import Readout
-from workers.runner.slots import SlotBuffer
+from workers.runner.logits import LogitsProcessor
+from workers.runner.slot_buffer import SlotBuffer
 
 
 def steps(proposer, dtype):
@@ -59,13 +59,13 @@ BUGS = {
     ),
     "an index is a Python list": (
         (SlotBuffer, "read"),
-        ("upload_ints(self._upload, rows)", "rows"),
+        ("self._upload(rows)", "rows.tolist()"),
         steps(None, "float32"),
         "a hidden sync",
     ),
     "a result is fetched when it is read, which also waits for the next step": (
-        (Readout, "rank"),
-        ("self._download([best.values, *sampled])", "lambda: [best.values, *sampled]"),
+        (LogitsProcessor, "top_k"),
+        ("self._download(_joined(parts))", "lambda: [t.cpu() for t in _joined(parts)]"),
         beams,
         "a hidden sync",
     ),

@@ -6,6 +6,7 @@ import torch
 from tests.gpu.device import IS_EMULATED
 from tests.support.models import llama, save_model
 from workers.engine.memory import GpuMemory
+from workers.runner.warm_up import run_worst_step
 
 
 def test_a_peak_is_seen_after_it_has_passed():
@@ -24,5 +25,5 @@ def test_a_worker_fills_its_share_and_stays_within_it_on_its_worst_step(make_rig
     settings = {"dtype": "bfloat16", "kv_cache_tokens": None, "max_batch_tokens": batch_tokens}
     runner = make_rig(str(tmp_path), prefill=None, **settings).d._runner
     torch.cuda.reset_peak_memory_stats()
-    runner.run_worst_step(batch_tokens, 256, context)
+    run_worst_step(runner, batch_tokens, 256, context)
     assert 0.8 * share <= torch.cuda.max_memory_reserved() - before <= share

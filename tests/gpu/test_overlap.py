@@ -10,6 +10,7 @@ from tests.support.fp8_checkpoints import quantize
 from tests.support.models import prompt_of
 from workers.config.settings import WorkerConfig
 from workers.models.loading.model_source import ModelSource
+from workers.backends.attention import ForwardBatch
 
 DETAILED = {"logprobs": 20}
 SAMPLED = DETAILED | {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "min_p": 0.01}
@@ -42,7 +43,8 @@ def check_experts_never_wait(folder, backend):
     tokens = torch.arange(500 if backend._groups_on_device else 256, device="cuda") % 256
 
     def step():
-        model.logits(model.forward(tokens, tokens, lambda _, qkv: qkv[:, :256].contiguous()))
+        batch = ForwardBatch(tokens, lambda _, qkv: qkv[:, :256].contiguous())
+        model.logits(model.forward(tokens, batch))
 
     step()  # which loads the kernels
     with no_waits():

@@ -16,7 +16,7 @@ from tests.support.tree_attention import (
 @pytest.mark.parametrize("model", ["neo-8", "neo-24", "llama3"])
 def test_each_node_matches_transformers_with_no_sync(tiny, model, dtype):
     bench = Bench(tiny(model), cuda_backend(dtype))
-    bench.run([bench.store.scratch_chunk(2)])
+    bench.warm_up()
     for name, sequences in STEPS.items():
         print(name)  # which a failure shows
         bench.reset()

@@ -1,130 +1,256 @@
-"""What the runner and the proposers do with a step, on the stand-in model."""
+"""What the model runner and the draft runners do with a step, on the stand-in model."""
 
+from collections import Counter
 from itertools import pairwise
+from typing import NamedTuple
 
-from tests.sim.model import VOCAB_SIZE, echoed
-from workers.core.drafts.speculative import Proposal
-from workers.core.scheduler.step import (
-    Candidate,
-    LabelLogprobs,
-    PromptLogprobs,
-    SampleRequest,
-    SampleResult,
-    TopKRequest,
-)
+import numpy as np
+
+from tests.sim.model import VOCAB_SIZE, Chunk, echoed
+from workers.core.drafts.speculative import Proposals
+from workers.core.scheduler.sampling import BAD_WORDS, GRAMMAR, PENALTIES, READS_HISTORY
+from workers.core.scheduler.step import LabelLogprobs, SampleResult, StepResult
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.requests import Sample
+
+
+class Row(NamedTuple):
+    """One row of a `SampleBatch`."""
+
+    slot: int
+    chunk: int
+    row: int
+    position: int
+    features: int
+    count_row: int
+    request: object
+    known: list | None  # the request's tokens at the launch, if the row reads them
+    unseen: list
+
+
+class Launch:
+    """A step with all that the runner reads of the scheduler's memory as it launches it."""
+
+    def __init__(self, step):
+        self.step = step
+        self.chunks = {
+            TARGET: chunks_of(step.batch, step.tokens) if step.batch else [],
+            DRAFT: chunks_of(step.draft.batch, step.draft.tokens) if step.draft else [],
+        }
+        batches = step.batch, step.draft and step.draft.batch
+        self.copies = [copy for batch in batches if batch for copy in batch.copies]
+        self.samples, self.top_k = rows_of(step.samples), rows_of(step.top_k)
+        drafting = {self.samples[root].slot for root in step.drafts.roots} if step.drafts else ()
+        guided = {row.slot: row for row in reversed(self.samples) if row.features & GRAMMAR}
+        self.late_slots = [
+            slot
+            for slot, root in guided.items()
+            if root.request.guide.is_late(root.position, has_drafts=slot in drafting)
+        ]
+
+    def blocks(self):
+        for chunks in self.chunks.values():
+            for chunk in chunks:
+                for pool, (_, blocks) in chunk.pages.items():
+                    yield from ((pool, block) for block in blocks)
+        yield from ((copy.pool, copy.source) for copy in self.copies)
+
+
+def chunks_of(batch, tokens):
+    size, tokens, rows = batch.block_size, tokens.tolist(), batch.row_starts.tolist()
+    chunks = []
+    for index, (start, end) in enumerate(
+        zip(batch.starts.tolist(), batch.ends.tolist(), strict=True)
+    ):
+        pages = {}
+        for pool, (block_ids, offsets) in batch.pages.items():
+            first, offset = pool.spec.first_needed_block(start, size), offsets.item(index)
+            pages[pool] = first, block_ids[offset + first : offset - (-end // size)].tolist()
+        own = tokens[rows[index] : rows[index + 1]]
+        chunks.append(Chunk(start, end, pages, batch.trees.get(index), rows[index], own))
+    return chunks
+
+
+def rows_of(batch):
+    if not batch:
+        return []
+    params = batch.params
+    columns = batch.slots, batch.chunks, batch.rows, batch.positions
+    columns += params["features"], params["count_row"], batch.requests
+    unseen = [[]] * len(batch) if batch.unseen is None else batch.unseen.tolist()
+    return [
+        Row(*row, features, count_row, request, known(features, request), own)
+        for *row, features, count_row, request, own in zip(
+            *(column.tolist() for column in columns), unseen, strict=True
+        )
+    ]
+
+
+def known(features, request):
+    return list(request.tokens) if features & READS_HISTORY else None
 
 
 class Device:
     def __init__(self, world, memory):
         self._world = world
         self._memory = memory
-        self._slots = {}  # the state at each row of the last draw, and the token drawn there
+        self._slots = {}  # the state at each row of the last sample, and the token sampled there
+        self._counts = {}  # by row: the prompt, and how often the output has each token
 
-    def run(self, step):
-        chunks, own = step.get(TARGET, []), step.get(DRAFT, [])
-        for chunk in chunks + own:
-            self._memory.copy(chunk.copies)
-        is_eagle = self._world.proposer == "eagle3"
-        drafted = {c.serves: self._run_draft_model(c) for c in own if not is_eagle}
-        mirrors = {chunk.serves: chunk for chunk in own if is_eagle}
-        results = [self._run_target(c, drafted.get(c), mirrors.pop(c, None)) for c in chunks]
-        assert not mirrors
-        return [result for chunk, result in zip(chunks, results, strict=True) if chunk.reading]
-
-    def _run_target(self, chunk, drafted, mirror):
-        tokens, draw = chunk.tokens, chunk.reading
-        if not tokens:
-            ((_, carried),) = self._slots[draw.slot]
-            tokens = [carried]
-        elif len(tokens) < chunk.end - chunk.start:
-            tokens = tokens + (drafted[1] if drafted else self._run_heads(chunk))
-        states = self._memory.compute(TARGET, chunk, tokens)
-        result = self._read(chunk, states, tokens)
-        if drafted:
-            assert drafted[0] == states[-1 - chunk.drafts].digest, "the draft has other tokens"
-        if mirror:
-            drawn = (
-                [sample.token for sample in result.samples]
-                if isinstance(draw, SampleRequest)
-                else []
-            )
-            pairs = list(zip(tokens, mirror.tokens + drawn, strict=True))
-            assert mirror.start == chunk.start, "the head is out of step"
-            first = self._memory.compute(DRAFT, mirror, pairs)[0]
-            known = [*states[0].tokens(), pairs[0][1]]
-            assert first.tokens() == list(pairwise(known)), "stale draft KV"
+    def run(self, launch):
+        step, chunks, own = launch.step, launch.chunks[TARGET], launch.chunks[DRAFT]
+        self._memory.copy(launch.copies)
+        if step.counts:
+            self._update_counts(step.counts)
+        inputs = step.tokens.tolist()
+        for row, slot in zip(*step.pending, strict=True) if step.pending else ():
+            ((_, inputs[row]),) = self._slots[slot]
+        draft_roots = self._draft(launch, inputs)
+        states = []
+        for chunk in chunks:
+            tokens = inputs[chunk.row : chunk.row + chunk.end - chunk.start]
+            states += self._memory.compute(TARGET, chunk, tokens)
+        for row, digest in draft_roots.items():
+            assert states[row].digest == digest, "the draft has other tokens"
+        result = StepResult(late_slots=launch.late_slots)
+        sampled = self._sample(launch, inputs, states, result) if launch.samples else {}
+        if launch.top_k:
+            result.top_k = self._rank(launch.top_k, inputs, states)
+        for index, request in step.logits_requests.items():
+            result.logprobs[index] = self._read(chunks[index], request, states)
+        if self._world.proposer == "eagle3":
+            for mirror, index in zip(own, step.draft.target_chunks if own else (), strict=True):
+                self._run_eagle(mirror, chunks[index], inputs, sampled, states)
         return result
 
-    def _run_draft_model(self, chunk):
-        draw, size = chunk.serves and chunk.serves.reading, self._memory.size
-        position = chunk.start + len(chunk.tokens)
-        assert chunk.tokens and chunk.end == position + (len(draw.drafts) - 1 if draw else 0), (
+    def _update_counts(self, update):
+        for rows, prompt in update.prompts:
+            self._counts |= {row: (prompt, Counter()) for row in rows}
+        for row, token, increment in zip(*(column.tolist() for column in update[1:]), strict=True):
+            self._counts[row][1][token] += increment
+
+    def _draft(self, launch, inputs):
+        """Fill in the drafts that the device makes. Returns the draft model's state at each root."""
+        drafts, proposer, roots = launch.step.drafts, self._world.proposer, {}
+        own = dict(enumerate(launch.chunks[DRAFT])) if proposer == "model" else {}
+        columns = (
+            (drafts.roots, drafts.counts, drafts.previous_nodes, drafts.draft_chunks)
+            if drafts
+            else ()
+        )
+        for first, count, previous_node, own_chunk in zip(*columns, strict=True):
+            self._world.seen[f"{proposer} drafts"] += 1
+            root = launch.samples[first]
+            if proposer == "model":
+                roots[root.row], tokens = self._run_draft_model(own.pop(own_chunk), root, count)
+            elif proposer != "ngram":
+                parents = drafts.parents[first + 1 : first + 1 + count] - first
+                tokens = self._run_heads(root, inputs[root.row], previous_node, parents)
+            else:
+                continue
+            inputs[root.row + 1 : root.row + 1 + count] = tokens
+        for chunk in own.values():
+            self._memory.compute(DRAFT, chunk, chunk.tokens)
+        return roots
+
+    def _run_draft_model(self, chunk, root, count):
+        assert chunk.start < root.position and chunk.end == root.position + count - 1, (
             "the draft's chunk does not fit its tokens"
         )
-        root = self._memory.compute(DRAFT, chunk.part(chunk.start, position, size), chunk.tokens)[
-            -1
-        ]
-        if not draw:
-            return None
         assert chunk.end <= self._world.draft_context
-        drafts = [self._guess(root, draw)]
-        for at in range(position, chunk.end):
-            (state,) = self._memory.compute(DRAFT, chunk.part(at, at + 1, size), drafts[-1:])
-            drafts.append(self._guess(state, draw))
-        return root.digest, drafts
+        known = chunk._replace(end=root.position)
+        state = self._memory.compute(DRAFT, known, chunk.tokens[: known.end - known.start])[-1]
+        digest, drafts = state.digest, [self._guess(state, root)]
+        for at in range(root.position, chunk.end):
+            (state,) = self._memory.compute(
+                DRAFT, chunk._replace(start=at, end=at + 1), drafts[-1:]
+            )
+            drafts.append(self._guess(state, root))
+        return digest, drafts
 
-    def _run_heads(self, chunk):
-        draw = chunk.reading
-        state, token = self._slots[draw.slot][draw.previous_row]
-        root = state.then(token)
-        assert (len(root.line), token) == (draw.position, chunk.tokens[-1]), "a stale slot"
-        states = [root]
-        for parent in draw.drafts.parents:
-            states.append(states[parent + 1].then(self._guess(states[parent + 1], draw)))
+    def _run_heads(self, root, last_token, previous_node, parents):
+        state, token = self._slots[root.slot][previous_node]
+        states = [state.then(token)]
+        assert (len(states[0].line), token) == (root.position, last_token), "a stale slot"
+        for parent in parents:
+            states.append(states[parent].then(self._guess(states[parent], root)))
         return [state.token for state in states[1:]]
 
-    def _guess(self, state, draw):
+    def _run_eagle(self, mirror, chunk, inputs, sampled, states):
+        assert (mirror.start, mirror.end) == (chunk.start, chunk.end), "the head is out of step"
+        rows = enumerate(mirror.tokens, chunk.row)
+        pairs = [(inputs[row], sampled.get(row, following)) for row, following in rows]
+        first = self._memory.compute(DRAFT, mirror, pairs)[0]
+        known = [*states[chunk.row].tokens(), pairs[0][1]]
+        assert first.tokens() == list(pairwise(known)), "stale draft KV"
+
+    def _guess(self, state, root):
         if self._world.rng.random() < self._world.draft_accuracy:
-            return state.next_token(draw.params.seed, draw.choice)
+            return state.next_token(root.request.params.seed, root.request.choice)
         return self._world.rng.randrange(VOCAB_SIZE)
 
-    def _read(self, chunk, states, tokens):
-        match chunk.reading:
-            case SampleRequest() as draw:
-                return self._draw(draw, states[-1 - chunk.drafts :], tokens, bool(chunk.tokens))
-            case TopKRequest(_, count):
-                ranked = sorted(range(VOCAB_SIZE), key=states[-1].logprob, reverse=True)
-                return [Candidate(states[-1].logprob(t), Sample(t)) for t in ranked[:count]]
-            case PromptLogprobs(following):
-                return echoed(states[-len(following) :], following)
-            case LabelLogprobs(rows, labels):
-                self._world.seen["packed items"] += len(rows) > 1
-                return [Sample(0, None, states[row].labelled(labels)) for row in rows]
-        return None
+    def _sample(self, launch, inputs, states, result):
+        """Returns the token sampled at each row."""
+        sampled, by_slot = {}, {}
+        for row in launch.samples:
+            state = self._check_history(row, inputs, states)
+            token = state.next_token(row.request.params.seed, row.request.choice)
+            if row.slot in launch.late_slots:  # with no mask, it samples other tokens
+                token = (token + 1) % VOCAB_SIZE
+            sampled[row.row] = token
+            by_slot.setdefault(row.slot, []).append((state, token))
+        self._slots |= by_slot
+        result.samples = SampleResult(np.array(list(sampled.values()))[:, None])
+        if launch.step.drafts:
+            result.sampled_inputs = np.array([inputs[row] for row in sampled])
+        return sampled
 
-    def _draw(self, draw, states, tokens, host_knows_all):
-        assert draw.position == len(states[0].line)
-        if draw.params.has_penalties or draw.params.bad_words:
-            assert draw.history == states[0].tokens()[: None if host_knows_all else -1]
-        drawn = [state.next_token(draw.params.seed, draw.choice) for state in states]
-        if draw.is_void:  # with no mask, it draws other tokens
-            drawn = [(token + 1) % VOCAB_SIZE for token in drawn]
-        self._slots[draw.slot] = list(zip(states, drawn, strict=True))
-        if draw.drafts:
-            self._world.seen[f"{self._world.proposer} drafts"] += 1
-        return SampleResult(list(map(Sample, drawn)), tokens[len(tokens) - len(draw.drafts) :])
+    def _check_history(self, row, inputs, states):
+        """Returns the row's state, once it is clear that the sampler would see the same tokens."""
+        state = states[row.row]
+        assert row.position == len(state.line)
+        unseen = [inputs[index] for index in row.unseen if index >= 0]
+        if row.features & (BAD_WORDS | GRAMMAR):
+            assert row.known + unseen == state.tokens(), "the sampler has another history"
+        if row.features & PENALTIES:
+            (prompt, counts), tokens = self._counts[row.count_row], state.tokens()
+            is_right = (
+                prompt == tokens[: row.request.prompt_tokens]
+                and min(counts.values(), default=0) >= 0
+            )
+            is_right &= counts + Counter(unseen) == Counter(tokens[len(prompt) :])
+            assert is_right, "the penalties have the counts of other tokens"
+        return state
+
+    def _rank(self, rows, inputs, states):
+        count = max(row.request.candidates for row in rows)
+        ranked, scores = [], []
+        for row in rows:
+            state = self._check_history(row, inputs, states)
+            ranked.append(sorted(range(VOCAB_SIZE), key=state.logprob, reverse=True)[:count])
+            scores.append(list(map(state.logprob, ranked[-1])))
+        return SampleResult(np.array(ranked), scores=np.array(scores))
+
+    def _read(self, chunk, request, states):
+        own = states[chunk.row : chunk.row + chunk.end - chunk.start]
+        if isinstance(request, LabelLogprobs):
+            self._world.seen["packed items"] += len(request.rows) > 1
+            return [Sample(0, None, own[row].labelled(request.labels)) for row in request.rows]
+        return echoed(own[-len(request.tokens) :], request.tokens)
 
 
 def draft_trees(draft_scheduler, rng):
-    """Has a drafter of heads ask for trees, and for explicit paths, as other proposers would."""
+    """Has a scheduler for heads ask for trees, and for explicit paths, as other proposers would."""
 
-    def propose(plan, sequence, depth, nodes):
-        tree = Tree(tuple(rng.randrange(-1, node) for node in range(min(nodes, 6))))
-        if rng.random() < 0.5:
-            tree = Tree.of_paths([depth] * min(3, nodes // depth))
-        return Proposal(tree, [])
+    def propose(slots, depths, most_nodes):
+        trees = {}
+        for slot, depth, nodes in zip(
+            *(c.tolist() for c in (slots, depths, most_nodes)), strict=True
+        ):
+            trees[slot] = Tree(tuple(rng.randrange(-1, node) for node in range(min(nodes, 6))))
+            if rng.random() < 0.5:
+                trees[slot] = Tree.of_paths([depth] * min(3, nodes // depth))
+        return Proposals(np.array(list(map(len, trees.values()))), {}, trees)
 
     draft_scheduler.propose = propose

@@ -1,7 +1,5 @@
 """A grammar that allows every token. Its masks may be slow or late, and it may fail midway."""
 
-from workers.protocol.capacity import TARGET
-
 TOO_COMPLEX = "too complex"  # a grammar that runs out of budget, sooner or later
 
 
@@ -23,26 +21,20 @@ class Guide:
     def close(self):
         self._worker.guides.remove(self)
 
-    def on_launch(self, draw):
-        seen = self._worker.world.seen
+    def is_late(self, position, has_drafts):
+        """Whether the masks miss a step that is being launched."""
+        seen, is_late = self._worker.world.seen, False
         assert self in self._worker.guides and not self.error
-        seen["guided draw"] += 1
+        seen["guided sample"] += 1
         if not self.is_quick:
-            is_prepared = self._prepared == draw.position and not draw.drafts
+            is_prepared = self._prepared == position and not has_drafts
             assert is_prepared, "a step would wait for a slow grammar"
-        elif self._rng.random() < self._lateness:
-            draw.is_void = True
-            seen["late mask with drafts" if draw.drafts else "late mask"] += 1
-        self.is_quick = not draw.is_void and self._rng.random() >= self._lateness
+        elif is_late := self._rng.random() < self._lateness:
+            seen["late mask with drafts" if has_drafts else "late mask"] += 1
+        self.is_quick = not is_late and self._rng.random() >= self._lateness
+        return is_late
 
     def _arrive(self, length):
         self._prepared = length
         if self._may_fail and self._rng.random() < 0.3:
             self.is_quick, self.error = False, TOO_COMPLEX
-
-
-def request_masks(step):
-    """As the runner does while it launches the step."""
-    for chunk in step.get(TARGET, []):
-        if guide := getattr(chunk.reading, "guide", None):
-            guide.on_launch(chunk.reading)

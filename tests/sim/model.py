@@ -1,6 +1,7 @@
 """A stand-in model. A position's KV is its whole prefix, and the next token follows from that."""
 
 from functools import reduce
+from typing import NamedTuple
 
 from kvtransfer.prompt import Prompt
 from tests.support.beam_search import search
@@ -52,6 +53,17 @@ class Prefix:
 
     def labelled(self, labels):
         return tuple((label, self.logprob(label)) for label in labels)
+
+
+class Chunk(NamedTuple):
+    """One chunk of a batch."""
+
+    start: int
+    end: int
+    pages: dict  # by pool: the index of the first block that it reads, and the blocks from there
+    tree: object
+    row: int  # its first
+    tokens: list
 
 
 def expected_samples(root, request):

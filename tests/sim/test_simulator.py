@@ -3,6 +3,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from kvtransfer.pins import Pins
@@ -11,9 +12,10 @@ from kvtransfer.sender import Sender
 from tests.sim.__main__ import simulate_all
 from tests.sim.world import PROPOSERS, RATES, simulate
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.draft_cache import EagleScheduler
-from workers.core.scheduler.plan import Plan
-from workers.core.scheduler.streams import StreamBatch
+from workers.core.drafts.draft_model import DraftModelScheduler
+from workers.core.drafts.eagle import EagleScheduler
+from workers.core.scheduler.output_processor import OutputProcessor
+from workers.core.scheduler.sequence import Sequence
 from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.hashing import HASH_BYTES
 
@@ -24,9 +26,9 @@ EXERCISED = [
     *["agent replaced", "preemption", "target write", "draft write", "write to a follower"],
     *["finished Request", "finished BeamRequest", "finished ScoreRequest", "packed items"],
     *(f"{proposer} drafts" for proposer in PROPOSERS),
-    *["finished EchoRequest", "guided draw", "hand-off without the draft"],
+    *["finished EchoRequest", "guided sample", "hand-off without the draft"],
     *["late mask", "late mask with drafts", "grammar over its budget"],
-    *["borrow", "save", "restore", "role order", "step of streams"],
+    *["prefix fetch", "save", "restore", "role order", "step that only decodes"],
 ]
 
 
@@ -53,7 +55,7 @@ def unpin_only_the_first_window(original):
 def cache_what_was_only_scheduled(original):
     def commit(table, computed, hashes):
         original(table, min(table.scheduled, len(hashes) * table.block_size), hashes)
-        table.computed = computed
+        table._storage.computed[table.row] = computed
 
     return commit
 
@@ -87,22 +89,27 @@ def close_no_connection(original):
 
 
 def give_the_draft_the_targets_chunk_size(original):
-    def add(plan, group, sequence, table, end, tokens):
-        has_own_pace = table.model == DRAFT and not isinstance(
-            group.draft_scheduler, EagleScheduler
-        )
-        if has_own_pace and plan.work and plan.work[-1].sequence is sequence:
-            target = plan.work[-1].chunks[TARGET]
-            if not target.drafts:
-                end = table.scheduled + target.end - target.start
-                tokens = sequence.tokens[table.scheduled : end] if len(tokens) > 1 else tokens
-        return original(plan, group, sequence, table, end, tokens)
+    def add_own_chunks(drafts, plan, running):
+        original(drafts, plan, running)
+        target, draft = plan.chunks(TARGET), plan.chunks(DRAFT)
+        if target and draft:
+            sizes = dict(zip(target.slots, target.ends - target.starts, strict=True))
+            for index, slot in enumerate(draft.slots):
+                end = draft.starts[index] + sizes.get(slot, 0)
+                if slot in sizes and plan.slots.sequences[slot].tables[DRAFT].grow(int(end)):
+                    draft.ends[index] = end
 
-    return add
+    return add_own_chunks
 
 
 def keep_rejected_drafts(original):
-    return lambda table: table.commit(table.scheduled, [b""] * table.scheduled)
+    def take_samples(processor, step, result, aborted, kept, drafts):
+        original(processor, step, result, aborted, kept, drafts)
+        if step.drafts:
+            chunks, table = step.samples.chunks, processor._slots
+            kept[chunks] = np.minimum(step.batch.ends[chunks], table.num_tokens[step.samples.slots])
+
+    return take_samples
 
 
 def hash_eagles_blocks_like_the_targets(original):
@@ -115,14 +122,35 @@ def hash_eagles_blocks_like_the_targets(original):
 def write_to_a_shared_partial_block(original):
     def fork(table):
         child = original(table)
-        child._tail_is_borrowed = False
+        child._shares_last_block = False
+        child._set_end(child._end)
         return child
 
     return fork
 
 
-def keep_a_streams_pages_while_its_window_moves(original):
-    return lambda batch, block_size, edges: original(batch, block_size, frozenset({0}))
+def move_a_window_with_the_scheduled_tokens(original):
+    def slide(table):
+        computed = table.computed
+        table._storage.computed[table.row] = table.scheduled
+        original(table)
+        table._storage.computed[table.row] = computed
+
+    return slide
+
+
+def keep_the_counts_of_a_beams_dropped_tokens(original):
+    def follow(sequence, parent, common_tokens):
+        original(sequence, parent, common_tokens)
+        sequence._slots.removed_tokens.clear()
+
+    return follow
+
+
+def keep_one_block_too_many_of_a_dropped_beam(original):
+    return lambda table, parent, common_tokens: original(
+        table, parent, common_tokens and min(common_tokens + table.block_size, parent.computed)
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,11 +161,23 @@ def keep_a_streams_pages_while_its_window_moves(original):
         (Sender, "_write", unpin_before_the_write_ends, "cached|stale or misplaced"),
         (Receiver, "on_tick", reuse_a_destination_after_a_timeout, "reached a released block"),
         (Receiver, "replace_agent", close_no_connection, "reached a released block"),
-        (Plan, "add", give_the_draft_the_targets_chunk_size, "over its budget|fit its tokens"),
-        (BlockTable, "roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
+        (
+            DraftModelScheduler,
+            "add_own_chunks",
+            give_the_draft_the_targets_chunk_size,
+            "over its budget|fit its tokens",
+        ),
+        (OutputProcessor, "_take_samples", keep_rejected_drafts, "cached|stale or misplaced"),
         (EagleScheduler, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
         (BlockTable, "fork", write_to_a_shared_partial_block, "cached|stale or misplaced|changed"),
-        (StreamBatch, "__init__", keep_a_streams_pages_while_its_window_moves, "released under"),
+        (BlockTable, "slide", move_a_window_with_the_scheduled_tokens, "released under"),
+        (Sequence, "follow", keep_the_counts_of_a_beams_dropped_tokens, "counts of other tokens"),
+        (
+            BlockTable,
+            "follow",
+            keep_one_block_too_many_of_a_dropped_beam,
+            "cached|stale or misplaced",
+        ),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

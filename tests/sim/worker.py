@@ -5,14 +5,13 @@ from collections import Counter, deque
 from kvtransfer.layout import Slice
 from kvtransfer.messages import Done, FetchPrefix, Grant, Process
 from kvtransfer.slicing import SlicedTransport
-from tests.sim.device import Device, draft_trees
-from tests.sim.guides import Guide, request_masks
+from tests.sim.device import Device, Launch, draft_trees
+from tests.sim.guides import Guide
 from tests.sim.host_memory import HostMemory
 from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
 from tests.sim.transport import Transport
 from tests.support.views import worker_info
-from workers.core.scheduler.step import SampleRequest
 from workers.core.worker import Environment, WorkerCore
 from workers.protocol.capacity import TARGET
 from workers.protocol.messages import SetRole, ToWorker
@@ -29,9 +28,12 @@ class Worker(Node):
         self.transport = SlicedTransport(self.ranks, slices, lambda e: self.core.on_transport(e))
         self.process = Process(host, len(world.nodes))
         here = Environment(
-            self.transport.memory, self.process, self._is_live_neighbour, self._new_guides
+            self.transport.memory,
+            self.process,
+            self._is_live_neighbour,
+            lambda: world.clock.now,
+            self._new_guides,
         )
-        here = here._replace(clock=lambda: world.clock.now)
         self.core = WorkerCore(name, world.layout, capacity, here)
         self.pools = self.core.scheduler.pools
         self._depth = world.rng.choice([1, 2])
@@ -40,7 +42,7 @@ class Worker(Node):
         self._busy = False
         self._device = Device(world, self.memory)
         if world.proposer == "trees":
-            draft_trees(self.core._draft_scheduler, world.rng)
+            draft_trees(self.core.scheduler.drafts, world.rng)
         self.owners = Counter()  # how often each block has been handed out
         self.guides = set()  # that are open
         self._granted = {}
@@ -78,7 +80,7 @@ class Worker(Node):
     def remembers_work(self):
         core = self.core
         tables = [
-            core._answers,
+            core._groups,
             core._owners,
             core._grammars,
             self.guides,
@@ -87,6 +89,10 @@ class Worker(Node):
             core._prefetcher._first_missing,
         ]
         tables += [core._receiver._wanted, core._receiver._quarantined, core._sender._transfers]
+        tables += [
+            core.scheduler.slots,
+            *(c.storage.tables for c in core.scheduler.caches.values()),
+        ]
         return any(
             [*tables, core._outbound.prefills, core.scheduler.waiting, core.scheduler.running]
         )
@@ -113,17 +119,16 @@ class Worker(Node):
             handler(*arguments)
         self.core.on_tick(world.clock.now)
         step = self.core.scheduler.schedule()
-        if not self.core.may_stay_silent:
+        if not self.core.can_skip_report:
             self._flush()
         if not self.alive:
             return None
         if self.core.drained:
             return world.kill(self, "drained")
         if step:
-            self._check_budgets(step)
-            request_masks(step)
-            world.seen["step of streams"] += self.core.scheduler.only_streams
-            self._in_flight.append((step, {b: self.owners[b] for b in _blocks_of(step)}))
+            self._check_budgets(launch := Launch(step))
+            world.seen["step that only decodes"] += self.core.scheduler.only_decodes
+            self._in_flight.append((launch, {b: self.owners[b] for b in launch.blocks()}))
         if not self._in_flight:
             self._busy = False
         elif not step or len(self._in_flight) == self._depth:
@@ -135,36 +140,31 @@ class Worker(Node):
         return None
 
     def _finish_step(self, seconds):
-        step, owners = self._in_flight.popleft()
+        launch, owners = self._in_flight.popleft()
         for (pool, block), owner in owners.items():
             is_held = self.owners[pool, block] == owner and self.pools[pool].in_use(block)
             assert is_held, "a block was released under a step in flight"
-        for chunk in step.get(TARGET, []):
-            if (
-                isinstance(chunk.reading, SampleRequest)
-                and chunk.reading.params.seed == SLOW_POISON
-            ):
-                self._slow_poison_draws += 1
-            if POISON in chunk.tokens or self._slow_poison_draws > 1:
-                return self.world.kill(self, "poisoned")
-        self.core.on_step(self._device.run(step), seconds)
+        samples = {row.slot: row for row in launch.samples}.values()
+        self._slow_poison_draws += sum(row.request.params.seed == SLOW_POISON for row in samples)
+        if self._slow_poison_draws > 1 or any(POISON in c.tokens for c in launch.chunks[TARGET]):
+            return self.world.kill(self, "poisoned")
+        self.core.on_step(self._device.run(launch), seconds)
         self._flush()
         return self.alive and self._loop()
 
-    def _check_budgets(self, step):
+    def _check_budgets(self, launch):
         capacity = self.info.capacity
-        for model, chunks in step.items():
+        for model, chunks in launch.chunks.items():
             assert all(chunk.end > chunk.start for chunk in chunks), "a chunk is empty"
             tokens = sum(chunk.end - chunk.start for chunk in chunks)
-            assert tokens <= capacity.batch_tokens[model], "a step is over its budget"
+            assert tokens <= capacity.batch_tokens.get(model, 0), "a step is over its budget"
             assert len(chunks) <= capacity.sequences
-            assert model == TARGET or not any(chunk.reading for chunk in chunks)
 
     def _flush(self):
         for copy in self.core.host_tier.take_copies():
             self._host_memory.start(copy)
         outbox = self.core.take_outbox()
-        open_choices = sum(len(answer.open_choices) for answer in self.core._answers.values())
+        open_choices = sum(len(answer.open_choices) for answer in self.core._groups.values())
         assert self.core._reporter.load.sequences == open_choices
         if outbox.fatal:
             return self.world.kill(self, "unfenced")
@@ -176,22 +176,13 @@ class Worker(Node):
             self.transport.write(write)
         for _, message in outbox.messages:
             if isinstance(message, FetchPrefix):
-                self.world.seen["borrow"] += 1
+                self.world.seen["prefix fetch"] += 1
             if isinstance(message, Done) and message.missing:
                 self.world.seen["hand-off without the draft"] += 1
             if isinstance(message, Grant):
                 blocks = [(p, b) for p, placed in message.blocks.items() for b in placed.values()]
                 self._granted[message.transfer] = {block: self.owners[block] for block in blocks}
         return self.send_all(outbox)
-
-
-def _blocks_of(step):
-    for chunks in step.values():
-        for chunk in chunks:
-            yield from (
-                (pool, block) for pool, pages in chunk.pages.items() for block in pages.blocks
-            )
-            yield from ((copy.pool, copy.source) for copy in chunk.copies)
 
 
 def _slices(layout, rank, tp_size):

@@ -1,15 +1,13 @@
 """An attention with no model around it, against its definition in float64."""
 
 import random
-from array import array
 from dataclasses import replace
 
 import torch
 
 from kvtransfer.blocks import blocks_for
+from tests.support.chunks import Chunk, batch_of
 from workers.backends.attention import KVStore
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import ROOT, Tree
 
 WINDOWS = None, 24
@@ -68,25 +66,18 @@ def compare_with_exact(backend, shape, sequences, is_fp8=False, block_size=16, f
     free = random.Random(0).sample(range(first_block, first_block + blocks), blocks)
     draws = torch.Generator().manual_seed(0)
 
-    def chunk(table, start, end, tree=None):
-        pages = {}
-        for pool in store.pools:
-            first = pool.spec.first_needed_block(start, block_size)
-            pages[pool] = Pages(first, array("i", table[first : blocks_for(end, block_size)]))
-        return Chunk(start, end, [0] * (end - start), pages, tree=tree)
-
     chunks, inputs, expected = [], [], []
     for prefix, cached, tree in sequences:
         end = prefix + len(tree or ())
         qkv = (2 * torch.randn(end, width, generator=draws)).to(backend.dtype)
         table = [free.pop() for _ in range(blocks_for(end, block_size))]
         if cached:
-            execute([chunk(table, 0, cached)], qkv[:cached].to(backend.device))
-        chunks.append(chunk(table, cached, end, tree))
+            execute(batch_of(store, [Chunk(0, cached, table)]), qkv[:cached].to(backend.device))
+        chunks.append(Chunk(cached, end, table, tree=tree))
         inputs.append(qkv[cached:])
         layers = [exact(shape, window, qkv, tree or Tree(()), is_fp8) for window in shape.windows]
         expected.append(torch.cat(layers, dim=1)[cached:])
-    result = execute(chunks, torch.cat(inputs).to(backend.device)).cpu().double()
+    result = execute(batch_of(store, chunks), torch.cat(inputs).to(backend.device)).cpu().double()
     tolerance = TOLERANCES[backend.dtype]
     torch.testing.assert_close(result, torch.cat(expected), atol=tolerance, rtol=tolerance / 4)
 
@@ -108,11 +99,8 @@ def compare_every_number_in_fp8(backend, shape):
     attention = backend.attention(replace(shape, windows=(1,)), store)
     for tokens in 1, 16:  # which take different kernels
         store.pools[pool].zero_()
-        chunks = [
-            Chunk(at, at + tokens, [], {pool: Pages(at // 16, array("i", [at // 16]))})
-            for at in range(0, len(qkv), tokens)
-        ]
-        attention.plan(chunks)
+        chunks = [Chunk(at, at + tokens, range(blocks)) for at in range(0, len(qkv), tokens)]
+        attention.plan(batch_of(store, chunks))
         result = attention.attend(0, qkv.to(backend.device)).cpu()
         assert torch.equal(result, through_e4m3(each).flatten(1))
         kept = store.layers[0].by_slot[:blocks].to(backend.dtype).cpu().flatten(0, 1)

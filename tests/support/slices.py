@@ -1,19 +1,17 @@
 """A model's logits over one prompt, from each of its ranks, with no engine."""
 
-from array import array
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from kvtransfer.blocks import blocks_for
+from tests.support.chunks import Chunk, batch_of
 from tests.support.ranks import on_ranks
 from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
 from workers.backends.cpu.backend import CpuBackend
 from workers.config.settings import WorkerConfig
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.models.loading.model_source import ModelSource
 
 BLOCK = 16
@@ -35,12 +33,6 @@ def run_prompt(folder, prompt, tp_size=1, make_backend=plain_backend, decoded=0,
     pools = shape.pools("target")
     backends = [make_backend(shape) for _ in range(tp_size)]
 
-    def chunk(start, end):
-        firsts = {pool: pool.spec.first_needed_block(start, BLOCK) for pool in pools}
-        last = blocks_for(end, BLOCK)
-        pages = {id: Pages(first, array("i", range(first, last))) for id, first in firsts.items()}
-        return Chunk(start, end, prompt[start:end], pages)
-
     def run(ranks):
         backend = backends[ranks.rank]
         model, identity = source.load(backend, ranks)
@@ -51,7 +43,8 @@ def run_prompt(folder, prompt, tp_size=1, make_backend=plain_backend, decoded=0,
         execute = backend.executor(model.forward, shape, store, len(prompt))
         tokens = torch.tensor(prompt, device=backend.device)
         steps = pairwise([0, *range(len(prompt) - decoded, len(prompt) + 1)])
-        hidden = torch.cat([execute([chunk(a, b)], tokens[a:b]).clone() for a, b in steps])
+        batches = ((batch_of(store, [Chunk(a, b, range(blocks))]), tokens[a:b]) for a, b in steps)
+        hidden = torch.cat([execute(*batch).clone() for batch in batches])
         return Result(model.logits(hidden).float().log_softmax(-1).cpu(), identity)
 
     return on_ranks(tp_size, run)

@@ -1,19 +1,17 @@
 """Hand-built chunks through a back end's executor, with each token judged by `transformers`."""
 
 import random
-from array import array
 from functools import cache
 
 import numpy as np
 import torch
 
 from kvtransfer.blocks import blocks_for
+from tests.support.chunks import Chunk, batch_of
 from tests.support.models import CONTEXT, prompt_of
 from tests.support.reference import TOLERANCE, reference_logprobs
 from workers.backends.attention import KVStore
 from workers.config.settings import WorkerConfig
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import ROOT, Tree
 from workers.models.loading.model_source import ModelSource
 
@@ -87,11 +85,10 @@ class Bench:
 
     def chunk(self, table, tokens, start, tree=None):
         """Of `tokens` from `start` on."""
-        size, pages = self.store.block_size, {}
-        for pool, blocks in table.items():
-            first = pool.spec.first_needed_block(start, size)
-            pages[pool] = Pages(first, array("i", blocks[first : blocks_for(len(tokens), size)]))
-        return Chunk(start, len(tokens), tokens[start:], pages, tree=tree)
+        return Chunk(start, len(tokens), table, tokens[start:], tree)
+
+    def warm_up(self):
+        self.run([self.chunk(self.allocate(2), [0, 0], 0)])
 
     def prepare(self, sequences):
         """Compute what is cached. Returns the chunks of the step, and all the tokens of each."""
@@ -110,7 +107,7 @@ class Bench:
         if self._width:
             ids = torch.arange(self._width, device=inputs.device)
             inputs = (inputs[:, None] == ids).to(self.backend.dtype)
-        return self._execute(chunks, inputs)
+        return self._execute(batch_of(self.store, chunks), inputs)
 
     @torch.inference_mode()
     def check(self, chunks, texts, hidden):

@@ -1,7 +1,6 @@
 """The tensors of a model's pools, and the interface of attention over them."""
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from kvtransfer.blocks import blocks_for
 from kvtransfer.cache_specs import attention_spec, kv_heads_of_rank
 from kvtransfer.layout import PoolId
 from workers.backends.fp8 import FP8, LARGEST
-from workers.backends.spans import host_ranges, only_decodes
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
+from workers.core.arrays import Ints
+from workers.core.scheduler.batch import Batch, PageTable
+from collections.abc import Mapping
 
 # Puts an array on the device without waiting for the device.
 Upload = Callable[[NDArray[Any]], Tensor]
@@ -36,6 +35,8 @@ class ForwardBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The heads and windows of a model's attention layers."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -52,7 +53,7 @@ class AttentionShape:
         )
 
     def part(self, tp_size: int) -> "AttentionShape":
-        """What each of this many ranks has."""
+        """The shape on each of this many ranks."""
         return replace(self, heads=self.heads // tp_size, kv_heads=len(self.kv_part(0, tp_size)))
 
     def pools(self, model: str) -> tuple[PoolId, ...]:
@@ -66,13 +67,15 @@ class AttentionShape:
 
 
 class LayerKV(NamedTuple):
+    """Where one layer's keys and values are."""
+
     pool: PoolId
     depth: int  # its index among the layers of its pool
     by_slot: Tensor  # a view, as [block, token, 2, kv_head, dim]
 
 
 class KVStore:
-    """Each pool is `[block, kv_head, layer, 2, token, dim]`, with a last block for padding."""
+    """A tensor for each of a model's pools, as `[block, *block_shape]`. The last is a scratch block."""
 
     def __init__(
         self,
@@ -96,28 +99,27 @@ class KVStore:
             for index, layer in enumerate(pool.spec.layers)
         }
 
-    def scratch_chunk(self, tokens: int) -> Chunk:
-        """A chunk that touches no block of any sequence, for padding and warming up."""
-        count = blocks_for(tokens, self.block_size)
-        pages = {pool: Pages(0, array("i", [len(t) - 1] * count)) for pool, t in self.pools.items()}
-        return Chunk(0, tokens, [0] * tokens, pages)
+    def scratch_block(self, pool: PoolId) -> int:
+        return len(self.pools[pool]) - 1
 
-    def slots(self, chunks: list[Chunk], pool: PoolId) -> NDArray[np.int64]:
-        """Two rows: the block of each token, and its offset there."""
-        size, blocks, bounds = self.block_size, array("i"), []
-        if only_decodes(chunks):
-            last_blocks = [chunk.pages[pool].blocks[-1] for chunk in chunks]
-            return np.array([last_blocks, [chunk.start % size for chunk in chunks]], np.int64)
-        for chunk in chunks:
-            first, own = chunk.pages[pool]
-            shift = (len(blocks) - first) * size  # as if all the pages were one sequence's
-            bounds.append((chunk.start + shift, chunk.end + shift))
-            blocks += own
-        indices, offsets = np.divmod(host_ranges(bounds), size)
-        return np.array([np.asarray(blocks)[indices], offsets], np.int64)
+    def scratch_batch(self, starts: Ints, ends: Ints) -> Batch:
+        """Chunks that touch no block of any sequence, for warming up and capturing graphs."""
+        blocks, offsets = blocks_for(int(ends.max()), self.block_size), np.zeros_like(ends)
+        pages = {
+            pool: PageTable(np.full(blocks, self.scratch_block(pool), np.int32), offsets)
+            for pool in self.pools
+        }
+        return Batch(self.block_size, starts, ends, pages)
+
+
+def copy_blocks(pools: Mapping[PoolId, Tensor], batch: Batch) -> None:
+    for pool, source, destination in batch.copies:
+        pools[pool][destination] = pools[pool][source]
 
 
 class Attention(ABC):
+    """Paged attention over a `KVStore`. It is planned once for a batch, and run for each layer."""
+
     def __init__(self, shape: AttentionShape, store: KVStore, upload: Upload) -> None:
         self._shape = shape
         self._store = store
@@ -125,8 +127,8 @@ class Attention(ABC):
         self._slots: dict[PoolId, tuple[Tensor, ...]] = {}
 
     @abstractmethod
-    def plan(self, chunks: list[Chunk]) -> None:
-        """Prepare for a forward pass over these chunks, laid end to end. It sets `_slots`."""
+    def plan(self, batch: Batch) -> None:
+        """Prepare for a forward pass over this batch. It must set `_slots`."""
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """Store the new K and V, and attend. Each row holds a token's Q, K and V side by side."""

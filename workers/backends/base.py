@@ -14,16 +14,15 @@ from torch.nn import functional
 from workers.backends.attention import Attention, AttentionShape, ForwardBatch, KVStore
 from workers.backends.experts import Experts, GroupedLinear, grouped_experts
 from workers.backends.fp8 import Fp8Weight, scaled_grouped_linear, scaled_linear
-from workers.backends.spans import positions_of
 from workers.backends.torch.attention import TorchAttention
-from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.batch import Batch
 
 Activation = Literal["silu", "gelu"]  # the GELU is its tanh approximation
 Linear = Callable[[Tensor], Tensor]
 # A model's forward pass: from inputs to hidden states.
 Forward = Callable[[Tensor, ForwardBatch], Tensor]
-# The same from chunks and their inputs. Only this executor's next call may overwrite the result.
-Executor = Callable[[list[Chunk], Tensor], Tensor]
+# The same from a batch and its inputs. Only this executor's next call may overwrite the result.
+Executor = Callable[[Batch, Tensor], Tensor]
 
 
 class Embedding(NamedTuple):
@@ -168,9 +167,9 @@ class Backend(ABC):
         attention = self.attention(shape, store)
         eager = self._eager(forward, attention)
 
-        def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
-            attention.plan(chunks)
-            return eager(chunks, inputs)
+        def execute(batch: Batch, inputs: Tensor) -> Tensor:
+            attention.plan(batch)
+            return eager(batch, inputs)
 
         return execute
 
@@ -181,8 +180,8 @@ class Backend(ABC):
             self.layers_run += 1
             return attention.attend(layer, qkv)
 
-        return lambda chunks, inputs: forward(
-            inputs, ForwardBatch(self.upload(positions_of(chunks)), attend)
+        return lambda batch, inputs: forward(
+            inputs, ForwardBatch(self.upload(batch.positions()), attend)
         )
 
 

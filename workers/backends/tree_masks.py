@@ -9,46 +9,41 @@ from numpy.typing import NDArray
 from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import PoolId
 from workers.backends.spans import Span
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import ROOT, Tree
 
 # With fewer, the prefix is read more often. With more, more scores of other paths are wasted.
 MAX_MASKED_TOKENS = 128
 
 
-def branches(chunk: Chunk) -> bool:
-    """A chain needs no mask."""
-    return chunk.tree is not None and not chunk.tree.is_chain
-
-
 def split_tree(
     span: Span, pool: PoolId, block_size: int, max_tokens: int = MAX_MASKED_TOKENS
 ) -> Iterator[Span]:
     """Spans with no tree, in order of rows. Those with a mask are good for this pool alone."""
-    chunk, tree = span.chunk, span.chunk.tree
+    tree = span.tree
     assert tree
-    base, first = chunk.end - len(tree), chunk.start
+    base, first = span.end - len(tree), span.start
     # A few tokens before the tree are not worth another reading of the prefix.
     if base > first and span.tokens > max_tokens:
-        yield span.part(first, base, block_size)
+        yield span.part(first, base, pool, block_size)
         first = base
-    for start in range(first, chunk.end, max_tokens):
-        slots = range(start, min(start + max_tokens, chunk.end))
+    for start in range(first, span.end, max_tokens):
+        slots = range(start, min(start + max_tokens, span.end))
         yield _masked(span, tree, slots, pool, block_size)
 
 
 def _masked(span: Span, tree: Tree, slots: range, pool: PoolId, size: int) -> Span:
     """Its pages leave out those between the prefix and the earliest ancestor of these slots."""
-    base = span.chunk.end - len(tree)
+    base = span.end - len(tree)
     lowest_position = min(slots.start, base)
     queries = np.arange(slots.start, slots.stop) - base
     ranks, _, depths, tops = _lineage(tree, queries)
 
     first, gap = pool.spec.first_needed_block(lowest_position, size), blocks_for(base, size)
     resume, last = max(gap, (base + int(tops.min())) // size), blocks_for(slots.stop, size)
-    held_from, held = span.chunk.pages[pool]
-    blocks = held[first - held_from : gap - held_from] + held[resume - held_from : last - held_from]
+    held_from, held = span.first_block, span.blocks
+    blocks = np.concatenate(
+        [held[first - held_from : gap - held_from], held[resume - held_from : last - held_from]]
+    )
     end = slots.stop - (first + resume - gap) * size
 
     masked_from = lowest_position if pool.spec.window is None else first * size
@@ -57,8 +52,8 @@ def _masked(span: Span, tree: Tree, slots: range, pool: PoolId, size: int) -> Sp
     sees = (key_ranks <= ranks[:, None]) & (ranks[:, None] < key_limits)
     if pool.spec.window is not None:
         sees &= key_depths > depths[:, None] - pool.spec.window
-    chunk = Chunk(end - len(slots), end, [], {pool: Pages(0, blocks)})
-    return Span(span.row + slots.start - span.chunk.start, chunk, np.ascontiguousarray(sees))
+    row = span.row + slots.start - span.start
+    return Span(row, end - len(slots), end, 0, blocks, mask=np.ascontiguousarray(sees))
 
 
 def _lineage(tree: Tree, nodes: NDArray[np.int64]) -> NDArray[np.int32]:

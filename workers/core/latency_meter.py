@@ -2,8 +2,8 @@
 
 from operator import mul
 
-from workers.core.scheduler.step import Chunk
-from workers.protocol.latency import Coefficients, FitStats, LatencyModel, attention_pairs
+from workers.core.scheduler.step_builder import StepWork
+from workers.protocol.latency import Coefficients, FitStats, LatencyModel
 
 PUBLISH_EVERY_S = 0.5
 # A worker that seems slow gets no work that could show otherwise, so old measurements lapse.
@@ -62,6 +62,8 @@ class LinearFit:
 
 
 class LatencyMeter:
+    """Measures steps, writes and restores, and refits the model twice a second."""
+
     def __init__(self) -> None:
         self.latency = LatencyModel()
         self.prefill = LinearFit(3, memory=200)
@@ -70,13 +72,11 @@ class LatencyMeter:
         self.restore = LinearFit(2, memory=50)
         self._published_s = float("-inf")
 
-    def on_step(self, chunks: list[Chunk], seconds: float) -> None:
-        longer = [chunk for chunk in chunks if chunk.end - chunk.start > 1]
-        if prompts := [(c.start, c.end) for c in longer if c.end - c.start - c.drafts > 1]:
-            tokens = len(chunks) + sum(end - start - 1 for start, end in prompts)
-            self.prefill.add(seconds, 1, tokens, sum(attention_pairs(*span) for span in prompts))
-        elif chunks:
-            self.decode.add(seconds, 1, len(chunks))
+    def on_step(self, work: StepWork, seconds: float) -> None:
+        if work.prompt_pairs:
+            self.prefill.add(seconds, 1, work.tokens, work.prompt_pairs)
+        elif work.sequences:
+            self.decode.add(seconds, 1, work.sequences)
 
     def on_tick(self, now_s: float) -> None:
         if now_s - self._published_s >= PUBLISH_EVERY_S:

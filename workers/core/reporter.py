@@ -1,21 +1,28 @@
 """Gathers a step's tokens, cache changes and load into one message for each ingress."""
 
+from itertools import count
+
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.core.cache.pool import BlockPool
 from workers.protocol.latency import LatencyModel
 from workers.protocol.messages import CacheEvents, Report, WorkerLoad
-from workers.protocol.requests import Output
+from workers.protocol.requests import Output, TokenColumns
 
 Pools = dict[PoolId, BlockPool]
 
 
 class Reporter:
+    """Keeps the outputs for each subscribed ingress until the next report."""
+
     def __init__(self, device: Pools, host: Pools, outbox: Outbox) -> None:
         self._tiers = device, host
         self._outbox = outbox
-        self._outputs: dict[Address, list[Output]] = {}
+        self._outputs: dict[Address, list[Output | TokenColumns]] = {}
+        self._addresses: dict[int, Address] = {}  # the slot table knows ingresses by number
+        self._numbers: dict[Address, int] = {}
+        self._new_numbers = count()
         self.load = WorkerLoad()
         self._latency = LatencyModel()
 
@@ -25,7 +32,7 @@ class Reporter:
 
     @property
     def planner(self) -> str:
-        """Every worker names the same ingress, as long as they all reach the same ones."""
+        """The ingress whose role changes count. Every worker names the same, far as it can tell."""
         return min((ingress.name for ingress in self._outputs), default="")
 
     def subscribe(self, ingress: Address) -> None:
@@ -40,19 +47,22 @@ class Reporter:
 
     def unsubscribe(self, ingress: Address) -> None:
         self._outputs.pop(ingress, None)
+        if ingress in self._numbers:
+            del self._addresses[self._numbers.pop(ingress)]
 
-    def outputs_for(self, ingress: Address) -> list[Output]:
-        """What is added to it goes with the next report, until the ingress is unsubscribed."""
-        return self._outputs.setdefault(ingress, [])
+    def number_of(self, ingress: Address) -> int:
+        """The number under which `add` takes outputs for an ingress, until it is unsubscribed."""
+        if ingress not in self._numbers:
+            self._numbers[ingress] = number = next(self._new_numbers)
+            self._addresses[number] = ingress
+            self._outputs.setdefault(ingress, [])
+        return self._numbers[ingress]
 
-    def add(self, ingress: Address, output: Output) -> None:
-        self.outputs_for(ingress).append(output)
+    def add(self, ingress: int, output: Output | TokenColumns) -> None:
+        self._outputs[self._addresses[ingress]].append(output)
 
     def report(self, load: WorkerLoad, latency: LatencyModel) -> None:
-        device, host = (
-            {id: changes for id, pool in tier.items() if (changes := pool.take_changes())}
-            for tier in self._tiers
-        )
+        device, host = _take_changes(self._tiers[0]), _take_changes(self._tiers[1])
         events = CacheEvents(device, host) if device or host else None
         new_latency = latency if latency != self._latency else None
         for ingress, outputs in self._outputs.items():
@@ -60,3 +70,7 @@ class Reporter:
                 self._outbox.send(ingress, Report(outputs.copy(), load, events, new_latency))
                 outputs.clear()
         self.load, self._latency = load, latency
+
+
+def _take_changes(pools: Pools) -> dict[PoolId, dict[bytes, bool]]:
+    return {id: changes for id, pool in pools.items() if (changes := pool.take_changes())}

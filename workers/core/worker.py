@@ -37,12 +37,8 @@ from workers.core.handoff.outbound import OutboundTransfers
 from workers.core.handoff.prefetch import Prefetcher
 from workers.core.handoff.prefix_server import PrefixServer
 from workers.core.latency_meter import LatencyMeter
-from workers.core.modes.beams import BeamSearch
-from workers.core.modes.echo import Echo
-from workers.core.modes.generation import Generation
-from workers.core.modes.guided import GuidedGeneration, NewGuides
-from workers.core.modes.request_group import RequestGroup
-from workers.core.modes.scoring import Scoring
+from workers.core.modes.request_group import NewGuides, RequestContext, RequestGroup
+from workers.core.modes.selection import group_for
 from workers.core.reporter import Reporter
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.step import StepResult
@@ -64,7 +60,9 @@ from workers.protocol.messages import (
     WorkerLoad,
     WorkerStatus,
 )
-from workers.protocol.requests import BeamRequest, EchoRequest, Output, ScoreRequest
+from workers.protocol.requests import Output, TokenColumns
+
+_EMPTY = Outbox()
 
 
 class Environment(NamedTuple):
@@ -73,40 +71,41 @@ class Environment(NamedTuple):
     memory: bytes
     process: Process
     is_live_neighbour: Callable[[Process], bool]
+    clock: Clock
     new_guides: NewGuides | None = None  # for requests with a grammar
-    clock: Clock = float
 
 
 class WorkerCore:
-    def __init__(self, name: str, layout: Layout, capacity: Capacity, host: Environment) -> None:
+    """Joins the scheduler to the protocol. The engine feeds it events, and empties its outbox."""
+
+    def __init__(self, name: str, layout: Layout, capacity: Capacity, env: Environment) -> None:
         self._outbox = outbox = Outbox()
-        self.scheduler = scheduler = Scheduler(capacity, host.clock)
-        self._receiver = Receiver(host.memory, host.is_live_neighbour, outbox)
-        self._sender = Sender(host.process, Pins(scheduler.pools), outbox, host.clock)
-        self._inbound = InboundTransfers(name, layout, scheduler, self._receiver)
-        self._target_pools = {
-            id: pool for id, pool in scheduler.pools.items() if id.model == TARGET
-        }
+        self.scheduler = scheduler = Scheduler(capacity, env.clock, self._send_tokens)
+        scheduler.drafts = draft_scheduler_for(scheduler)
+        self._target_pools = {pool.id: pool for pool in scheduler.caches[TARGET].pools}
+        self._draft_pools = [pool for id, pool in scheduler.pools.items() if id.model != TARGET]
         self._token_bytes = layout.token_bytes()
         self.host_tier = tier = HostTier(self._target_pools, capacity)
+        self._receiver = Receiver(env.memory, env.is_live_neighbour, outbox)
+        self._sender = Sender(env.process, Pins(scheduler.pools), outbox, env.clock)
+        self._inbound = InboundTransfers(name, layout, scheduler, self._receiver)
         self._prefetcher = Prefetcher(self._inbound, tier)
         scheduler.own_source = self._prefetcher if tier.pools else None
+        self._isolation = CrashIsolation(self._start)
         prefix_server = PrefixServer(scheduler, tier, self._sender)
-        self._draft_scheduler = draft_scheduler_for(scheduler)
-        self._isolation = isolation = CrashIsolation(self._start)
         self._outbound = OutboundTransfers(
-            self._prefetcher, self._sender, prefix_server, self._draft_scheduler, isolation
+            self._prefetcher, self._sender, prefix_server, self._isolation
         )
         self._reporter = Reporter(self._target_pools, tier.pools, outbox)
-        self._new_guides = host.new_guides
+        self._new_guides = env.new_guides
         self._meter = LatencyMeter()
         self._last_step_s = 0.0
         self._role: Role | None = None
-        self._answers: dict[str, RequestGroup] = {}
+        self._groups: dict[str, RequestGroup] = {}
         self._owners: dict[str, Address] = {}
         self._grammars: dict[tuple[Address, str], str] = {}  # by ingress and call
         self._generated_tokens = 0
-        self._open_choices = 0  # of all the answers
+        self._open_choices = 0  # of all the groups
 
     def on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         match message:
@@ -179,19 +178,18 @@ class WorkerCore:
         return self._sender.awaits_last_writes
 
     @property
-    def may_stay_silent(self) -> bool:
-        """Nothing is due but news of the load and the cache, and a short step will bring that."""
-        return self.scheduler.only_streams and self._outbox == Outbox() and not self.host_tier.pools
+    def can_skip_report(self) -> bool:
+        """True if the report before a launch can be skipped, since a short step will send one."""
+        return self.scheduler.only_decodes and self._outbox == _EMPTY and not self.host_tier.pools
 
     def take_outbox(self) -> Outbox:
-        for id, pool in self.scheduler.pools.items():
-            if id.model != TARGET:
-                pool.take_changes()  # no router follows them, and they would pile up
+        for pool in self._draft_pools:
+            pool.take_changes()  # no router follows them, and they would pile up
         self._reporter.report(self._load(), self._meter.latency)
         return self._outbox.take()
 
     def status(self) -> WorkerStatus:
-        """Its load is that of the last outbox."""
+        """The worker's counters, with the load of the last outbox."""
         return WorkerStatus(
             pools=[pool.status() for pool in self.scheduler.pools.values()],
             queued_tokens=self._reporter.load.queued_tokens,
@@ -203,8 +201,8 @@ class WorkerCore:
             kv_bytes_received=self._receiver.bytes_received,
             host_pools=[pool.status() for pool in self.host_tier.pools.values()],
             latency=self._meter.latency,
-            draft_tokens=self._draft_scheduler.draft_tokens,
-            accepted_draft_tokens=self._draft_scheduler.accepted_tokens,
+            draft_tokens=self.scheduler.drafts.draft_tokens,
+            accepted_draft_tokens=self.scheduler.drafts.accepted_tokens,
             links=list(self._sender.links.values()),
             open_transfers=self._sender.open_transfers,
             quarantined_transfers=self._receiver.quarantined,
@@ -229,64 +227,43 @@ class WorkerCore:
 
     def _start(self, ingress: Address, message: Generate) -> None:
         request, scheduler = message.request, self.scheduler
-        answer = self._answer(ingress, message)
-        answer.seen_tokens = message.seen_tokens
-        wanted_tokens = len(answer.lead.tokens) - 1
-        if message.prefill_on and scheduler.hit(answer) < wanted_tokens:
-            # A strike may come while the prompt is out, and its recall could then be too late.
+        group = self._new_group(ingress, message)
+        group.seen_tokens = message.seen_tokens
+        wanted_tokens = len(group.lead.tokens) - 1
+        if message.prefill_on and scheduler.hit(group) < wanted_tokens:
+            # News of a crash may come while the prompt is out, too late to recall it.
             lost_a_worker = message.lost_a_worker
-            answer.source = RemotePrefillSource(
+            group.source = RemotePrefillSource(
                 self._inbound, message.prefill_on, message.peer_prefix, lost_a_worker
             )
         else:
-            answer.source = self._prefetcher.source_for(answer, message.peer_prefix)
-        self._answers[request.id] = answer
-        self._open_choices += len(answer.open_choices)
-        scheduler.add(answer)
+            group.source = self._prefetcher.source_for(group, message.peer_prefix)
+        self._groups[request.id] = group
+        self._open_choices += len(group.open_choices)
+        scheduler.add(group)
         if message.crash_count:
             self._outbox.send(ingress, IsolationStarted(request.id))
 
-    def _answer(self, ingress: Address, message: Generate) -> RequestGroup:
-        request, queue_position = (
-            message.request,
-            self.scheduler.next_queue_position(message.request.priority),
+    def _new_group(self, ingress: Address, message: Generate) -> RequestGroup:
+        request, number = message.request, self._reporter.number_of(ingress)
+        context = RequestContext(
+            self.scheduler.next_queue_position(request.priority),
+            message.outputs,
+            number,
+            emit=partial(self._emit, number, request.DECODES),
+            reject=lambda reason: self._outbox.send(ingress, Rejected(request.id, reason, 400)),
+            new_guides=self._new_guides,
         )
-        emit = partial(self._emit, ingress, request.DECODES)
-        match request:
-            case BeamRequest():
-                return BeamSearch(queue_position, request, message.outputs, emit)
-            case EchoRequest():
-                return Echo(queue_position, request, message.outputs, emit)
-            case ScoreRequest():
-                return Scoring(queue_position, request, message.outputs, emit)
-            case _:
-                streamed = self._reporter.outputs_for(ingress)
-                parts = (
-                    queue_position,
-                    request,
-                    message.outputs,
-                    emit,
-                    streamed,
-                    self._draft_scheduler,
-                )
-                if not request.grammar:
-                    return Generation(*parts)
-                assert self._new_guides
-                guided = GuidedGeneration(*parts)
-                guided.follow_grammar(self._new_guides, partial(self._reject, ingress, request.id))
-                return guided
-
-    def _reject(self, ingress: Address, request_id: str, error: str) -> None:
-        reason = f"the grammar cannot be followed: {error}"
-        self._outbox.send(ingress, Rejected(request_id, reason, status=400))
+        return group_for(request, context)
 
     def _abort(self, abort: Abort) -> None:
         self._isolation.on_stopped(abort.request, abort.choice)
-        if answer := self._answers.get(abort.request):
-            for choice in range(answer.request.n) if abort.choice is None else [abort.choice]:
-                self._open_choices -= choice in answer.open_choices
-                answer.stop(choice)
-            self.scheduler.reap(answer)
+        if group := self._groups.get(abort.request):
+            for choice in range(group.request.n) if abort.choice is None else [abort.choice]:
+                if choice in group.open_choices:
+                    self._open_choices -= 1
+                group.stop(choice)
+            self.scheduler.reap(group)
         self._forget_if_finished(abort.request)
 
     def _lose(self, peer: Address) -> None:
@@ -299,28 +276,32 @@ class WorkerCore:
         self._receiver.on_sender_lost(peer)
         self._outbound.on_receiver_lost(peer)
 
-    def _emit(self, ingress: Address, is_text: bool, output: Output) -> None:
-        self._generated_tokens += is_text * len(output.samples)
-        output.start = self._answers[output.request].take_prefill_stats(self.scheduler.clock())
+    def _send_tokens(self, ingress: int, tokens: TokenColumns) -> None:
+        self._reporter.add(ingress, tokens)
+
+    def _emit(self, ingress: int, is_text: bool, output: Output) -> None:
+        if is_text:
+            self._generated_tokens += len(output.samples)
+        output.start = self._groups[output.request].take_prefill_stats(self.scheduler.clock())
         self._reporter.add(ingress, output)
         if output.finish:
             self._open_choices -= 1
             self._forget_if_finished(output.request)
 
     def _forget_if_finished(self, request_id: str) -> None:
-        answer = self._answers.get(request_id)
-        if answer and answer.open_choices:
+        group = self._groups.get(request_id)
+        if group and group.open_choices:
             return
-        self._answers.pop(request_id, None)
-        if request_id not in self._isolation:  # a trial must still end if its ingress is lost
+        self._groups.pop(request_id, None)
+        if request_id not in self._isolation:  # its isolation must still end if its ingress is lost
             self._owners.pop(request_id, None)
 
     def _load(self) -> WorkerLoad:
         backlog, pools = self.scheduler.backlog(), self._target_pools.values()
         largest = max(pool.blocks for pool in pools)
         return WorkerLoad(
-            queued_tokens=sum(work.tokens for work in backlog),
-            queued_pairs=sum(work.pairs for work in backlog),
+            queued_tokens=backlog.tokens,
+            queued_pairs=backlog.pairs,
             sequences=self._open_choices,
             used_blocks=max(largest - largest * pool.available // pool.blocks for pool in pools),
             last_step_s=self._last_step_s if self.scheduler.running else 0.0,

@@ -57,7 +57,7 @@ class Engine:
             grammars.warm_up()
         pids = tuple(follower.pid for follower in followers)
         memory, process = self._transports.memory, replace(own_process(), followers=pids)
-        here = Environment(memory, process, is_live_neighbour, grammars.new_guides, time.monotonic)
+        here = Environment(memory, process, is_live_neighbour, time.monotonic, grammars.new_guides)
         self.core = WorkerCore(name, loaded.layout, loaded.capacity, here)
         self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
         self.status = self.core.status()  # replaced whole, so any thread may read it
@@ -115,7 +115,7 @@ class Engine:
         self._grammars.receive()
         step = self.core.scheduler.schedule()
         self._grammars.send()
-        if not self.core.may_stay_silent:
+        if not self.core.can_skip_report:
             self._flush()
         if step:
             if not self._in_flight:

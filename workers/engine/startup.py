@@ -22,10 +22,13 @@ from workers.protocol.capacity import DRAFT, TARGET, Capacity, SpeculativeConfig
 from workers.runner.model_runner import ModelRunner, TargetModel
 from workers.runner.parallel.rank import LoadedRank, region_of
 from workers.runner.parallel.relay import Relay
+from workers.runner.penalties import Penalties
 from workers.runner.proposers.draft_model import DraftModelRunner
 from workers.runner.proposers.draft_runner import DraftRunner
 from workers.runner.proposers.eagle import EagleRunner
 from workers.runner.proposers.medusa import MedusaRunner
+from workers.runner.sampler import Sampler
+from workers.runner.warm_up import run_worst_step, warm_up
 
 WARM_UP_TOKENS = 64
 
@@ -44,7 +47,7 @@ def load_rank(
         runner = loaded.runner(defaultdict(int), Relay(SINGLE_RANK_GROUP))
         for pool in runner.pools.values():
             pool.zero_()
-        runner.run_worst_step(batch_tokens, MAX_SEQUENCES, context)
+        run_worst_step(runner, batch_tokens, MAX_SEQUENCES, context)
 
     step_bytes = partial(loaded.memory.peak_bytes, try_worst_step)
     blocks = sizer.count_blocks(loaded.memory, loaded.ranks, step_bytes)
@@ -59,7 +62,7 @@ def load_rank(
     runner = loaded.runner(capacity.blocks, loaded.relay)
     for pool in runner.pools.values() if config.kv_cache_tokens else ():
         pool.zero_()  # it was asked for, so take the memory now and spare the steps its page faults
-    runner.warm_up(min(WARM_UP_TOKENS, context))
+    warm_up(runner, min(WARM_UP_TOKENS, context))
     host_pools = {
         id: backend.host_tensor(capacity.host_blocks, pool[0].nbytes)
         .view(pool.dtype)
@@ -139,22 +142,22 @@ class _Loaded:
             store = KVStore(pools, blocks, self._config.block_size, like, self._is_fp8, tp_size)
             return store, backend.executor(forward, shape, store, limits.context_tokens, width)
 
+        sampler = Sampler(backend, Penalties(backend, MAX_SEQUENCES, limits.vocab_size))
         match draft := self.draft:
             case Model():
-                proposer: DraftRunner = DraftModelRunner(
-                    backend, draft, *cached(DRAFT, draft.forward)
+                proposer: DraftRunner = DraftModelRunner(backend, sampler, draft, *cached(DRAFT, draft.forward)
                 )
             case Eagle3() if self.drafts:
                 own = cached(DRAFT, draft.forward, draft.input_size)
-                proposer = EagleRunner(backend, draft, *own, self.drafts.tokens)
+                proposer = EagleRunner(backend, sampler, draft, *own, self.drafts.tokens)
             case Medusa():
-                proposer = MedusaRunner(backend, draft, model.hidden_size)
+                proposer = MedusaRunner(backend, sampler, draft, model.hidden_size)
             case _:
-                proposer = DraftRunner(backend)
+                proposer = DraftRunner(backend, sampler)
         store, execute = cached(TARGET, model.tapped(proposer.taps))
         logits, execute = relay.rows("logits", model.logits), relay.executor(execute, store.pools)
         target = TargetModel(logits, model.hidden_size, store, execute, limits.vocab_size)
-        return ModelRunner(target, proposer, backend)
+        return ModelRunner(target, proposer, sampler, backend)
 
 
 def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> SpeculativeConfig:

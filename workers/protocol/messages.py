@@ -1,5 +1,6 @@
 """What an ingress and a worker tell each other."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +10,14 @@ from kvtransfer.messages import Address, Message, PeerPrefix, ToReceiver, ToSend
 from kvtransfer.sender import LinkStats
 from workers.protocol.capacity import TARGET, Capacity
 from workers.protocol.latency import LatencyModel
-from workers.protocol.requests import BeamRequest, EchoRequest, Output, Request, ScoreRequest
+from workers.protocol.requests import (
+    BeamRequest,
+    EchoRequest,
+    Output,
+    Request,
+    ScoreRequest,
+    TokenColumns,
+)
 
 Role = Literal["prefill", "decode"]
 
@@ -88,10 +96,17 @@ class CacheEvents(Struct, array_like=True):
 class Report(Message):
     """All that one step has for one ingress."""
 
-    outputs: list[Output]
+    outputs: list[Output | TokenColumns]
     load: WorkerLoad
     events: CacheEvents | None
     latency: LatencyModel | None = None  # when it has changed
+
+    def each_output(self) -> Iterator[Output]:
+        for entry in self.outputs:
+            if isinstance(entry, Output):
+                yield entry
+            else:
+                yield from entry.outputs()
 
 
 class IsolationStarted(Message):

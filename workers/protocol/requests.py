@@ -11,6 +11,8 @@ FinishReason = Literal["stop", "length"]
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    """How a request's logits become tokens."""
+
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float = 1.0
@@ -28,13 +30,9 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
-    @property
-    def reads_history(self) -> bool:
-        return self.has_penalties or bool(self.bad_words)
-
 
 class Request(Struct, frozen=True, tag=True):
-    """For `n` choices, each sampled on its own."""
+    """Asks for `n` choices, each sampled on its own."""
 
     DECODES: ClassVar[bool] = True
 
@@ -55,13 +53,13 @@ class Request(Struct, frozen=True, tag=True):
 
 
 class BeamRequest(Request, frozen=True):
-    """For the `n` best choices that a beam search of that width finds."""
+    """Asks for the `n` best choices that a beam search of that width finds."""
 
     length_penalty: float = 1.0
 
 
 class ScoreRequest(Request, frozen=True):
-    """Its one choice has a sample for each item, whose alternatives are the labels after it."""
+    """Asks for one choice with a sample for each item, whose alternatives are the labels."""
 
     DECODES = False
 
@@ -79,7 +77,7 @@ class ScoreRequest(Request, frozen=True):
 
 
 class EchoRequest(Request, frozen=True):
-    """Its one choice has a sample for each token of the prompt but the first."""
+    """Asks for one choice with a sample for each token of the prompt but the first."""
 
     DECODES = False
 
@@ -107,7 +105,7 @@ class PrefillStats(Struct, array_like=True, gc=False):
     transfer_s: float  # from the end of the prefill there, since the rest is hidden behind it
 
 
-class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+class Output(Struct, tag="o", array_like=True, omit_defaults=True, gc=False):
     """What one step gave one choice of a request."""
 
     request: str
@@ -116,3 +114,29 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     finish: FinishReason | None
     cached_tokens: int
     start: PrefillStats | None = None  # in a request's first
+
+
+# A request's id, one of its choices, and the prompt tokens that it found cached.
+OutputKey = tuple[str, int, int]
+
+
+class TokenColumns(Struct, tag="t", array_like=True, gc=False):
+    """One step's tokens for the many choices that neither start nor finish in it."""
+
+    keys: list[OutputKey]  # of each token; those of one choice are consecutive
+    tokens: list[int]
+    with_logprobs: dict[int, Sample] = {}  # by index, for the requests that asked
+
+    def outputs(self) -> list[Output]:
+        samples = list(map(Sample, self.tokens))
+        for index, sample in self.with_logprobs.items():
+            samples[index] = sample
+        outputs: list[Output] = []
+        previous = None
+        for key, sample in zip(self.keys, samples, strict=True):
+            if key == previous:
+                outputs[-1].samples.append(sample)
+            else:
+                outputs.append(Output(key[0], key[1], [sample], None, key[2]))
+            previous = key
+        return outputs

@@ -1,4 +1,4 @@
-"""Bans the last token of each bad word that a draw's output has begun, without a wait."""
+"""Bans the last token of each bad word that a sequence's output has begun, without a wait."""
 
 from functools import lru_cache
 
@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 
 from workers.backends.attention import Upload
-from workers.core.scheduler.step import SampleRequest
+from workers.core.scheduler.sampling import SampleBatch
 
 REMEMBERED_LISTS = 256
 
 
-def ban_bad_words(
-    scores: Tensor, draws: list[SampleRequest], inputs: Tensor, upload: Upload
-) -> None:
+def ban_bad_words(scores: Tensor, batch: SampleBatch, inputs: Tensor, upload: Upload) -> None:
     """The words are matched on the device, which alone has the `unseen` tokens in `inputs`."""
-    tables = [_tables(draw.params.bad_words) for draw in draws]
+    tables = [_tables(request.params.bad_words) for request in batch.requests]
     length = max(int(checks[0].max()) for checks, _ in tables)
-    tails = _tails(draws, length, inputs, upload).view(-1)
+    tails = _tails(batch, length, inputs, upload).view(-1)
     all_checks, cells, words = [], [], 0
     for row, (checks, last_tokens) in enumerate(tables):
         distances, tokens, own_words = checks
@@ -42,14 +40,15 @@ def _tables(words: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]
     return np.array(checks, np.int64).T, np.array([word[-1] for word in words], np.int64)
 
 
-def _tails(draws: list[SampleRequest], length: int, inputs: Tensor, upload: Upload) -> Tensor:
-    """The last tokens of each draw's output, padded with -1 in front."""
-    known = np.full((len(draws), length), -1, np.int64)
+def _tails(batch: SampleBatch, length: int, inputs: Tensor, upload: Upload) -> Tensor:
+    """The last tokens of each row's output, padded with -1 in front."""
+    known = np.full((len(batch), length), -1, np.int64)
     unseen: list[tuple[int, int]] = []
-    for row, draw in enumerate(draws):
-        indices = draw.unseen[-length:]
+    for row, request in enumerate(batch.requests):
+        indices = [] if batch.unseen is None else batch.unseen[row, -length:].tolist()
+        indices = [index for index in indices if index >= 0]
         end = length - len(indices)
-        output = draw.history[max(draw.prompt_tokens, len(draw.history) - end) :]
+        output = request.tokens[max(request.prompt_tokens, len(request.tokens) - end) :]
         known[row, end - len(output) : end] = output
         unseen += enumerate(indices, row * length + end)
     tails = upload(known)

@@ -1,124 +1,134 @@
 """Runs a step on the device: block copies, drafts, the forward pass, and what is read from it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from msgspec.structs import replace
+from torch import Tensor
 
 from workers.backends.attention import KVStore
 from workers.backends.base import Backend, Executor
-from workers.core.scheduler.step import (
-    Chunk,
-    LabelLogprobs,
-    PromptLogprobs,
-    Result,
-    SampleRequest,
-    Step,
-    StepResult,
-    TopKRequest,
-)
-from workers.core.scheduler.tree import ROOT, Tree
-from workers.protocol.capacity import DRAFT, TARGET
-from workers.protocol.requests import SamplingParams
-from workers.runner.batch import Batch
-from workers.runner.indices import upload_ints
-from workers.runner.logits import Readout
-from workers.runner.parallel.relay import Rows, copy_blocks
+from workers.core.arrays import Ints
+from workers.core.scheduler.batch import Batch
+from workers.core.scheduler.sampling import GRAMMAR, SampleBatch
+from workers.core.scheduler.step import LabelLogprobs, Step, StepResult
+from workers.runner.logits import LogitsProcessor
+from workers.backends.attention import copy_blocks
 from workers.runner.proposers.draft_runner import DraftRunner
-from workers.runner.slots import SlotBuffer
-
-# For each kind of reading in a step, a function that waits for the results of that kind.
-Readings = dict[type, Callable[[], Iterable[Result]]]
+from workers.runner.sampler import Sampler
+from workers.runner.slot_buffer import SlotBuffer
 
 
 class TargetModel(NamedTuple):
-    logits: Rows
-    width: int  # of the final state
+    """The served model, as the runner calls it. With several ranks, each call goes to them all."""
+
+    logits: Callable[[Tensor], Tensor]
+    hidden_size: int
     store: KVStore
-    execute: Executor  # its rows have the final state, and then what the proposer taps
+    execute: Executor  # its rows have the final state, and then what the draft runner taps
     vocab_size: int
 
 
 class ModelRunner:
-    def __init__(self, target: TargetModel, proposer: DraftRunner, backend: Backend) -> None:
-        self.pools = target.store.pools | proposer.pools
-        self._target = target
-        self._proposer = proposer
+    """Launches each `Step` without waiting for the device, unless a grammar needs its tokens."""
+
+    def __init__(
+        self, target: TargetModel, drafts: DraftRunner, sampler: Sampler, backend: Backend
+    ) -> None:
+        self.pools = target.store.pools | drafts.pools
+        self.target, self.drafts = target, drafts
         self._backend = backend
-        self._readout = Readout(target.logits, target.vocab_size, backend)
-        self._none_drawn = upload_ints(backend.upload, [])
-        self._last_drawn = SlotBuffer(self._none_drawn, backend.upload)
+        self._penalties = sampler.penalties
+        self._logits = LogitsProcessor(target.logits, target.vocab_size, backend, sampler)
+        self._last_sampled = SlotBuffer(backend.upload(np.zeros(0, np.int64)), backend.upload)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], StepResult]:
-        """Start the step. The result waits until its KV is written, and returns its readings."""
-        chunks, draft_chunks = step.get(TARGET, []), step.get(DRAFT, [])
-        copy_blocks(self.pools, chunks + draft_chunks)
-        batch = Batch(chunks, self._last_drawn, self._backend.upload)
-        self._proposer.propose(batch, draft_chunks)
-        readings = self._run_target(batch, draft_chunks) if chunks else {}
+        """Start the step. The result waits until its KV is written, and returns what was read."""
+        upload = self._backend.upload
+        for batch in step.batch, step.draft and step.draft.batch:
+            if batch:
+                copy_blocks(self.pools, batch)
+        if step.counts:
+            self._penalties.update(step.counts)
+        tokens = upload(step.tokens)
+        if step.pending:
+            tokens[upload(step.pending.rows)] = self._last_sampled.read(step.pending.slots)
+        self.drafts.propose(step, tokens)
+        read = self._run_target(step, step.batch, tokens) if step.batch else StepResult
         wait = self._backend.download([])
 
         def result() -> StepResult:
             wait()
-            if len(readings) == 1:
-                return [*next(iter(readings.values()))()]
-            results = {kind: iter(read()) for kind, read in readings.items()}
-            return [next(results[type(chunk.reading)]) for chunk in chunks if chunk.reading]
+            return read()
 
         return result
 
-    @torch.inference_mode()
-    def warm_up(self, tokens: int) -> None:
-        """Compile and load every kernel now, so that no request waits for one."""
-        for length in tokens, 1:
-            self.launch({TARGET: [self._costly_chunk(length)]})()
-        # A tree's mask may need a kernel with no window, which no layer has used so far.
-        self.launch(
-            {TARGET: [replace(self._target.store.scratch_chunk(3), tree=Tree((ROOT, ROOT)))]}
-        )()
-        self._proposer.warm_up()
+    def _run_target(self, step: Step, batch: Batch, tokens: Tensor) -> Callable[[], StepResult]:
+        backend, logits, samples = self._backend, self._logits, step.samples
+        if not batch.only_decodes and not self.drafts.taps:
+            batch.unread = _unread_rows(step, batch)
+        # Asked for first, so that the grammars' masks are made while the forward pass runs.
+        is_guided = samples and samples.features & GRAMMAR
+        inputs = backend.download([tokens]) if is_guided or step.drafts else None
+        states = self.target.execute(batch, tokens)
+        hidden = states[:, : self.target.hidden_size] if self.drafts.taps else states
+        late_slots, sampled, read_samples = [], None, None
+        if samples:
+            if is_guided and inputs:
+                late_slots = _fetch_masks(samples, inputs()[0].numpy())
+            sampled, read_samples = logits.sample(samples, hidden, tokens)
+            if backend.steps_in_flight > 1 and not step.drafts:  # no step overlaps one with drafts
+                self._last_sampled.write(samples.slots, sampled[:, 0])
+        read_top_k = logits.top_k(step.top_k, hidden, tokens) if step.top_k else None
+        read_logprobs = {
+            chunk: logits.label_logprobs(request, hidden, batch.row_starts.item(chunk))
+            if isinstance(request, LabelLogprobs)
+            else logits.prompt_logprobs(request, hidden, batch.row_starts.item(chunk + 1))
+            for chunk, request in step.logits_requests.items()
+        }
+        self.drafts.observe(step, states, sampled)
 
-    @torch.inference_mode()
-    def run_worst_step(self, tokens: int, sequences: int, context: int) -> None:
-        """As many tokens and draws as a step can have, and one token that sees a whole context."""
-        store, streams = self._target.store, min(tokens, sequences) - 1
-        chunks = [self._costly_chunk(1) for _ in range(streams)]
-        for start in range(streams, tokens, context):
-            chunks.append(self._costly_chunk(min(context, tokens - start)))
-        last = store.scratch_chunk(context).part(context - 1, context, store.block_size)
-        self.launch({TARGET: [*chunks, last]})()
+        def read() -> StepResult:
+            result = StepResult(late_slots=late_slots)
+            if read_samples:
+                result.samples = read_samples()
+            if step.drafts and inputs and samples:
+                result.sampled_inputs = inputs()[0].numpy()[samples.rows]
+            if read_top_k:
+                result.top_k = read_top_k()
+            for chunk, read_chunk in read_logprobs.items():
+                result.logprobs[chunk] = read_chunk()
+            return result
 
-    def _costly_chunk(self, length: int) -> Chunk:
-        """It ends in a draw that needs every kernel of the sampler."""
-        params = SamplingParams(
-            temperature=1, top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, logprobs=1
-        )
-        draw = SampleRequest(params, 0, length, length, [0] * length)
-        return replace(self._target.store.scratch_chunk(length), reading=draw)
+        return read
 
-    def _run_target(self, batch: Batch, draft_chunks: list[Chunk]) -> Readings:
-        if len(batch.tokens) > len(batch.drawn_rows) and not self._proposer.taps:
-            for chunk in batch.chunks:
-                chunk.unread = chunk.rows_before_reading
-        # Asked for first, so that the masks are made while the forward pass runs.
-        is_guided = any(draw.guide for draw in batch.draws)
-        inputs = self._backend.download([batch.tokens]) if is_guided else None
-        states = self._target.execute(batch.chunks, batch.tokens)
-        hidden, readout = states[:, : self._target.width], self._readout
-        readings: Readings = {}
-        drawn = self._none_drawn
-        if batch.draws:
-            drawn, readings[SampleRequest] = readout.draw(batch, hidden, inputs)
-            if self._backend.steps_in_flight > 1:
-                batch.keep(drawn)
-        for kind, start in (
-            (TopKRequest, readout.rank),
-            (LabelLogprobs, readout.label),
-            (PromptLogprobs, readout.echo),
-        ):
-            if own := [chunk for chunk in batch.others if isinstance(chunk.reading, kind)]:
-                readings[kind] = start(batch, hidden, own)
-        self._proposer.observe(batch, draft_chunks, states, drawn)
-        return readings
+
+def _unread_rows(step: Step, batch: Batch) -> Ints:
+    """For each chunk, how many rows come before the first whose logits are needed."""
+    unread = batch.ends - batch.starts
+    for read in step.samples, step.top_k:
+        if read:
+            np.minimum.at(unread, read.chunks, read.rows - batch.row_starts[read.chunks])
+    for chunk, request in step.logits_requests.items():
+        if isinstance(request, LabelLogprobs):
+            unread[chunk] = min(request.rows)
+        else:
+            unread[chunk] -= len(request.tokens)
+    return unread
+
+
+def _fetch_masks(samples: SampleBatch, tokens: Ints) -> list[int]:
+    """Give each guided row its mask, and return the slots for which any came late."""
+    waits = {}
+    for row in samples.needs(GRAMMAR).nonzero()[0].tolist():
+        unseen = [] if samples.unseen is None else samples.unseen[row].tolist()
+        following = [tokens.item(index) for index in unseen if index >= 0]
+        waits[row] = samples.requests[row].guide.request_mask(following)
+    samples.masks, late_slots = np.full(len(samples), b"", object), set()
+    for row, wait in waits.items():
+        if (mask := wait()) is None:
+            late_slots.add(samples.slots.item(row))
+        samples.masks[row] = mask or b""
+    return sorted(late_slots)

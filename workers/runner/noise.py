@@ -12,9 +12,9 @@ _MULTIPLIERS = (0x85EBCA6B - (1 << 32), 0xC2B2AE35 - (1 << 32))
 _BELOW_ONE = 1 - 2.0**-24
 
 
-def noise_keys(draws: list[tuple[int, int, int]]) -> NDArray[np.int32]:
+def noise_keys(rows: list[tuple[int, int, int]]) -> NDArray[np.int32]:
     """Two words for each (seed, choice, position)."""
-    digests = (blake2b(b"%d %d %d" % draw, digest_size=8).digest() for draw in draws)
+    digests = (blake2b(b"%d %d %d" % row, digest_size=8).digest() for row in rows)
     return np.frombuffer(bytearray().join(digests), dtype="<i4").reshape(-1, 2)
 
 

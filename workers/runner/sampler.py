@@ -1,182 +1,134 @@
-"""Batched sampling. It keeps no state, and never waits for the device."""
+"""Batched sampling. It never waits for the device."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.base import Backend
-from workers.core.scheduler.step import SampleRequest
-from workers.protocol.requests import Sample
+from workers.core.scheduler import sampling
+from workers.core.scheduler.sampling import SampleBatch
 from workers.runner.bad_words import ban_bad_words
-from workers.runner.indices import upload_ints
 from workers.runner.noise import gumbel, noise_keys
+from workers.runner.penalties import Penalties
 
 
-class Sampled(NamedTuple):
-    """A row of tokens for each draw. The rest is empty if no draw asked for logprobs."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    likeliest_logprobs: Tensor
-    likeliest: Tensor
-
-    def samples(self, draws: list[SampleRequest]) -> list[list[Sample]]:
-        if self.tokens.shape[1] == 1 and not len(self.logprobs):
-            return [[Sample(token)] for token in self.tokens.view(-1).tolist()]
-        tokens, logprobs, likeliest_logprobs, likeliest = (tensor.tolist() for tensor in self)
-        rows = [list(map(Sample, row)) for row in tokens]
-        for row, draw in enumerate(draws):
-            if (count := draw.params.logprobs) is not None:
-                others = tuple(zip(likeliest[row], likeliest_logprobs[row], strict=True))[:count]
-                for sample, logprob in zip(rows[row], logprobs[row], strict=True):
-                    sample.logprob, sample.alternatives = logprob, others
-        return rows
-
-
-def describe(tokens: Tensor, logprobs: Tensor, draws: list[SampleRequest]) -> Sampled:
-    count = min(max(draw.params.logprobs or 0 for draw in draws), logprobs.shape[1])
-    return Sampled(tokens, logprobs.gather(1, tokens), *logprobs.topk(count))
-
-
-def _is_plain_argmax(draw: SampleRequest) -> bool:
-    params = draw.params
-    is_banning = draw.banned and draw.position < draw.banned_before
-    is_masked = draw.mask or params.allowed_tokens
-    is_adjusted = is_banning or is_masked or params.logit_bias or params.reads_history
-    return not (is_adjusted or params.temperature) and params.logprobs is None
+def logprobs_of(tokens: Tensor, logprobs: Tensor, alternatives: int) -> list[Tensor]:
+    """The fields of `Logprobs`, for a row of `tokens` in each row of `logprobs`."""
+    return [logprobs.gather(1, tokens), *logprobs.topk(min(alternatives, logprobs.shape[1]))]
 
 
 class Sampler:
-    """`inputs` are the step's tokens, which the draws' `unseen` point into."""
+    """Turns logits into tokens, by the columns of a `SampleBatch`.
 
-    def __init__(self, backend: Backend) -> None:
+    `inputs` are the step's tokens on the device, which the batch's `unseen` column points into.
+    """
+
+    def __init__(self, backend: Backend, penalties: Penalties) -> None:
+        self.penalties = penalties
         self._upload, self._argmax = backend.upload, backend.argmax
 
-    def sample(self, logits: Tensor, draws: list[SampleRequest], inputs: Tensor) -> Sampled:
-        """One token for each draw. `logits` is used up."""
-        logprobs = None
-        if all(map(_is_plain_argmax, draws)):
-            tokens = self._argmax(logits)[:, None]
-        else:
-            scores = logits.float()
-            if any(draw.params.logprobs is not None for draw in draws):
-                logprobs = scores.log_softmax(-1)
-            tokens = self.choose(scores, draws, inputs)[:, None]
-        if logprobs is None:
-            return Sampled(tokens, *[tokens[:0]] * 3)
-        return describe(tokens, logprobs, draws)
+    def sample(
+        self, logits: Tensor, batch: SampleBatch, inputs: Tensor, alternatives: int
+    ) -> list[Tensor]:
+        """A column of tokens and, unless `alternatives` is -1, their `Logprobs`. Uses up `logits`."""
+        if alternatives < 0 and not batch.features:
+            return [self._argmax(logits)[:, None]]
+        scores = logits.float()
+        logprobs = scores.log_softmax(-1) if alternatives >= 0 else None
+        tokens = self.choose(scores, batch, inputs)[:, None]
+        return (
+            [tokens] if logprobs is None else [tokens, *logprobs_of(tokens, logprobs, alternatives)]
+        )
 
-    def choose(self, scores: Tensor, draws: list[SampleRequest], inputs: Tensor) -> Tensor:
-        self.adjust(scores, draws, inputs)
-        if rows := [row for row, draw in enumerate(draws) if draw.params.temperature > 0]:
-            self._update(scores, draws, rows, self._perturb)
+    def choose(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> Tensor:
+        self.adjust(scores, batch, inputs)
+        self._change_rows(scores, batch, sampling.RANDOM, self._perturb)
         return scores.argmax(-1)
 
-    def adjust(self, scores: Tensor, draws: list[SampleRequest], inputs: Tensor) -> Tensor:
+    def adjust(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> Tensor:
         """Apply biases, bans, penalties and masks, in place."""
-        self._add_biases(scores, draws)
-        if rows := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
-            self._update(scores, draws, rows, lambda s, d: self._penalise(s, d, inputs))
-        if rows := [row for row, draw in enumerate(draws) if draw.mask]:
-            self._update(scores, draws, rows, lambda s, own: self._mask(s, [d.mask for d in own]))
-        if rows := [row for row, draw in enumerate(draws) if draw.params.allowed_tokens]:
-            self._update(scores, draws, rows, self._keep_allowed)
-        if rows := [row for row, draw in enumerate(draws) if draw.params.bad_words]:
-            self._update(
-                scores, draws, rows, lambda s, d: ban_bad_words(s, d, inputs, self._upload)
-            )
+        features, upload = batch.features, self._upload
+        if features & (sampling.LOGIT_BIAS | sampling.MIN_TOKENS):
+            self._add_biases(scores, batch)
+        changes: dict[int, Callable[[Tensor, SampleBatch], None]] = {
+            sampling.PENALTIES: lambda own, rows: self.penalties.apply(own, rows, inputs),
+            sampling.GRAMMAR: self._apply_grammars,
+            sampling.ALLOWED_TOKENS: self._keep_allowed,
+            sampling.BAD_WORDS: lambda own, rows: ban_bad_words(own, rows, inputs, upload),
+        }
+        for feature, change in changes.items():
+            if features & feature:
+                self._change_rows(scores, batch, feature, change)
         return scores
 
-    def _update(
+    def _change_rows(
         self,
         scores: Tensor,
-        draws: list[SampleRequest],
-        rows: list[int],
-        change: Callable[[Tensor, list[SampleRequest]], object],
+        batch: SampleBatch,
+        feature: int,
+        change: Callable[[Tensor, SampleBatch], None],
     ) -> None:
-        """Make an in-place `change` to these rows alone, so that the others do not pay for it."""
-        if len(rows) == len(draws):
-            change(scores, draws)
-        else:
-            index = self._ints(rows)
+        """Make an in-place `change` to the rows with that feature, so that no others pay for it."""
+        rows = batch.needs(feature).nonzero()[0]
+        if len(rows) == len(batch):
+            change(scores, batch)
+        elif len(rows):
+            index = self._upload(rows)
             part = scores[index]
-            change(part, [draws[row] for row in rows])
+            change(part, batch.take(rows))
             scores[index] = part
 
-    def _add_biases(self, scores: Tensor, draws: list[SampleRequest]) -> None:
+    def _add_biases(self, scores: Tensor, batch: SampleBatch) -> None:
         cells: list[int] = []
         biases: list[float] = []
-        for row, draw in enumerate(draws):
-            banned = draw.banned if draw.position < draw.banned_before else ()
-            if draw.params.logit_bias or banned:
-                by_token = draw.params.logit_bias | dict.fromkeys(banned, -np.inf)
-                cells += [row * scores.shape[1] + token for token in by_token]
-                biases += by_token.values()
-        if cells:
-            scores.view(-1).index_add_(0, self._ints(cells), self._column(biases)[:, 0])
+        bans_stops = batch.needs(sampling.MIN_TOKENS)
+        for row in batch.needs(sampling.LOGIT_BIAS | sampling.MIN_TOKENS).nonzero()[0].tolist():
+            request = batch.requests[row]
+            banned = request.stop_tokens if bans_stops[row] else ()
+            by_token = request.params.logit_bias | dict.fromkeys(banned, -np.inf)
+            cells += [row * scores.shape[1] + token for token in by_token]
+            biases += by_token.values()
+        index = self._upload(np.array(cells, np.int64))
+        scores.view(-1).index_add_(0, index, self._upload(np.array(biases, np.float32)))
 
-    def _penalise(self, scores: Tensor, draws: list[SampleRequest], inputs: Tensor) -> None:
-        """Repetition looks at the prompt and the output; frequency and presence at the output."""
-        in_prompt = self._count([d.history[: d.prompt_tokens] for d in draws], scores)
-        in_output = self._count([d.history[d.prompt_tokens :] for d in draws], scores)
-        if unseen := [(row, index) for row, draw in enumerate(draws) for index in draw.unseen]:
-            rows, indices = self._upload(np.array(unseen, np.int64)).unbind(1)
-            cells = rows * scores.shape[1] + inputs[indices]
-            in_output.view(-1).index_add_(0, cells, scores.new_ones(len(cells)))
-        repetition = self._column([d.params.repetition_penalty for d in draws])
-        factor = torch.where(in_prompt.add_(in_output) > 0, repetition, 1.0)
-        scores.copy_(torch.where(scores > 0, scores / factor, scores * factor))
-        scores -= in_output * self._column([d.params.frequency_penalty for d in draws])
-        scores -= in_output.sign_() * self._column([d.params.presence_penalty for d in draws])
+    def _apply_grammars(self, scores: Tensor, batch: SampleBatch) -> None:
+        if batch.masks is not None:  # a draft model samples before there are any
+            allow_all = b"\xff" * max(-(-scores.shape[1] // 8), *map(len, batch.masks))
+            self._mask(scores, [mask or allow_all for mask in batch.masks])
 
-    def _keep_allowed(self, scores: Tensor, draws: list[SampleRequest]) -> None:
-        self._mask(scores, [draw.params.allowed_tokens for draw in draws])
+    def _keep_allowed(self, scores: Tensor, batch: SampleBatch) -> None:
+        self._mask(scores, [request.params.allowed_tokens for request in batch.requests])
 
     def _mask(self, scores: Tensor, masks: list[bytes]) -> None:
         packed = self._upload(np.stack([np.frombuffer(mask, np.uint8) for mask in masks]))
         bits = packed[:, :, None] & self._upload(1 << np.arange(8, dtype=np.uint8))
         scores.masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
-    def _perturb(self, scores: Tensor, draws: list[SampleRequest]) -> None:
+    def _perturb(self, scores: Tensor, batch: SampleBatch) -> None:
         """After this, the argmax is a sample."""
-        scores /= self._column([d.params.temperature for d in draws])
-        if any(d.params.min_p for d in draws):
-            floor = (
-                scores.amax(-1, keepdim=True) + self._column([d.params.min_p for d in draws]).log()
-            )
+        scores /= self._column(batch.params["temperature"])
+        if batch.params["min_p"].any():
+            floor = scores.amax(-1, keepdim=True) + self._column(batch.params["min_p"]).log()
             scores.masked_fill_(scores < floor, -torch.inf)
-        if rows := [row for row, d in enumerate(draws) if d.params.top_k or d.params.top_p < 1]:
-            self._update(scores, draws, rows, self._keep_top)
-        keys = noise_keys([(d.params.seed, d.choice, d.position) for d in draws])
+        self._change_rows(scores, batch, sampling.TRUNCATION, self._keep_top)
+        rows = zip(batch.requests.tolist(), batch.positions.tolist(), strict=True)
+        keys = noise_keys([(request.params.seed, request.choice, at) for request, at in rows])
         scores += gumbel(self._upload(keys), scores.shape[1])
 
-    def _keep_top(self, scores: Tensor, draws: list[SampleRequest]) -> None:
+    def _keep_top(self, scores: Tensor, batch: SampleBatch) -> None:
         """Top-k, then top-p. They cut by value, so the order of equal scores does not matter."""
-        vocab_size = scores.shape[1]
-        top_k = [min(d.params.top_k or vocab_size, vocab_size) for d in draws]
-        best = scores.topk(max(top_k)).values
-        cut = torch.arange(best.shape[1], device=best.device) >= self._ints(top_k)[:, None]
+        vocab_size, top_k = scores.shape[1], batch.params["top_k"]
+        top_k = np.where(top_k > 0, np.minimum(top_k, vocab_size), vocab_size)
+        best = scores.topk(int(top_k.max())).values
+        cut = torch.arange(best.shape[1], device=best.device) >= self._column(top_k)
         probabilities = best.masked_fill(cut, -torch.inf).softmax(-1)
-        top_p = self._column([d.params.top_p if d.params.top_p < 1 else np.inf for d in draws])
-        cut[:, 1:] |= probabilities.cumsum(-1)[:, :-1] >= top_p
+        cut[:, 1:] |= probabilities.cumsum(-1)[:, :-1] >= self._column(batch.params["top_p"])
         floor = best.masked_fill_(cut, torch.inf).amin(-1, keepdim=True)
         scores.masked_fill_(scores < floor, -torch.inf)
 
-    def _count(self, token_lists: list[Sequence[int]], like: Tensor) -> Tensor:
-        width = like.shape[1]
-        rows = [np.array(tokens, np.int64) + row * width for row, tokens in enumerate(token_lists)]
-        cells = self._upload(np.concatenate(rows))
-        return (
-            like.new_zeros(like.numel())
-            .index_add_(0, cells, like.new_ones(len(cells)))
-            .view_as(like)
-        )
-
-    def _ints(self, values: list[int]) -> Tensor:
-        return upload_ints(self._upload, values)
-
-    def _column(self, values: list[Any]) -> Tensor:
-        return self._upload(np.array(values, dtype=np.float32))[:, None]
+    def _column(self, values: NDArray[Any]) -> Tensor:
+        return self._upload(values.copy())[:, None]  # a field of the parameters is not contiguous

@@ -7,14 +7,15 @@ from cluster.ingress.dispatcher import Failure
 from kvtransfer.layout import Layout
 from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
 from kvtransfer.prompt import Prompt
+from tests.support.chunks import sampling_always
 from tests.support.dispatching import Cluster
 from tests.support.views import FULL, WINDOW, worker_info
 from workers.core.crash_isolation import COOLDOWN_S
-from workers.core.scheduler.step import SampleResult
+from workers.core.scheduler.step import StepResult
 from workers.core.worker import Environment, WorkerCore
 from workers.protocol.links import SILENCE_S, Disconnected
 from workers.protocol.messages import Abort, Generate, IsolationStarted, ReleaseIsolation
-from workers.protocol.requests import Request, Sample
+from workers.protocol.requests import Request
 
 INGRESS, OTHER_INGRESS = Address("ingress", "", b""), Address("other", "", b"")
 PEER = Address("peer", "", b"")
@@ -25,7 +26,7 @@ class Harness:
     """One worker, and all that it has sent."""
 
     def __init__(self):
-        host = Environment(b"", Process("host", 1), lambda _: False)
+        host = Environment(b"", Process("host", 1), lambda _: False, lambda: 0.0)
         self.core = WorkerCore("d2", LAYOUT, worker_info("d2", "decode").capacity, host)
         self.sent = []
 
@@ -39,7 +40,8 @@ class Harness:
 
     def ask(self, transfer, lost_a_worker, tokens=2):
         self.core.on_message(
-            PEER, RequestPrefill(transfer, LAYOUT, [3] * tokens, "", lost_a_worker=lost_a_worker)
+            PEER,
+            RequestPrefill(transfer, LAYOUT, Prompt([3] * tokens), lost_a_worker=lost_a_worker),
         )
 
     def takes_prompt(self, lost_a_worker, now_s=0):
@@ -55,9 +57,7 @@ class Harness:
 def step(core, now_s):
     core.on_tick(now_s)
     if planned := core.scheduler.schedule():
-        core.scheduler.apply(
-            [SampleResult([Sample(1)], []) for c in planned["target"] if c.reading]
-        )
+        core.scheduler.apply(sampling_always(1, planned))
     return core.take_outbox().messages
 
 
@@ -140,12 +140,13 @@ def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condem
 
 def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
     court = Court()
-    assert court.core.scheduler.schedule()
+    in_flight = court.core.scheduler.schedule()
+    assert in_flight
     court.dispatcher.abort("bystander")
     court.to_worker()
     court.core.on_tick(court.now_s)
-    assert "killer" not in court.core._answers
-    court.core.scheduler.apply([SampleResult([Sample(1)], [])])
+    assert "killer" not in court.core._groups
+    court.core.scheduler.apply(sampling_always(1, in_flight))
     court.step()
     assert court.killer_began
 
@@ -244,6 +245,6 @@ def test_a_trial_ends_the_prompts_of_suspects_and_waits_only_for_their_step_in_f
     harness.sent += harness.core.take_outbox().messages
     assert [m.transfer for _, m in harness.sent if isinstance(m, Stopped)] == ["running", "queued"]
     assert not harness.has_begun("on trial")
-    harness.core.scheduler.apply([])
+    harness.core.scheduler.apply(StepResult())
     harness.step()
     assert harness.has_begun("on trial")

@@ -1,18 +1,16 @@
 """The C kernels in bfloat16, whichever of them this processor gets, against exact arithmetic."""
 
 import random
-from array import array
 
 import pytest
 import torch
 
 from kvtransfer.blocks import blocks_for
+from tests.support.chunks import Chunk, batch_of
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.cpu.backend import CpuBackend
 from workers.backends.cpu.native.backend import NativeBackend
 from workers.backends.cpu.native.linear import TiledLinear
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.core.scheduler.tree import Tree
 
 BFLOAT16_STEP = 2**-7
@@ -81,7 +79,7 @@ def test_attention_on_both_sides_of_every_tile_and_window(heads, kv_heads, dim, 
         store = KVStore(layouts, dict.fromkeys(layouts, blocks), size, like)
         sides.append((backend.attention(shape, store), store, backend.dtype))
     for seed in range(6):
-        order, start = array("i", rng.sample(range(blocks), blocks)), 0
+        order, start = rng.sample(range(blocks), blocks), 0
         for _, store, _ in sides:
             for pool in store.pools.values():
                 pool.fill_(torch.nan)
@@ -89,13 +87,10 @@ def test_attention_on_both_sides_of_every_tile_and_window(heads, kv_heads, dim, 
             tokens = rng.choice([1, 1, 2, 5, 31, 32, 33, 65, 129])
             paths = [rng.randint(1, 9) for _ in range(tokens // 9)] if rng.random() < 0.4 else []
             tree = Tree.of_paths(paths) if len(paths) > 1 else None
-            end, pages = start + tokens, {}
-            for pool in store.pools:
-                first = pool.spec.first_needed_block(start, size)
-                pages[pool] = Pages(first, order[first : blocks_for(end, size)])
+            end = start + tokens
             qkv, results = 2 * draw(tokens, (heads + 2 * kv_heads) * dim, seed=seed + end), []
-            for attention, _, dtype in sides:
-                attention.plan([Chunk(start, end, [], pages, tree=tree)])
+            for attention, store, dtype in sides:
+                attention.plan(batch_of(store, [Chunk(start, end, order, tree=tree)]))
                 results.append([attention.attend(n, qkv.to(dtype)).float() for n in range(3)])
             torch.testing.assert_close(*results, rtol=BFLOAT16_STEP, atol=4 * BFLOAT16_STEP)
             start = end
@@ -107,6 +102,6 @@ def test_the_first_keys_of_a_long_context_weigh_as_much_as_the_last(tokens):
     store = KVStore((layout,), {layout: end // 16}, 16, torch.empty(0, dtype=torch.bfloat16))
     pool = store.pools[layout].zero_()
     pool[: end // 32, :, :, 1], pool[end // 32 :, :, :, 1] = 1, -1
-    attention, pages = backend.attention(SHAPE, store), Pages(0, array("i", range(end // 16)))
-    attention.plan([Chunk(end - tokens, end, [], {layout: pages})])
+    attention = backend.attention(SHAPE, store)
+    attention.plan(batch_of(store, [Chunk(end - tokens, end, range(end // 16))]))
     assert attention.attend(0, torch.zeros(tokens, 640, dtype=torch.bfloat16)).abs().max() < 1e-4

@@ -2,20 +2,17 @@
 
 import os
 import random
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from kvtransfer.blocks import blocks_for
+from tests.support.chunks import Chunk, batch_of
 from tests.support.models import prompt_of
 from workers.backends.attention import KVStore
 from workers.backends.base import Backend
 from workers.backends.cpu.native.backend import NativeBackend
 from workers.config.settings import WorkerConfig
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.models.loading.model_source import ModelSource
 
 BLOCK, BLOCKS, SEQUENCES = 16, 32, 8
@@ -28,15 +25,14 @@ def executor_of(folder, threads, build=NativeBackend.executor, taps=(), dtype=to
     like = torch.empty(0, dtype=dtype)
     store = KVStore((layout,), {layout: SEQUENCES * BLOCKS}, BLOCK, like)
     forward = source.load(backend)[0].tapped(taps)
-    return backend, layout, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
+    return backend, store, build(backend, forward, source.shape, store, BLOCK * BLOCKS)
 
 
-def chunk_of(pool, sequence, start, end, unread=0):
-    blocks = array("i", range(sequence * BLOCKS, sequence * BLOCKS + blocks_for(end, BLOCK)))
-    return Chunk(start, end, [], {pool: Pages(0, blocks)}, unread=unread)
+def chunk_of(sequence, start, end, unread=0):
+    return Chunk(start, end, range(sequence * BLOCKS, (sequence + 1) * BLOCKS), unread=unread)
 
 
-def read_rows(pool, execute, seed, sizes=(1, 1, 7, 40, 100)):
+def read_rows(store, execute, seed, sizes=(1, 1, 7, 40, 100)):
     """The states that are read, over steps of mixed chunks."""
     rng, ends, states = random.Random(seed), [0] * SEQUENCES, []
     for _ in range(5):
@@ -45,9 +41,11 @@ def read_rows(pool, execute, seed, sizes=(1, 1, 7, 40, 100)):
             tokens = rng.choice(sizes)
             ends[sequence] += tokens
             unread = rng.choice([0, tokens - 1, tokens])
-            chunks.append(chunk_of(pool, sequence, start, start + tokens, unread))
+            chunks.append(chunk_of(sequence, start, start + tokens, unread))
             is_read += [row >= unread for row in range(tokens)]
-        states.append(execute(chunks, torch.tensor(prompt_of(len(is_read), seed)))[is_read])
+        states.append(
+            execute(batch_of(store, chunks), torch.tensor(prompt_of(len(is_read), seed)))[is_read]
+        )
     return torch.cat(states)
 
 
@@ -77,11 +75,11 @@ def test_llama_runs_with_no_python_between_its_layers(tiled):
 
 
 def test_threads_that_keep_losing_their_core_change_no_bit(tiny, tiled):
-    def long_steps(pool, execute):
+    def long_steps(store, execute):
         """Each outlasts a time slice, so that threads are stopped in the middle of tasks."""
-        chunks = [chunk_of(pool, sequence, 0, BLOCK * BLOCKS) for sequence in range(SEQUENCES)]
+        chunks = [chunk_of(sequence, 0, BLOCK * BLOCKS) for sequence in range(SEQUENCES)]
         steps = (prompt_of(SEQUENCES * BLOCK * BLOCKS, seed) for seed in range(15))
-        return [execute(chunks, torch.tensor(tokens)).clone() for tokens in steps]
+        return [execute(batch_of(store, chunks), torch.tensor(tokens)).clone() for tokens in steps]
 
     def on_one_core():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # its OpenMP team inherits this

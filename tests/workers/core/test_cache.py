@@ -6,7 +6,7 @@ import pytest
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.prompt import Prompt
-from workers.core.cache.block_table import BlockTable
+from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.pool import BlockPool
 from workers.protocol.hashing import block_hashes
 from workers.protocol.prefix_hits import longest_hit, longest_hits
@@ -77,11 +77,16 @@ def holds(length, pools, hashes):
 
 
 def filled_table(pools, tokens):
-    table = BlockTable("target", pools, 4)
+    cache = KVCacheManager(pools, 4, 4)
+    table = cache.new_table()
     assert table.grow(len(tokens))
-    table.scheduled = len(tokens)
+    cache.storage.scheduled[table.row] = len(tokens)
     table.commit(len(tokens), block_hashes(Prompt(tokens), 4))
     return table
+
+
+def blocks_of(table, count):
+    return list(table.placement(0, count, 4 * count)[FULL].values())
 
 
 def test_eviction_takes_the_least_recently_used_and_a_prefix_last():
@@ -89,9 +94,7 @@ def test_eviction_takes_the_least_recently_used_and_a_prefix_last():
     old, new = [1] * 8, [2] * 8
     for tokens in old, new:
         filled_table([pool], tokens).release()
-    reader = BlockTable("target", [pool], 4)
-    reader.acquire_longest_prefix(block_hashes(Prompt(old), 4), 8)
-    reader.release()
+    KVCacheManager([pool], 4, 4).acquire_prefix(block_hashes(Prompt(old), 4), 8).release()
     pool.take_changes()
     evicted = [(pool.allocate(), *pool.take_changes())[1] for _ in range(4)]
     assert evicted == block_hashes(Prompt(new), 4)[::-1] + block_hashes(Prompt(old), 4)[::-1]
@@ -105,19 +108,19 @@ def test_blocks_that_leave_a_window_are_released_and_stay_reusable():
 
 def test_a_table_grows_in_every_pool_or_in_none():
     pools = [BlockPool(FULL, 8), BlockPool(WINDOW, 2)]
-    assert not BlockTable("target", pools, 4).grow(9)
+    assert not KVCacheManager(pools, 4, 4).new_table().grow(9)
     assert [pool.available for pool in pools] == [8, 2]
 
 
 def test_a_fork_copies_only_the_partial_block_and_keeps_its_source_until_then():
     pool = BlockPool(FULL, 8)
     parent = filled_table([pool], list(range(6)))
-    shared, partial = parent.pages(0, 6)[FULL].blocks
+    shared, partial = blocks_of(parent, 2)
     child = parent.fork()
     parent.release()
     assert child.grow(7)
-    ((_, source, copy),) = child.copies
-    assert (source, list(child.pages(0, 7)[FULL].blocks)) == (partial, [shared, copy])
+    ((_, source, copy),) = child._storage.unsent_copies[child.row]
+    assert (source, blocks_of(child, 2)) == (partial, [shared, copy])
     assert pool.in_use(partial)
     child.commit(7, [])
     assert not pool.in_use(partial)

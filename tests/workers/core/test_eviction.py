@@ -9,6 +9,7 @@ from kvtransfer.layout import PoolId
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.eviction import GHOSTS, LruEviction
 from workers.core.cache.host_tier import HostTier
+from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.pool import BlockPool
 from workers.protocol.capacity import TARGET, Capacity
 
@@ -97,11 +98,15 @@ def compute(table, hashes, tokens):
         table.slide()
 
 
+def longest_prefix(pools, hashes):
+    cache = KVCacheManager(pools, BLOCK, BLOCK)
+    return cache.acquire_prefix(hashes, cache.find_hit(hashes, len(hashes) * BLOCK))
+
+
 def prefill(pools, requests):
     """Like those below, it yields the tokens that each request found cached."""
     for prompt, _ in requests:
-        table = BlockTable(TARGET, pools, BLOCK)
-        table.acquire_longest_prefix(prompt, len(prompt) * BLOCK)
+        table = longest_prefix(pools, prompt)
         yield table.computed
         compute(table, prompt, len(prompt) * BLOCK + 1)
         table.release()
@@ -111,8 +116,7 @@ def send(pools, requests):
     """Pins outlive their request."""
     pinned = deque()
     for prompt, _ in requests:
-        table, tokens = BlockTable(TARGET, pools, BLOCK), len(prompt) * BLOCK
-        table.acquire_longest_prefix(prompt, tokens)
+        table, tokens = longest_prefix(pools, prompt), len(prompt) * BLOCK
         yield table.computed
         assert table.grow(tokens)
         table.commit(tokens, prompt)
@@ -129,10 +133,10 @@ def send(pools, requests):
 
 def decode(pools, requests):
     """Prompts land from a peer, and a few answers grow side by side."""
-    running = []
+    running, cache = [], KVCacheManager(pools, BLOCK, BLOCK)
     for prompt, answer in requests:
-        table, tokens = BlockTable(TARGET, pools, BLOCK), len(prompt) * BLOCK + 1
-        yield table.find_hit(prompt, tokens)
+        table, tokens = cache.new_table(), len(prompt) * BLOCK + 1
+        yield cache.find_hit(prompt, tokens)
         table.reserve(prompt, tokens)
         table.commit(tokens, prompt)
         compute(table, prompt, tokens + 1)
@@ -151,9 +155,9 @@ def with_host(pools, requests):
     capacity = Capacity(BLOCK, sizes, {}, 1, host_blocks=sizes[FULL])
     host = HostTier({pool.id: pool for pool in pools}, capacity)
     for request, (upcoming, _) in pairwise(requests):
-        table, limit = BlockTable(TARGET, pools, BLOCK), len(upcoming) * BLOCK
-        if (stored := host.hit(upcoming, limit)) > table.find_hit(upcoming, limit):
-            host.restore(table, upcoming, stored, lambda: None)
+        cache, limit = KVCacheManager(pools, BLOCK, BLOCK), len(upcoming) * BLOCK
+        if (stored := host.hit(upcoming, limit)) > cache.find_hit(upcoming, limit):
+            host.restore(cache.new_table(), upcoming, stored, lambda: None)
         for _ in host.take_copies():
             host.on_copied()
         yield from prefill(pools, [request])

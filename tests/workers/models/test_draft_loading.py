@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from array import array
 from fractions import Fraction
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from cluster.config.settings import parse_config
 from cluster.serve.preflight import prepare
+from tests.support.chunks import Chunk, batch_of
 from tests.support.heads import (
     DRAFT_VOCAB_SIZE,
     MEDUSA_HEADS,
@@ -29,8 +29,6 @@ from workers.backends.cpu.backend import CpuBackend
 from workers.backends.cpu.native.backend import NativeBackend
 from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
-from workers.core.cache.block_table import Pages
-from workers.core.scheduler.step import Chunk
 from workers.models.loading.drafts import DraftSource
 from workers.models.loading.model_source import ModelSource
 
@@ -61,8 +59,7 @@ class Loaded:
         pools, count = shape.pools("any"), CONTEXT // BLOCK_SIZE
         store = KVStore(pools, dict.fromkeys(pools, count), BLOCK_SIZE, torch.empty(0))
         execute = self.backend.executor(forward, shape, store, CONTEXT, width)
-        whole = Chunk(0, CONTEXT, [], {p.id: Pages(0, array("i", range(count))) for p in pools})
-        return lambda start, x: execute([whole.part(start, start + len(x), BLOCK_SIZE)], x)
+        return lambda at, x: execute(batch_of(store, [Chunk(at, at + len(x), range(count))]), x)
 
     def tapped(self, layers):
         run = self.sequence(self.model.tapped(layers), self.target.shape)

@@ -99,7 +99,7 @@ def test_a_warm_up_needs_no_vocabulary(tmp_path):
     grammars = Grammars(tmp_path, LIMITS)
     grammars.warm_up()
     (guide,) = grammars.new_guides(
-        Request("r", Prompt([0]), 1, grammar=GRAMMAR), [Sequence([], 0, Prompt([]), 9)]
+        Request("r", Prompt([0]), 1, grammar=GRAMMAR), [Sequence(Prompt([0]), 9)]
     )
     wait_until(lambda: grammars.send() or grammars.receive(1) or guide.error)
     assert "has no tokenizer" in guide.error

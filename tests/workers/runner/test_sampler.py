@@ -1,10 +1,11 @@
 import random
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
@@ -14,9 +15,13 @@ from transformers import (
 )
 
 from workers.backends.cpu.backend import CpuBackend
-from workers.core.scheduler.step import SampleRequest
+from workers.core.arrays import ints
+from workers.core.scheduler.sampling import PARAMS_DTYPE, SampleBatch, SampleRequest
+from workers.core.scheduler.step import CountUpdate
 from workers.protocol.requests import SamplingParams
+from workers.runner.logits import LogitsProcessor
 from workers.runner.noise import gumbel, noise_keys
+from workers.runner.penalties import Penalties
 from workers.runner.sampler import Sampler
 
 VOCAB = 40
@@ -24,21 +29,31 @@ BACKEND = CpuBackend(torch.float32, torch.get_num_threads())
 
 
 def draw_of(history=(0,), prompt_tokens=1, choice=0, banned=(), **params):
-    sampling = SamplingParams(**params)
-    ban = frozenset(banned), len(history) + 1
-    return SampleRequest(sampling, choice, len(history), prompt_tokens, list(history), *ban)
+    """A request whose stop tokens, `banned`, may not come yet."""
+    sampling, min_tokens = SamplingParams(**params), len(history) + 1 - prompt_tokens
+    return SampleRequest(
+        sampling, choice, list(history), prompt_tokens, frozenset(banned), min_tokens
+    )
 
 
 def sample(logits, draws):
-    """Up to three of each draw's last tokens are known only to the device."""
-    inputs, hidden = [], []
-    for draw in draws:
-        seen = max(draw.prompt_tokens, draw.position - draw.params.seed % 4)
-        unseen = tuple(range(len(inputs), len(inputs) + draw.position - seen))
-        inputs += draw.history[seen:]
-        hidden.append(replace(draw, history=draw.history[:seen], unseen=unseen))
-    sampled = Sampler(BACKEND).sample(logits.clone(), hidden, torch.tensor(inputs))
-    return [sample for (sample,) in sampled.samples(draws)]
+    """Up to three of each request's last tokens are known only to the device."""
+    rows, penalties = np.arange(len(draws)), Penalties(BACKEND, len(draws), VOCAB)
+    inputs, hidden, unseen = [], [], np.full((len(draws), 3), -1)
+    for row, draw in enumerate(draws):
+        seen = max(draw.prompt_tokens, len(draw.tokens) - draw.params.seed % 4)
+        count, output = len(draw.tokens) - seen, ints(*draw.tokens[draw.prompt_tokens : seen])
+        unseen[row, 3 - count :] = range(len(inputs), len(inputs) + count)
+        inputs += draw.tokens[seen:]
+        hidden.append(replace(draw, tokens=draw.tokens[:seen]))
+        prompts, ones = [([row], draw.tokens[: draw.prompt_tokens])], np.ones(len(output), "f")
+        penalties.update(CountUpdate(prompts, np.full_like(output, row), output, ones))
+    params = np.array([draw.record() for draw in draws], PARAMS_DTYPE)
+    params["count_row"], positions = rows, ints(*(len(draw.tokens) for draw in draws))
+    batch = SampleBatch(rows, rows, rows, positions, params, np.array(hidden), unseen)
+    processor = LogitsProcessor(torch.clone, VOCAB, BACKEND, Sampler(BACKEND, penalties))
+    _, wait = processor.sample(batch, logits, torch.tensor(inputs, dtype=torch.int64))
+    return [wait().sample(row, count) for row, count in enumerate(params["logprobs"])]
 
 
 def noise(draws, vocab=VOCAB):
@@ -50,10 +65,10 @@ def processed(logits, draw):
     params, scores = draw.params, logits[None].clone()
     for token, bias in params.logit_bias.items():
         scores[0, token] += bias
-    scores[0, list(draw.banned)] = -torch.inf
-    history = torch.tensor([draw.history])
+    scores[0, list(draw.stop_tokens)] = -torch.inf
+    history = torch.tensor([draw.tokens])
     scores = RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(history, scores)
-    for token, times in Counter(draw.history[draw.prompt_tokens :]).items():
+    for token, times in Counter(draw.tokens[draw.prompt_tokens :]).items():
         scores[0, token] -= params.frequency_penalty * times + params.presence_penalty
     if params.temperature:
         for warper in (
@@ -92,7 +107,7 @@ def test_a_mixed_batch_gives_each_row_its_own_rules(seed):
     for row, draw, result in zip(logits, draws, sample(logits, draws), strict=True):
         scores = processed(row, draw)
         if draw.params.temperature:
-            scores += noise([(draw.params.seed, draw.choice, draw.position)])[0]
+            scores += noise([(draw.params.seed, draw.choice, len(draw.tokens))])[0]
         assert result.token == scores.argmax()
         assert sample(row[None], [draw]) == [result]
 
@@ -101,7 +116,7 @@ def test_a_mixed_batch_gives_each_row_its_own_rules(seed):
     ("draw", "is_plain"),
     [
         (draw_of(), True),
-        (replace(draw_of(banned=[VOCAB - 1]), banned_before=1), True),  # a stop token, now allowed
+        (replace(draw_of(banned=[VOCAB - 1]), min_tokens=0), True),  # a stop token that is allowed
         (draw_of(banned=[VOCAB - 1]), False),
         (draw_of(logit_bias={0: 1}), False),
         (draw_of(presence_penalty=1), False),

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from cluster.api.grammars.builders import as_text, lark
@@ -12,10 +13,11 @@ from tests.support.predictable import predictable_model
 from tests.support.reference import reference_logprobs
 from tests.support.training import trained_heads
 from workers.core.drafts import acceptance
-from workers.core.drafts.speculative import Proposal
+from workers.core.drafts.speculative import Proposals
 from workers.core.modes.generation import Generation
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import DRAFT, TARGET
+from workers.core.scheduler.output_processor import OutputProcessor
 
 PROPOSERS = ["ngram", "model", "eagle3", "medusa"]
 SEEDED = [
@@ -51,7 +53,10 @@ def record_steps(engine):
 
 
 def spans(steps, model):
-    return [(chunk.start, chunk.end) for step in steps for chunk in step.get(model, [])]
+    batches = (step.batch if model == TARGET else step.draft and step.draft.batch for step in steps)
+    return [
+        span for b in batches if b for span in zip(b.starts.tolist(), b.ends.tolist(), strict=True)
+    ]
 
 
 def evict(rig, model):
@@ -84,7 +89,7 @@ def test_seeded_streams_are_the_same_with_each_proposer(make_rig, draft_of, neve
 def test_drafted_tokens_follow_the_targets_distribution(make_rig, tiny):
     """The third token of many seeds, against its exact marginal. It is drawn beside a draft."""
     rig = make_rig(prefill=None, draft_model=tiny("neo-8"), max_batch_tokens=4096)
-    rig.d.core._draft_scheduler._rows = 2048
+    rig.d.core.scheduler.drafts._rows = 2048
     prompt, top_k, count = prompt_of(30), 3, 600
     paths = {(): 1.0}
     for _ in range(3):
@@ -232,14 +237,16 @@ def test_drafts_shrink_to_nothing_as_the_batch_grows(make_rig, draft_of):
 
 def record_drafts(monkeypatch):
     """The tokens known before each chain of drafts, and the chain."""
-    seen, take = [], Generation.take
+    seen, apply = [], OutputProcessor.apply
 
-    def recording(group, sequence, chunk, result):
-        if chunk.drafts:
-            seen.append((list(sequence.tokens), result.drafts))
-        take(group, sequence, chunk, result)
+    def recording(processor, flight, result, *more):
+        if drafts := flight.step.drafts:
+            for root, count in zip(drafts.roots, drafts.counts, strict=True):
+                known = list(flight.step.samples.requests[root].tokens)
+                seen.append((known, result.sampled_inputs[root + 1 : root + 1 + count].tolist()))
+        apply(processor, flight, result, *more)
 
-    monkeypatch.setattr(Generation, "take", recording)
+    monkeypatch.setattr(OutputProcessor, "apply", recording)
     return seen
 
 
@@ -320,14 +327,16 @@ def test_trees_and_explicit_paths_are_verified(make_rig):
     sampling = {"temperature": 1.0, "seed": 9, "frequency_penalty": 0.5}
     truth = prompt + make_rig(prefill=None).same(prompt, 60, sampling=sampling).tokens()
 
-    def propose(plan, sequence, depth, nodes):
-        a, b, c = [*truth[len(sequence.tokens) :], 0, 0, 0][:3]
-        if len(sequence.tokens) % 2:
-            return Proposal(Tree.of_paths([2, 3]), [a, b ^ 1, a, b, c]) if nodes >= 5 else None
-        return Proposal(Tree((-1, -1, 1, 1)), [a ^ 1, a, b ^ 1, b]) if nodes >= 4 else None
+    def propose(slots, depths, nodes):
+        known = rig.d.core.scheduler.slots.num_tokens[slot := slots.item()]
+        a, b, c = [*truth[known:], 0, 0, 0][:3]
+        tree, tokens = Tree((-1, -1, 1, 1)), [a ^ 1, a, b ^ 1, b]
+        if known % 2:
+            tree, tokens = Tree.of_paths([2, 3]), [a, b ^ 1, a, b, c]
+        return Proposals(np.where(nodes >= len(tree), len(tree), 0), {slot: tokens}, {slot: tree})
 
     rig = make_rig(draft_model="ngram")
-    rig.d.core._draft_scheduler.propose = propose
+    rig.d.core.scheduler.drafts.propose = propose
     assert prompt + rig.same(prompt, 60, sampling=sampling).tokens() == truth
     assert rig.d.status.accepted_draft_tokens > 35
     rig.assert_clean()

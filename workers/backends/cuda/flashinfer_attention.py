@@ -1,26 +1,39 @@
 """Paged attention by FlashInfer's FA2 kernels, with wrappers for each pool."""
 
 from abc import abstractmethod
-from array import array
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import flashinfer
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, KVStore, LayerKV, Upload
-from workers.backends.cuda.flashinfer_masks import ends_in_items, item_options, packed_masks
+from workers.backends.cuda.flashinfer_masks import is_items, item_options, packed_masks
 from workers.backends.cuda.pinned_buffers import PinnedBuffers
-from workers.backends.spans import Span, host_ranges, spans_of
-from workers.backends.tree_masks import branches, split_tree
-from workers.core.scheduler.step import Chunk
+from workers.backends.multi_arange import multi_arange
+from workers.backends.spans import Span, batch_of, spans_of
+from workers.backends.tree_masks import split_tree
+from workers.core.arrays import Ints, offsets_of
+from workers.core.scheduler.batch import Batch
+from workers.core.scheduler.tree import Tree
+
+
+class _Pages(NamedTuple):
+    """The blocks of each sequence, as FlashInfer's `plan` takes them."""
+
+    indptr: Ints
+    indices: NDArray[np.int32]
+    last_page_len: Ints
 
 
 class _FlashInferAttention(Attention):
+    """What the prefill and the decode wrappers share."""
+
     def __init__(self, shape: AttentionShape, store: KVStore, upload: Upload) -> None:
         super().__init__(shape, store, upload)
         self._wrappers: dict[PoolId, Any] = {}
@@ -29,27 +42,23 @@ class _FlashInferAttention(Attention):
             for kv in store.layers.values()
         }
 
-    def plan(self, chunks: list[Chunk]) -> None:
+    def plan(self, batch: Batch) -> None:
         for pool in self._store.pools:
-            self._plan_pool(pool, chunks)
+            self._plan_pool(pool, batch)
 
     @abstractmethod
-    def _plan_pool(self, pool: PoolId, chunks: list[Chunk]) -> None: ...
+    def _plan_pool(self, pool: PoolId, batch: Batch) -> None: ...
 
     def _plan_wrapper(
-        self, wrapper: Any, pool: PoolId, chunks: list[Chunk], *queries: Tensor, **options: Any
+        self, wrapper: Any, pool: PoolId, pages: _Pages, *queries: Tensor, **options: Any
     ) -> None:
         shape, size = self._shape, self._store.block_size
-        blocks, offsets = array("i"), [0]
-        for chunk in chunks:
-            blocks += chunk.pages[pool].blocks
-            offsets.append(len(blocks))
         options.setdefault("window_left", -1 if pool.spec.window is None else pool.spec.window - 1)
         wrapper.plan(
             *queries,
-            _host_ints(offsets),
-            self._upload(np.asarray(blocks)),
-            _host_ints([(chunk.end - 1) % size + 1 for chunk in chunks]),
+            _host_ints(pages.indptr),
+            self._upload(pages.indices),
+            _host_ints(pages.last_page_len),
             shape.heads,
             shape.kv_heads,
             shape.head_dim,
@@ -70,7 +79,7 @@ class _FlashInferAttention(Attention):
 
 
 class PrefillAttention(_FlashInferAttention):
-    """For any mix of chunks. Those that need a mask have a call of their own, to spare the rest.
+    """Attention for any mix of chunks. Those that need a mask have a call of their own.
 
     Its wrappers plan in two pinned buffers by turns: one for each step in flight.
     """
@@ -86,38 +95,46 @@ class PrefillAttention(_FlashInferAttention):
         # Each wrapper and its rows. Empty when the usual wrapper takes them all.
         self._calls: dict[PoolId, list[tuple[Any, Tensor]]] = {}
 
-    def _plan_pool(self, pool: PoolId, chunks: list[Chunk]) -> None:
-        self._slots[pool] = self._upload(self._store.slots(chunks, pool)).unbind()
-        self._calls[pool] = []
-        if not any(_needs_mask(chunk, pool) for chunk in chunks if chunk.tree):
-            self._plan_causal(pool, chunks)
+    def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
+        self._slots[pool] = self._upload(batch.slot_mapping(pool)).unbind()
+        self._calls[pool], size = [], batch.block_size
+        if not any(_needs_mask(tree, pool) for tree in batch.trees.values()):
+            self._plan_causal(pool, batch)
             return
         spans: list[Span] = []
-        for span in spans_of(chunks):
-            needs_mask = _needs_mask(span.chunk, pool)
-            spans += split_tree(span, pool, self._store.block_size) if needs_mask else [span]
-        if causal := [span for span in spans if span.sees is None]:
-            self._plan_causal(pool, [span.chunk for span in causal])
+        for span in spans_of(batch, pool):
+            needs_mask = span.tree and _needs_mask(span.tree, pool)
+            spans += split_tree(span, pool, size) if needs_mask else [span]
+        if causal := [span for span in spans if span.mask is None]:
+            self._plan_causal(pool, batch_of(causal, pool, size))
             self._calls[pool].append((self._wrappers[pool], self._rows(causal)))
-        masked = [span for span in spans if span.sees is not None]
+        masked = [span for span in spans if span.mask is not None]
         self._plan_masked(pool, masked)
         self._calls[pool].append((self._masking_wrappers[pool], self._rows(masked)))
 
-    def _plan_causal(self, pool: PoolId, chunks: list[Chunk]) -> None:
-        wrapper, has_items = self._wrappers[pool], any(map(branches, chunks))
-        items = item_options(chunks, self._upload) if has_items else {}
-        self._plan_wrapper(wrapper, pool, chunks, _query_starts(chunks), causal=True, **items)
+    def _plan_causal(self, pool: PoolId, batch: Batch) -> None:
+        has_items = not all(tree.is_chain for tree in batch.trees.values())
+        items = item_options(batch, self._upload) if has_items else {}
+        pages, queries = _pages_of(batch, pool), _host_ints(batch.row_starts)
+        self._plan_wrapper(self._wrappers[pool], pool, pages, queries, causal=True, **items)
 
     def _plan_masked(self, pool: PoolId, spans: list[Span]) -> None:
-        wrapper, chunks = self._masking_wrappers[pool], [span.chunk for span in spans]
-        bits, first_bytes = packed_masks(spans)
+        # A masked span reads all of its blocks, whatever the pool's window.
+        columns = [(span.tokens, len(span.blocks), span.end) for span in spans]
+        tokens, counts, ends = np.array(columns, np.int64).T
+        indices = np.concatenate([span.blocks for span in spans])
+        pages = _Pages(offsets_of(counts), indices, (ends - 1) % self._store.block_size + 1)
+        wrapper, (bits, first_bytes) = self._masking_wrappers[pool], packed_masks(spans)
         mask = {"packed_custom_mask": self._upload(bits), "window_left": -1}
-        self._plan_wrapper(wrapper, pool, chunks, _query_starts(chunks), **mask)
+        self._plan_wrapper(wrapper, pool, pages, _host_ints(offsets_of(tokens)), **mask)
         # Given a packed mask, `plan` counts these offsets in bits. The kernel takes them as bytes.
         wrapper._mask_indptr_buf = self._upload(first_bytes)
 
     def _rows(self, spans: list[Span]) -> Tensor:
-        return self._upload(host_ranges([(span.row, span.row + span.tokens) for span in spans]))
+        starts, tokens = np.array([(span.row, span.tokens) for span in spans], np.int64).T.copy()
+        return multi_arange(
+            self._upload(starts), self._upload(starts + tokens), output_length=int(tokens.sum())
+        )
 
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
         if not self._calls[kv.pool]:
@@ -129,7 +146,7 @@ class PrefillAttention(_FlashInferAttention):
 
 
 class DecodeAttention(_FlashInferAttention):
-    """For exactly `rows` chunks of one token. No buffer ever moves, so it can be captured."""
+    """Attention for up to `rows` chunks of one token. No buffer ever moves, so it can be captured."""
 
     def __init__(
         self,
@@ -142,7 +159,7 @@ class DecodeAttention(_FlashInferAttention):
         context: int,
     ) -> None:
         super().__init__(shape, store, upload)
-        self._plan_buffers = plan_buffers
+        self._plan_buffers, self._rows = plan_buffers, rows
         self._slot_buffers = {}
         for pool in store.pools:
             self._slot_buffers[pool] = workspace.new_zeros((2, rows), dtype=torch.int64)
@@ -160,25 +177,35 @@ class DecodeAttention(_FlashInferAttention):
                 backend="fa2",
             )
 
-    def _plan_pool(self, pool: PoolId, chunks: list[Chunk]) -> None:
-        self._slot_buffers[pool].copy_(self._upload(self._store.slots(chunks, pool)))
+    def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
+        # Each row of padding is a sequence of one token, in the scratch block.
+        padding, scratch = self._rows - len(batch), self._store.scratch_block(pool)
+        slots = np.zeros((2, self._rows), np.int64)
+        slots[0], slots[:, : len(batch)] = scratch, batch.slot_mapping(pool)
+        self._slot_buffers[pool].copy_(self._upload(slots))
+        indptr, indices, last_page_len = _pages_of(batch, pool)
+        pages = _Pages(
+            np.append(indptr, indptr[-1] + np.arange(1, padding + 1)),
+            np.append(indices, np.full(padding, scratch, np.int32)),
+            np.append(last_page_len, np.ones(padding, np.int64)),
+        )
         wrapper = self._wrappers[pool]
         # It would plan in the one pinned buffer that its last plan may still be copying from.
-        # Two would not do either, since a drafter plans once for each draft of a step.
+        # Two would not do either, since a draft model plans once for each draft of a step.
         with self._plan_buffers.borrow(wrapper._int_workspace_buffer.nbytes) as buffer:
             wrapper._pin_memory_int_workspace_buffer = buffer
-            self._plan_wrapper(wrapper, pool, chunks)
+            self._plan_wrapper(wrapper, pool, pages)
 
 
-def _needs_mask(chunk: Chunk, pool: PoolId) -> bool:
+def _needs_mask(tree: Tree, pool: PoolId) -> bool:
     """The multi-item mode would measure a window in slots, not in positions."""
-    return branches(chunk) and not (pool.spec.window is None and ends_in_items(chunk))
+    return not tree.is_chain and not (pool.spec.window is None and is_items(tree))
 
 
-def _query_starts(chunks: list[Chunk]) -> Tensor:
-    return _host_ints(np.cumsum([0] + [chunk.end - chunk.start for chunk in chunks]))
+def _pages_of(batch: Batch, pool: PoolId) -> _Pages:
+    return _Pages(*batch.page_indices(pool), (batch.ends - 1) % batch.block_size + 1)
 
 
-def _host_ints(values: Any) -> Tensor:
+def _host_ints(values: Ints) -> Tensor:
     """FlashInfer reads any other integer type as int32, without a word."""
-    return torch.tensor(values, dtype=torch.int32)
+    return torch.from_numpy(values.astype(np.int32))

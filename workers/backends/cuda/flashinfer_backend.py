@@ -13,7 +13,7 @@ from workers.backends.cuda.backend import FLASHINFER_HEAD_DIMS, CudaBackend
 from workers.backends.cuda.flashinfer_attention import DecodeAttention, PrefillAttention
 from workers.backends.cuda.graphs import BATCH_SIZES, DecodeGraph, GraphRecorder
 from workers.backends.cuda.pinned_buffers import PinnedBuffers
-from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.batch import Batch
 
 WORKSPACE_BYTES = 384 << 20
 
@@ -98,10 +98,10 @@ class FlashInferBackend(CudaBackend):
             )
             graphs.insert(0, DecodeGraph(rows, forward, attention, store, width, self, capture))
 
-        def execute(chunks: list[Chunk], inputs: Tensor) -> Tensor:
-            graph = next((graph for graph in graphs if graph.rows >= len(chunks)), None)
-            if graph and len(inputs) == len(chunks):
-                return graph.run(chunks, inputs)
-            return eager(chunks, inputs)
+        def execute(batch: Batch, inputs: Tensor) -> Tensor:
+            graph = next((graph for graph in graphs if graph.rows >= len(batch)), None)
+            if graph and batch.only_decodes:
+                return graph.run(batch, inputs)
+            return eager(batch, inputs)
 
         return execute

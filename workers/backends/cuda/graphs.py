@@ -8,12 +8,15 @@ from torch import Tensor
 
 from workers.backends.attention import Attention, ForwardBatch, KVStore
 from workers.backends.base import Backend, Forward
-from workers.core.scheduler.step import Chunk
+from workers.core.arrays import ints
+from workers.core.scheduler.batch import Batch
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
 
 class DecodeGraph:
+    """A captured forward pass over `rows` sequences of one token each. Fewer are padded."""
+
     def __init__(
         self,
         rows: int,
@@ -27,26 +30,26 @@ class DecodeGraph:
         self.rows = rows
         self._attention = attention
         self._backend = backend
-        self._padding = store.scratch_chunk(1)
         self._positions = torch.zeros(rows, dtype=torch.int64, device=backend.device)
         self._inputs = torch.zeros_like(self._positions)
         if width:
             self._inputs = torch.zeros(rows, width, dtype=backend.dtype, device=backend.device)
-        attention.plan([self._padding] * rows)
+        attention.plan(store.scratch_batch(ints(0), ints(1)))
         self._replay = capture(
             lambda: forward(self._inputs, ForwardBatch(self._positions, attention.attend))
         )
 
-    def run(self, chunks: list[Chunk], inputs: Tensor) -> Tensor:
-        padded = chunks + [self._padding] * (self.rows - len(chunks))
-        self._attention.plan(padded)
-        self._inputs[: len(chunks)] = inputs
-        self._positions.copy_(self._backend.upload(np.array([chunk.start for chunk in padded])))
-        return self._replay()[: len(chunks)]
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor:
+        self._attention.plan(batch)
+        self._inputs[: len(batch)] = inputs
+        positions = np.zeros(self.rows, np.int64)
+        positions[: len(batch)] = batch.positions()
+        self._positions.copy_(self._backend.upload(positions))
+        return self._replay()[: len(batch)]
 
 
 class GraphRecorder:
-    """Its graphs share their memory, so capture the largest first and replay one at a time."""
+    """Captures graphs that share their memory, so they are replayed one at a time. Start with the largest."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, KVStore, LayerKV, Upload
 from workers.backends.spans import Span, spans_of
-from workers.backends.tree_masks import MAX_MASKED_TOKENS, branches, split_tree
-from workers.core.scheduler.step import Chunk
+from workers.backends.tree_masks import MAX_MASKED_TOKENS, split_tree
+from workers.core.scheduler.batch import Batch
 
 # Bounds the gathered copy, so that it stays in the processor's cache until it is read.
 MAX_GATHERED_TOKENS = 8192
@@ -22,8 +23,8 @@ MAX_SCORES = 1 << 22
 
 
 @dataclass
-class _Batch:
-    """Chunks of one length, with their pages padded to one count."""
+class _Group:
+    """Spans of one length, with their pages padded to one count."""
 
     sequences: int
     rows: slice | Tensor  # their tokens, among those of the step
@@ -33,112 +34,119 @@ class _Batch:
 
 
 class TorchAttention(Attention):
+    """The reference attention, for any device, dtype and size of head."""
+
     def __init__(self, shape: AttentionShape, store: KVStore, upload: Upload) -> None:
         super().__init__(shape, store, upload)
-        self._batches: dict[PoolId, list[_Batch]] = {}
+        self._groups: dict[PoolId, list[_Group]] = {}
 
-    def plan(self, chunks: list[Chunk]) -> None:
-        spans = spans_of(chunks)
+    def plan(self, batch: Batch) -> None:
         for pool in self._store.pools:
-            self._slots[pool] = self._upload(self._store.slots(chunks, pool)).unbind()
-            self._clear_new_tails(chunks, pool)
-            self._plan_pool(pool, spans)
+            self._slots[pool] = self._upload(batch.slot_mapping(pool)).unbind()
+            self._plan_pool(pool, batch)
 
-    def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
+    def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
+        self._clear_new_tails(pool, batch)
+        self._plan_spans(pool, spans_of(batch, pool))
+
+    def _plan_spans(self, pool: PoolId, spans: list[Span]) -> None:
         pieces = [piece for span in spans for piece in self._pieces(span, pool)]
-        self._batches[pool] = [self._batch(pool, like) for like in self._like_spans(pieces, pool)]
+        self._groups[pool] = [self._group(pool, like) for like in self._like_spans(pieces)]
 
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
         out = q.new_empty(len(q), self._shape.heads * self._shape.head_dim)
-        self._attend_batches(kv, q, out)
+        self._attend_groups(kv, q, out)
         return out
 
-    def _attend_batches(self, kv: LayerKV, q: Tensor, out: Tensor) -> None:
-        for batch in self._batches[kv.pool]:
-            out[batch.rows] = self._attend_batch(kv, q[batch.rows], batch)
+    def _attend_groups(self, kv: LayerKV, q: Tensor, out: Tensor) -> None:
+        for group in self._groups[kv.pool]:
+            out[group.rows] = self._attend_group(kv, q[group.rows], group)
 
-    def _attend_batch(self, kv: LayerKV, q: Tensor, batch: _Batch) -> Tensor:
+    def _attend_group(self, kv: LayerKV, q: Tensor, group: _Group) -> Tensor:
         shape, tokens = self._shape, len(q)
         pages = self._store.pools[kv.pool].view(-1, self._store.block_size * shape.head_dim)
-        gathered = pages[2 * kv.depth :].index_select(0, batch.pages).to(q.dtype)
-        k, v = gathered.view(2, batch.sequences, shape.kv_heads, -1, shape.head_dim).unbind()
-        mask = batch.mask
-        if mask is not None and batch.open_keys:
-            mask = pad(mask, (batch.open_keys, 0))
+        gathered = pages[2 * kv.depth :].index_select(0, group.pages).to(q.dtype)
+        k, v = gathered.view(2, group.sequences, shape.kv_heads, -1, shape.head_dim).unbind()
+        mask = group.mask
+        if mask is not None and group.open_keys:
+            mask = pad(mask, (group.open_keys, 0))
         if shape.soft_cap:
             assert mask is not None
             out = _capped_attention(q, k, v, mask, shape.scale, shape.soft_cap)
-        elif tokens == batch.sequences:
+        elif tokens == group.sequences:
             # The query heads that share a KV head pose as its tokens, so that it is read once.
             q = q.view(tokens, shape.kv_heads, -1, shape.head_dim)
             out = scaled_dot_product_attention(q, k, v, mask, scale=shape.scale)
         else:
-            q = q.view(batch.sequences, -1, shape.heads, shape.head_dim).transpose(1, 2)
+            q = q.view(group.sequences, -1, shape.heads, shape.head_dim).transpose(1, 2)
             out = scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, scale=shape.scale, enable_gqa=True
             ).transpose(1, 2)
         return out.reshape(tokens, -1)
 
-    def _clear_new_tails(self, chunks: list[Chunk], pool: PoolId) -> None:
+    def _clear_new_tails(self, pool: PoolId, batch: Batch) -> None:
         """Masking multiplies by zero, which would not stop a NaN left in a block's unused end."""
-        for chunk in chunks:
-            if 0 < chunk.end % self._store.block_size <= chunk.end - chunk.start:
-                self._store.pools[pool][chunk.pages[pool].blocks[-1]].zero_()
+        (block_ids, offsets), (last, used) = batch.pages[pool], divmod(batch.ends, batch.block_size)
+        is_new = (used > 0) & (used <= batch.ends - batch.starts)
+        for block in block_ids[(offsets + last)[is_new]].tolist():
+            self._store.pools[pool][block].zero_()
 
     def _pieces(self, span: Span, pool: PoolId) -> Iterator[Span]:
         """Fewer queries at a time. The mask hides the later tokens in their pages."""
-        chunk, size = span.chunk, self._store.block_size
-        step = max(1, MAX_SCORES // chunk.end)
-        if branches(chunk):
+        size = self._store.block_size
+        step = max(1, MAX_SCORES // span.end)
+        if span.tree:
             for part in split_tree(span, pool, size, min(step, MAX_MASKED_TOKENS)):
-                yield from self._pieces(part, pool) if part.sees is None else [part]
+                yield from self._pieces(part, pool) if part.mask is None else [part]
         elif span.tokens <= step:
             yield span
         else:
-            for start in range(chunk.start, chunk.end, step):
-                yield span.part(start, min(start + step, chunk.end), size)
+            for start in range(span.start, span.end, step):
+                yield span.part(start, min(start + step, span.end), pool, size)
 
-    def _like_spans(self, spans: list[Span], pool: PoolId) -> list[list[Span]]:
+    def _like_spans(self, spans: list[Span]) -> list[list[Span]]:
         """Group chunks of one length, so that padding at most doubles the pages of any."""
         by_length = defaultdict(list)
         for span in spans:
-            pages = len(span.chunk.pages[pool].blocks)
-            by_length[span.tokens, span.sees is None].append((pages, span))
+            by_length[span.tokens, span.mask is None].append(span)
         groups: list[list[Span]] = []
         for members in by_length.values():
             widest = room = 0
-            for pages, span in sorted(members, reverse=True):
+            for span in sorted(
+                members, key=lambda span: (len(span.blocks), span.row), reverse=True
+            ):
+                pages = len(span.blocks)
                 if room <= 0 or 2 * pages < widest:
                     widest, room = pages, MAX_GATHERED_TOKENS // (pages * self._store.block_size)
                     groups.append([])
                 groups[-1].append(span)
                 room -= 1
-        return [sorted(group) for group in groups]
+        return [sorted(group, key=attrgetter("row")) for group in groups]
 
-    def _batch(self, pool: PoolId, spans: list[Span]) -> _Batch:
-        first_rows, chunks = [span.row for span in spans], [span.chunk for span in spans]
+    def _group(self, pool: PoolId, spans: list[Span]) -> _Group:
+        first_rows = [span.row for span in spans]
         tokens = spans[0].tokens
-        widest = max(len(chunk.pages[pool].blocks) for chunk in chunks)
-        blocks = np.empty((len(chunks), widest), dtype=np.int64)
-        for row, chunk in zip(blocks, chunks, strict=True):
-            own = chunk.pages[pool].blocks
+        widest = max(len(span.blocks) for span in spans)
+        blocks = np.empty((len(spans), widest), dtype=np.int64)
+        for row, span in zip(blocks, spans, strict=True):
+            own = span.blocks
             row[: len(own)], row[len(own) :] = own, own[0]
         _, heads, layers = self._store.pools[pool].shape[:3]
         keys = (blocks[:, None, :] * heads + np.arange(heads)[:, None]) * (2 * layers)
         pages = self._upload(np.stack([keys, keys + 1]).ravel())
         rows: slice | Tensor = slice(first_rows[0], first_rows[-1] + tokens)
-        if first_rows[-1] - first_rows[0] > tokens * (len(chunks) - 1):
+        if first_rows[-1] - first_rows[0] > tokens * (len(spans) - 1):
             rows = self._upload(np.add.outer(first_rows, np.arange(tokens)).ravel())
-        if spans[0].sees is None:
-            return _Batch(len(chunks), rows, pages, self._causal_mask(pool, chunks, widest))
-        return _Batch(len(chunks), rows, pages, *self._tree_mask(pool, spans, widest))
+        if spans[0].mask is None:
+            return _Group(len(spans), rows, pages, self._causal_mask(pool, spans, widest))
+        return _Group(len(spans), rows, pages, *self._tree_mask(pool, spans, widest))
 
-    def _causal_mask(self, pool: PoolId, chunks: list[Chunk], pages: int) -> Tensor | None:
-        size, tokens = self._store.block_size, chunks[0].end - chunks[0].start
+    def _causal_mask(self, pool: PoolId, spans: list[Span], pages: int) -> Tensor | None:
+        size, tokens = self._store.block_size, spans[0].tokens
         is_plain = 1 < tokens <= (pool.spec.window or tokens) and not self._shape.soft_cap
-        if is_plain and all(chunk.start == 0 for chunk in chunks):
+        if is_plain and all(span.start == 0 for span in spans):
             return None
-        starts = [chunk.start - chunk.pages[pool].first * size for chunk in chunks]
+        starts = [span.start - span.first_block * size for span in spans]
         queries = self._upload(np.add.outer(starts, np.arange(tokens)))[:, None, :, None]
         keys = torch.arange(pages * size, device=queries.device)
         hidden = keys > queries
@@ -147,7 +155,7 @@ class TorchAttention(Attention):
         return self._as_bias(hidden)
 
     def _tree_mask(self, pool: PoolId, spans: list[Span], pages: int) -> tuple[Tensor, int]:
-        masks = [(chunk.end, sees) for _, chunk, sees in spans if sees is not None]
+        masks = [(span.end, span.mask) for span in spans if span.mask is not None]
         open_keys = min(end - sees.shape[1] for end, sees in masks)
         keys = pages * self._store.block_size - open_keys
         hidden = np.zeros((len(spans), 1, spans[0].tokens, keys), np.bool_)

@@ -1,190 +1,237 @@
 """One sequence's blocks, and its progress, in the cache of one model."""
 
-from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
 from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import Placement, PoolId
 from workers.core.cache.pool import BlockPool
 from workers.core.cache.reuse import BlockUse
-from workers.protocol.prefix_hits import longest_hit
-
-
-class Pages(NamedTuple):
-    """Consecutive blocks of a sequence, starting at its `first`."""
-
-    first: int
-    blocks: "array[int]"
-
-
-class BlockCopy(NamedTuple):
-    pool: PoolId
-    source: int
-    destination: int
-
-
-@dataclass(slots=True)
-class _Row:
-    pool: BlockPool
-    first: int = 0
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.blocks)
+from workers.core.cache.table_storage import BlockCopy, TableStorage
 
 
 class BlockTable:
-    def __init__(self, model: str, pools: Iterable[BlockPool], block_size: int) -> None:
-        self.model = model
+    """Holds a range of blocks in each of a model's pools, until `release`.
+
+    Its counters and block ids live in a row of a `TableStorage`. A step advances the counters of
+    all its tables together, and calls one of these methods only at the edge of a block.
+    """
+
+    __slots__ = (
+        "_cached_blocks",
+        "_copy_sources",
+        "_end",
+        "_firsts",
+        "_offset",
+        "_pools",
+        "_region_size",
+        "_shares_last_block",
+        "_slide_at",
+        "_storage",
+        "_use",
+        "block_size",
+        "row",
+        "seen_tokens",
+    )
+
+    def __init__(self, pools: list[BlockPool], storage: TableStorage, block_size: int) -> None:
         self.block_size = block_size
-        self.computed = 0  # tokens whose KV is in place
-        self.scheduled = 0  # the same, once the steps in flight have ended
-        self.seen_tokens = 0  # that an earlier request had too, which tells on eviction
-        self.copies: list[BlockCopy] = []  # to be made before the next chunk is written
-        self._rows = {pool.id: _Row(pool) for pool in pools}
+        self.row = storage.allocate_row()
+        self.seen_tokens = 0  # that an earlier request had too, which the eviction policy weighs
+        self._pools, self._storage = pools, storage
+        self._firsts = [0] * len(pools)  # in each pool, it holds the blocks from here to `_end`
+        self._end = 0
+        self._offset = self._region_size = 0
+        self._cached_blocks = 0  # the full blocks that the prefix cache has been given
+        self._slide_at = 0.0  # the computed tokens at which a pool can release its first block
+        self._shares_last_block = False  # with a fork's parent, so it is copied before a write
+        self._copy_sources: list[BlockCopy] = []  # held until the copy has been made
         self._use = BlockUse.EXTENDED
-        self._tail_is_borrowed = False
+
+    @property
+    def computed(self) -> int:
+        return self._storage.computed.item(self.row)
+
+    @property
+    def scheduled(self) -> int:
+        return self._storage.scheduled.item(self.row)
 
     def held_blocks(self, pool: PoolId) -> int:
-        return len(self._rows[pool].blocks)
-
-    def find_hit(self, hashes: list[bytes], limit: int) -> int:
-        stored = {pool: row.pool.by_hash.__contains__ for pool, row in self._rows.items()}
-        return longest_hit(hashes, limit, stored, self.block_size)
-
-    def acquire_longest_prefix(self, hashes: list[bytes], limit: int) -> None:
-        """Start from the longest cached prefix."""
-        self.acquire_prefix(hashes, self.find_hit(hashes, limit))
+        index = [own.id for own in self._pools].index(pool)
+        return self._end - self._firsts[index]
 
     def acquire_prefix(self, hashes: list[bytes], tokens: int) -> None:
-        """Start from what `find_hit` has just found."""
-        self.computed = self.scheduled = tokens
+        """Start an empty table from a prefix that the cache is known to have."""
         self._use = BlockUse.SENT  # unless it goes on to grow
-        for pool, row in self._rows.items():
-            row.first = pool.spec.first_needed_block(self.computed, self.block_size)
-            visible = hashes[row.first : self.computed // self.block_size]
-            row.blocks = array("i", [row.pool.by_hash[block_hash] for block_hash in visible])
-            row.pool.touch(row.blocks)
+        self._set_end(tokens // self.block_size)
+        for index, pool in enumerate(self._pools):
+            first = self._firsts[index] = pool.id.spec.first_needed_block(tokens, self.block_size)
+            blocks = [pool.by_hash[block_hash] for block_hash in hashes[first : self._end]]
+            pool.touch(blocks)
+            self._write(index, first, blocks)
+        self._start_at(tokens)
 
     def reserve(self, hashes: list[bytes], tokens: int) -> Placement:
         """Hold the blocks to go on from `tokens`, and return those that a peer must fill."""
-        self.scheduled = tokens
+        self._storage.scheduled[self.row] = tokens
         self._use = BlockUse.PREFETCHED  # unless it goes on to grow
-        whole_blocks = tokens // self.block_size
+        self._set_end(blocks_for(tokens, self.block_size))
         empty: Placement = {}
-        for pool, row in self._rows.items():
-            positions = pool.spec.handoff_blocks(tokens, self.block_size)
-            stored = row.pool.by_hash
-            whole = range(positions.start, whole_blocks)
-            found = {i: stored[hashes[i]] for i in whole if hashes[i] in stored}
-            row.pool.touch(found.values())  # before allocating, which could evict them
-            empty[pool] = {i: row.pool.allocate() for i in positions if i not in found}
-            blocks = found | empty[pool]
-            row.first, row.blocks = positions.start, array("i", [blocks[i] for i in positions])
+        for index, pool in enumerate(self._pools):
+            positions = pool.id.spec.handoff_blocks(tokens, self.block_size)
+            full = range(positions.start, tokens // self.block_size)
+            found = {i: pool.by_hash[hashes[i]] for i in full if hashes[i] in pool.by_hash}
+            pool.touch(found.values())  # before allocating, which could evict them
+            empty[pool.id] = {i: pool.allocate() for i in positions if i not in found}
+            blocks = found | empty[pool.id]
+            self._firsts[index] = positions.start
+            self._write(index, positions.start, [blocks[i] for i in positions])
         return empty
 
     def grow(self, tokens: int) -> bool:
         """Get writable blocks up to `tokens`, in every pool or in none."""
-        end = blocks_for(tokens, self.block_size)
-        rows = self._rows.values()
-        for row in rows:
-            missing = end - row.end + self._tail_is_borrowed
-            if missing > 0 and missing > row.pool.available:
+        start, end = self._end, -(-tokens // self.block_size)
+        needed = end - start + self._shares_last_block
+        for pool in self._pools:
+            if needed > pool.available:
                 return False
-        for row in rows:
-            if self._tail_is_borrowed:
-                copy = BlockCopy(row.pool.id, row.blocks[-1], row.pool.allocate())
-                row.blocks[-1] = copy.destination
-                self.copies.append(copy)
-            while row.end < end:
-                row.blocks.append(row.pool.allocate())
-        self._tail_is_borrowed, self._use = False, BlockUse.EXTENDED
+        if self._shares_last_block:
+            self._copy_last_block()
+        self._set_end(max(start, end))
+        block_ids, offset = self._storage.block_ids, self._offset
+        for index, pool in enumerate(self._pools):
+            for position in range(offset + start, offset + end):
+                block_ids[index, position] = pool.allocate()
+        self._use = BlockUse.EXTENDED
         return True
 
-    def reach(self, spared_blocks: int) -> int:
-        """How far it could grow, and leave this many blocks available in each pool."""
-        ends = (
-            row.end - self._tail_is_borrowed + max(0, row.pool.available - spared_blocks)
-            for row in self._rows.values()
-        )
-        return min(ends) * self.block_size
-
-    def pages(self, start: int, end: int) -> dict[PoolId, Pages]:
-        """The blocks that the tokens from `start` to `end` write or attend to."""
-        last = blocks_for(end, self.block_size)
-        pages = {}
-        for pool, row in self._rows.items():
-            first = pool.spec.first_needed_block(start, self.block_size)
-            pages[pool] = Pages(first, row.blocks[first - row.first : last - row.first])
-        return pages
+    def growth_limit(self, spared_blocks: int) -> int:
+        """The tokens that it could grow to, and leave this many blocks available in each pool."""
+        spare = max(0, min(pool.available for pool in self._pools) - spared_blocks)
+        return (self._end - self._shares_last_block + spare) * self.block_size
 
     def placement(self, start: int, end: int, handoff_tokens: int) -> Placement:
         """Those of the blocks from `start` to `end` that a hand-off may need."""
         placement = {}
-        for pool, row in self._rows.items():
-            needed = pool.spec.handoff_blocks(handoff_tokens, self.block_size)
-            positions = range(max(start, needed.start), end)
-            placement[pool] = {i: row.blocks[i - row.first] for i in positions}
+        for index, pool in enumerate(self._pools):
+            first = max(start, pool.id.spec.handoff_blocks(handoff_tokens, self.block_size).start)
+            placement[pool.id] = dict(enumerate(self._read(index, first, end), first))
         return placement
 
     def commit(self, computed: int, hashes: list[bytes]) -> None:
-        """Record that KV is in place up to `computed`, which makes its whole blocks reusable."""
-        start, end = self.computed // self.block_size, computed // self.block_size
-        self.computed = computed
-        if self.copies:
+        """Record that KV is in place up to `computed`, and cache the blocks that are now full."""
+        storage, start, end = self._storage, self._cached_blocks, computed // self.block_size
+        storage.computed[self.row] = computed
+        if self._copy_sources:
             self._release_copy_sources()
-        if end > start:
-            for row in self._rows.values():
-                for i in range(max(start, row.first), end):
-                    parent = hashes[i - 1] if i else None
-                    row.pool.cache_block(row.blocks[i - row.first], hashes[i], parent)
+        for index, pool in enumerate(self._pools):
+            for i in range(max(start, self._firsts[index]), end):
+                block = storage.block_ids.item(index, self._offset + i)
+                pool.cache_block(block, hashes[i], hashes[i - 1] if i else None)
+        self._cached_blocks = end
+        storage.commit_at[self.row] = min((end + 1) * self.block_size, self._slide_at)
 
     def roll_back(self) -> None:
         """Forget what was written past the computed tokens. No step in flight may use it."""
-        self.scheduled = self.computed
-        for row in self._rows.values():
-            kept = blocks_for(self.computed, self.block_size) - row.first
-            row.pool.release(row.blocks[kept:])
-            del row.blocks[kept:]
+        computed = self._storage.scheduled[self.row] = self.computed
+        end = max(p.id.spec.blocks_after_rollback(computed, self.block_size) for p in self._pools)
+        for index, pool in enumerate(self._pools):
+            pool.release(self._read(index, end, self._end))
+        self._set_end(end)
 
     def slide(self) -> None:
-        """Let go of the blocks that have left their window."""
-        for pool, row in self._rows.items():
-            first = pool.spec.first_needed_block(self.computed, self.block_size)
-            if first > row.first:
-                row.pool.note_use(row.blocks[: first - row.first], BlockUse.SLID)
-                row.pool.release(row.blocks[: first - row.first])
-                del row.blocks[: first - row.first]
-                row.first = first
+        """Release the blocks that have left their attention window."""
+        computed = self.computed
+        if computed < self._slide_at:
+            return
+        for index, pool in enumerate(self._pools):
+            first = pool.id.spec.first_needed_block(computed, self.block_size)
+            if first > self._firsts[index]:
+                blocks = self._read(index, self._firsts[index], first)
+                pool.note_use(blocks, BlockUse.SLID)
+                pool.release(blocks)
+                self._firsts[index] = first
+        self._update_thresholds()
 
     def fork(self) -> "BlockTable":
         """A table that shares these blocks, and copies a partial one before it writes there."""
-        assert self.scheduled == self.computed
-        child = BlockTable(self.model, (), self.block_size)
-        child.computed = child.scheduled = self.computed
-        child._tail_is_borrowed = self.computed % self.block_size > 0
-        end = blocks_for(self.computed, self.block_size)
-        for pool, row in self._rows.items():
-            child._rows[pool] = _Row(row.pool, row.first, row.blocks[: end - row.first])
-            row.pool.touch(child._rows[pool].blocks)
-        child.slide()
+        child = BlockTable(self._pools, self._storage, self.block_size)
+        child.follow(self, 0)
         return child
 
+    def follow(self, parent: "BlockTable", common_tokens: int) -> None:
+        """Become a fork of `parent`. Only the blocks after their `common_tokens` are exchanged."""
+        computed, size = parent.computed, self.block_size
+        assert parent.scheduled == computed and not self._copy_sources
+        old_end, end = self._end, blocks_for(computed, size)
+        self._set_end(max(old_end, end))
+        for index, pool in enumerate(self._pools):
+            first = pool.id.spec.first_needed_block(computed, size)
+            assert not old_end or self._firsts[index] == first
+            start = max(first, common_tokens // size)
+            blocks, dropped = parent._read(index, start, end), self._read(index, start, old_end)
+            pool.touch(blocks)
+            pool.note_use(dropped, self._use)
+            pool.release(reversed(dropped))
+            self._write(index, start, blocks)
+            self._firsts[index] = first
+        self._shares_last_block = computed % size > 0
+        self._set_end(end)
+        self._start_at(computed)
+
     def release(self) -> None:
+        """Release every block. The table must not be used again."""
         self._release_copy_sources()
-        for row in self._rows.values():
-            seen = max(0, self.seen_tokens // self.block_size - row.first)
-            row.pool.note_seen(row.blocks[:seen])
-            row.pool.note_use(row.blocks, self._use)
-            row.pool.release(reversed(row.blocks))  # a prefix should outlast its continuation
-            row.first, row.blocks = 0, array("i")
-        self.computed = self.scheduled = 0
-        self._tail_is_borrowed, self._use = False, BlockUse.EXTENDED
+        for index, pool in enumerate(self._pools):
+            blocks = self._read(index, self._firsts[index], self._end)
+            seen = max(0, self.seen_tokens // self.block_size - self._firsts[index])
+            pool.note_seen(blocks[:seen])
+            pool.note_use(blocks, self._use)
+            pool.release(reversed(blocks))  # a prefix should outlast its continuation
+        if self._region_size:
+            self._storage.free_region(self._offset, self._region_size)
+        self._storage.free_row(self.row)
+        del self._storage
+
+    def _read(self, pool: int, start: int, end: int) -> list[int]:
+        return list(self._storage.block_ids[pool, self._offset + start : self._offset + end].data)
+
+    def _write(self, pool: int, start: int, blocks: list[int]) -> None:
+        start += self._offset
+        self._storage.block_ids[pool, start : start + len(blocks)] = blocks
+
+    def _set_end(self, end: int) -> None:
+        if end > self._region_size:
+            self._move_to_region(max(8, 1 << end.bit_length()))
+        self._end = end
+        self._storage.writable[self.row] = (end - self._shares_last_block) * self.block_size
+
+    def _move_to_region(self, size: int) -> None:
+        storage, old = self._storage, self._offset
+        storage.offsets[self.row] = new = storage.allocate_region(size)
+        if self._region_size:
+            block_ids = storage.block_ids
+            block_ids[:, new : new + self._end] = block_ids[:, old : old + self._end]
+            storage.free_region(old, self._region_size)
+        self._offset, self._region_size = new, size
+
+    def _start_at(self, tokens: int) -> None:
+        self._storage.computed[self.row] = self._storage.scheduled[self.row] = tokens
+        self._cached_blocks = tokens // self.block_size
+        self._update_thresholds()
+
+    def _update_thresholds(self) -> None:
+        size, firsts = self.block_size, zip(self._pools, self._firsts, strict=True)
+        self._slide_at = min(pool.id.spec.needed_until(first, size) for pool, first in firsts)
+        self._storage.commit_at[self.row] = min((self._cached_blocks + 1) * size, self._slide_at)
+
+    def _copy_last_block(self) -> None:
+        for index, pool in enumerate(self._pools):
+            (source,) = self._read(index, self._end - 1, self._end)
+            self._copy_sources.append(copy := BlockCopy(pool.id, source, pool.allocate()))
+            self._write(index, self._end - 1, [copy.destination])
+        self._storage.unsent_copies[self.row] = self._copy_sources
+        self._storage.commit_at[self.row] = 0  # so that the next commit releases the sources
+        self._shares_last_block = False
 
     def _release_copy_sources(self) -> None:
-        for copy in self.copies:
-            self._rows[copy.pool].pool.release([copy.source])
-        self.copies = []
+        for pool, copy in zip(self._pools, self._copy_sources, strict=False):
+            pool.release([copy.source])
+        self._copy_sources = []

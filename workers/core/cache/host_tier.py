@@ -10,9 +10,10 @@ from functools import partial
 from typing import NamedTuple
 
 from kvtransfer.layout import PoolId
-from workers.core.cache.block_table import BlockCopy, BlockTable
+from workers.core.cache.block_table import BlockTable
 from workers.core.cache.eviction import LruEviction
 from workers.core.cache.pool import BlockPool, Victim
+from workers.core.cache.table_storage import BlockCopy
 from workers.protocol.capacity import Capacity
 from workers.protocol.prefix_hits import longest_hit
 
@@ -20,15 +21,17 @@ SAVED_AHEAD = 0.25  # of a device pool
 
 
 class HostCopy(NamedTuple):
+    """Blocks to copy from the device to host memory, or back."""
+
     to_host: bool
     blocks: list[BlockCopy]
 
 
 class HostTier:
-    """The shell makes its copies in order, and reports each to `on_copied`."""
+    """Decides the copies. The engine makes them in order, and reports each to `on_copied`."""
 
     def __init__(self, device: Mapping[PoolId, BlockPool], capacity: Capacity) -> None:
-        # They see copies, not the requests that a policy could learn from.
+        # These pools see copies, not the requests that a learned policy would need.
         self.pools = {
             id: BlockPool(id, capacity.host_blocks, LruEviction())
             for id in device
@@ -40,7 +43,7 @@ class HostTier:
         self._under_way: deque[tuple[HostCopy, Callable[[], None]]] = deque()
 
     def hit(self, hashes: list[bytes], limit: int) -> int:
-        """Of both tiers together, or 0 if there is only one."""
+        """The longest prefix that both tiers together have, or 0 if there is no host tier."""
         holders = {id: partial(self._holds, id) for id in self.pools}
         return longest_hit(hashes, limit, holders, self._block_size) if holders else 0
 

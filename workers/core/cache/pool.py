@@ -11,17 +11,21 @@ from workers.protocol.messages import PoolStatus
 
 
 class Victim(NamedTuple):
+    """A cached block that is marked for eviction."""
+
     block: int
     hash: bytes
 
 
 class BlockPool:
+    """Reference counts, pins and the prefix cache of one pool. Unused cached blocks are evictable."""
+
     def __init__(self, id: PoolId, blocks: int, eviction: EvictionPolicy | None = None) -> None:
         self.id = id
         self.blocks = blocks
         self.by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._users = [0] * blocks  # holds and pins together
+        self._users = [0] * blocks  # references, those of pins included
         self._pins: dict[int, int] = {}
         self._free = list(reversed(range(blocks)))
         if eviction is None:
@@ -52,7 +56,7 @@ class BlockPool:
     def mark_for_eviction(self, allocations: int) -> list[Victim]:
         """Settle what the next allocations will evict, and return what is new of that.
 
-        A condemned block is still cached, and holding it spares it.
+        A marked block is still cached, and `touch` spares it.
         """
         count = min(len(self._cached), allocations - len(self._free) - len(self._marked))
         blocks = [self._cached.evict() for _ in range(count)]
@@ -61,11 +65,11 @@ class BlockPool:
         return list(victims.values())
 
     def is_still_marked(self, victim: Victim) -> bool:
-        """If so, nothing has written to its block since."""
+        """Whether a block is still marked, in which case nothing has written to it since."""
         return self._marked.get(victim.block) is victim
 
     def touch(self, blocks: Iterable[int]) -> None:
-        """Become one more user of blocks that are in use or cached."""
+        """Add a reference to each of these blocks, which are in use or cached."""
         for block in blocks:
             if not self._users[block]:
                 self._marked.pop(block, None)
@@ -76,11 +80,11 @@ class BlockPool:
         self._cached.on_seen(filter(self._hash_of.__contains__, blocks))
 
     def note_use(self, blocks: Iterable[int], use: BlockUse) -> None:
-        """Apart from `release`, since a pin may be the last to let go."""
+        """Tell the eviction policy how blocks were used. A pin may outlast that use."""
         self._cached.on_used(filter(self._hash_of.__contains__, blocks), use)
 
     def release(self, blocks: Iterable[int]) -> None:
-        """Other things being equal, the first of `blocks` is the first to be evicted."""
+        """Drop a reference to each. Other things being equal, the first is evicted first."""
         for block in blocks:
             assert self._users[block] > self._pins.get(block, 0)
             self._users[block] -= 1
@@ -103,7 +107,7 @@ class BlockPool:
             self.release([block])
 
     def cache_block(self, block: int, block_hash: bytes, parent: bytes | None = None) -> None:
-        """Make a fully computed block reusable, unless its twin already is."""
+        """Put a full block into the prefix cache, unless that has an equal one."""
         if block_hash not in self.by_hash:
             self.by_hash[block_hash] = block
             self._hash_of[block] = block_hash

@@ -1,1 +1,1 @@
-"""Speculative decoding. Each proposer has a drafter, which plans, and a side on the device."""
+"""The host's side of speculative decoding: when to draft, how far, and the draft model's cache."""

@@ -1,6 +1,7 @@
-"""Which drafter serves which proposer."""
+"""Which draft scheduler serves which kind of draft."""
 
-from workers.core.drafts.draft_cache import DraftModelScheduler, EagleScheduler
+from workers.core.drafts.draft_model import DraftModelScheduler
+from workers.core.drafts.eagle import EagleScheduler
 from workers.core.drafts.ngram import NgramScheduler
 from workers.core.drafts.speculative import SpeculativeScheduler
 from workers.core.scheduler.draft_scheduler import DraftScheduler
@@ -15,7 +16,5 @@ DRAFT_SCHEDULERS: dict[str, type[SpeculativeScheduler]] = {
 
 
 def draft_scheduler_for(scheduler: Scheduler) -> DraftScheduler:
-    settings = scheduler.capacity.speculation
-    return (
-        DRAFT_SCHEDULERS[settings.proposer](scheduler, settings) if settings else DraftScheduler()
-    )
+    config = scheduler.capacity.speculation
+    return DRAFT_SCHEDULERS[config.proposer](scheduler, config) if config else DraftScheduler()

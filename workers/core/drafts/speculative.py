@@ -1,74 +1,76 @@
-"""What all drafters share: when to draft, how far, and the count of how it went."""
+"""What all draft schedulers share: when to draft, and how far."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.acceptance import Acceptance
+import numpy as np
+
+from workers.core.arrays import Ints
+from workers.core.drafts.acceptance import record_acceptance, worthwhile_depths
 from workers.core.scheduler.draft_scheduler import DraftScheduler
-from workers.core.scheduler.group import SequenceGroup
-from workers.core.scheduler.plan import Plan
+from workers.core.scheduler.plan import Chunks, NeedsResults, Plan
 from workers.core.scheduler.scheduler import Scheduler
-from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, SampleRequest
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import TARGET, SpeculativeConfig
 
 
-class Proposal(NamedTuple):
-    tree: Tree
-    tokens: list[int]  # empty if the device makes them
+class Proposals(NamedTuple):
+    """The drafts for some sequences. Any leading part of one's drafts may be used."""
 
-
-@dataclass(slots=True)
-class _Record:
-    acceptance: Acceptance = field(default_factory=Acceptance)
-    last_row: int = 0
+    counts: Ints
+    tokens: dict[int, list[int]]  # by slot, unless the device makes them
+    trees: dict[int, Tree]  # by slot, unless they are a chain
 
 
 class SpeculativeScheduler(DraftScheduler):
-    """As it stands, it asks the device for a chain, and so serves heads that keep no KV."""
+    """Asks the device for a chain of drafts, which is all that heads with no KV need."""
 
-    is_active = True
-
-    def __init__(self, scheduler: Scheduler, settings: SpeculativeConfig) -> None:
-        self._scheduler = scheduler
-        self._settings = settings
+    def __init__(self, scheduler: Scheduler, config: SpeculativeConfig) -> None:
+        self._scheduler, self._slots = scheduler, scheduler.slots
+        self._config = config
         # Drafts take at most half a step, so that prompts still get through.
-        self._rows = min(settings.rows, scheduler.capacity.batch_tokens[TARGET] // 2)
-        # From a table's first draw on: that token never waits for drafts, and fills the slot.
-        self._records: WeakKeyDictionary[BlockTable, _Record] = WeakKeyDictionary()
+        self._rows = min(config.rows, scheduler.capacity.batch_tokens[TARGET] // 2)
 
-    def propose(self, plan: Plan, sequence: Sequence, depth: int, nodes: int) -> Proposal | None:
-        """A tree within these limits. It may be asked only to learn whether there would be one."""
-        return Proposal(Tree.chain(depth), [])
+    def propose(self, slots: Ints, depths: Ints, nodes: Ints) -> Proposals:
+        """Drafts within these limits. It may be asked only to learn whether there would be any."""
+        return Proposals(depths, {}, {})
 
-    def plan(
-        self, plan: Plan, group: SequenceGroup, sequence: Sequence, chunk: Chunk | None
-    ) -> bool:
-        table, known = sequence.tables[TARGET], len(sequence.tokens)
-        if table.scheduled > known:
-            return False  # its drafts are being verified, and going on would split the batch
-        nodes = min(self._rows // max(1, plan.sequences) - 1, sequence.most_computed - known)
-        if nodes < 1 or not chunk or not isinstance(draw := chunk.reading, SampleRequest):
-            return True
-        if not (record := self._records.get(table)) or (draw.guide and not draw.guide.is_quick):
-            return True
-        nodes = min(nodes, plan.spare(table, chunk))
-        depth = min(nodes, self._settings.tokens, record.acceptance.worthwhile_depth)
-        if depth < 1 or not (proposal := self.propose(plan, sequence, depth, nodes)):
-            return True
-        if sequence.steps_in_flight:
-            return False  # drafts start from the token that is being drawn
-        plan.extend(table, chunk, len(proposal.tree), proposal.tokens, proposal.tree)
-        draw.drafts, draw.previous_row = proposal.tree, record.last_row
-        return True
+    def fit_own_cache(self, plan: Plan, slots: Ints, counts: Ints) -> Ints:
+        """Lower the counts to what the draft model has room for, and take that room."""
+        return counts
 
-    def on_drawn(self, sequence: Sequence, drafts: Tree, accepted: list[int]) -> None:
-        table = sequence.tables[TARGET]
-        record = self._records.get(table) or self._records.setdefault(table, _Record())
-        record.acceptance.add(max(drafts.depths, default=0), len(accepted))
-        record.last_row = accepted[-1] + 1 if accepted else 0
-        self.draft_tokens += len(drafts)
-        self.accepted_tokens += len(accepted)
+    def add_drafts(self, plan: Plan, decodes: Chunks) -> None:
+        table, sequences = self._slots, len(self._slots)
+        most_nodes = self._rows // max(1, sequences) - 1
+        if most_nodes < 1:
+            return
+        slots = decodes.slots
+        nodes = np.minimum(most_nodes, table.max_computed[slots] - table.num_tokens[slots])
+        depths = np.minimum(np.minimum(nodes, self._config.tokens), worthwhile_depths(table, slots))
+        # A sequence's first token never waits for drafts, and leaves its state on the device.
+        can_draft = table.may_draft[slots] & (table.last_node[slots] >= 0) & (depths > 0)
+        can_draft &= decodes.ends == table.length[slots]
+        for index, slot in enumerate(slots.tolist()) if table.guided else ():
+            if slot in table.guided and not table.requests[slot].guide.is_quick:
+                can_draft[index] = False
+        if not len(chosen := can_draft.nonzero()[0]):
+            return
+        chunks = decodes.take(chosen)
+        proposals = self.propose(chunks.slots, depths[chosen], nodes[chosen])
+        # Every running sequence is left a block to step with.
+        ends = plan.grow_spare(TARGET, chunks, chunks.ends + proposals.counts, sequences)
+        counts = self.fit_own_cache(plan, chunks.slots, ends - chunks.ends)
+        if not len(drafting := chunks.slots[counts > 0]):
+            return
+        if table.last_step[drafting].max() > table.steps_applied:
+            raise NeedsResults  # drafts start from the token that is being sampled
+        plan.drafts = np.zeros(len(slots), np.int64)
+        plan.drafts[chosen] = counts
+        plan.extend(decodes, plan.drafts)
+        plan.extra_tokens |= proposals.tokens
+        for slot, tree in proposals.trees.items():
+            used = Tree(tree.parents[: counts[chunks.slots == slot].item()])
+            if not used.is_chain:
+                plan.trees[slot] = used
+
+    def on_sampled(self, slots: Ints, offered: Ints | int, accepted: Ints | int) -> None:
+        record_acceptance(self._slots, slots, offered, accepted)

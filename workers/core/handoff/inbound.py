@@ -1,4 +1,4 @@
-"""Having another worker prefill a request that will decode here."""
+"""The decode worker's end of a hand-off: another worker prefills, and this one receives."""
 
 import logging
 from collections import Counter
@@ -27,6 +27,8 @@ class PendingTransfer(Protocol):
 
 
 class InboundTransfers:
+    """The transfers that groups on this worker are waiting for, and the room that they expect."""
+
     def __init__(self, name: str, layout: Layout, scheduler: Scheduler, receiver: Receiver) -> None:
         self.layout = layout
         self.scheduler = scheduler
@@ -71,7 +73,7 @@ class RemotePrefillSource:
         self._peer_prefix = peer_prefix
         self._lost_a_worker = lost_a_worker
 
-    def reach(self, group: SequenceGroup) -> int:
+    def expected_tokens(self, group: SequenceGroup) -> int:
         return len(group.lead.tokens) - 1
 
     def fetch(self, group: SequenceGroup) -> bool:
@@ -81,16 +83,17 @@ class RemotePrefillSource:
             return False
         incoming = inbound.pending[group] = IncomingPrefill(inbound, self, group, demand)
         prompt = group.lead.prompt.with_tokens(list(group.lead.tokens))
-        extras = (
+        request = RequestPrefill(
+            incoming.transfer,
+            inbound.layout,
+            prompt,
             self._peer_prefix,
             group.seen_tokens,
             incoming.with_draft,
             group.queue_position.priority,
+            self._lost_a_worker,
         )
-        ask = RequestPrefill(
-            incoming.transfer, inbound.layout, prompt, *extras, self._lost_a_worker
-        )
-        inbound.receiver.ask(self.sender, ask, incoming)
+        inbound.receiver.ask(self.sender, request, incoming)
         return True
 
     def abandon(self, group: SequenceGroup) -> None:
@@ -109,7 +112,7 @@ class IncomingPrefill:
     ) -> None:
         self.transfer = next(inbound.transfer_ids)
         self.expected = expected
-        self.with_draft = group.draft_scheduler.has_room(group)
+        self.with_draft = inbound.scheduler.drafts.has_room(group)
         self._inbound = inbound
         self._scheduler = inbound.scheduler
         self._source = source
@@ -127,11 +130,13 @@ class IncomingPrefill:
             self._requeue(ask_again=self._source.refusals < MAX_REFUSALS)
             return None
         group, tables, lead = self._group, self._tables, self._group.lead
-        self.expected, tables[TARGET] = {}, self._scheduler.new_table()
+        self.expected, tables[TARGET] = {}, self._scheduler.caches[TARGET].new_table()
         empty = tables[TARGET].reserve(lead.hashes, len(lead.tokens) - 1)
-        if self.with_draft and group.draft_scheduler.has_room(group):
-            tables[DRAFT] = self._scheduler.new_table(DRAFT)
-            empty |= tables[DRAFT].reserve(group.draft_scheduler.hashes(lead), len(lead.tokens) - 1)
+        if self.with_draft and self._scheduler.drafts.has_room(group):
+            tables[DRAFT] = self._scheduler.caches[DRAFT].new_table()
+            empty |= tables[DRAFT].reserve(
+                self._scheduler.drafts.hashes(lead), len(lead.tokens) - 1
+            )
         return empty
 
     def on_received(self, done: Done) -> None:
@@ -144,9 +149,9 @@ class IncomingPrefill:
             tables.pop(model).release()
         tables[TARGET].commit(tables[TARGET].scheduled, group.lead.hashes)
         if draft := tables.get(DRAFT):
-            draft.commit(draft.scheduled, group.draft_scheduler.hashes(group.lead))
-        else:
-            group.draft_scheduler.attach(group, tables, may_lower=False)
+            draft.commit(draft.scheduled, self._scheduler.drafts.hashes(group.lead))
+        elif group.uses_drafts:
+            self._scheduler.drafts.attach(group, tables, may_lower=False)
         self._scheduler.start(group, tables)
 
     def fail(self, reason: str) -> None:
@@ -156,6 +161,7 @@ class IncomingPrefill:
     def release(self) -> None:
         for table in self._tables.values():
             table.release()
+        self._tables = {}
 
     def _requeue(self, ask_again: bool) -> None:
         self._inbound.requeue(

@@ -1,4 +1,4 @@
-"""Prefilling for another worker."""
+"""The prefill worker's end of a hand-off: it computes a prompt for a peer, and sends the KV."""
 
 from kvtransfer.blocks import Footprint, blocks_for
 from kvtransfer.messages import Address, Cancel, FetchPrefix, Grant, RequestPrefill, ToSender
@@ -7,24 +7,23 @@ from kvtransfer.transport import WriteEnded
 from workers.core.crash_isolation import CrashIsolation
 from workers.core.handoff.prefetch import Prefetcher
 from workers.core.handoff.prefix_server import PrefixServer
-from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.group import QueuePosition, SequenceGroup
 from workers.core.scheduler.sequence import Sequence
 from workers.protocol.capacity import DRAFT
 
-_ISOLATING = "the sender has another suspect on trial"
+_ISOLATING = "the sender is running another request in isolation"
 
 
 class OutboundTransfers:
+    """Takes the prefills and prefix fetches that peers request for, and ends them when they fail."""
+
     def __init__(
         self,
         prefetcher: Prefetcher,
         sender: Sender,
         prefix_server: PrefixServer,
-        draft_scheduler: DraftScheduler,
         isolation: CrashIsolation,
     ) -> None:
-        self.draft_scheduler = draft_scheduler
         self.sender = sender
         self.prefills: dict[str, OutgoingPrefill] = {}
         self.draining = False
@@ -36,7 +35,7 @@ class OutboundTransfers:
     def on_message(self, receiver: Address, message: ToSender) -> None:
         match message:
             case RequestPrefill() | FetchPrefix():
-                self._on_ask(receiver, message)
+                self._on_request(receiver, message)
             case Grant():
                 self.sender.on_grant(message)
             case Cancel():
@@ -61,6 +60,7 @@ class OutboundTransfers:
         self.sender.links.pop(receiver, None)
 
     def stop_after_loss(self) -> None:
+        """Give up the prompts of requests that have lost a worker, which may crash this one."""
         for transfer in [t for t, prefill in self.prefills.items() if prefill.lost_a_worker]:
             self.stop(transfer, _ISOLATING)
 
@@ -73,44 +73,43 @@ class OutboundTransfers:
             prefill.finish()
             self._scheduler.reap(prefill)
 
-    def _on_ask(self, receiver: Address, ask: RequestPrefill | FetchPrefix) -> None:
-        self.sender.open(ask.transfer, receiver)
+    def _on_request(self, receiver: Address, request: RequestPrefill | FetchPrefix) -> None:
+        self.sender.open(request.transfer, receiver)
         if self.draining:
-            self.stop(ask.transfer, "the sender is draining")
-        elif mismatch := self._prefetcher.inbound.layout.mismatch(ask.layout):
-            self.stop(ask.transfer, f"the workers do not match: {mismatch}")
-        elif isinstance(ask, FetchPrefix):
-            self._prefix_server.serve(ask)
-        elif ask.lost_a_worker and self._isolation.is_isolating:
-            self.stop(ask.transfer, _ISOLATING)
+            self.stop(request.transfer, "the sender is draining")
+        elif mismatch := self._prefetcher.inbound.layout.mismatch(request.layout):
+            self.stop(request.transfer, f"the workers do not match: {mismatch}")
+        elif isinstance(request, FetchPrefix):
+            self._prefix_server.serve(request)
+        elif request.lost_a_worker and self._isolation.is_isolating:
+            self.stop(request.transfer, _ISOLATING)
         else:
-            self._prefill(ask)
+            self._prefill(request)
 
-    def _prefill(self, ask: RequestPrefill) -> None:
-        prefill = OutgoingPrefill(self._scheduler.next_queue_position(ask.priority), ask, self)
+    def _prefill(self, request: RequestPrefill) -> None:
+        prefill = OutgoingPrefill(
+            self._scheduler.next_queue_position(request.priority), request, self
+        )
         if self._scheduler.capacity.fits(prefill.footprint()):
-            self.prefills[ask.transfer] = prefill
-            prefill.source = self._prefetcher.source_for(prefill, ask.peer_prefix)
+            self.prefills[request.transfer] = prefill
+            prefill.source = self._prefetcher.source_for(prefill, request.peer_prefix)
             self._scheduler.add(prefill)
         else:
-            self.stop(ask.transfer, "the prompt does not fit the sender's KV cache")
+            self.stop(request.transfer, "the prompt does not fit the sender's KV cache")
 
 
 class OutgoingPrefill(SequenceGroup):
     """Computes all but the last token, and hands each block to the sender once it is final."""
 
     def __init__(
-        self, queue_position: QueuePosition, ask: RequestPrefill, outbound: OutboundTransfers
+        self, queue_position: QueuePosition, request: RequestPrefill, outbound: OutboundTransfers
     ) -> None:
-        self._tokens = len(ask.prompt) - 1
-        super().__init__(
-            queue_position, Sequence(ask.prompt.tokens, len(ask.prompt), ask.prompt, self._tokens)
-        )
-        if ask.with_draft:
-            self.draft_scheduler = outbound.draft_scheduler
-        self.seen_tokens = ask.seen_tokens
-        self.lost_a_worker = ask.lost_a_worker
-        self._transfer = ask.transfer
+        self._tokens = len(request.prompt) - 1
+        super().__init__(queue_position, Sequence(request.prompt, self._tokens))
+        self.uses_drafts = request.with_draft
+        self.seen_tokens = request.seen_tokens
+        self.lost_a_worker = request.lost_a_worker
+        self._transfer = request.transfer
         self._outbound = outbound
         self._staged_blocks: dict[str, int] = {}
 

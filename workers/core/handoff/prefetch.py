@@ -8,15 +8,17 @@ from functools import partial
 
 from kvtransfer.layout import Placement, PoolId
 from kvtransfer.messages import Done, FetchPrefix, PeerPrefix
+from workers.core.cache.block_table import BlockTable
 from workers.core.cache.host_tier import HostTier
 from workers.core.handoff.inbound import InboundTransfers
 from workers.core.scheduler.group import KVSource, SequenceGroup
+from workers.protocol.capacity import TARGET
 
 logger = logging.getLogger(__name__)
 
 
 class Prefetcher:
-    """It is itself the source of every group that may have KV in host memory."""
+    """Chooses a group's prefetch source, and is itself the source that restores from the host."""
 
     only_prefetches = True
 
@@ -24,10 +26,12 @@ class Prefetcher:
         self.inbound = inbound
         self._scheduler = inbound.scheduler
         self._host = host
-        self._first_missing: dict[SequenceGroup, bytes] = {}  # of each group that is being warmed
+        self._first_missing: dict[
+            SequenceGroup, bytes
+        ] = {}  # of each group that is being prefetched for
 
     def source_for(self, group: SequenceGroup, peer_prefix: PeerPrefix | None) -> KVSource | None:
-        """For a group that prefills here."""
+        """The source of a group that prefills here."""
         return (
             PeerPrefixSource(self, peer_prefix, group)
             if peer_prefix
@@ -42,18 +46,18 @@ class Prefetcher:
         self._first_missing[group] = block_hash
         return True
 
-    def reach(self, group: SequenceGroup) -> int:
+    def expected_tokens(self, group: SequenceGroup) -> int:
         hashes = group.lead.current_hashes(self._scheduler.capacity.block_size)
         return self._host.hit(hashes, group.reusable_tokens)
 
     def fetch(self, group: SequenceGroup) -> bool:
-        tokens, hit = self.reach(group), self._scheduler.hit(group)
+        tokens, hit = self.expected_tokens(group), self._scheduler.hit(group)
         if tokens <= hit:
             group.source, group.expected_work = None, group.work_from(hit)
             return False
         if not self.claim(group, hit):
             return False
-        table = self._scheduler.new_table()
+        table = self._scheduler.caches[TARGET].new_table()
         self._host.restore(table, group.lead.hashes, tokens, partial(self._on_restored, group))
         return True
 
@@ -68,7 +72,7 @@ class Prefetcher:
 
 
 class PeerPrefixSource:
-    """The `KVSource` of one group, and the `Destination` of its one transfer."""
+    """Fetches one group's prefix from a peer. It is a `KVSource`, and the transfer's `Destination`."""
 
     only_prefetches = True
 
@@ -82,9 +86,9 @@ class PeerPrefixSource:
         self._scheduler = inbound.scheduler
         self._prefix_server, self._tokens = peer_prefix.holder, peer_prefix.tokens
         self._group = group
-        self._table = inbound.scheduler.new_table()
+        self._table: BlockTable | None = None
 
-    def reach(self, group: SequenceGroup) -> int:
+    def expected_tokens(self, group: SequenceGroup) -> int:
         return self._tokens
 
     def fetch(self, group: SequenceGroup) -> bool:
@@ -117,19 +121,23 @@ class PeerPrefixSource:
             self._requeue()
             return None
         self.expected = {}
+        self._table = scheduler.caches[TARGET].new_table()
         return self._table.reserve(group.lead.hashes, self._tokens)
 
     def on_received(self, done: Done) -> None:
+        assert self._table
         self._table.commit(self._tokens, self._group.lead.hashes)
         self.release()
         self._requeue()
 
     def fail(self, reason: str) -> None:
-        logger.info("Recomputing what %s did not lend: %s", self._prefix_server, reason)
+        logger.info("Recomputing what %s did not send: %s", self._prefix_server, reason)
         self._requeue()
 
     def release(self) -> None:
-        self._table.release()
+        if self._table:
+            self._table.release()
+            self._table = None
 
     def _requeue(self) -> None:
         self._prefetcher.abandon(self._group)

@@ -11,36 +11,37 @@ from workers.protocol.capacity import TARGET
 
 
 class PrefixServer:
+    """Answers `FetchPrefix`, after restoring from the host tier what only that has."""
+
     def __init__(self, scheduler: Scheduler, host: HostTier, sender: Sender) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._cache = scheduler, scheduler.caches[TARGET]
         self._host = host
         self._sender = sender
 
     def serve(self, fetch: FetchPrefix) -> None:
-        table = self._scheduler.new_table()
-        limit = len(fetch.hashes) * table.block_size
+        limit = len(fetch.hashes) * self._cache.block_size
         stored = self._host.hit(fetch.hashes, limit)
-        if stored > table.find_hit(fetch.hashes, limit) and self._has_room(fetch, stored):
+        if stored > self._cache.find_hit(fetch.hashes, limit) and self._has_room(fetch, stored):
+            table = self._cache.new_table()
             self._host.restore(table, fetch.hashes, stored, partial(self._send, fetch))
         else:
             self._send(fetch)
 
     def _send(self, fetch: FetchPrefix) -> None:
-        transfer, sender = fetch.transfer, self._sender
+        transfer, sender, size = fetch.transfer, self._sender, self._cache.block_size
         if not sender.is_open(transfer):
             return
-        table = self._scheduler.new_table()
-        tokens = table.find_hit(fetch.hashes, len(fetch.hashes) * table.block_size)
+        tokens = self._cache.find_hit(fetch.hashes, len(fetch.hashes) * size)
         if not tokens or not self._has_room(fetch, tokens):
-            sender.stop(transfer, "the lender has no room" if tokens else "it has been evicted")
+            sender.stop(transfer, "the sender has no room" if tokens else "it has been evicted")
             return
-        table.acquire_longest_prefix(fetch.hashes, tokens)
+        table = self._cache.acquire_prefix(fetch.hashes, tokens)
         sender.offer(transfer, tokens)
-        sender.stage(transfer, table.placement(0, tokens // table.block_size, tokens))
+        sender.stage(transfer, table.placement(0, tokens // size, tokens))
         sender.finish(transfer)
         table.release()
 
     def _has_room(self, fetch: FetchPrefix, tokens: int) -> bool:
-        """Pinned blocks cannot be evicted, and no sequence here should be preempted for a loan."""
-        demand = self._scheduler.blocks_needed(TARGET, Footprint(tokens), fetch.hashes, tokens)
+        """Pinned blocks cannot be evicted, and no sequence here should be preempted for a peer."""
+        demand = self._cache.blocks_needed(Footprint(tokens), fetch.hashes, tokens)
         return self._scheduler.has_room(demand)

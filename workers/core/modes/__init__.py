@@ -1,1 +1,1 @@
-"""Turning logits into tokens, and tokens into finished choices."""
+"""Decoding modes: sampling, grammars, beam search, prompt logprobs and scoring."""

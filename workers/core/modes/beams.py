@@ -1,55 +1,58 @@
 """Beam search, by the rules of `transformers`. It gives nothing until it ends."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple, cast
+from typing import NamedTuple
+
+import numpy as np
 
 from kvtransfer.blocks import Footprint
-from workers.core.modes.request_group import Emit, RequestGroup
-from workers.core.scheduler.group import QueuePosition
+from workers.core.modes.request_group import RequestContext, RequestGroup, generating_sequence
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Candidate, Chunk, Result, TopKRequest
+from workers.core.scheduler.slots import TOP_K
+from workers.core.scheduler.step import SampleResult
 from workers.protocol.requests import BeamRequest, FinishReason, Sample
 
-_score = attrgetter("score")
 
+@dataclass(slots=True, eq=False)
+class _Node:
+    """One token of the search tree. A beam is a leaf, and shares its ancestors with others."""
 
-class _Path(NamedTuple):
-    score: float = 0.0
-    samples: tuple[Sample, ...] = ()
-
-
-class _Extension(NamedTuple):
-    score: float
-    parent: Sequence
+    parent: "_Node | None"
     sample: Sample
+    score: float  # of the path that ends here
+
+    def samples(self) -> list[Sample]:
+        node, samples = self, []
+        while node.parent:
+            samples.append(node.sample)
+            node = node.parent
+        return samples[::-1]
 
 
 class _Hypothesis(NamedTuple):
+    """A path that has ended."""
+
     score: float  # with the length penalty
-    samples: list[Sample]
+    leaf: _Node
     finish: FinishReason
 
 
 class BeamSearch(RequestGroup):
-    """Its beams may take different steps to get their candidates, and then move on together."""
+    """Keeps the `n` best paths. Beams may get their candidates in different steps, then move on."""
 
     request: BeamRequest
 
-    def __init__(
-        self,
-        queue_position: QueuePosition,
-        request: BeamRequest,
-        outputs: dict[int, list[int]],
-        emit: Emit,
-    ) -> None:
+    def __init__(self, request: BeamRequest, context: RequestContext) -> None:
         self._deepest = 0  # so that after a preemption it waits for room to get that far again
-        super().__init__(queue_position, request, outputs, emit)
+        self._candidate_count = request.n + len(request.stop_tokens)
+        super().__init__(request, context)
 
     def new_lead(self) -> Sequence:
-        lead = super().new_lead()
-        self._paths = {lead: _Path()}
-        self._candidates: dict[Sequence, list[Candidate]] = {}
+        lead = self._new_beam([])
+        self._leaves = {lead: _Node(None, Sample(0), 0.0)}
+        self._candidates: dict[Sequence, tuple[SampleResult, int]] = {}
         self._hypotheses: list[_Hypothesis] = []
         return lead
 
@@ -57,53 +60,86 @@ class BeamSearch(RequestGroup):
         prompt_tokens = len(self.request.prompt)
         return Footprint(prompt_tokens + self._deepest, self.request.n, shared=prompt_tokens - 1)
 
-    def reading(self, sequence: Sequence) -> TopKRequest:
-        return TopKRequest(self.draw(sequence), self.request.n + len(self.request.stop_tokens))
-
-    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        sequence.commit(chunk.end)
-        if result is not None:
-            self._candidates[sequence] = cast(list[Candidate], result)
+    def on_candidates(self, sequence: Sequence, result: SampleResult, row: int) -> None:
+        self._candidates[sequence] = result, row
         if len(self._candidates) == len(self.sequences):
             self._select()
 
+    def _new_beam(self, output: list[int]) -> Sequence:
+        return generating_sequence(self.request, TOP_K, output, candidates=self._candidate_count)
+
     def _select(self) -> None:
-        beam_width, depth = self.request.n, len(self._paths[self.lead].samples) + 1
-        extensions = [
-            _Extension(self._paths[beam].score + score, beam, sample)
-            for beam in self.sequences
-            for score, sample in self._candidates.pop(beam)
-        ]
-        divisor, survivors = depth**self.request.length_penalty, list[_Extension]()
-        for rank, extension in enumerate(sorted(extensions, key=_score, reverse=True)):
-            finish = self.finish_reason(extension.sample.token, depth)
+        beam_width, depth = self.request.n, len(self.lead.tokens) - self.lead.prompt_tokens + 1
+        divisor, survivors = depth**self.request.length_penalty, list[tuple[Sequence, _Node]]()
+        for rank, (beam, node) in enumerate(self._best_extensions()):
+            finish = self.finish_reason(node.sample.token, depth)
             if finish and rank < beam_width:
-                samples = [*self._paths[extension.parent].samples, extension.sample]
-                self._hypotheses.append(_Hypothesis(extension.score / divisor, samples, finish))
+                self._hypotheses.append(_Hypothesis(node.score / divisor, node, finish))
             elif not finish and len(survivors) < beam_width:
-                survivors.append(extension)
-        self._hypotheses = best = sorted(self._hypotheses, key=_score, reverse=True)[:beam_width]
-        if survivors and (len(best) < beam_width or survivors[0].score / divisor > best[-1].score):
+                survivors.append((beam, node))
+            is_settled = len(survivors) == beam_width or depth >= self.request.max_tokens
+            if is_settled and rank + 1 >= beam_width:
+                break
+        self._candidates.clear()
+        best = sorted(self._hypotheses, key=attrgetter("score"), reverse=True)[:beam_width]
+        self._hypotheses = best
+        if survivors and (
+            len(best) < beam_width or survivors[0][1].score / divisor > best[-1].score
+        ):
             if not self._deepest:  # tells the router that the prompt is done
                 self.emit(min(self.open_choices), [], None)
             self._deepest = max(self._deepest, depth)
             self._advance(survivors)
         else:
             for choice in sorted(self.open_choices):
-                self.emit(choice, best[choice].samples, best[choice].finish)
+                self.emit(choice, best[choice].leaf.samples(), best[choice].finish)
 
-    def _advance(self, survivors: list[_Extension]) -> None:
-        """A beam's first child takes over its blocks. The others copy the partial one."""
-        beams: dict[Sequence, _Path] = {}
-        for score, parent, sample in survivors:
-            beam = parent
-            if parent in beams:
-                beam = replace(parent, tokens=list(parent.tokens), hashes=[])
-                beam.share_cache(parent)
-            beams[beam] = _Path(score, (*self._paths[parent].samples, sample))
-        for beam, path in beams.items():
-            beam.tokens.append(path.samples[-1].token)
+    def _best_extensions(self) -> Iterator[tuple[Sequence, _Node]]:
+        """Every candidate of every beam, the best first."""
+        rows = []
         for beam in self.sequences:
-            if beam not in beams:
-                beam.release()
-        self.sequences, self._paths = list(beams), beams
+            result, row = self._candidates[beam]
+            assert result.scores is not None
+            own = result.scores[row, : self._candidate_count]
+            rows.append(own.astype(np.float64) + self._leaves[beam].score)
+        scores, alternatives = np.concatenate(rows), self.request.sampling.logprobs
+        for index in np.argsort(-scores, kind="stable").tolist():
+            beam = self.sequences[index // len(rows[0])]
+            result, row = self._candidates[beam]
+            sample = result.sample(
+                row, -1 if alternatives is None else alternatives, index % len(rows[0])
+            )
+            yield beam, _Node(self._leaves[beam], sample, scores.item(index))
+
+    def _advance(self, survivors: list[tuple[Sequence, _Node]]) -> None:
+        """A beam's first child takes it over. Each other child takes over a beam that has none.
+
+        That exchanges only what follows their common ancestor, so a step does not copy the context.
+        """
+        parents = {parent for parent, _ in survivors}
+        childless = [beam for beam in self.sequences if beam not in parents]
+        leaves: dict[Sequence, _Node] = {}
+        for parent, node in survivors:
+            beam = parent
+            if parent in leaves and childless:
+                beam = childless.pop()
+                differing = _distance_to_common_ancestor(self._leaves[beam], self._leaves[parent])
+                beam.follow(parent, len(parent.tokens) - differing)
+            elif parent in leaves:
+                beam = self._new_beam(parent.tokens[parent.prompt_tokens :])
+                beam.fork_from(parent)
+            leaves[beam] = node
+        for beam, node in leaves.items():
+            beam.append(node.sample.token)
+        for beam in childless:
+            beam.release()
+        self.sequences, self._leaves = list(leaves), leaves
+
+
+def _distance_to_common_ancestor(one: _Node | None, other: _Node | None) -> int:
+    """The two are equally deep."""
+    distance = 0
+    while one is not other:
+        assert one and other
+        one, other, distance = one.parent, other.parent, distance + 1
+    return distance

@@ -1,50 +1,41 @@
-"""The logprob of each token of a prompt."""
-
-from typing import cast
+"""The logprob of each token of a prompt, for `echo` and `prompt_logprobs`."""
 
 from kvtransfer.blocks import Footprint
-from workers.core.modes.request_group import Emit, RequestGroup
-from workers.core.scheduler.group import QueuePosition
+from workers.core.modes.request_group import RequestContext, RequestGroup
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, PromptLogprobs, Result
-from workers.protocol.capacity import TARGET
+from workers.core.scheduler.slots import OWN_CHUNKS
+from workers.core.scheduler.step import PromptLogprobs
 from workers.protocol.requests import EchoRequest, Sample
 
 
 class Echo(RequestGroup):
-    def __init__(
-        self,
-        queue_position: QueuePosition,
-        request: EchoRequest,
-        outputs: dict[int, list[int]],
-        emit: Emit,
-    ) -> None:
-        self._rows_read = len(outputs[0])
-        super().__init__(queue_position, request, outputs, emit)
+    """Computes a prompt, and reads the logits of every row that it has not yet answered for."""
+
+    def __init__(self, request: EchoRequest, context: RequestContext) -> None:
+        self._rows_read = len(context.outputs[0])
+        super().__init__(request, context)
 
     @property
     def reusable_tokens(self) -> int:
         return self._rows_read  # a cached token has no logits
 
+    def new_lead(self) -> Sequence:
+        return Sequence(self.request.prompt, len(self.request.prompt) - 1, OWN_CHUNKS)
+
     def footprint(self) -> Footprint:
         return self.request.footprint
 
-    def plan(self, plan: Plan) -> bool:
-        sequence, prompt = self.lead, self.request.prompt.tokens
-        table, start = sequence.tables[TARGET], sequence.tables[TARGET].scheduled
-        if sequence.finished or (end := plan.claim(table, len(prompt) - 1)) == start:
-            return True
-        chunk = plan.add(self, sequence, table, end, prompt[start:end])
-        if chunk and end > (first := max(start, self._rows_read)):
-            chunk.reading = PromptLogprobs(
-                prompt[first + 1 : end + 1], self.request.sampling.logprobs or 0
-            )
-        return chunk is not None
+    def plan_chunk(self, plan: Plan) -> None:
+        sequence = self.lead
+        if not (chunk := plan.add_one(sequence, sequence.max_computed)):
+            return
+        first, end = max(chunk.starts.item(), self._rows_read), chunk.ends.item()
+        if end > first:
+            following = sequence.tokens[first + 1 : end + 1]
+            alternatives = self.request.sampling.logprobs or 0
+            plan.logits_requests[sequence.slot] = PromptLogprobs(following, alternatives)
 
-    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        sequence.commit(chunk.end)
-        if result is not None:
-            self._rows_read = chunk.end
-            is_last = chunk.end == len(self.request.prompt) - 1
-            self.emit(0, cast(list[Sample], result), "length" if is_last else None)
+    def on_logprobs(self, samples: list[Sample]) -> None:
+        self._rows_read += len(samples)
+        self.emit(0, samples, "length" if self._rows_read == self.lead.max_computed else None)

@@ -7,87 +7,74 @@ windows never move, and nothing that an item wrote is ever cached.
 from bisect import bisect_right
 from contextlib import nullcontext
 from itertools import accumulate, chain
-from typing import cast
 
 from kvtransfer.blocks import Footprint
-from workers.core.modes.request_group import Emit, RequestGroup
-from workers.core.scheduler.group import Backlog, QueuePosition
-from workers.core.scheduler.plan import Plan
+from workers.core.arrays import ints
+from workers.core.modes.request_group import RequestContext, RequestGroup
+from workers.core.scheduler.group import Backlog
+from workers.core.scheduler.plan import Chunks, Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, LabelLogprobs, Result
+from workers.core.scheduler.slots import OWN_CHUNKS
+from workers.core.scheduler.step import LabelLogprobs
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import TARGET
 from workers.protocol.requests import Sample, ScoreRequest
 
 
 class Scoring(RequestGroup):
+    """Gives the logprobs of the request's labels after the query and each item."""
+
     request: ScoreRequest
 
-    def __init__(
-        self,
-        queue_position: QueuePosition,
-        request: ScoreRequest,
-        outputs: dict[int, list[int]],
-        emit: Emit,
-    ) -> None:
-        super().__init__(queue_position, request, outputs, emit)
-        self._scored = len(outputs[0])
+    def __init__(self, request: ScoreRequest, context: RequestContext) -> None:
+        super().__init__(request, context)
+        self._scored = len(context.outputs[0])
         self._starts = [0, *accumulate(map(len, request.items))]  # were they all end to end
         self._footprint = request.footprint
+
+    def new_lead(self) -> Sequence:
+        return Sequence(self.request.prompt, len(self.request.prompt), OWN_CHUNKS)
 
     def footprint(self) -> Footprint:
         return self._footprint
 
-    def backlog(self, model: str = TARGET) -> int:
-        return super().backlog(model) + self._item_tokens_left()
-
     def work_from(self, computed: int) -> Backlog:
-        query, tokens = super().work_from(computed), self._item_tokens_left()
+        query, tokens = super().work_from(computed), self._starts[-1] - self._starts[self._scored]
         attended = len(self.request.prompt) + self._starts[-1] // len(self.request.items) // 2
         return Backlog(query.tokens + tokens, query.pairs + tokens * attended)
 
-    def plan(self, plan: Plan) -> bool:
-        with plan.lasting() if self._scored else nullcontext():
-            return self._plan_items(plan)
+    def plan_chunk(self, plan: Plan) -> None:
+        with plan.scoring_budget() if self._scored else nullcontext():
+            self._plan_items(plan)
 
-    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        sequence.commit(min(chunk.end, len(sequence.tokens)))
-        if result is not None:
-            sequence.tables[TARGET].roll_back()
-            samples = cast(list[Sample], result)
-            self._scored += len(samples)
-            is_last = self._scored == len(self.request.items)
-            self.emit(0, samples, "length" if is_last else None)
+    def on_logprobs(self, samples: list[Sample]) -> None:
+        self.lead.tables[TARGET].roll_back()
+        self._scored += len(samples)
+        self.emit(0, samples, "length" if self._scored == len(self.request.items) else None)
 
-    def _item_tokens_left(self) -> int:
-        return self._starts[-1] - self._starts[self._scored]
-
-    def _plan_items(self, plan: Plan) -> bool:
+    def _plan_items(self, plan: Plan) -> None:
         """The next item is a plain continuation, in as many chunks as it takes. Others join it."""
-        sequence, query = self.lead, self.request.prompt.tokens
-        table, start = sequence.tables[TARGET], sequence.tables[TARGET].scheduled
-        if sequence.finished or (sequence.steps_in_flight and start > len(query)):
-            return True
-        first = self.request.items[self._scored]
-        end = plan.claim(table, len(query) + len(first))
-        if end == start:
-            return True
-        chunk = plan.add(self, sequence, table, end, (query + first)[start:end])
-        if chunk and end == len(query) + len(first):
-            spare = plan.spare(table, chunk) if start <= len(query) else 0
-            self._pack(plan, chunk, max(0, spare))
-        return chunk is not None
+        sequence, query_tokens = self.lead, len(self.request.prompt)
+        table = sequence.tables[TARGET]
+        if sequence.in_flight and table.scheduled > query_tokens:
+            return
+        item = self.request.items[self._scored]
+        if not (chunk := plan.add_one(sequence, query_tokens + len(item))):
+            return
+        plan.extra_tokens[sequence.slot] = item
+        if (end := chunk.ends.item()) == query_tokens + len(item):
+            # Every running sequence is left a block to step with.
+            spare = min(plan.spare_tokens, table.growth_limit(len(plan.slots)) - end)
+            self._pack(plan, chunk, max(0, spare) if table.scheduled <= query_tokens else 0)
 
-    def _pack(self, plan: Plan, chunk: Chunk, spare: int) -> None:
+    def _pack(self, plan: Plan, chunk: Chunks, spare: int) -> None:
         """The chunk ends with the next item. Add those that fit, and read the end of each."""
-        following = self._starts[self._scored + 1]
+        slot, following = self.lead.slot, self._starts[self._scored + 1]
         last = bisect_right(self._starts, following + spare) - 1
-        last_row = chunk.end - chunk.start - 1
-        ends = self._starts[self._scored + 1 : last + 1]
-        chunk.reading = LabelLogprobs(
-            [last_row + end - following for end in ends], self.request.labels
-        )
+        last_row = chunk.ends.item() - chunk.starts.item() - 1
+        rows = [last_row + end - following for end in self._starts[self._scored + 1 : last + 1]]
+        plan.logits_requests[slot] = LabelLogprobs(rows, self.request.labels)
         if len(items := self.request.items[self._scored : last]) > 1:
-            tree = Tree.of_paths(map(len, items))
-            tokens = list(chain.from_iterable(items[1:]))
-            plan.extend(self.lead.tables[TARGET], chunk, len(tokens), tokens, tree)
+            plan.extra_tokens[slot] = list(chain.from_iterable(items))
+            plan.trees[slot] = Tree.of_paths(map(len, items))
+            plan.extend(chunk, ints(self._starts[last] - following))

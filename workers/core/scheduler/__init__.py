@@ -1,1 +1,1 @@
-"""Deciding what each step computes."""
+"""The scheduler: which tokens each step computes, as arrays over a persistent table of slots."""

@@ -1,45 +1,35 @@
-"""The scheduler's side of speculation."""
+"""The scheduler's interface to speculative decoding. `core/drafts/` has the implementations."""
 
-from typing import TYPE_CHECKING
-
+from workers.core.arrays import Ints
 from workers.core.cache.block_table import BlockTable
-from workers.core.scheduler.plan import Plan
+from workers.core.scheduler.group import SequenceGroup
+from workers.core.scheduler.plan import Chunks, Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk
-from workers.core.scheduler.tree import Tree
-
-if TYPE_CHECKING:
-    from workers.core.scheduler.group import SequenceGroup
 
 
 class DraftScheduler:
-    """Adds drafts to a sequence's chunks, and owns its draft table. This one drafts nothing."""
+    """Adds drafts to a step, and plans the draft model's own chunks. This one drafts nothing."""
 
-    is_active = False
     draft_tokens = 0
     accepted_tokens = 0
+    input_shift = 0  # how many tokens ahead of its cache position the draft model's input is
 
-    def has_room(self, group: "SequenceGroup") -> bool:
+    def has_room(self, group: SequenceGroup) -> bool:
         """Whether a group that is about to start could have a draft table."""
         return False
 
     def hashes(self, sequence: Sequence) -> list[bytes]:
-        """Of the blocks of its draft table."""
+        """The hashes of the blocks of a sequence's draft table."""
         return sequence.hashes
 
-    def attach(
-        self, group: "SequenceGroup", tables: dict[str, BlockTable], may_lower: bool
-    ) -> None:
+    def attach(self, group: SequenceGroup, tables: dict[str, BlockTable], may_lower: bool) -> None:
         """Perhaps add a draft table, from the cache. The target's may be moved back to meet it."""
 
-    def plan(
-        self, plan: Plan, group: "SequenceGroup", sequence: Sequence, chunk: Chunk | None
-    ) -> bool:
-        """Follow the target's chunk, if there is one. False waits for the steps in flight."""
-        return True
+    def add_drafts(self, plan: Plan, decodes: Chunks) -> None:
+        """Extend some of the target's one-token chunks with drafts. May raise `NeedsResults`."""
 
-    def on_drawn(self, sequence: Sequence, drafts: Tree, accepted: list[int]) -> None:
-        """`accepted` are nodes of the tree."""
+    def add_own_chunks(self, plan: Plan, running: Ints) -> None:
+        """Plan the draft model's chunks, once the target's are known. May raise `OutOfBlocks`."""
 
-    def apply(self, sequence: Sequence, chunk: Chunk) -> None:
-        """The draft's chunk has run, and the target's table is up to date."""
+    def on_sampled(self, slots: Ints, offered: Ints | int, accepted: Ints | int) -> None:
+        """These sequences were offered drafts this deep, and accepted this many."""

@@ -1,26 +1,28 @@
-"""What the scheduler schedules. A way of decoding is a subclass of `SequenceGroup`."""
+"""What the scheduler admits and preempts. Each decoding mode is a subclass of `SequenceGroup`."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 from kvtransfer.blocks import Footprint
-from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, LogitsRequest, Result
-from workers.core.scheduler.streams import Stream
-from workers.protocol.capacity import DRAFT, TARGET
+from workers.core.scheduler.step import SampleResult
 from workers.protocol.latency import attention_pairs
+from workers.protocol.requests import Sample
 
 
 class QueuePosition(NamedTuple):
+    """Orders groups. Earlier ones are admitted first and preempted last."""
+
     priority: int
-    number: int
+    arrival: int
 
 
 class Backlog(NamedTuple):
+    """Prompt work that a worker has yet to do, which the router weighs."""
+
     tokens: int
-    pairs: int  # of attention
+    pairs: int  # query-key pairs of attention
 
 
 class KVSource(Protocol):
@@ -28,34 +30,35 @@ class KVSource(Protocol):
 
     only_prefetches: bool  # it fills the cache, and the group still has to wait for its turn
 
-    def reach(self, group: "SequenceGroup") -> int:
+    def expected_tokens(self, group: "SequenceGroup") -> int:
         """How many of the group's tokens it expects to supply."""
 
     def fetch(self, group: "SequenceGroup") -> bool:
         """Take the group, to give it back by `Scheduler.start` or `add`.
 
-        False is "not yet", or else it has cleared `group.source`, having nothing to give.
+        False means "not yet", or else it has cleared `group.source`, having nothing to give.
         """
 
     def abandon(self, group: "SequenceGroup") -> None:
-        """The group has ended. It may or may not have been taken."""
+        """Stop any work for a group that has ended, whether or not it was taken."""
 
 
 class SequenceGroup(ABC):
-    """Sequences that are admitted and preempted together. While it waits, it has exactly one."""
+    """Sequences that are admitted and preempted together. While it waits, it has exactly one.
 
-    draft_scheduler = DraftScheduler()
+    A step works on the slot table, and calls a group only for the events below.
+    """
+
+    uses_drafts = False
 
     def __init__(self, queue_position: QueuePosition, lead: Sequence) -> None:
-        self.queue_position = queue_position  # earlier groups are admitted first and preempted last
+        self.queue_position = queue_position
         self.sequences = [lead]
-        # If any, one for each unfinished sequence. They then stand in for `plan`, with no backlog.
-        self.streams: list[Stream] = []
         self.source: KVSource | None = None
         self.cached_tokens = len(lead.tokens) - 1
-        self.seen_tokens = 0
+        self.seen_tokens = 0  # that an earlier request had too
         self.expected_work = Backlog(0, 0)  # while it waits: what it should have to compute here
-        self.began_s: float | None = None  # when its prompt did, here or on `prefilled_on`
+        self.began_s: float | None = None  # when its prefill did, here or on `prefilled_on`
         self.prefilled_on: str | None = None
         self.transfer_s = 0.0
 
@@ -73,65 +76,17 @@ class SequenceGroup(ABC):
         return len(self.lead.tokens) - 1
 
     def note_hit(self, tokens: int) -> None:
-        """The least counts, since a second try may hit what the first one computed."""
+        """Record a cache hit. The least counts, since a second try may hit the first one's work."""
         self.cached_tokens = min(self.cached_tokens, tokens)
 
     def finish(self) -> None:
         for sequence in self.sequences:
-            sequence.finished = True
-
-    def backlog(self, model: str = TARGET) -> int:
-        """While it runs: the tokens to compute, if it has more than a stream's next one."""
-        lead = self.lead
-        return max(0, len(lead.tokens) - 1 - lead.tables[model].computed)
+            sequence.finish()
 
     def work_from(self, computed: int) -> Backlog:
+        """The prompt work that is left once the lead has this many tokens computed."""
         end = max(computed, len(self.lead.tokens) - 1)
         return Backlog(end - computed, attention_pairs(computed, end))
-
-    def plan(self, plan: Plan) -> bool:
-        """Add as much as the budgets allow. False if it needs blocks, or the steps in flight."""
-        for sequence in self.sequences:
-            if sequence.finished:
-                continue
-            table, chunk = sequence.tables[TARGET], None
-            start, end = table.scheduled, plan.claim(table, self.goal(sequence))
-            if end > start:
-                chunk = plan.add(self, sequence, table, end, sequence.tokens[start:end])
-                if chunk is None:
-                    return False
-                if end == sequence.length:
-                    chunk.reading = self.reading(sequence)
-            if not self.draft_scheduler.plan(plan, self, sequence, chunk):
-                return False
-        return True
-
-    def apply(self, sequence: Sequence, chunks: dict[str, Chunk], result: Result | None) -> None:
-        if TARGET in chunks:
-            self.take(sequence, chunks[TARGET], result)
-        if DRAFT in chunks:
-            self.draft_scheduler.apply(sequence, chunks[DRAFT])
-        self.on_progress(sequence)
-        for table in sequence.tables.values():
-            table.slide()
-
-    def goal(self, sequence: Sequence) -> int:
-        """How many tokens to compute. A chunk that reaches `sequence.length` has a reading."""
-        return min(sequence.length, sequence.most_computed)
-
-    def reading(self, sequence: Sequence) -> LogitsRequest | None:
-        return None
-
-    def take(self, sequence: Sequence, chunk: Chunk, result: Result | None) -> None:
-        """The target's chunk has run. Use its result, and commit as much of it as is kept."""
-        sequence.commit(chunk.end)
-
-    def on_start(self) -> None:
-        """The lead has its tables, and runs from now on."""
-        self.on_progress(self.lead)
-
-    def on_progress(self, sequence: Sequence) -> None:  # noqa: B027
-        """More has been computed, or a table has gone. The windows have not yet moved on."""
 
     @abstractmethod
     def footprint(self) -> Footprint:
@@ -140,3 +95,30 @@ class SequenceGroup(ABC):
     @abstractmethod
     def on_preempt(self) -> None:
         """Its blocks are gone. Leave one sequence to start again from, or finish."""
+
+    def on_start(self) -> None:
+        """The lead has its tables, and runs from now on."""
+        self.on_progress(self.lead)
+
+    def on_progress(self, sequence: Sequence) -> None:  # noqa: B027
+        """A `NO_LOGITS` sequence has computed more, or lost a table. Its windows have not moved."""
+
+    def on_tokens(self, sequence: Sequence, samples: list[Sample]) -> None:
+        """A `SAMPLE` sequence has gained its first tokens since it started, or its last."""
+        raise NotImplementedError
+
+    def on_grammar_error(self, error: str) -> None:
+        """A sequence's guide has failed, and will give no more masks."""
+        raise NotImplementedError
+
+    def on_candidates(self, sequence: Sequence, result: SampleResult, row: int) -> None:
+        """A `TOP_K` sequence has its best next tokens, in this row of the result."""
+        raise NotImplementedError
+
+    def plan_chunk(self, plan: Plan) -> None:
+        """Add the next chunk of an `OWN_CHUNKS` sequence, and any `LogitsRequest` for it."""
+        raise NotImplementedError
+
+    def on_logprobs(self, samples: list[Sample]) -> None:
+        """The oldest `LogitsRequest` in flight has its result."""
+        raise NotImplementedError

@@ -1,108 +1,163 @@
-"""The work chosen for one step, within its budgets."""
+"""The chunks chosen for one step, within its budgets of tokens, sequences and blocks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from workers.core.cache.block_table import BlockTable
+import numpy as np
+
+from workers.core.arrays import Bools, Ints, ints
+from workers.core.cache.manager import KVCacheManager
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk
-from workers.core.scheduler.streams import Stream, StreamBatch
+from workers.core.scheduler.slots import SlotTable
+from workers.core.scheduler.step import LogitsRequest
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import TARGET, Capacity
 
-if TYPE_CHECKING:
-    from workers.core.scheduler.group import SequenceGroup
+
+class OutOfBlocks(Exception):
+    """A running sequence's table in this model's cache cannot grow."""
+
+    def __init__(self, model: str, slot: int) -> None:
+        self.model, self.slot = model, slot
 
 
-class Work(NamedTuple):
-    group: "SequenceGroup"
-    sequence: Sequence
-    chunks: dict[str, Chunk]  # by model
+class NeedsResults(Exception):
+    """The next step cannot be planned until those in flight have been applied."""
+
+
+class Chunks(NamedTuple):
+    """A range of cache positions for each of some sequences, in one model."""
+
+    slots: Ints
+    rows: Ints  # of their tables, in the model's `TableStorage`
+    starts: Ints
+    ends: Ints
+
+    def take(self, index: Ints | Bools | slice) -> "Chunks":
+        return Chunks(self.slots[index], self.rows[index], self.starts[index], self.ends[index])
+
+    def where(self, mask: Bools) -> "Chunks":
+        return self if np.count_nonzero(mask) == len(mask) else self.take(mask)
 
 
 class Plan:
-    """Making one only allocates blocks, so an unfinished plan can be thrown away."""
+    """A step in the making. Planning only allocates blocks, so a plan can be thrown away."""
 
     def __init__(
-        self, capacity: Capacity, sequences: int, prompts: int, edges: frozenset[int]
+        self, capacity: Capacity, slots: SlotTable, caches: dict[str, KVCacheManager]
     ) -> None:
-        self.streams = StreamBatch(capacity.block_size, edges)
-        self.work: list[Work] = []  # all the rest
-        self.sequences = sequences  # that are running
-        self._block_size = capacity.block_size
+        self.slots, self.caches = slots, caches
+        self.has_prompts = False
+        self.prompts_compete = False  # more than one prompt is running or waiting
+        # The following are about the target's chunks, by slot.
+        self.extra_tokens: dict[int, list[int]] = {}  # inputs that follow the known tokens
+        self.trees: dict[int, Tree] = {}
+        self.logits_requests: dict[int, LogitsRequest] = {}
+        self.drafts: Ints | None = None  # the rows of drafts in each of the first chunks
+        self._capacity = capacity
+        self._parts: dict[str, list[Chunks]] = {}
         self._tokens_left = dict(capacity.batch_tokens)
         self._chunks_left = dict.fromkeys(capacity.batch_tokens, capacity.sequences)
-        self._lasting_tokens_left = -(-self._tokens_left[TARGET] // (2 if prompts > 1 else 1))
+        self._scoring_tokens = 0
 
     @property
-    def full(self) -> bool:
-        return not self.room(TARGET)
+    def is_empty(self) -> bool:
+        return not self._parts
 
-    def room(self, model: str) -> int:
+    @property
+    def is_full(self) -> bool:
+        return not self.tokens_left(TARGET)
+
+    @property
+    def spare_tokens(self) -> int:
+        """The most rows that `extend` could add."""
+        return self._tokens_left[TARGET]
+
+    def tokens_left(self, model: str) -> int:
         """The most tokens that one more chunk could have."""
-        return self._chunks_left[model] and self._tokens_left[model]
+        return self._tokens_left[model] if self._chunks_left[model] else 0
+
+    def chunks(self, model: str) -> Chunks | None:
+        """All that have been added for this model, in order."""
+        parts = self._parts.get(model, [])
+        if len(parts) > 1:
+            parts[:] = [Chunks(*map(np.concatenate, zip(*parts, strict=True)))]
+        return parts[0] if parts else None
+
+    def up_to(self, model: str, slots: Ints, goals: Ints) -> Chunks:
+        """The chunks that would bring these sequences' tables to `goals`. Some may be empty."""
+        rows = self.slots.table_rows[model][slots]
+        return Chunks(slots, rows, self.caches[model].storage.scheduled[rows], goals)
+
+    def add(self, model: str, chunks: Chunks) -> Chunks:
+        """Add as much as the budgets allow of chunks that are not empty, and return that.
+
+        Raises `OutOfBlocks`.
+        """
+        tokens = int((chunks.ends - chunks.starts).sum())
+        if len(chunks.slots) > self._chunks_left[model] or tokens > self._tokens_left[model]:
+            chunks, tokens = self._fit(model, chunks)
+        if tokens:
+            self._tokens_left[model] -= tokens
+            self._chunks_left[model] -= len(chunks.slots)
+            self._allocate(model, chunks)
+            self._parts.setdefault(model, []).append(chunks)
+        return chunks
+
+    def add_one(self, sequence: Sequence, goal: int) -> Chunks | None:
+        """Add the next chunk of the target's for a sequence whose group plans its own."""
+        wanted = self.up_to(TARGET, ints(sequence.slot), ints(goal))
+        if wanted.starts[0] >= goal or self.is_full:
+            return None
+        return self.add(TARGET, wanted)
+
+    def grow_spare(self, model: str, chunks: Chunks, ends: Ints, spared_blocks: int) -> Ints:
+        """Grow tables towards `ends` with blocks that can be spared, and return how far each got."""
+        ends = ends.copy()
+        for index in (ends > self.caches[model].storage.writable[chunks.rows]).nonzero()[0]:
+            table = self.slots.sequences[chunks.slots[index]].tables[model]
+            ends[index] = end = min(ends.item(index), table.growth_limit(spared_blocks))
+            if end > chunks.starts[index]:
+                has_blocks = table.grow(end)
+                assert has_blocks
+        return ends
+
+    def extend(self, chunks: Chunks, rows: Ints) -> None:
+        """Add rows that may be rolled back to the target's chunks, as `add` has just returned them."""
+        self._tokens_left[TARGET] -= int(rows.sum())
+        assert self._tokens_left[TARGET] >= 0
+        chunks.ends[:] += rows
+        self._allocate(TARGET, chunks)
 
     @contextmanager
-    def lasting(self) -> Iterator[None]:
-        """For work that no context limit bounds. All such work leaves half a step to prompts."""
-        kept = max(0, self._tokens_left[TARGET] - self._lasting_tokens_left)
-        self._tokens_left[TARGET] = offered = self._tokens_left[TARGET] - kept
+    def scoring_budget(self) -> Iterator[None]:
+        """Cap multi-step scoring at half the token budget while prompts wait."""
+        cap = -(-self._capacity.batch_tokens[TARGET] // (2 if self.prompts_compete else 1))
+        offered = min(self._tokens_left[TARGET], max(0, cap - self._scoring_tokens))
+        kept = self._tokens_left[TARGET] - offered
+        self._tokens_left[TARGET] = offered
         yield
-        self._lasting_tokens_left -= offered - self._tokens_left[TARGET]
+        self._scoring_tokens += offered - self._tokens_left[TARGET]
         self._tokens_left[TARGET] += kept
 
-    def claim(self, table: BlockTable, goal: int) -> int:
-        """Spend budget on the table's next chunk, and return where that ends."""
-        model, start = table.model, table.scheduled
-        if goal <= start or not self.room(model):
-            return start
-        self._chunks_left[model] -= 1
-        end = min(goal, start + self._tokens_left[model])
-        self._tokens_left[model] -= end - start
-        boundary = end - end % self._block_size
-        return boundary if end < goal and boundary > start else end
+    def _fit(self, model: str, chunks: Chunks) -> tuple[Chunks, int]:
+        """The leading chunks that the budgets allow, and the tokens that they use up."""
+        budget = self.tokens_left(model)
+        totals = (chunks.ends - chunks.starts)[: self._chunks_left[model]].cumsum()
+        count = min(int(totals.searchsorted(budget)) + 1, len(totals)) if budget else 0
+        chunks = chunks.take(np.arange(count))
+        if count and (excess := totals.item(count - 1) - budget) > 0:
+            # A chunk that is cut short ends on a block boundary where it can.
+            end = chunks.ends.item(-1) - excess
+            boundary = end - end % self._capacity.block_size
+            chunks.ends[-1] = boundary if boundary > chunks.starts[-1] else end
+        return chunks, min(budget, totals.item(count - 1)) if count else 0
 
-    def add(
-        self,
-        group: "SequenceGroup",
-        sequence: Sequence,
-        table: BlockTable,
-        end: int,
-        tokens: list[int],
-    ) -> Chunk | None:
-        """None if a pool is short."""
-        if not table.grow(end):
-            return None
-        start = table.scheduled
-        copies = table.copies if start == table.computed else []  # else already under way
-        chunk = Chunk(start, end, tokens, table.pages(start, end), copies)
-        if not self.work or self.work[-1].sequence is not sequence:
-            self.work.append(Work(group, sequence, {}))
-        self.work[-1].chunks[table.model] = chunk
-        return chunk
-
-    def add_streams(self, streams: Iterable[Stream]) -> bool:
-        """False if a pool is short."""
-        chunks, before = self.streams.chunks, len(self.streams.chunks)
-        room = min(self._chunks_left[TARGET], self._tokens_left[TARGET])
-        has_blocks = self.streams.add(streams, room)
-        self._chunks_left[TARGET] -= len(chunks) - before
-        self._tokens_left[TARGET] -= len(chunks) - before
-        return has_blocks
-
-    def spare(self, table: BlockTable, chunk: Chunk) -> int:
-        """The tokens that `extend` could add, and leave every sequence a block to step with."""
-        return min(self._tokens_left[table.model], table.reach(self.sequences) - chunk.end)
-
-    def extend(
-        self, table: BlockTable, chunk: Chunk, rows: int, tokens: list[int], tree: Tree
-    ) -> None:
-        """Add rows that may not be kept, after which the chunk ends in this tree."""
-        self._tokens_left[table.model] -= rows
-        chunk.end += rows
-        has_blocks = table.grow(chunk.end)
-        assert has_blocks
-        chunk.tokens += tokens
-        chunk.pages = table.pages(chunk.start, chunk.end)
-        chunk.tree = None if tree.is_chain else tree
+    def _allocate(self, model: str, chunks: Chunks) -> None:
+        short = (chunks.ends > self.caches[model].storage.writable[chunks.rows]).nonzero()[0]
+        if len(short):
+            sequences = self.slots.sequences[chunks.slots[short]].tolist()
+            for sequence, end in zip(sequences, chunks.ends[short].tolist(), strict=True):
+                if not sequence.tables[model].grow(end):
+                    raise OutOfBlocks(model, sequence.slot)

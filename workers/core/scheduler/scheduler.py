@@ -2,61 +2,88 @@
 
 from bisect import insort
 from collections import deque
-from itertools import count
+from itertools import count, groupby
 from operator import attrgetter
 
-from kvtransfer.blocks import Footprint
+import numpy as np
+
 from kvtransfer.layout import PoolId
 from kvtransfer.transport import Clock
+from workers.core.arrays import Ints, ints
 from workers.core.cache.block_table import BlockTable
+from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.pool import BlockPool
+from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.group import Backlog, KVSource, QueuePosition, SequenceGroup
-from workers.core.scheduler.plan import Plan
-from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Chunk, SampleRequest, Step, StepResult, TopKRequest
-from workers.core.scheduler.streams import Stream
+from workers.core.scheduler.output_processor import OutputProcessor, SendTokens
+from workers.core.scheduler.plan import Chunks, NeedsResults, OutOfBlocks, Plan
+from workers.core.scheduler.slots import NO_LOGITS, NO_TABLE, OWN_CHUNKS, SlotTable
+from workers.core.scheduler.step import Step, StepResult
+from workers.core.scheduler.step_builder import StepBuilder, StepInFlight, StepWork
 from workers.protocol.capacity import TARGET, Capacity
 
 MAX_STEPS_IN_FLIGHT = 2
-# None is warmed behind this many that are ready, or its blocks could be evicted before its turn.
-LOOKAHEAD = 2
+# No group is prefetched for behind this many ready ones, or its blocks could be evicted unused.
+PREFETCH_LOOKAHEAD = 2
 _queue_position = attrgetter("queue_position")
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, clock: Clock = float) -> None:
+    """Admits, chunks and preempts a worker's sequence groups.
+
+    A step is three calls: `schedule`, the model runner's `launch`, and `apply`.
+    """
+
+    def __init__(self, capacity: Capacity, clock: Clock, send_tokens: SendTokens) -> None:
         self.clock = clock
         self.capacity = capacity
         self.pools = {id: BlockPool(id, blocks) for id, blocks in capacity.blocks.items()}
+        self.caches = {
+            model: KVCacheManager(
+                (pool for pool in self.pools.values() if pool.id.model == model),
+                capacity.block_size,
+                tokens,
+            )
+            for model, tokens in capacity.batch_tokens.items()
+        }
+        self.slots = SlotTable(list(self.caches))
+        self.drafts = DraftScheduler()
         self.waiting: list[SequenceGroup] = []  # both by priority, and then in order of arrival
         self.running: list[SequenceGroup] = []
         self.own_source: KVSource | None = None  # needs no peer, so it serves any group
-        self._in_flight: deque[Plan] = deque()
-        windows = (pool.spec.window for pool in self.pools if pool.model == TARGET)
-        self._edges = frozenset({0, *((w - 1) % capacity.block_size for w in windows if w)})
-        self._free_slots: list[int] = []
-        self._new_slot = count().__next__
-        self._arrivals = count()
         self.prefilled_tokens = 0
-        self.streamed_tokens = 0  # that went straight to their outputs
         self.preemptions = 0
+        self._builder = StepBuilder(self.slots, self.caches, capacity.sequences)
+        self._outputs = OutputProcessor(self.slots, self.caches, send_tokens)
+        self._in_flight: deque[StepInFlight] = deque()
+        self._arrivals = count()
+        self._order, self._order_version = ints(), 0
+        # The group that last lacked room, the slots' version then, and each pool's available blocks.
+        self._blocked: tuple[SequenceGroup, int, list[int]] | None = None
 
     @property
-    def only_streams(self) -> bool:
-        """Whether there are steps in flight, and they have nothing else."""
-        return bool(self._in_flight) and not any(plan.work for plan in self._in_flight)
+    def streamed_tokens(self) -> int:
+        """The sampled tokens that went to a report without passing through their group."""
+        return self._outputs.streamed_tokens
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether there are steps in flight, and none of them computes a prompt."""
+        return bool(self._in_flight) and not any(step.has_prompts for step in self._in_flight)
 
     def next_queue_position(self, priority: int = 0) -> QueuePosition:
         return QueuePosition(priority, next(self._arrivals))
 
     def add(self, group: SequenceGroup) -> None:
         source = group.source
-        group.expected_work = group.work_from(source.reach(group) if source else self.hit(group))
+        head_start = source.expected_tokens(group) if source else self.hit(group)
+        group.expected_work = group.work_from(head_start)
         insort(self.waiting, group, key=_queue_position)
+        self._blocked = None
 
     def start(self, group: SequenceGroup, tables: dict[str, BlockTable]) -> None:
         """Run a group from the KV in `tables`."""
-        group.lead.tables = tables
+        group.lead.start(self.slots, group, tables)
         if group.began_s is None:
             group.began_s = self.clock()
         tables[TARGET].seen_tokens = group.seen_tokens
@@ -68,8 +95,8 @@ class Scheduler:
 
     def reap(self, group: SequenceGroup) -> None:
         """Drop the group's finished sequences, each once no step in flight uses its blocks."""
-        for sequence in [s for s in group.sequences if s.finished and not s.steps_in_flight]:
-            self._release(sequence)
+        for sequence in [s for s in group.sequences if s.finished and not s.in_flight]:
+            sequence.release()
             group.sequences.remove(sequence)
         if not group.sequences:
             for queue in self.running, self.waiting:
@@ -81,137 +108,144 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if there is none until something else happens."""
         assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT
-        while (plan := self._plan_running()) is None:
-            if self._in_flight:
-                return None  # it may free blocks, and may still write to those of any victim
-            self._preempt(self.running[-1])
-        self._admit(plan)
-        if not (plan.work or plan.streams.chunks):
+        if self._in_flight and self._in_flight[-1].step.drafts:
+            return None  # going on without the sequences that it verifies would split the batch
+        while True:
+            plan = Plan(self.capacity, self.slots, self.caches)
+            try:
+                self._plan_running(plan)
+                self._admit(plan)
+                self.drafts.add_own_chunks(plan, self._running_slots())
+                break
+            except NeedsResults:
+                return None
+            except OutOfBlocks as shortage:
+                if self._in_flight:
+                    return None  # it may free blocks, and may still write to those of any victim
+                self._free_blocks(shortage)
+        if plan.is_empty:
             return None
-        self._in_flight.append(plan)
-        return self._launch(plan)
+        self._in_flight.append(flight := self._builder.build(plan, self.drafts.input_shift))
+        return flight.step
 
-    def apply(self, result: StepResult) -> list[Chunk]:
-        """Take the result of the oldest step in flight, and return the target's chunks."""
-        plan = self._in_flight.popleft()
-        computed = list(plan.streams.chunks)
-        ended = plan.streams.apply(result[: len(computed)])
-        self.streamed_tokens += len(computed) - len(ended)
-        for group in ended:
+    def apply(self, result: StepResult) -> StepWork:
+        """Take the result of the oldest step in flight, and return how large that step was."""
+        flight = self._in_flight.popleft()
+        self._outputs.apply(flight, result, self.drafts)
+        self.prefilled_tokens += flight.prefilled_tokens
+        for group in dict.fromkeys(self.slots.groups[slot] for slot in self.slots.finished):
             self.reap(group)
-        results = iter(result[len(computed) :])
-        for group, sequence, chunks in plan.work:
-            sequence.steps_in_flight -= 1
-            own_result = None
-            if chunk := chunks.get(TARGET):
-                computed.append(chunk)
-                own_result = next(results) if chunk.reading else None
-                end, is_drawn = (
-                    chunk.end - chunk.drafts,
-                    isinstance(chunk.reading, SampleRequest | TopKRequest),
-                )
-                decoded = is_drawn and end > sequence.prompt_tokens
-                self.prefilled_tokens += end - chunk.start - decoded
-            if not sequence.finished:
-                group.apply(sequence, chunks, own_result)
-            if sequence.finished:
-                self.reap(group)
-        return computed
+        return flight.work
 
-    def new_table(self, model: str = TARGET) -> BlockTable:
-        pools = (pool for pool in self.pools.values() if pool.id.model == model)
-        return BlockTable(model, pools, self.capacity.block_size)
+    def hit(self, group: SequenceGroup) -> int:
+        """The cached tokens that a waiting group would start from."""
+        hashes = group.lead.current_hashes(self.capacity.block_size)
+        return self.caches[TARGET].find_hit(hashes, group.reusable_tokens)
 
     def demand(self, group: SequenceGroup, hit: int | None = None) -> dict[PoolId, int]:
         """The available blocks of the target's that a waiting group would use up."""
         hit = self.hit(group) if hit is None else hit
-        return self.blocks_needed(TARGET, group.footprint(), group.lead.hashes, hit)
-
-    def blocks_needed(
-        self, model: str, footprint: Footprint, hashes: list[bytes], hit: int
-    ) -> dict[PoolId, int]:
-        pools = (pool for pool in self.pools if pool.model == model)
-        needed = {pool: self.capacity.peak_blocks(footprint, pool) for pool in pools}
-        # A window soon moves off the blocks that it shares, so only full attention saves any.
-        for pool in (self.pools[id] for id in needed if id.spec.needs_whole_prefix):
-            blocks = map(pool.by_hash.get, hashes[: hit // self.capacity.block_size])
-            needed[pool.id] -= sum(block is not None and pool.in_use(block) for block in blocks)
-        return needed
+        return self.caches[TARGET].blocks_needed(group.footprint(), group.lead.hashes, hit)
 
     def has_room(self, demand: dict[PoolId, int]) -> bool:
         """Whether one model's blocks can go, and leave its sequences room to catch up and step."""
         model = next(iter(demand)).model
         spare = {pool: self.pools[pool].available - blocks for pool, blocks in demand.items()}
-        groups = [group for group in self.running if model in group.lead.tables]
-        for group in groups:
-            for pool in spare if not group.streams and group.backlog(model) else ():
-                tables = (s.tables[model] for s in group.sequences if model in s.tables)
+        for group in self._prefilling(model):
+            tables = [s.tables[model] for s in group.sequences if model in s.tables]
+            for pool in spare:
                 held = sum(table.held_blocks(pool) for table in tables)
                 spare[pool] -= max(0, self.capacity.peak_blocks(group.footprint(), pool) - held)
-        return min(spare.values()) >= sum(len(group.sequences) for group in groups)
+        sequences = int(np.count_nonzero(self.slots.table_rows[model] != NO_TABLE))
+        return min(spare.values()) >= sequences
 
-    def hit(self, group: SequenceGroup) -> int:
-        """The cached tokens that a waiting group would start from."""
-        hashes = group.lead.current_hashes(self.capacity.block_size)
-        return self.new_table().find_hit(hashes, group.reusable_tokens)
+    def backlog(self) -> Backlog:
+        """What is still to be computed here of all prompts."""
+        tokens = pairs = 0
+        for group in self.waiting:
+            tokens += group.expected_work.tokens
+            pairs += group.expected_work.pairs
+        for group in self._prefilling(TARGET):
+            work = group.work_from(group.lead.tables[TARGET].computed)
+            tokens, pairs = tokens + work.tokens, pairs + work.pairs
+        return Backlog(tokens, pairs)
 
-    def backlog(self) -> list[Backlog]:
-        """What is still to be computed here of each prompt."""
-        started = [group for group in self.running if not group.streams and group.backlog()]
-        return [
-            *(group.expected_work for group in self.waiting),
-            *(group.work_from(group.lead.tables[TARGET].computed) for group in started),
-        ]
+    def _running_slots(self) -> Ints:
+        """The slots of the unfinished sequences, in their groups' order."""
+        if self._order_version != self.slots.version:
+            running = [s.slot for group in self.running for s in group.sequences if not s.finished]
+            self._order, self._order_version = np.array(running, np.int64), self.slots.version
+        return self._order
 
-    def _plan_running(self) -> Plan | None:
-        decoding, prompts, sequences = list[SequenceGroup](), list[SequenceGroup](), 0
-        for group in self.running:
-            sequences += len(group.sequences)
-            (decoding if group.streams or not group.backlog() else prompts).append(group)
-        plan = Plan(self.capacity, sequences, len(prompts) + len(self.waiting), self._edges)
-        streams: list[Stream] = []  # planned together, but never ahead of an earlier group
-        # Prompts go last, so that a long one never leaves the others without budget.
-        for group in decoding + prompts:
-            if group.streams:
-                streams += group.streams
-                continue
-            if (streams and not plan.add_streams(streams)) or not self._plan(group, plan):
-                return None
-            streams = []
-        return plan if plan.add_streams(streams) else None
+    def _prefilling(self, model: str) -> list[SequenceGroup]:
+        """The running groups that have more to compute in this model than one next token."""
+        table, slots = self.slots, self._running_slots()
+        rows = table.table_rows[model][slots]
+        if model != TARGET:
+            slots, rows = slots[rows != NO_TABLE], rows[rows != NO_TABLE]
+        is_behind = table.num_tokens[slots] - self.caches[model].storage.computed[rows] > 1
+        behind = slots[is_behind | (table.mode[slots] == OWN_CHUNKS)]
+        return list(dict.fromkeys(table.groups[behind])) if len(behind) else []
 
-    def _plan(self, group: SequenceGroup, plan: Plan) -> bool:
-        planned = group.plan(plan)
-        if group.sequences and group.lead.finished:  # it only waited for a draft table, now gone
+    def _next_chunks(self, plan: Plan, slots: Ints) -> Chunks:
+        """What each of these sequences would compute next, were there no budget."""
+        table = self.slots
+        goals = np.minimum(table.length[slots], table.max_computed[slots])
+        if table.guided:
+            for index, slot in enumerate(slots.tolist()):
+                if slot in table.guided and self._waits_for_mask(slot):
+                    goals[index] = min(goals[index], table.num_tokens[slot] - 1)
+        return plan.up_to(TARGET, slots, goals)
+
+    def _waits_for_mask(self, slot: int) -> bool:
+        """Whether a slow grammar keeps a sequence from sampling. Its prompt is still computed."""
+        table, guide = self.slots, self.slots.requests[slot].guide
+        if guide.is_quick:
+            return False
+        if guide.error:
+            table.groups[slot].on_grammar_error(guide.error)
+        return bool(table.length[slot] > table.num_tokens[slot]) or not guide.prepare()
+
+    def _plan_running(self, plan: Plan) -> None:
+        """Prompts go last, so that a long one never leaves the decoding sequences without budget."""
+        wanted = self._next_chunks(plan, self._running_slots())
+        sizes = wanted.ends - wanted.starts
+        decodes = wanted.where(sizes == 1)
+        prompts = wanted.take(slice(0))
+        if decodes is not wanted:
+            prompts = wanted.take((sizes > 1) | (self.slots.mode[wanted.slots] == OWN_CHUNKS))
+        plan.prompts_compete = len(prompts.slots) + len(self.waiting) > 1
+        self.drafts.add_drafts(plan, plan.add(TARGET, decodes))
+        if len(prompts.slots):
+            self._plan_prompts(plan, prompts)
+
+    def _plan_prompts(self, plan: Plan, wanted: Chunks) -> None:
+        plan.has_prompts = True
+        is_own = self.slots.mode[wanted.slots] == OWN_CHUNKS
+        for plans_own_chunks, run in groupby(range(len(is_own)), is_own.item):
+            chunks = wanted.take(ints(*run))
+            if plans_own_chunks:
+                for group in self.slots.groups[chunks.slots]:
+                    group.plan_chunk(plan)
+            else:
+                plan.add(TARGET, chunks.where(chunks.ends > chunks.starts))
+
+    def _free_blocks(self, shortage: OutOfBlocks) -> None:
+        """Preempt the last group. If it is the draft's cache that is short, go on without drafts."""
+        if shortage.model == TARGET:
+            self._preempt(self.running[-1])
+            return
+        sequence, group = self.slots.sequences[shortage.slot], self.slots.groups[shortage.slot]
+        sequence.drop_draft_table()
+        if sequence.mode == NO_LOGITS:
+            group.on_progress(sequence)
             self.reap(group)
-        return planned
-
-    def _launch(self, plan: Plan) -> Step:
-        plan.streams.launch()
-        step: Step = {TARGET: list(plan.streams.chunks)} if plan.streams.chunks else {}
-        for _, sequence, chunks in plan.work:
-            sequence.steps_in_flight += 1
-            for model, chunk in chunks.items():
-                step.setdefault(model, []).append(chunk)
-                sequence.tables[model].scheduled = chunk.end
-                if isinstance(draw := chunk.reading, SampleRequest):
-                    if sequence.slot is None:
-                        free = self._free_slots
-                        sequence.slot = free.pop() if free else self._new_slot()
-                    draw.slot, sequence.latest_draw = sequence.slot, draw.position
-        return step
-
-    def _release(self, sequence: Sequence) -> None:
-        sequence.release()
-        if sequence.slot is not None:
-            self._free_slots.append(sequence.slot)
-            sequence.slot = None
 
     def _preempt(self, group: SequenceGroup) -> None:
         self.preemptions += 1
         self.running.remove(group)
         for sequence in group.sequences:
-            self._release(sequence)
+            sequence.release()
         group.on_preempt()
         group.source = self.own_source
         if not group.finished:
@@ -223,41 +257,67 @@ class Scheduler:
         peers_busy, next_in_line = False, 0
         for group in list(self.waiting):
             source = group.source
-            if source and not (next_in_line >= LOOKAHEAD if source.only_prefetches else peers_busy):
-                if not self.has_room(self.demand(group)):
+            must_wait = source and source.only_prefetches and next_in_line >= PREFETCH_LOOKAHEAD
+            if source and not must_wait and (source.only_prefetches or not peers_busy):
+                if self._is_still_blocked(group, plan) or self._lacks_room(group, None):
                     return
                 if source.fetch(group):
                     self.waiting.remove(group)
                     continue
                 peers_busy |= not source.only_prefetches
-            if group.source or plan.full:
+            if group.source or plan.is_full:
                 next_in_line += not group.source
                 continue
-            if self._prefix_is_on_its_way(group, hit := self.hit(group)):
+            if self._is_still_blocked(group, plan):
+                return
+            if self._prefix_is_being_computed(group, hit := self.hit(group)):
                 continue
-            if not self.has_room(self.demand(group, hit)):
+            if self._lacks_room(group, hit):
                 return
             self.waiting.remove(group)
-            self._start_from_cache(group, hit)
-            has_blocks = self._plan(group, plan)
-            assert has_blocks
+            self._start_from_cache(group, hit, plan)
 
-    def _start_from_cache(self, group: SequenceGroup, hit: int) -> None:
-        tables = {TARGET: self.new_table()}
-        tables[TARGET].acquire_prefix(group.lead.hashes, hit)
-        group.draft_scheduler.attach(group, tables, may_lower=True)
+    def _lacks_room(self, group: SequenceGroup, hit: int | None) -> bool:
+        if self.has_room(self.demand(group, hit)):
+            return False
+        if not self._prefilling(TARGET):
+            available = [pool.available for pool in self.caches[TARGET].pools]
+            self._blocked = group, self.slots.version, available
+        return True
+
+    def _is_still_blocked(self, group: SequenceGroup, plan: Plan) -> bool:
+        """Whether only decoding has gone on since it lacked room. That spares a walk of its prompt."""
+        if not self._blocked or self._blocked[:2] != (group, self.slots.version):
+            return False
+        pools = zip(self.caches[TARGET].pools, self._blocked[2], strict=True)
+        return bool(self._in_flight or not plan.is_empty) and all(
+            pool.available <= before for pool, before in pools
+        )
+
+    def _start_from_cache(self, group: SequenceGroup, hit: int, plan: Plan) -> None:
+        tables = {TARGET: self.caches[TARGET].acquire_prefix(group.lead.hashes, hit)}
+        if group.uses_drafts:
+            self.drafts.attach(group, tables, may_lower=True)
         group.note_hit(tables[TARGET].computed)
         self.start(group, tables)
+        slots = ints(*(sequence.slot for sequence in group.sequences if not sequence.finished))
+        try:
+            self._plan_prompts(plan, self._next_chunks(plan, slots))
+        except OutOfBlocks as shortage:
+            raise AssertionError("a group was admitted without room") from shortage
 
-    def _prefix_is_on_its_way(self, group: SequenceGroup, hit: int) -> bool:
+    def _prefix_is_being_computed(self, group: SequenceGroup, hit: int) -> bool:
         """Whether another prefill is computing the next block that this one lacks."""
         size = self.capacity.block_size
         block = hit // size
         if (block + 1) * size > group.reusable_tokens:
             return False
+        slots = self._running_slots()
+        computed = self.caches[TARGET].storage.computed[self.slots.table_rows[TARGET][slots]]
+        has_block = self.slots.num_tokens[slots] >= (block + 1) * size
         return any(
-            other.lead.hashes[block : block + 1] == [group.lead.hashes[block]]
-            and other.lead.tables[TARGET].computed // size <= block
-            and (other.backlog() or other.lead.steps_in_flight)  # or it may wait for its grammar
-            for other in self.running
+            other.hashes[block : block + 1] == [group.lead.hashes[block]]
+            # With only its last token left and no step in flight, it may be waiting for a grammar.
+            and (len(other.tokens) - other.tables[TARGET].computed > 1 or other.in_flight)
+            for other in self.slots.sequences[slots[has_block & (computed // size <= block)]]
         )

@@ -1,49 +1,141 @@
-"""Tokens known, and in each model's cache a table of the tokens computed."""
+"""A sequence: its known tokens and, in each model's cache, a table of those that are computed."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 from kvtransfer.prompt import Prompt
 from workers.core.cache.block_table import BlockTable
-from workers.protocol.capacity import TARGET
+from workers.core.scheduler.sampling import SampleRequest
+from workers.core.scheduler.slots import NO_LOGITS, NO_TABLE, OWN_CHUNKS, SlotTable
+from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.hashing import extend_hashes
+from workers.protocol.requests import OutputKey
 
 
-@dataclass(slots=True, eq=False)
 class Sequence:
-    tokens: list[int]
-    prompt_tokens: int
-    prompt: Prompt
-    most_computed: int  # it ends before it needs more tokens than this in the cache
-    choice: int = 0
-    hashes: list[bytes] = field(default_factory=list)
-    draft_hashes: list[bytes] = field(default_factory=list)  # where they differ from the target's
-    tables: dict[str, BlockTable] = field(default_factory=dict)  # the draft's is optional
-    slot: int | None = None  # from its first draw until it loses its tables
-    latest_draw: int = -1  # a position
-    steps_in_flight: int = 0
-    finished: bool = False
+    """One choice, one beam, or a prompt. While it runs, its counters are in a `SlotTable`."""
+
+    __slots__ = (
+        "__weakref__",
+        "_slots",
+        "draft_hashes",
+        "finished",
+        "hashes",
+        "max_computed",
+        "may_draft",
+        "mode",
+        "prompt",
+        "sampling",
+        "slot",
+        "tables",
+        "tokens",
+    )
+
+    def __init__(
+        self, prompt: Prompt, max_computed: int, mode: int = NO_LOGITS, output: Iterable[int] = ()
+    ) -> None:
+        self.prompt = prompt
+        self.tokens = [*prompt.tokens, *output]
+        self.max_computed = max_computed  # it ends before it needs more tokens in the cache
+        self.mode = mode
+        self.sampling: SampleRequest | None = None
+        self.may_draft = False
+        self.hashes: list[bytes] = []
+        self.draft_hashes: list[bytes] = []  # only where they differ from the target's
+        self.tables: dict[str, BlockTable] = {}  # by model; the draft's is optional
+        self.slot = -1
+        self.finished = False
+        self._slots: SlotTable | None = None
 
     @property
-    def length(self) -> int:
-        """Tokens known, and the one that a step in flight is sampling."""
-        known = len(self.tokens)
-        return known + (self.latest_draw == known)
+    def prompt_tokens(self) -> int:
+        return len(self.prompt.tokens)
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether a step that has been launched, and not yet applied, uses its blocks."""
+        slots = self._slots
+        return slots is not None and slots.last_step.item(self.slot) > slots.steps_applied
 
     def current_hashes(self, block_size: int) -> list[bytes]:
         if len(self.tokens) // block_size > len(self.hashes):
             extend_hashes(self.hashes, self.prompt, self.tokens, block_size)
         return self.hashes
 
-    def commit(self, computed: int) -> None:
-        table = self.tables[TARGET]
-        table.commit(computed, self.current_hashes(table.block_size))
+    def start(self, slots: SlotTable, group: object, tables: dict[str, BlockTable]) -> None:
+        """Take a slot, and run from the KV in `tables`."""
+        self._slots, self.slot, self.tables = slots, slots.allocate(), tables
+        slot = self.slot
+        slots.sequences[slot], slots.groups[slot], slots.tokens[slot] = self, group, self.tokens
+        # With a limit of 0, the scheduler finds nothing to compute and leaves that to the group.
+        slots.max_computed[slot] = 0 if self.mode == OWN_CHUNKS else self.max_computed
+        slots.mode[slot], slots.prompt_tokens[slot] = self.mode, self.prompt_tokens
+        slots.last_step[slot] = slots.notify_at[slot] = 0
+        slots.may_draft[slot], slots.last_node[slot] = self.may_draft, -1
+        slots.drafts_accepted[slot] = slots.drafts_tried[slot] = 0
+        self._write_tokens(slots)
+        for model, table in tables.items():
+            slots.table_rows[model][slot] = table.row
+        if sampling := self.sampling:
+            slots.requests[slot], slots.params[slot] = sampling, sampling.record()
+            slots.stop_tokens[slot] = sampling.stop_tokens
+            if sampling.guide:
+                slots.guided.add(slot)
 
-    def share_cache(self, parent: "Sequence") -> None:
-        """Go on from all that the parent has computed, which must be a prefix of this one."""
-        self.tables = {model: table.fork() for model, table in parent.tables.items()}
+    def fork_from(self, parent: "Sequence") -> None:
+        """Start in the parent's group, from all that it has computed: a prefix of our tokens."""
+        slots = parent._running_in()
         self.hashes = self.hashes or list(parent.hashes)
+        tables = {model: table.fork() for model, table in parent.tables.items()}
+        self.start(slots, slots.groups[parent.slot], tables)
+
+    def follow(self, parent: "Sequence", common_tokens: int) -> None:
+        """Become a copy of another running sequence, which begins with the same `common_tokens`."""
+        slots, table = self._running_in(), self.tables[TARGET]
+        counted = slots.counted_tokens.item(self.slot)
+        if slots.params["count_row"][self.slot] >= 0 and counted > common_tokens:
+            removed = slots.removed_tokens.setdefault(self.slot, [])
+            removed += self.tokens[common_tokens:counted]
+            slots.counted_tokens[self.slot] = common_tokens
+        self.tokens[common_tokens:] = parent.tokens[common_tokens:]
+        common_blocks = min(common_tokens // table.block_size, len(self.hashes))
+        self.hashes[common_blocks:] = parent.hashes[common_blocks:]
+        table.follow(parent.tables[TARGET], common_tokens)
+        self._write_tokens(slots)
+
+    def append(self, token: int) -> None:
+        """Add a token that the group has chosen. A step appends sampled tokens by itself."""
+        self.tokens.append(token)
+        self._write_tokens(self._running_in())
+
+    def stream_to(self, ingress: int, key: OutputKey) -> None:
+        """Send its tokens straight to that ingress's report from now on, all but the last."""
+        slots = self._running_in()
+        slots.ingress[self.slot], slots.output_keys[self.slot] = ingress, key
+        slots.notify_at[self.slot] = self.max_computed + 1
+
+    def drop_draft_table(self) -> None:
+        self._running_in().table_rows[DRAFT][self.slot] = NO_TABLE
+        self.tables.pop(DRAFT).release()
+
+    def finish(self) -> None:
+        """Compute no more. It keeps its blocks until the scheduler reaps it."""
+        self.finished = True
+        if self._slots is not None:
+            self._slots.finished[self.slot] = None
+            self._slots.version += 1
 
     def release(self) -> None:
+        """Give up its blocks and its slot. It may start again later."""
         for table in self.tables.values():
             table.release()
-        self.tables = {}
+        if self._slots is not None:
+            self._slots.free(self.slot)
+        self._slots, self.slot, self.tables = None, -1, {}
+
+    def _running_in(self) -> SlotTable:
+        assert self._slots is not None
+        return self._slots
+
+    def _write_tokens(self, slots: SlotTable) -> None:
+        slots.num_tokens[self.slot] = slots.length[self.slot] = len(self.tokens)
+        slots.last_token[self.slot] = self.tokens[-1]

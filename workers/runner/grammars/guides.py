@@ -14,8 +14,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from workers.core.scheduler.sampling import Guide
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import Guide
 from workers.protocol.messages import ModelLimits
 from workers.protocol.requests import Request
 from workers.runner.grammars.messages import Compile, Queries, Query, Reply

@@ -1,48 +1,56 @@
 """Drafts from a second, smaller model."""
 
-from itertools import accumulate, chain
-
-import torch
+import numpy as np
 from torch import Tensor
 
 from workers.backends.attention import KVStore
 from workers.backends.base import Backend, Executor
-from workers.core.scheduler.step import Chunk
+from workers.core.arrays import concatenated_ranges, ints
+from workers.core.scheduler.step import Step
 from workers.models.base import Model
-from workers.runner.batch import Batch
-from workers.runner.proposers.draft_runner import DraftRunner, drafting
+from workers.runner.proposers.draft_runner import DraftRunner
+from workers.runner.sampler import Sampler
 
 
 class DraftModelRunner(DraftRunner):
-    def __init__(self, backend: Backend, model: Model, store: KVStore, execute: Executor) -> None:
-        super().__init__(backend)
+    """One pass catches up with the known tokens, and one follows each draft but the last."""
+
+    def __init__(
+        self, backend: Backend, sampler: Sampler, model: Model, store: KVStore, execute: Executor
+    ) -> None:
+        super().__init__(backend, sampler)
         self.pools = store.pools
-        self._device = backend.device
         self._model, self._store, self._execute = model, store, execute
 
-    def propose(self, batch: Batch, own: list[Chunk]) -> None:
-        """One pass catches up with the known tokens, and one follows each draft but the last."""
-        if not own:
+    def propose(self, step: Step, tokens: Tensor) -> None:
+        if not step.draft:
             return
-        size = self._store.block_size
-        known = [chunk.part(chunk.start, chunk.start + len(chunk.tokens), size) for chunk in own]
-        for chunk in known:
-            chunk.unread = chunk.end - chunk.start - 1
-        hidden = self._execute(known, batch.ints([*chain.from_iterable(c.tokens for c in own)]))
-        if not (chains := drafting(batch, own)):
+        batch, drafts = step.draft.batch, step.drafts
+        known_ends = batch.ends.copy()
+        if drafts:
+            known_ends[drafts.draft_chunks] -= drafts.counts - 1
+        known, sizes = (
+            batch.select(np.arange(len(batch)), batch.starts, known_ends),
+            known_ends - batch.starts,
+        )
+        known.unread = sizes - 1
+        rows = concatenated_ranges(batch.row_starts[:-1], batch.row_starts[:-1] + sizes)
+        hidden = self._execute(known, self._upload(step.draft.tokens[rows]))
+        if not drafts:
             return
-        ends = dict(zip(own, accumulate(len(chunk.tokens) for chunk in own), strict=True))
-        hidden = hidden[batch.ints([ends[chunk] - 1 for chunk in chains])]
+        chunks = drafts.draft_chunks
+        hidden = hidden[self._upload(known.row_starts[chunks + 1] - 1)]
 
-        def logits_at(depth: int, count: int, drafts: Tensor) -> Tensor:
+        def logits_at(depth: int, count: int, previous: Tensor) -> Tensor:
             if not depth:
                 return self._model.logits(hidden)
-            positions = [(c, d.draw.position + depth) for c, d in chains.items()][:count]
-            parts = [chunk.part(position - 1, position, size) for chunk, position in positions]
-            return self._model.logits(self._execute(parts, drafts))
+            ends = known_ends[chunks[:count]] + depth
+            return self._model.logits(
+                self._execute(batch.select(chunks[:count], ends - 1, ends), previous)
+            )
 
-        self._draft_chains(batch, list(chains.values()), logits_at)
+        self._draft_chains(step, tokens, logits_at)
 
     def warm_up(self) -> None:
-        tokens = torch.zeros(2, dtype=torch.int64, device=self._device)
-        self._model.logits(self._execute([self._store.scratch_chunk(2)], tokens))
+        batch = self._store.scratch_batch(ints(0), ints(2))
+        self._model.logits(self._execute(batch, self._upload(ints(0, 0))))

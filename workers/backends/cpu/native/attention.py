@@ -1,26 +1,29 @@
 """Attention that reads each page where it lies."""
 
-from array import array
-
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtransfer.layout import PoolId
 from workers.backends.attention import AttentionShape, KVStore
 from workers.backends.cpu.native.launcher import Launcher
 from workers.backends.cpu.native.library import Library
-from workers.backends.spans import Span
+from workers.backends.spans import Span, spans_of
 from workers.backends.torch.attention import TorchAttention
-from workers.backends.tree_masks import branches, split_tree
-from workers.core.scheduler.step import Chunk
+from workers.backends.tree_masks import split_tree
+from workers.core.arrays import Ints, concatenated_ranges
+from workers.core.scheduler.batch import Batch
 
 MAX_NATIVE_TOKENS = 16  # in a chunk, without tiles; at about twice this, PyTorch is as fast
 TILED_TOKENS = 32  # that one thread attends to at a time, on its stack
 _CHUNK_FIELDS, _PLAN_FIELDS = 6, 5  # as in `kernels.h`
+_ROW, _PAGES, _START, _END = range(4)  # the first fields of a chunk
 
 
 class NativeAttention(TorchAttention):
+    """Attention in C. Without matrix tiles, it leaves long chunks to PyTorch."""
+
     def __init__(
         self, shape: AttentionShape, store: KVStore, launcher: Launcher, library: Library
     ) -> None:
@@ -41,18 +44,18 @@ class NativeAttention(TorchAttention):
 
     @property
     def needs_pytorch(self) -> bool:
-        """For the step that is planned."""
-        return any(self._batches.values())
+        """Whether the planned step has rows that are left to PyTorch."""
+        return any(self._groups.values())
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         out, kv = self.attend_natively(layer, qkv), self._store.layers[layer]
-        if self._batches[kv.pool]:
+        if self._groups[kv.pool]:
             heads = qkv.view(len(qkv), -1, self._shape.head_dim)
-            self._attend_batches(kv, heads[:, : self._shape.heads], out)
+            self._attend_groups(kv, heads[:, : self._shape.heads], out)
         return out
 
     def attend_natively(self, layer: int, qkv: Tensor) -> Tensor:
-        """It stores all keys and values, but leaves out the rows that are for PyTorch."""
+        """Store all keys and values, and attend for all but the rows that are for PyTorch."""
         shape = self._shape
         out = self._launcher.empty(len(qkv), shape.heads * shape.head_dim)
         settings = shape.windows[layer] or 0, float(shape.scale)
@@ -61,32 +64,53 @@ class NativeAttention(TorchAttention):
         self._launcher.launch(calls, len(qkv))
         return out
 
-    def _clear_new_tails(self, chunks: list[Chunk], pool: PoolId) -> None:
-        if not self._is_tiled:  # only PyTorch reads them
-            super()._clear_new_tails(chunks, pool)
-
-    def _plan_pool(self, pool: PoolId, spans: list[Span]) -> None:
-        size, short, longer = self._store.block_size, list[Span](), []
-        for span in spans:
-            if not self._is_tiled and span.tokens > MAX_NATIVE_TOKENS:
-                longer.append(span)
-            else:
-                is_tree = branches(span.chunk)
-                short += split_tree(span, pool, size, TILED_TOKENS) if is_tree else [span]
-        chunks, pages = array("q"), array("i")
-        for row, chunk, sees in short:
-            first, blocks = chunk.pages[pool]
-            mask = (0, 0) if sees is None else (sees.shape[1], sees.ctypes.data)
-            start, end = chunk.start - first * size, chunk.end - first * size
-            step = TILED_TOKENS if sees is None else end - start
-            for at in range(start, end, step):
-                chunks.extend((row + at - start, len(pages), at, min(at + step, end), *mask))
-            pages += blocks
-        self._kept[pool] = short, chunks, pages
+    def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
+        size, (block_ids, offsets) = batch.block_size, batch.pages[pool]
+        firsts = pool.spec.first_needed_blocks(batch.starts, size)
+        chunks = np.zeros((len(batch), _CHUNK_FIELDS), np.int64)
+        chunks[:, _ROW], chunks[:, _PAGES] = batch.row_starts[:-1], offsets + firsts
+        chunks[:, _START], chunks[:, _END] = (
+            batch.starts - firsts * size,
+            batch.ends - firsts * size,
+        )
+        masked, longer = list[Span](), list[Span]()
+        if not self._is_tiled:  # only PyTorch reads the tails
+            self._clear_new_tails(pool, batch)
+        if not batch.only_decodes:
+            is_long = (batch.ends - batch.starts > MAX_NATIVE_TOKENS) & (not self._is_tiled)
+            longer = spans_of(batch, pool, is_long.nonzero()[0].tolist()) if is_long.any() else []
+            trees = [chunk for chunk in batch.trees if not is_long[chunk]]
+            for span in spans_of(batch, pool, trees) if trees else ():
+                masked += split_tree(span, pool, size, TILED_TOKENS) if span.tree else [span]
+            chunks = np.delete(chunks, [*trees, *is_long.nonzero()[0]], axis=0)
+            chunks = _in_tiles(np.concatenate([chunks, _describe(masked, block_ids, size)]))
+        self._kept[pool] = chunks, block_ids, masked
         self._plans[pool][:] = (
             *(slots.data_ptr() for slots in self._slots[pool]),
-            chunks.buffer_info()[0],
-            len(chunks) // _CHUNK_FIELDS,
-            pages.buffer_info()[0],
+            chunks.ctypes.data,
+            len(chunks),
+            block_ids.ctypes.data,
         )
-        super()._plan_pool(pool, longer)
+        self._plan_spans(pool, longer)
+
+
+def _describe(spans: list[Span], block_ids: NDArray[np.int32], block_size: int) -> Ints:
+    """The kernel's chunks for these spans, whose blocks it finds by their distance from `block_ids`."""
+    chunks = np.zeros((len(spans), _CHUNK_FIELDS), np.int64)
+    for chunk, span in zip(chunks, spans, strict=True):
+        pages = (span.blocks.ctypes.data - block_ids.ctypes.data) // block_ids.itemsize
+        first = span.first_block * block_size
+        mask = (0, 0) if span.mask is None else (span.mask.shape[1], span.mask.ctypes.data)
+        chunk[:] = span.row, pages, span.start - first, span.end - first, *mask
+    return chunks
+
+
+def _in_tiles(chunks: Ints) -> Ints:
+    """Split each chunk into pieces of `TILED_TOKENS`. Those with a mask are no longer than that."""
+    counts = (chunks[:, _END] - chunks[:, _START] + TILED_TOKENS - 1) // TILED_TOKENS
+    shifts = concatenated_ranges(np.zeros_like(counts), counts) * TILED_TOKENS
+    tiles = chunks.repeat(counts, axis=0)
+    tiles[:, _ROW] += shifts
+    tiles[:, _START] += shifts
+    tiles[:, _END] = np.minimum(tiles[:, _END], tiles[:, _START] + TILED_TOKENS)
+    return tiles

@@ -16,12 +16,14 @@ from workers.backends.cpu.native.huge_pages import prefer_huge_pages
 from workers.backends.cpu.native.launcher import Launcher, NotRecordable
 from workers.backends.cpu.native.library import Argument, Library
 from workers.backends.cpu.native.linear import TiledLinear, TileMemory
-from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.batch import Batch
 
 NATIVE_DTYPES = torch.float32, torch.bfloat16
 
 
 class NativeBackend(CpuBackend):
+    """Runs our own C kernels, and replays a whole forward pass from C where it can."""
+
     OTHER_KERNELS = "native attention and norms"
 
     def __init__(
@@ -109,14 +111,14 @@ class NativeBackend(CpuBackend):
         with contextlib.suppress(NotRecordable):
             recording = None if width else launcher.record(forward, attention.attend_natively, 1)
 
-        def execute(chunks: list[Chunk], tokens: Tensor) -> Tensor:
+        def execute(batch: Batch, tokens: Tensor) -> Tensor:
             nonlocal recording
-            attention.plan(chunks)
+            attention.plan(batch)
             if recording is None or attention.needs_pytorch:
-                return eager(chunks, tokens)
+                return eager(batch, tokens)
             if (rows := len(tokens)) > len(recording.tokens):
                 recording = launcher.record(forward, attention.attend_natively, 2 * rows)
-            return recording.replay(launcher.library, chunks, tokens, self._calls_replayed)
+            return recording.replay(launcher.library, batch, tokens, self._calls_replayed)
 
         return execute
 

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from workers.backends.cpu.native.library import Library
-from workers.backends.spans import positions_of
-from workers.core.scheduler.step import Chunk
+from workers.core.scheduler.batch import Batch
 
 WORTH_SKIPPING = 32  # rows; each gap means reading the last weights once more
 
 
 @dataclass
 class Recording:
-    """It serves any number of rows up to that of its buffers."""
+    """The kernel calls of one forward pass, for any number of rows up to that of its buffers."""
 
     tokens: Tensor
     positions: Tensor
@@ -23,13 +22,11 @@ class Recording:
     last_attention: int = 0  # where it ends in `calls`. After it, no row depends on another.
     buffers: list[Tensor] = field(default_factory=list)  # that the calls point to
 
-    def replay(
-        self, library: Library, chunks: list[Chunk], tokens: Tensor, progress: c_int64
-    ) -> Tensor:
+    def replay(self, library: Library, batch: Batch, tokens: Tensor, progress: c_int64) -> Tensor:
         rows, calls = len(tokens), self.calls
         self.tokens[:rows] = tokens
-        self.positions.numpy()[:rows] = positions_of(chunks)
-        wanted = _wanted_rows(chunks)
+        self.positions.numpy()[:rows] = batch.positions()
+        wanted = _wanted_rows(batch)
         if wanted == [range(rows)]:
             library.run(calls, range(rows), progress)
         else:
@@ -39,11 +36,10 @@ class Recording:
         return self.result[:rows]
 
 
-def _wanted_rows(chunks: list[Chunk]) -> list[range]:
-    parts, first, row = [], 0, 0
-    for chunk in chunks:
-        if chunk.unread >= WORTH_SKIPPING:
-            parts.append(range(first, row))
-            first = row + chunk.unread
-        row += chunk.end - chunk.start
-    return [part for part in (*parts, range(first, row)) if part]
+def _wanted_rows(batch: Batch) -> list[range]:
+    parts, first = [], 0
+    if batch.unread is not None:
+        for chunk in (batch.unread >= WORTH_SKIPPING).nonzero()[0].tolist():
+            parts.append(range(first, row := batch.row_starts.item(chunk)))
+            first = row + batch.unread.item(chunk)
+    return [part for part in (*parts, range(first, batch.num_rows)) if part]

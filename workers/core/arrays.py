@@ -1,0 +1,35 @@
+"""NumPy types and helpers for the columns that a step is made of."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Objects = NDArray[np.object_]
+
+
+def ints(*values: int) -> Ints:
+    return np.array(values, np.int64)
+
+
+def grown(column: NDArray[Any], size: int) -> NDArray[Any]:
+    """A copy whose last axis has this size. The new entries are zero."""
+    larger = np.zeros((*column.shape[:-1], size), column.dtype)
+    larger[..., : column.shape[-1]] = column
+    return larger
+
+
+def offsets_of(lengths: Ints) -> Ints:
+    """Where each segment starts when they are laid end to end, and then where the last ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    lengths.cumsum(out=offsets[1:])
+    return offsets
+
+
+def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
+    """`arange(start, end)` for each pair, laid end to end."""
+    lengths = ends - starts
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1], dtype=np.int64) + (starts - offsets[:-1]).repeat(lengths)

@@ -1,0 +1,49 @@
+"""One model's KV cache: its pools, its prefix cache and its block tables."""
+
+from collections.abc import Iterable
+
+from kvtransfer.blocks import Footprint
+from kvtransfer.layout import PoolId
+from workers.core.cache.block_table import BlockTable
+from workers.core.cache.pool import BlockPool
+from workers.core.cache.table_storage import TableStorage
+from workers.protocol.prefix_hits import longest_hit
+
+
+class KVCacheManager:
+    """Looks up prefixes in the pools of the target or of the draft, and makes their tables."""
+
+    def __init__(self, pools: Iterable[BlockPool], block_size: int, chunk_tokens: int) -> None:
+        self.pools = list(pools)
+        self.block_size = block_size
+        self.storage = TableStorage(len(self.pools))
+        self.has_windows = not all(pool.id.spec.needs_whole_prefix for pool in self.pools)
+        self._chunk_tokens = chunk_tokens
+        self._holders = {pool.id: pool.by_hash.__contains__ for pool in self.pools}
+
+    def new_table(self) -> BlockTable:
+        """An empty table, which the caller must release."""
+        return BlockTable(self.pools, self.storage, self.block_size)
+
+    def find_hit(self, hashes: list[bytes], limit: int) -> int:
+        """The longest cached prefix of at most `limit` tokens."""
+        return longest_hit(hashes, limit, self._holders, self.block_size)
+
+    def acquire_prefix(self, hashes: list[bytes], tokens: int) -> BlockTable:
+        """A table that starts from a prefix that `find_hit` has just found."""
+        table = self.new_table()
+        table.acquire_prefix(hashes, tokens)
+        return table
+
+    def blocks_needed(
+        self, footprint: Footprint, hashes: list[bytes], hit: int
+    ) -> dict[PoolId, int]:
+        """The available blocks that a request would use up, if it started from `hit` tokens."""
+        needed = {}
+        for pool in self.pools:
+            spec = pool.id.spec
+            needed[pool.id] = spec.peak_blocks(footprint, self.block_size, self._chunk_tokens)
+            if spec.needs_whole_prefix:  # a window soon moves off the blocks that it shares
+                blocks = map(pool.by_hash.get, hashes[: hit // self.block_size])
+                needed[pool.id] -= sum(block is not None and pool.in_use(block) for block in blocks)
+        return needed

@@ -1,0 +1,70 @@
+"""The arrays behind one model's block tables, so that a step can read them all at once."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtransfer.layout import PoolId
+from workers.core.arrays import grown
+
+
+class BlockCopy(NamedTuple):
+    """A block to copy within a pool, or between its device and host tiers."""
+
+    pool: PoolId
+    source: int
+    destination: int
+
+
+class TableStorage:
+    """A row of counters for each `BlockTable`, and a region of `block_ids` for its blocks.
+
+    Regions take the place of a rectangular array, in which one long sequence would widen every row.
+    """
+
+    def __init__(self, pools: int) -> None:
+        self.computed = np.zeros(0, np.int64)  # tokens whose KV is in place
+        self.scheduled = np.zeros(0, np.int64)  # the same, once the steps in flight have ended
+        self.writable = np.zeros(0, np.int64)  # tokens that the table has blocks for
+        self.commit_at = np.zeros(0, np.int64)  # below this, `commit` only sets `computed`
+        self.offsets = np.zeros(0, np.int64)  # where the table's region starts
+        # A table's i-th block in its p-th pool is `block_ids[p, offset + i]`.
+        self.block_ids = np.zeros((pools, 0), np.int32)
+        self.unsent_copies: dict[int, list[BlockCopy]] = {}  # by row, for the table's next chunk
+        self._free_rows: list[int] = []
+        self._free_regions: dict[int, list[int]] = defaultdict(list)  # offsets, by size
+        self._regions_end = 0
+
+    @property
+    def tables(self) -> int:
+        return len(self.computed) - len(self._free_rows)
+
+    def allocate_row(self) -> int:
+        if not self._free_rows:
+            old = len(self.computed)
+            new = max(16, 2 * old)
+            self.computed, self.scheduled = grown(self.computed, new), grown(self.scheduled, new)
+            self.writable, self.commit_at = grown(self.writable, new), grown(self.commit_at, new)
+            self.offsets = grown(self.offsets, new)
+            self._free_rows = list(reversed(range(old, new)))
+        row = self._free_rows.pop()
+        self.computed[row] = self.scheduled[row] = self.writable[row] = self.commit_at[row] = 0
+        return row
+
+    def free_row(self, row: int) -> None:
+        self.unsent_copies.pop(row, None)
+        self._free_rows.append(row)
+
+    def allocate_region(self, size: int) -> int:
+        """Returns its offset. Sizes should be few, such as powers of two, so that they recur."""
+        if free := self._free_regions[size]:
+            return free.pop()
+        offset = self._regions_end
+        self._regions_end += size
+        if self._regions_end > self.block_ids.shape[1]:
+            self.block_ids = grown(self.block_ids, 2 * self._regions_end)
+        return offset
+
+    def free_region(self, offset: int, size: int) -> None:
+        self._free_regions[size].append(offset)

@@ -1,0 +1,106 @@
+"""The input of one forward pass: a chunk of each of many sequences, as arrays."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtransfer.layout import PoolId
+from workers.core.arrays import Ints, concatenated_ranges, offsets_of
+from workers.core.cache.table_storage import BlockCopy
+from workers.core.scheduler.tree import Tree
+
+
+class PageTable(NamedTuple):
+    """One pool's blocks. The j-th block of chunk i's sequence is `block_ids[offsets[i] + j]`."""
+
+    block_ids: NDArray[np.int32]
+    offsets: Ints
+
+
+@dataclass
+class Batch:
+    """Chunk i computes the cache positions from `starts[i]` to `ends[i]`, a row for each.
+
+    The page tables are views of the scheduler's own, and so are valid only until it runs again.
+    """
+
+    block_size: int
+    starts: Ints
+    ends: Ints
+    pages: dict[PoolId, PageTable]
+    # By chunk: the shape of its last rows, unless each follows the one before.
+    trees: dict[int, Tree] = field(default_factory=dict)
+    copies: list[BlockCopy] = field(default_factory=list)  # to be made before any row is written
+    # For each chunk, the leading rows that only fill the cache, so that their states may be skipped.
+    unread: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @cached_property
+    def row_starts(self) -> Ints:
+        """The first row of each chunk, and then the number of rows."""
+        return offsets_of(self.ends - self.starts)
+
+    @property
+    def num_rows(self) -> int:
+        return self.row_starts.item(-1)
+
+    @property
+    def only_decodes(self) -> bool:
+        return self.num_rows == len(self.starts)
+
+    @cached_property
+    def cache_positions(self) -> Ints:
+        """Where in its sequence's blocks each row's KV goes."""
+        return self.starts if self.only_decodes else concatenated_ranges(self.starts, self.ends)
+
+    def positions(self) -> Ints:
+        """Each row's position for the model. A node of a tree stands just after its parent."""
+        if not self.trees:
+            return self.cache_positions
+        positions = self.cache_positions.copy()
+        for index, tree in self.trees.items():
+            end, root = self.row_starts[index + 1], self.ends[index] - len(tree) - 1
+            positions[end - len(tree) : end] = np.add(tree.depths, root)
+        return positions
+
+    def slot_mapping(self, pool: PoolId) -> Ints:
+        """Two rows: the block that each token's KV goes to, and its offset there."""
+        block_ids, offsets = self.pages[pool]
+        if not self.only_decodes:
+            offsets = offsets.repeat(self.ends - self.starts)
+        mapping = np.empty((2, len(offsets)), np.int64)
+        np.divmod(self.cache_positions, self.block_size, mapping[0], mapping[1])
+        mapping[0] = block_ids[offsets + mapping[0]]
+        return mapping
+
+    def visible_blocks(self, pool: PoolId) -> tuple[Ints, Ints]:
+        """For each chunk, the first block that it reads in this pool, and the end of its blocks."""
+        size = self.block_size
+        return pool.spec.first_needed_blocks(self.starts, size), (self.ends + size - 1) // size
+
+    def page_indices(self, pool: PoolId) -> tuple[Ints, NDArray[np.int32]]:
+        """The visible blocks in compressed-row form: where each chunk's start, and their ids."""
+        (block_ids, offsets), (firsts, ends) = self.pages[pool], self.visible_blocks(pool)
+        return offsets_of(ends - firsts), block_ids[
+            concatenated_ranges(offsets + firsts, offsets + ends)
+        ]
+
+    def select(self, chunks: Ints, starts: Ints, ends: Ints) -> "Batch":
+        """A batch of other positions in the sequences of these chunks, which have the blocks."""
+        pages = {
+            pool: PageTable(ids, offsets[chunks]) for pool, (ids, offsets) in self.pages.items()
+        }
+        return Batch(self.block_size, starts, ends, pages)
+
+    def compact(self) -> "Batch":
+        """A copy with only the blocks that it reads, which can be kept, or sent to another rank."""
+        pages = {}
+        for pool in self.pages:
+            starts, block_ids = self.page_indices(pool)
+            pages[pool] = PageTable(block_ids, starts[:-1] - self.visible_blocks(pool)[0])
+        return replace(self, pages=pages)

@@ -1,0 +1,236 @@
+"""Applies a step's result to the slot table, and tells the groups of their events."""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import compress, count, groupby
+from operator import contains
+
+import numpy as np
+
+from workers.core.arrays import Bools, Ints
+from workers.core.cache.block_table import BlockTable
+from workers.core.cache.manager import KVCacheManager
+from workers.core.scheduler.draft_scheduler import DraftScheduler
+from workers.core.scheduler.plan import Chunks
+from workers.core.scheduler.sampling import SampleBatch
+from workers.core.scheduler.sequence import Sequence
+from workers.core.scheduler.slots import NO_LOGITS, SlotTable
+from workers.core.scheduler.step import Drafts, SampleResult, Step, StepResult
+from workers.core.scheduler.step_builder import StepInFlight
+from workers.core.scheduler.verifier import accepted_rows
+from workers.protocol.capacity import DRAFT, TARGET
+from workers.protocol.requests import TokenColumns
+
+# Takes tokens for the ingress of that number.
+SendTokens = Callable[[int, TokenColumns], None]
+# Some rows of a `SampleBatch`, in order. It is a slice in the usual case that all are meant.
+Rows = Ints | slice
+
+
+class OutputProcessor:
+    """Appends the accepted tokens, commits their KV, and rolls back the rest.
+
+    Sequences that had finished before the step ended, as by an abort, are left untouched.
+    """
+
+    def __init__(
+        self, slots: SlotTable, caches: dict[str, KVCacheManager], send: SendTokens
+    ) -> None:
+        self._slots, self._caches, self._send = slots, caches, send
+        self._block_size = caches[TARGET].block_size
+        self.streamed_tokens = 0  # that went straight to a report
+
+    def apply(self, flight: StepInFlight, result: StepResult, drafts: DraftScheduler) -> None:
+        table, step = self._slots, flight.step
+        table.steps_applied = flight.number
+        aborted, committed = list(table.finished), list[BlockTable]()
+        if draft := flight.draft:
+            is_speculative = draft.ends >= table.num_tokens[draft.slots]
+        if target := flight.target:
+            kept = np.minimum(target.ends, table.num_tokens[target.slots])
+            if step.samples:
+                self._take_samples(step, result, aborted, kept, drafts)
+            committed += self._commit(TARGET, target, kept, aborted, self._target_hashes)
+            if step.samples and (step.drafts or result.late_slots):
+                sampled = np.unique(step.samples.chunks)
+                self._roll_back(TARGET, target.take(sampled), kept[sampled], aborted)
+        if draft:
+            # What the draft model wrote past the known tokens stands as far as the target's does.
+            computed = self._caches[TARGET].storage.computed[table.table_rows[TARGET][draft.slots]]
+            kept = np.where(is_speculative, np.minimum(draft.ends, computed), draft.ends)
+            committed += self._commit(DRAFT, draft, kept, aborted, drafts.hashes)
+            self._roll_back(DRAFT, draft, kept, aborted)
+        if draft or not step.samples or len(step.samples) != flight.work.sequences or step.drafts:
+            self._report_progress(flight)
+        for block_table in committed:
+            block_table.slide()
+        if target and (step.top_k or result.logprobs):
+            self._take_logprobs(step, result, target)
+
+    def _target_hashes(self, sequence: Sequence) -> list[bytes]:
+        return sequence.current_hashes(self._block_size)
+
+    def _take_samples(
+        self, step: Step, result: StepResult, aborted: list[int], kept: Ints, drafts: DraftScheduler
+    ) -> None:
+        """Append each sequence's new tokens, and set in `kept` how far its chunk's KV stands."""
+        table, samples, sampled = self._slots, step.samples, result.samples
+        assert samples and sampled
+        all_tokens, is_kept = sampled.tokens[:, 0], None
+        if step.drafts:
+            assert result.sampled_inputs is not None
+            is_kept = accepted_rows(step.drafts, result.sampled_inputs, all_tokens)
+        if dropped := aborted + result.late_slots:
+            is_live = ~_is_among(samples.slots, dropped)
+            is_kept = is_live if is_kept is None else is_kept & is_live
+        for slot in result.late_slots:
+            # Its guide has not been quick since this step's launch, so no later step builds on it.
+            table.length[slot] = table.num_tokens[slot]
+            kept[samples.chunks[samples.slots == slot]] = table.num_tokens[slot] - 1
+        rows: Rows = slice(None) if is_kept is None else is_kept.nonzero()[0]
+        if step.drafts:
+            assert not isinstance(rows, slice)
+            self._score_drafts(step.drafts, samples, rows, drafts)
+            rows = self._cut_at_stop_tokens(samples, all_tokens, rows)
+            # A path that is not its tree's first has its KV elsewhere, and is computed again.
+            in_place = rows[step.drafts.nodes[rows] == step.drafts.depths[rows]]
+            kept[samples.chunks[in_place]] = samples.positions[in_place]
+            table.length[samples.slots[rows]] = samples.positions[rows] + 1
+        else:
+            drafts.on_sampled(samples.slots[rows], 0, 0)
+            table.last_node[samples.slots[rows]] = 0
+        self._append(samples, sampled, rows, has_runs=step.drafts is not None)
+
+    def _score_drafts(
+        self, tree: Drafts, samples: SampleBatch, rows: Ints, drafts: DraftScheduler
+    ) -> None:
+        """Tell the draft scheduler how far each sequence's drafts were accepted."""
+        roots = (tree.nodes == 0).nonzero()[0]
+        last = rows[_ends_run(samples.slots[rows])]
+        owners, slots = roots.searchsorted(last, "right") - 1, samples.slots[last]
+        drafts.on_sampled(slots, np.maximum.reduceat(tree.depths, roots)[owners], tree.depths[last])
+        self._slots.last_node[slots] = tree.nodes[last]
+        drafts.draft_tokens += int(np.maximum.reduceat(tree.nodes, roots)[owners].sum())
+        drafts.accepted_tokens += len(rows) - len(last)
+
+    def _cut_at_stop_tokens(self, samples: SampleBatch, tokens: Ints, rows: Ints) -> Ints:
+        slots, is_kept = samples.slots[rows], np.ones(len(rows), np.bool_)
+        for index in self._stops_among(slots, tokens[rows].tolist()):
+            is_kept[index + 1 :] &= slots[index + 1 :] != slots[index]
+        return rows[is_kept]
+
+    def _stops_among(self, slots: Ints, tokens: list[int]) -> list[int]:
+        stop_tokens = self._slots.stop_tokens[slots].tolist()
+        return list(compress(count(), map(contains, stop_tokens, tokens)))
+
+    def _append(
+        self, samples: SampleBatch, result: SampleResult, rows: Rows, has_runs: bool
+    ) -> None:
+        """With `has_runs`, a slot may have several of the rows. Of repeated writes, the last stands."""
+        table = self._slots
+        slots, lengths = samples.slots[rows], samples.positions[rows] + 1
+        new_tokens = result.tokens[rows, 0]
+        tokens = new_tokens.tolist()
+        deque(map(list.append, table.tokens[slots].tolist(), tokens), maxlen=0)
+        table.num_tokens[slots], table.last_token[slots] = lengths, new_tokens
+        is_event = lengths >= table.notify_at[slots]
+        if stops := self._stops_among(slots, tokens):
+            is_event[stops] = True
+        if np.count_nonzero(is_event):
+            if has_runs:
+                is_event = _is_among(slots, slots[is_event].tolist())
+            indices = np.arange(len(samples))[rows]
+            self._notify_groups(samples, result, indices[is_event])
+            rows, slots = indices[~is_event], slots[~is_event]
+        if len(slots):
+            self._stream(samples, result, rows, slots)
+
+    def _notify_groups(self, samples: SampleBatch, result: SampleResult, rows: Ints) -> None:
+        table, alternatives = self._slots, samples.params["logprobs"]
+        for slot, own in groupby(rows.tolist(), samples.slots.item):
+            new = [result.sample(row, alternatives.item(row)) for row in own]
+            table.groups[slot].on_tokens(table.sequences[slot], new)
+
+    def _stream(self, samples: SampleBatch, result: SampleResult, rows: Rows, slots: Ints) -> None:
+        """Put these rows' tokens into the reports, with no object for each."""
+        self.streamed_tokens += len(slots)
+        ingresses = self._slots.ingress[slots]
+        if not np.count_nonzero(ingresses != ingresses[0]):
+            self._send(ingresses.item(0), self._columns(samples, result, rows, slots))
+            return
+        indices = np.arange(len(samples))[rows]
+        for ingress in np.unique(ingresses).tolist():
+            own = ingresses == ingress
+            self._send(ingress, self._columns(samples, result, indices[own], slots[own]))
+
+    def _columns(
+        self, samples: SampleBatch, result: SampleResult, rows: Rows, slots: Ints
+    ) -> TokenColumns:
+        keys, tokens = self._slots.output_keys[slots].tolist(), result.tokens[rows, 0].tolist()
+        with_logprobs = {}
+        if result.logprobs:
+            indices, alternatives = np.arange(len(samples))[rows], samples.params["logprobs"][rows]
+            for index in (alternatives >= 0).nonzero()[0].tolist():
+                with_logprobs[index] = result.sample(indices.item(index), alternatives.item(index))
+        return TokenColumns(keys, tokens, with_logprobs)
+
+    def _commit(
+        self,
+        model: str,
+        chunks: Chunks,
+        kept: Ints,
+        aborted: list[int],
+        hashes: Callable[[Sequence], list[bytes]],
+    ) -> list[BlockTable]:
+        """Record the computed tokens, and return the tables whose windows may have moved."""
+        cache = self._caches[model]
+        if aborted:
+            is_live = ~_is_among(chunks.slots, aborted)
+            chunks, kept = chunks.take(is_live), kept[is_live]
+        cache.storage.computed[chunks.rows] = kept
+        due = (kept >= cache.storage.commit_at[chunks.rows]).nonzero()[0]
+        if not len(due):
+            return []
+        sequences: list[Sequence] = self._slots.sequences[chunks.slots[due]].tolist()
+        for sequence, computed in zip(sequences, kept[due].tolist(), strict=True):
+            sequence.tables[model].commit(computed, hashes(sequence))
+        return [sequence.tables[model] for sequence in sequences] if cache.has_windows else []
+
+    def _roll_back(self, model: str, chunks: Chunks, kept: Ints, aborted: list[int]) -> None:
+        is_cut = (kept < chunks.ends) & ~_is_among(chunks.slots, aborted)
+        storage, rows, kept = self._caches[model].storage, chunks.rows[is_cut], kept[is_cut]
+        storage.scheduled[rows] = kept
+        frees_blocks = storage.writable[rows] - kept >= self._block_size
+        for sequence in self._slots.sequences[chunks.slots[is_cut][frees_blocks]].tolist():
+            sequence.tables[model].roll_back()
+
+    def _report_progress(self, flight: StepInFlight) -> None:
+        table = self._slots
+        slots = np.concatenate([chunks.slots for chunks in (flight.target, flight.draft) if chunks])
+        for slot in dict.fromkeys(slots[table.mode[slots] == NO_LOGITS].tolist()):
+            if slot not in table.finished:
+                table.groups[slot].on_progress(table.sequences[slot])
+
+    def _take_logprobs(self, step: Step, result: StepResult, chunks: Chunks) -> None:
+        table = self._slots
+        for chunk, samples in result.logprobs.items():
+            if (slot := chunks.slots.item(chunk)) not in table.finished:
+                table.groups[slot].on_logprobs(samples)
+        if step.top_k:
+            # Looked up first, since a search that moves on gives slots to other beams.
+            groups, beams = table.groups[step.top_k.slots], table.sequences[step.top_k.slots]
+            for row, (group, beam) in enumerate(zip(groups, beams, strict=True)):
+                if not beam.finished:
+                    group.on_candidates(beam, result.top_k, row)
+
+
+def _is_among(slots: Ints, chosen: list[int]) -> Bools:
+    is_chosen = np.zeros(max([slots.max(initial=0), *chosen]) + 1, np.bool_)
+    is_chosen[chosen] = True
+    return is_chosen[slots]
+
+
+def _ends_run(slots: Ints) -> Bools:
+    """For each entry, whether the next one differs or there is none."""
+    is_last: Bools = np.append(slots[1:], -1)[: len(slots)] != slots
+    return is_last

@@ -1,0 +1,107 @@
+"""The persistent table of running sequences, with a column for everything that a step reads."""
+
+from typing import Any
+
+import numpy as np
+
+from workers.core.arrays import Ints, Objects, grown, offsets_of
+from workers.core.scheduler.sampling import PARAMS_DTYPE
+
+# Values of the `mode` column: what a sequence needs of the logits after its last token.
+NO_LOGITS = 0  # it only fills the cache, and its group hears of each chunk
+SAMPLE = 1
+TOP_K = 2  # a beam's candidates
+OWN_CHUNKS = 3  # its group plans each chunk, and says which rows to read
+
+NO_TABLE = -1
+
+
+class SlotTable:
+    """A sequence has a slot from its admission until it releases its blocks.
+
+    A step reads and writes whole columns. `Sequence` writes single entries, when an event happens.
+    """
+
+    def __init__(self, models: list[str]) -> None:
+        self.num_tokens = _column()  # known on the host
+        self.length = _column()  # the same, and the token that a step in flight is sampling
+        self.max_computed = _column()  # the sequence ends before it needs more in the cache
+        self.prompt_tokens = _column()
+        self.last_token = _column()
+        self.mode = _column()
+        self.last_step = _column()  # the number of the last step that has a chunk of it
+        self.table_rows = {model: _column() for model in models}  # in each `TableStorage`
+        self.params = np.zeros(0, PARAMS_DTYPE)
+        self.counted_tokens = _column()  # those that its row of the device's counts has
+
+        # Sampled tokens go straight to the report for `ingress`, under the choice's `output_keys`.
+        # From `notify_at` tokens on they go to its group: the first output, and the last.
+        self.ingress = _column()
+        self.notify_at = _column()
+        self.output_keys: Objects = np.zeros(0, object)
+
+        self.may_draft = np.zeros(0, np.bool_)
+        self.last_node = _column()  # the last accepted row of its last sample, or -1 before any
+        self.drafts_accepted = np.zeros(0, np.float64)  # both fade with each sample
+        self.drafts_tried = np.zeros(0, np.float64)
+
+        # The objects behind each slot. They are typed by their users, which import this module.
+        self.sequences: Objects = np.zeros(0, object)
+        self.groups: Objects = np.zeros(0, object)
+        self.requests: Objects = np.zeros(0, object)  # each a `SampleRequest`
+        self.tokens: Objects = np.zeros(0, object)  # each a list
+        self.stop_tokens: Objects = np.zeros(0, object)  # each a set
+
+        self.finished: dict[int, None] = {}  # slots that wait for their steps in flight to end
+        self.guided: set[int] = set()  # slots that have a grammar
+        self.removed_tokens: dict[int, list[int]] = {}  # still in a beam's counts, by slot
+        self.steps_applied = 0
+        self.version = 0  # rises when a sequence starts, finishes or releases its slot
+        self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.mode) - len(self._free)
+
+    def allocate(self) -> int:
+        if not self._free:
+            self._grow()
+        self.version += 1
+        return self._free.pop()
+
+    def free(self, slot: int) -> None:
+        self.version += 1
+        self.finished.pop(slot, None)
+        self.guided.discard(slot)
+        self.removed_tokens.pop(slot, None)
+        for rows in self.table_rows.values():
+            rows[slot] = NO_TABLE
+        self.sequences[slot] = self.groups[slot] = self.requests[slot] = self.tokens[slot] = None
+        self._free.append(slot)
+
+    def gather_tokens(self, slots: Ints, starts: Ints, ends: Ints) -> Ints:
+        """The tokens of these chunks, end to end. Those not yet known have arbitrary values."""
+        lengths = ends - starts
+        tokens = self.last_token[slots].repeat(lengths)
+        earlier = (starts + 1 < self.num_tokens[slots]).nonzero()[0]
+        if len(earlier):
+            rows = offsets_of(lengths)
+            for index in earlier.tolist():
+                known = self.tokens[slots[index]][starts[index] : ends[index]]
+                tokens[rows[index] : rows[index] + len(known)] = known
+        return tokens
+
+    def _grow(self) -> None:
+        old = len(self.mode)
+        new = max(16, 2 * old)
+        columns: dict[str, Any] = vars(self)
+        for name, column in columns.items():
+            if isinstance(column, np.ndarray):
+                columns[name] = grown(column, new)
+        for model, rows in self.table_rows.items():
+            self.table_rows[model] = grown(rows, new)
+            self.table_rows[model][old:] = NO_TABLE
+        self._free = list(reversed(range(old, new)))
+
+
+def _column() -> Ints:
+    return np.zeros(0, np.int64)

@@ -1,0 +1,211 @@
+"""Turns a plan into the arrays of a `Step`, and marks its sequences as in flight."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from workers.core.arrays import Ints, offsets_of
+from workers.core.cache.manager import KVCacheManager
+from workers.core.scheduler.batch import Batch, PageTable
+from workers.core.scheduler.plan import Chunks, Plan
+from workers.core.scheduler.sampling import MIN_TOKENS, PENALTIES, READS_HISTORY, SampleBatch
+from workers.core.scheduler.slots import NO_LOGITS, SAMPLE, TOP_K, SlotTable
+from workers.core.scheduler.step import DraftBatch, Drafts, PendingTokens, Step
+from workers.core.scheduler.token_counts import TokenCountTracker
+from workers.protocol.capacity import DRAFT, TARGET
+from workers.protocol.latency import attention_pairs
+
+
+class StepWork(NamedTuple):
+    """The size of the target's forward pass, for the latency model. Drafts are not counted."""
+
+    sequences: int = 0
+    tokens: int = 0
+    prompt_pairs: int = 0  # query-key pairs of the chunks that have several tokens
+
+
+@dataclass(slots=True)
+class StepInFlight:
+    """A launched step, with what the scheduler needs in order to apply its result."""
+
+    number: int
+    has_prompts: bool
+    step: Step = field(default_factory=Step)
+    target: Chunks | None = None
+    draft: Chunks | None = None
+    work: StepWork = field(default_factory=StepWork)
+    prefilled_tokens: int = 0
+
+
+class StepBuilder:
+    """Gathers a step's columns from the slot table. Nothing here reads a sequence's history."""
+
+    def __init__(self, slots: SlotTable, caches: dict[str, KVCacheManager], sequences: int) -> None:
+        self._slots, self._caches = slots, caches
+        self._counts = TokenCountTracker(slots, sequences)
+        self._number = 0
+
+    def build(self, plan: Plan, draft_input_shift: int) -> StepInFlight:
+        self._number += 1
+        flight = StepInFlight(self._number, plan.has_prompts)
+        flight.target, flight.draft = plan.chunks(TARGET), plan.chunks(DRAFT)
+        if chunks := flight.draft:
+            starts, ends = chunks.starts + draft_input_shift, chunks.ends + draft_input_shift
+            tokens = self._slots.gather_tokens(chunks.slots, starts, ends)
+            target_chunks = self._chunk_of_slot(flight.target)[chunks.slots]
+            flight.step.draft = DraftBatch(self._batch(DRAFT, chunks), tokens, target_chunks)
+        if flight.target:
+            self._build_target(plan, flight, flight.target)
+        return flight
+
+    def _batch(self, model: str, chunks: Chunks) -> Batch:
+        cache = self._caches[model]
+        storage = cache.storage
+        storage.scheduled[chunks.rows] = chunks.ends
+        self._slots.last_step[chunks.slots] = self._number
+        offsets = storage.offsets[chunks.rows]
+        pages = {
+            pool.id: PageTable(storage.block_ids[index], offsets)
+            for index, pool in enumerate(cache.pools)
+        }
+        batch = Batch(cache.block_size, chunks.starts, chunks.ends, pages)
+        if storage.unsent_copies:
+            for row in chunks.rows.tolist():
+                batch.copies += storage.unsent_copies.pop(row, ())
+        return batch
+
+    def _build_target(self, plan: Plan, flight: StepInFlight, chunks: Chunks) -> None:
+        table, step, slots = self._slots, flight.step, chunks.slots
+        step.batch = batch = self._batch(TARGET, chunks)
+        step.tokens = table.gather_tokens(slots, chunks.starts, chunks.ends)
+        if plan.extra_tokens or plan.trees or plan.logits_requests:
+            self._add_extras(plan, step, batch, chunks)
+        # Where each chunk ends without its drafts, and its row that holds the token before that.
+        ends, last_rows, drafts = chunks.ends, batch.row_starts[1:] - 1, None
+        if plan.drafts is not None:
+            drafts = np.zeros(len(slots), np.int64)
+            drafts[: len(plan.drafts)] = plan.drafts
+            ends, last_rows = ends - drafts, last_rows - drafts
+        modes = np.where(ends == table.length[slots], table.mode[slots], NO_LOGITS)
+        sampled = (modes == SAMPLE).nonzero()[0]
+        ranked = (modes == TOP_K).nonzero()[0] if len(sampled) < len(slots) else sampled[:0]
+        if len(sampled):
+            step.samples = samples = self._sample_batch(sampled, slots, last_rows, ends)
+            table.length[samples.slots] = samples.positions + 1
+            if self._number > table.steps_applied + 1:
+                self._add_pending(step, samples)
+        if len(ranked):
+            step.top_k = self._sample_batch(ranked, slots, last_rows, ends)
+        self._measure(flight, batch, ends)
+        features = self._prepare_params(step)
+        if drafts is not None:
+            self._add_drafts(flight, batch, drafts[sampled])
+        if features & READS_HISTORY and step.samples:
+            step.samples.unseen = _unseen_rows(step, step.samples)
+
+    def _add_extras(self, plan: Plan, step: Step, batch: Batch, chunks: Chunks) -> None:
+        chunk_of = self._chunk_of_slot(chunks)
+        batch.trees = {chunk_of.item(slot): tree for slot, tree in plan.trees.items()}
+        step.logits_requests = {chunk_of.item(s): r for s, r in plan.logits_requests.items()}
+        for slot, extra in plan.extra_tokens.items():
+            index, known = chunk_of[slot], self._slots.num_tokens[slot]
+            start, end = max(known, chunks.starts[index]), chunks.ends[index]
+            if end > start:
+                last = batch.row_starts[index + 1]
+                step.tokens[last - (end - start) : last] = extra[start - known : end - known]
+
+    def _sample_batch(self, chunks: Ints, slots: Ints, rows: Ints, ends: Ints) -> SampleBatch:
+        if len(chunks) < len(slots):
+            slots, rows, ends = slots[chunks], rows[chunks], ends[chunks]
+        params, requests = self._slots.params.take(slots), self._slots.requests[slots]
+        return SampleBatch(slots, chunks, rows, ends, params, requests)
+
+    def _add_pending(self, step: Step, samples: SampleBatch) -> None:
+        is_pending = samples.positions > self._slots.num_tokens[samples.slots]
+        if is_pending.any():
+            step.pending = PendingTokens(samples.rows[is_pending], samples.slots[is_pending])
+
+    def _prepare_params(self, step: Step) -> int:
+        """Bring the columns that change as sequences grow up to date, and return all features."""
+        batches = [batch for batch in (step.samples, step.top_k) if batch]
+        features = 0
+        for batch in batches:
+            features |= batch.features
+        if features & MIN_TOKENS:
+            for batch in batches:
+                is_long_enough = batch.positions >= batch.params["min_length"]
+                batch.params["features"][is_long_enough] &= ~MIN_TOKENS
+        if features & PENALTIES:
+            penalised = np.concatenate([batch.slots[batch.needs(PENALTIES)] for batch in batches])
+            step.counts = self._counts.update(penalised, self._number)
+            for batch in batches:
+                batch.params["count_row"] = self._slots.params["count_row"][batch.slots]
+        return features
+
+    def _add_drafts(self, flight: StepInFlight, batch: Batch, counts: Ints) -> None:
+        """Follow each sampled sequence's row with a row for each of its `counts` drafts."""
+        step, sequences = flight.step, flight.step.samples
+        assert sequences
+        roots = offsets_of(counts + 1)[:-1]
+        owners = np.arange(len(counts)).repeat(counts + 1)
+        nodes = np.arange(len(owners)) - roots[owners]
+        depths, parents = nodes.copy(), np.arange(len(owners)) - (nodes > 0)
+        for index in counts.nonzero()[0].tolist() if batch.trees else ():
+            if tree := batch.trees.get(sequences.chunks.item(index)):
+                first = roots[index] + 1
+                depths[first : first + len(tree)] = tree.depths
+                parents[first : first + len(tree)] = np.add(tree.parents, first)
+        step.samples = samples = sequences.take(owners)
+        samples.rows += nodes
+        samples.positions += depths
+        drafting = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        slots = sequences.slots[drafting]
+        step.drafts = Drafts(
+            parents,
+            depths,
+            nodes,
+            roots[drafting],
+            counts[drafting],
+            self._slots.last_node[slots],
+            self._chunk_of_slot(flight.draft)[slots],
+        )
+
+    def _measure(self, flight: StepInFlight, batch: Batch, ends: Ints) -> None:
+        """`ends` leave out the drafts, and the step's samples do not have them yet."""
+        tokens, pairs = len(ends), 0
+        if flight.has_prompts:
+            is_long = ends - batch.starts > 1
+            spans = zip(batch.starts[is_long].tolist(), ends[is_long].tolist(), strict=True)
+            for start, end in spans:
+                tokens += end - start - 1
+                pairs += attention_pairs(start, end)
+        flight.work, flight.prefilled_tokens = StepWork(len(ends), tokens, pairs), tokens
+        for read in flight.step.samples, flight.step.top_k:
+            if read:
+                is_output = read.positions > self._slots.prompt_tokens[read.slots]
+                flight.prefilled_tokens -= int(np.count_nonzero(is_output))
+
+    def _chunk_of_slot(self, chunks: Chunks | None) -> Ints:
+        """For every slot, the index of its chunk among these, or -1."""
+        indices = np.full(len(self._slots.mode), -1, np.int64)
+        if chunks:
+            indices[chunks.slots] = np.arange(len(chunks.slots))
+        return indices
+
+
+def _unseen_rows(step: Step, samples: SampleBatch) -> Ints | None:
+    if not (step.drafts or step.pending):
+        return None
+    height = int(step.drafts.depths.max()) if step.drafts else 1
+    unseen = np.full((len(samples), height), -1, np.int64)
+    if drafts := step.drafts:
+        ancestors = np.arange(len(samples))
+        for distance in range(height):
+            unseen[:, -1 - distance] = np.where(
+                drafts.depths > distance, samples.rows[ancestors], -1
+            )
+            ancestors = drafts.parents[ancestors]
+    if pending := step.pending:
+        unseen[samples.rows.searchsorted(pending.rows), -1] = pending.rows
+    return unseen

@@ -1,0 +1,65 @@
+"""Keeps the device's token counts in step with the sequences that have penalties."""
+
+import numpy as np
+
+from workers.core.arrays import Ints
+from workers.core.scheduler.slots import SlotTable
+from workers.core.scheduler.step import CountUpdate
+
+
+class TokenCountTracker:
+    """Gives such sequences a row of counts each, and lists the tokens that the rows lack.
+
+    There are as many rows as a step has sequences. More sequences than that may run, and then the
+    row that has gone longest without use is taken over, and counted afresh if its owner returns.
+    """
+
+    def __init__(self, slots: SlotTable, rows: int) -> None:
+        self._slots = slots
+        self._owners = [0] * rows
+        self._last_used = np.zeros(rows, np.int64)
+
+    def update(self, slots: Ints, step: int) -> CountUpdate:
+        """Bring these slots' rows up to their known tokens, for the step of that number."""
+        table = self._slots
+        rows, prompts = table.params["count_row"][slots], []
+        if rows.min() < 0:
+            self._last_used[rows[rows >= 0]] = step
+            prompts = self._assign_rows(slots[rows < 0].tolist(), step)
+            rows = table.params["count_row"][slots]
+        self._last_used[rows] = step
+        starts, ends = table.counted_tokens[slots], table.num_tokens[slots]
+        table.counted_tokens[slots] = ends
+        lengths = ends - starts
+        tokens, rows = table.gather_tokens(slots, starts, ends), rows.repeat(lengths)
+        update = CountUpdate(prompts, rows.astype(np.int64), tokens, np.ones(len(rows), np.float32))
+        return self._with_removals(update, slots) if table.removed_tokens else update
+
+    def _assign_rows(self, slots: list[int], step: int) -> list[tuple[list[int], list[int]]]:
+        table, count_rows = self._slots, self._slots.params["count_row"]
+        by_prompt: dict[int, tuple[list[int], list[int]]] = {}  # forks upload their prompt once
+        for slot in slots:
+            row = int(self._last_used.argmin())
+            assert self._last_used[row] < step
+            if count_rows[self._owners[row]] == row:
+                count_rows[self._owners[row]] = -1
+            count_rows[slot], self._owners[row], self._last_used[row] = row, slot, step
+            prompt = table.sequences[slot].prompt.tokens
+            by_prompt.setdefault(id(prompt), ([], prompt))[0].append(row)
+            table.counted_tokens[slot] = len(prompt)
+            table.removed_tokens.pop(slot, None)
+        return list(by_prompt.values())
+
+    def _with_removals(self, update: CountUpdate, slots: Ints) -> CountUpdate:
+        """Also take out the tokens that beams dropped when they followed another."""
+        rows, tokens = list[int](), list[int]()
+        for slot in slots.tolist():
+            removed = self._slots.removed_tokens.pop(slot, [])
+            rows += [self._slots.params["count_row"][slot]] * len(removed)
+            tokens += removed
+        return CountUpdate(
+            update.prompts,
+            np.append(update.rows, np.array(rows, np.int64)),
+            np.append(update.tokens, np.array(tokens, np.int64)),
+            np.append(update.increments, np.full(len(rows), -1, np.float32)),
+        )

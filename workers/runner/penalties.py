@@ -1,0 +1,51 @@
+"""Repetition, frequency and presence penalties, from token counts that stay on the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.backends.base import Backend
+from workers.core.scheduler.sampling import SampleBatch
+from workers.core.scheduler.step import CountUpdate
+
+# An entry is how often the output has the token, plus this if the prompt has it.
+IN_PROMPT = 0.5
+
+
+def token_counts_bytes(rows: int, vocab_size: int) -> int:
+    return rows * vocab_size * torch.float32.itemsize
+
+
+class Penalties:
+    """Holds a row of counts for each sequence of a step. `TokenCountTracker` assigns the rows."""
+
+    def __init__(self, backend: Backend, rows: int, vocab_size: int) -> None:
+        self._upload = backend.upload
+        # A row is written before it is read, so a CPU spends no memory on those never used.
+        self._counts = torch.empty(rows, vocab_size, dtype=torch.float32, device=backend.device)
+
+    def update(self, update: CountUpdate) -> None:
+        counts, upload = self._counts, self._upload
+        for rows, prompt in update.prompts:
+            fresh = counts.new_zeros(counts.shape[1])
+            fresh.index_fill_(0, upload(np.array(prompt, np.int64)), IN_PROMPT)
+            counts[upload(np.array(rows, np.int64))] = fresh
+        if len(update.rows):
+            cells = update.rows * counts.shape[1] + update.tokens
+            counts.view(-1).index_add_(0, upload(cells), upload(update.increments))
+
+    def apply(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> None:
+        """Repetition looks at the prompt and the output; frequency and presence at the output."""
+        upload, params = self._upload, batch.params
+        counts = self._counts[upload(params["count_row"].astype(np.int64))]
+        if batch.unseen is not None:
+            rows, places = (batch.unseen >= 0).nonzero()
+            cells = upload(rows * counts.shape[1]) + inputs[upload(batch.unseen[rows, places])]
+            counts.view(-1).index_add_(0, cells, counts.new_ones(len(rows)))
+        names = "repetition_penalty", "frequency_penalty", "presence_penalty"
+        columns = upload(np.stack([params[name] for name in names]))[:, :, None]
+        repetition, frequency, presence = columns.unbind()
+        factor = torch.where(counts > 0, repetition, 1.0)
+        scores.copy_(torch.where(scores > 0, scores / factor, scores * factor))
+        scores -= counts.floor_() * frequency
+        scores -= counts.sign_() * presence
