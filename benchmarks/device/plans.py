@@ -10,7 +10,6 @@ from benchmarks.device.measures import Measures
 from benchmarks.device.sizes import Sizes, sizes_for
 from benchmarks.device.transfer import measure_transfer
 from workers.core.drafts import acceptance
-from workers.models.loading.drafts import DEFAULT_TOKENS
 
 
 def dense(bench: Bench) -> Iterator[Measurement]:

@@ -5,7 +5,7 @@ import shlex
 
 from cluster.serve.colocation import colocation_notice
 from cluster.serve.preflight import Prepared
-from workers.protocol.capacity import DRAFT
+from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.messages import WorkerInfo
 
 
@@ -17,6 +17,8 @@ def banner(prepared: Prepared, workers: list[WorkerInfo], is_colocated_by_defaul
     request = json.dumps({"model": config.model_names[0], **body, "max_tokens": 32})
     key = " -H 'Authorization: Bearer YOUR_KEY'" if config.api_key else ""
     notices = [f"\n{colocation_notice(config)}"] if is_colocated_by_default else []
+    for device in {worker.device for worker in workers}:
+        notices += [f"\n{notice}" for notice in config.notices(device)]
     return "\n".join(
         [
             *map(_describe, workers),
@@ -31,7 +33,7 @@ def banner(prepared: Prepared, workers: list[WorkerInfo], is_colocated_by_defaul
 def _describe(worker: WorkerInfo) -> str:
     size = worker.capacity.block_size
     pools = "; ".join(
-        f"{'draft ' * (pool.model == DRAFT)}"
+        f"{'draft ' if pool.model == DRAFT else ''}"
         f"{pool.spec.name},"
         f" {blocks:,} blocks ({blocks * size:,} tokens)"
         for pool, blocks in worker.capacity.blocks.items()
@@ -44,7 +46,9 @@ def _describe(worker: WorkerInfo) -> str:
         f"  device     {worker.device}, {worker.dtype}\n"
         f"  kernels    {worker.kernels}\n"
         f"  transport  {worker.transport}\n"
-        f"  pools      {pools}"
+        f"  pools      {pools}\n"
+        f"  steps      up to {worker.capacity.sequences:,} sequences"
+        f" and {worker.capacity.batch_tokens[TARGET]:,} tokens"
     ) + (f"\n  drafts     {drafts.proposer}, up to {drafts.tokens} a step" if drafts else "")
 
 

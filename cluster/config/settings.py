@@ -31,7 +31,7 @@ _Delay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # Ray counts resources to four places, and cannot give a rank part of a second GPU.
 _Cores = Annotated[float, Field(ge=0.0001, allow_inf_nan=False)]
 _Gpus = Annotated[float, Field(ge=0.0001, le=1)]
-_Width = Annotated[int, Field(ge=1, le=64)]
+_TpSize = Annotated[int, Field(ge=1, le=64)]
 _Name = Annotated[str, Field(min_length=1)]
 _Revision = Annotated[str, Field(pattern=r"^[^\s./][^\s/]*(/[^\s./][^\s/]*)*$")]
 _Names = Annotated[list[_Name], Field(min_length=1)]
@@ -87,9 +87,11 @@ class Config(WorkerConfig):
         " given and the GPUs hold only one worker",
     )
     decode: PositiveInt = Field(1, description="decode workers")
-    tensor_parallel: _Width = Field(1, description="ranks of each worker, each with a GPU or cores")
-    prefill_tensor_parallel: _Width | None = Field(None, description="the same for prefill alone")
-    decode_tensor_parallel: _Width | None = Field(None, description="the same for decode alone")
+    tensor_parallel: _TpSize = Field(
+        1, description="ranks of each worker, each with a GPU or cores"
+    )
+    prefill_tensor_parallel: _TpSize | None = Field(None, description="the same for prefill alone")
+    decode_tensor_parallel: _TpSize | None = Field(None, description="the same for decode alone")
     ingress: PositiveInt = Field(1, description="processes that serve the API")
     disaggregate: Disaggregate = Field("auto", description="when a prefill worker takes the prompt")
     adaptive_roles: bool = Field(
@@ -165,10 +167,10 @@ class Config(WorkerConfig):
     @property
     def roles(self) -> dict[Role, RoleSettings]:
         """Those that have workers."""
-        prefill_width = self.prefill_tensor_parallel or self.tensor_parallel
-        decode_width = self.decode_tensor_parallel or self.tensor_parallel
-        prefill = self.prefill_cpus, self.prefill_gpus, self.prefill_resource, prefill_width
-        decode = self.decode_cpus, self.decode_gpus, self.decode_resource, decode_width
+        prefill_tp = self.prefill_tensor_parallel or self.tensor_parallel
+        decode_tp = self.decode_tensor_parallel or self.tensor_parallel
+        prefill = self.prefill_cpus, self.prefill_gpus, self.prefill_resource, prefill_tp
+        decode = self.decode_cpus, self.decode_gpus, self.decode_resource, decode_tp
         roles: dict[Role, RoleSettings] = {
             "prefill": RoleSettings(self.prefill, self.max_prefill or self.prefill, *prefill),
             "decode": RoleSettings(self.decode, self.max_decode or self.decode, *decode),

@@ -11,6 +11,7 @@ from tests.gpu.test_overlap import check_experts_never_wait
 from tests.support.fp8_checkpoints import quantize
 from tests.support.model_paths import check_experts, check_fp8_checkpoint
 from tests.support.tree_attention import STEPS, Bench
+from workers.backends.cuda.graphs import graph_sizes
 
 A100, L40, H100 = (8, 0), (8, 9), (9, 0)
 
@@ -74,3 +75,10 @@ def test_a_tree_takes_the_cheapest_mask_and_no_new_module(tiny, monkeypatch, mod
     monkeypatch.setattr(flashinfer_modules, "built", set())
     bench.run(chunks).cpu()
     assert mask_modes.keys() == modes and not flashinfer_modules.built
+
+
+@pytest.mark.parametrize(("gib", "sequences", "largest_graph"), [(24, 256, 256), (80, 1024, 512)])
+def test_a_large_card_runs_more_sequences(monkeypatch, gib, sequences, largest_graph):
+    monkeypatch.setattr(card, "total_bytes", gib << 30)
+    assert cuda_backend("bfloat16").max_num_seqs == sequences
+    assert graph_sizes(sequences)[-1] == largest_graph and graph_sizes(20)[-1] == 24

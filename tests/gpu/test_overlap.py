@@ -8,9 +8,9 @@ from tests.gpu.waits import forbid_waits_in_launch, no_waits
 from tests.support.comparisons import assert_matches
 from tests.support.fp8_checkpoints import quantize
 from tests.support.models import prompt_of
+from workers.backends.attention import ForwardBatch
 from workers.config.settings import WorkerConfig
 from workers.models.loading.model_source import ModelSource
-from workers.backends.attention import ForwardBatch
 
 DETAILED = {"logprobs": 20}
 SAMPLED = DETAILED | {"temperature": 1.0, "top_k": 50, "top_p": 0.9, "min_p": 0.01}

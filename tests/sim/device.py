@@ -131,7 +131,7 @@ class Device:
             self._counts[row][1][token] += increment
 
     def _draft(self, launch, inputs):
-        """Fill in the drafts that the device makes. Returns the draft model's state at each root."""
+        """Fill in the device's drafts. Returns the draft model's state at each root."""
         drafts, proposer, roots = launch.step.drafts, self._world.proposer, {}
         own = dict(enumerate(launch.chunks[DRAFT])) if proposer == "model" else {}
         columns = (

@@ -1,7 +1,7 @@
 """The tensors of a model's pools, and the interface of attention over them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from kvtransfer.layout import PoolId
 from workers.backends.fp8 import FP8, LARGEST
 from workers.core.arrays import Ints
 from workers.core.scheduler.batch import Batch, PageTable
-from collections.abc import Mapping
 
 # Puts an array on the device without waiting for the device.
 Upload = Callable[[NDArray[Any]], Tensor]
@@ -75,7 +74,7 @@ class LayerKV(NamedTuple):
 
 
 class KVStore:
-    """A tensor for each of a model's pools, as `[block, *block_shape]`. The last is a scratch block."""
+    """A tensor of blocks for each of a model's pools, with one more block for scratch."""
 
     def __init__(
         self,

@@ -37,6 +37,7 @@ class Backend(ABC):
 
     steps_in_flight: int
     default_batch_tokens: int
+    max_num_seqs = 256  # the default, until `select_backend` puts the setting in its place
     cheap_rows: int  # about as many tokens as a step can take before arithmetic is what limits it
     # Whether the device can run `fp8_linear` and `fp8_grouped_linear`.
     has_fp8_linear = False

@@ -25,6 +25,18 @@ def select_backend(
     stored_dtype: torch.dtype,
     fits_float16: bool,
 ) -> Backend:
+    backend = _new_backend(config, resources, shape, stored_dtype, fits_float16)
+    backend.max_num_seqs = config.max_num_seqs or backend.max_num_seqs
+    return backend
+
+
+def _new_backend(
+    config: WorkerConfig,
+    resources: RankResources,
+    shape: AttentionShape,
+    stored_dtype: torch.dtype,
+    fits_float16: bool,
+) -> Backend:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return _cpu_backend(dtype, resources.threads, shape, config.block_size)

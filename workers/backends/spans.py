@@ -1,4 +1,4 @@
-"""A batch's chunks one at a time, for attention that is planned for each: trees, or plain PyTorch."""
+"""A batch's chunks one at a time, for the attention of trees and for the PyTorch reference."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from workers.core.scheduler.tree import Tree
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive rows of a batch, at cache positions `start` to `end` of one sequence, in one pool."""
+    """Consecutive rows of a batch, at positions `start` to `end` of one sequence in one pool."""
 
     row: int  # its first
     start: int

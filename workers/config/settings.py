@@ -9,6 +9,8 @@ from workers.config.errors import StartupError
 
 
 class WorkerConfig(BaseModel):
+    """The settings that a worker reads. A deployment's `Config` adds the rest."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str = Field(min_length=1, description="a hub name, or a folder of safetensors")
@@ -34,6 +36,15 @@ class WorkerConfig(BaseModel):
     )
     max_batch_tokens: PositiveInt | None = Field(
         None, description="tokens per step, and so the prefill chunk; by default from the device"
+    )
+    max_num_seqs: int | None = Field(
+        None,
+        ge=1,
+        le=16384,
+        description="sequences per step; by default 256, or 1024 on a large GPU",
+    )
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="the part of a GPU that its workers fill; by default 0.9"
     )
     draft_model: str | None = Field(
         None,
@@ -64,6 +75,18 @@ class WorkerConfig(BaseModel):
             if getattr(self, name) and not self.draft_model:
                 raise StartupError(f"{name} does nothing without draft_model")
         return self
+
+    def notices(self, device: str) -> list[str]:
+        """What the operator should know of settings that do nothing on this kind of device."""
+        if self.gpu_memory_utilization is None:
+            return []
+        if device == "cpu":
+            return ["gpu_memory_utilization is ignored, since the workers run on CPUs."]
+        if self.kv_cache_tokens:
+            return [
+                "gpu_memory_utilization does not size the KV cache, since kv_cache_tokens does."
+            ]
+        return []
 
 
 class RankResources(BaseModel):

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from workers.config.settings import WorkerConfig
 from workers.system.cgroups import bytes_under_each_limit
 from workers.system.freed_memory import return_freed_memory
 
@@ -28,6 +29,8 @@ GPU_OVERHEAD_BYTES = 2 << 30  # allowed for a rank's CUDA context and NCCL's buf
 
 
 class Memory(ABC):
+    """The memory of the device that a rank runs on."""
+
     default_kv_bytes = float("inf")  # the most that the pools take, unless they are told to
     is_shared = False  # by a worker's ranks, so that more of them would bring no more
 
@@ -40,11 +43,17 @@ class Memory(ABC):
 
     @abstractmethod
     def peak_bytes(self, work: Callable[[], None]) -> int:
-        """Beyond what was in use before it."""
+        """The most memory that `work` takes, beyond what was in use before it."""
 
 
-def memory_of(device: torch.device, share: float, tp_size: int) -> Memory:
-    return GpuMemory(device, share) if device.type == "cuda" else CpuMemory(share, tp_size)
+def memory_of(config: WorkerConfig, device: torch.device, share: float, tp_size: int) -> Memory:
+    if device.type != "cuda":
+        return CpuMemory(share, tp_size)
+    utilization = config.gpu_memory_utilization or USABLE
+    # Beside a cache of a given size, a lower one could only refuse what would have fitted.
+    return GpuMemory(
+        device, share, max(utilization, USABLE) if config.kv_cache_tokens else utilization
+    )
 
 
 def available_host_bytes() -> int:
@@ -53,6 +62,8 @@ def available_host_bytes() -> int:
 
 
 class CpuMemory(Memory):
+    """The host's memory, within any container's limit."""
+
     is_shared = True
 
     def __init__(self, share: float, tp_size: int) -> None:
@@ -75,8 +86,10 @@ class CpuMemory(Memory):
 
 
 class GpuMemory(Memory):
-    def __init__(self, device: torch.device, share: float) -> None:
-        self._device, self._share = device, share
+    """A rank's `share` of a GPU, of which it fills at most `utilization`."""
+
+    def __init__(self, device: torch.device, share: float, utilization: float = USABLE) -> None:
+        self._device, self._share, self._utilization = device, share, utilization
         self._foreign_bytes = self._held_bytes()  # another engine in this process may hold some
         self._has_given_up = False
 
@@ -118,7 +131,8 @@ class GpuMemory(Memory):
         """The two bounds on the room: what is left of the rank's share, and of the whole GPU."""
         own = self._held_bytes() - self._foreign_bytes
         free, total = torch.cuda.mem_get_info(self._device)
-        return int(total * self._share * USABLE - own), int(free * USABLE)
+        left_of_share = total * self._share * self._utilization - own
+        return int(left_of_share), int(free * max(self._utilization, USABLE))
 
     def _missing_bytes(self, wanted_bytes: int) -> int:
         """How much of the share other processes hold, or 0 if the rank can do without it."""

@@ -15,10 +15,10 @@ from workers.config.errors import StartupError
 from workers.config.settings import WorkerConfig
 from workers.engine.memory import USABLE, Memory, available_host_bytes
 from workers.protocol.capacity import DRAFT, TARGET
+from workers.runner.penalties import token_counts_bytes
 
 logger = logging.getLogger(__name__)
 
-MAX_SEQUENCES = 256
 TYPICAL_TOKENS = 4096
 # No step takes this much, so pools that leave it need no step to be measured.
 AMPLE_BYTES, AMPLE_BYTES_PER_BATCH_TOKEN = 2 << 30, 1 << 20
@@ -37,6 +37,7 @@ def require_room_for_weights(
     remedies = [f"--tensor-parallel {n}" for n in islice(fitting, 1) if not memory.is_shared]
     if config.dtype == "float32" and needed / 2 <= room:
         remedies.append("--dtype bfloat16")
+    remedies += _more_of_the_gpu(config, memory)
     where = f" on each of {tp_size} ranks" if tp_size > 1 else ""
     raise StartupError(
         f"the weights need {_gib(needed)}{where}, and the"
@@ -53,6 +54,8 @@ class Sizer:
     context: int
     batch_tokens: int
     tp_size: int = 1
+    max_num_seqs: int = 256
+    vocab_size: int = 0
 
     def count_blocks(
         self, memory: Memory, ranks: TensorParallelGroup, step_bytes: Callable[[], int]
@@ -63,6 +66,7 @@ class Sizer:
             1, self._most_blocks_in(memory.default_kv_bytes)
         )
         ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
+        ample += token_counts_bytes(self.max_num_seqs, self.vocab_size)
         room, step = memory.wait_for_room(self._bytes(wanted) + ample), 0
         if ranks.least(room - self._bytes(wanted) - ample) < 0:
             try:
@@ -93,9 +97,9 @@ class Sizer:
         sizes = [size for pool, size in self._token_bytes().items() if pool.model == TARGET]
         block_gib = sum(sizes) * self.layout.block_size * self.tp_size / 2**30
         if asked > free:
+            beside = f" beside {_gib(pools)} of pools" if pools else ""
             raise StartupError(
-                f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free"
-                + f" beside {_gib(pools)} of pools" * bool(pools)
+                f"host_cache_gib is {asked:g}, and the host has {free:.1f} GiB free{beside}"
             )
         if 0 < asked < block_gib:
             raise StartupError(
@@ -113,12 +117,15 @@ class Sizer:
             return
         tokens = blocks * size
         shorter = self._longest_context_in(self._bytes(blocks))
-        remedies = [f"--max-model-len {shorter}"] * bool(shorter)
-        remedies += ["--kv-cache-dtype fp8"] * (not self.layout.is_fp8)
+        remedies = [f"--max-model-len {shorter}"] if shorter else []
+        if not self.layout.is_fp8:
+            remedies.append("--kv-cache-dtype fp8")
         if is_short_of_memory:
-            remedies += ["a lower --max-batch-tokens"]
-            remedies += ["a higher --typical-context-tokens"] * self._has_several_windows()
-            remedies += ["a higher --tensor-parallel"] * (not memory.is_shared)
+            remedies.append("a lower --max-batch-tokens")
+            if self._has_several_windows():
+                remedies.append("a higher --typical-context-tokens")
+            if not memory.is_shared:
+                remedies += [*_more_of_the_gpu(self.config, memory), "a higher --tensor-parallel"]
         else:
             remedies.append(f"--kv-cache-tokens {min(whole, least * size)}")
         needed = _gib(self._bytes(least))
@@ -142,7 +149,7 @@ class Sizer:
         )
 
     def _most_blocks_in(self, budget: float) -> int:
-        useful = MAX_SEQUENCES * blocks_for(self.context, self.layout.block_size)
+        useful = self.max_num_seqs * blocks_for(self.context, self.layout.block_size)
         return bisect_right(range(1, useful + 1), budget, key=self._bytes)
 
     def _token_bytes(self) -> dict[PoolId, int]:
@@ -176,6 +183,11 @@ class Sizer:
         whole = Footprint(self.context)
         windows = blocks_for(blocks * size, typical) * pool.spec.peak_blocks(whole, size, 1)
         return min(blocks, windows + pool.spec.peak_blocks(whole, size, self.batch_tokens))
+
+
+def _more_of_the_gpu(config: WorkerConfig, memory: Memory) -> list[str]:
+    is_lowered = (config.gpu_memory_utilization or USABLE) < USABLE and not config.kv_cache_tokens
+    return ["a higher --gpu-memory-utilization"] if is_lowered and not memory.is_shared else []
 
 
 def _gib(size: float) -> str:

@@ -1,5 +1,6 @@
 """Loads a model onto its device, sizes the pools and warms up."""
 
+import logging
 from collections import defaultdict
 from functools import partial
 
@@ -12,7 +13,7 @@ from workers.backends.collective import SINGLE_RANK_GROUP, join
 from workers.backends.selection import select_backend
 from workers.config.settings import SINGLE_RANK, RankInfo, RankResources, WorkerConfig
 from workers.engine.memory import memory_of
-from workers.engine.sizing import MAX_SEQUENCES, Sizer, require_room_for_weights
+from workers.engine.sizing import Sizer, require_room_for_weights
 from workers.models.base import Model
 from workers.models.families.eagle import Eagle3
 from workers.models.families.medusa import Medusa
@@ -30,6 +31,8 @@ from workers.runner.proposers.medusa import MedusaRunner
 from workers.runner.sampler import Sampler
 from workers.runner.warm_up import run_worst_step, warm_up
 
+logger = logging.getLogger(__name__)
+
 WARM_UP_TOKENS = 64
 
 
@@ -40,14 +43,24 @@ def load_rank(
     """Every rank of a worker must call it at once. Only the first has the draft, and all of it."""
     loaded = _Loaded(config, resources, rank_info)
     backend, context = loaded.backend, loaded.source.limits.context_tokens
+    for notice in config.notices(backend.device.type) if rank_info.rank == 0 else ():
+        logger.info(notice)
     batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
-    sizer = Sizer(config, loaded.layout, context, batch_tokens, rank_info.tp_size)
+    sizer = Sizer(
+        config,
+        loaded.layout,
+        context,
+        batch_tokens,
+        rank_info.tp_size,
+        backend.max_num_seqs,
+        loaded.source.limits.vocab_size,
+    )
 
     def try_worst_step() -> None:
         runner = loaded.runner(defaultdict(int), Relay(SINGLE_RANK_GROUP))
         for pool in runner.pools.values():
             pool.zero_()
-        run_worst_step(runner, batch_tokens, MAX_SEQUENCES, context)
+        run_worst_step(runner, batch_tokens, backend.max_num_seqs, context)
 
     step_bytes = partial(loaded.memory.peak_bytes, try_worst_step)
     blocks = sizer.count_blocks(loaded.memory, loaded.ranks, step_bytes)
@@ -55,7 +68,7 @@ def load_rank(
         config.block_size,
         blocks,
         dict.fromkeys(loaded.shapes, batch_tokens),
-        MAX_SEQUENCES,
+        backend.max_num_seqs,
         sizer.count_host_blocks(loaded.memory, blocks),
         _speculation(loaded.drafts, loaded.draft, backend) if loaded.drafts else None,
     )
@@ -110,7 +123,7 @@ class _Loaded:
         )
         self.backend, self.memory = (
             backend,
-            memory_of(backend.device, resources.memory, rank_info.tp_size),
+            memory_of(config, backend.device, resources.memory, rank_info.tp_size),
         )
         tp_sizes = filter(source.shape.divides, range(rank_info.tp_size, source.shape.heads + 1))
         weight_bytes = partial(source.weight_bytes, backend)
@@ -142,22 +155,23 @@ class _Loaded:
             store = KVStore(pools, blocks, self._config.block_size, like, self._is_fp8, tp_size)
             return store, backend.executor(forward, shape, store, limits.context_tokens, width)
 
-        sampler = Sampler(backend, Penalties(backend, MAX_SEQUENCES, limits.vocab_size))
+        sampler = Sampler(backend, Penalties(backend, backend.max_num_seqs, limits.vocab_size))
         match draft := self.draft:
             case Model():
-                proposer: DraftRunner = DraftModelRunner(backend, sampler, draft, *cached(DRAFT, draft.forward)
+                drafts: DraftRunner = DraftModelRunner(
+                    backend, sampler, draft, *cached(DRAFT, draft.forward)
                 )
             case Eagle3() if self.drafts:
                 own = cached(DRAFT, draft.forward, draft.input_size)
-                proposer = EagleRunner(backend, sampler, draft, *own, self.drafts.tokens)
+                drafts = EagleRunner(backend, sampler, draft, *own, self.drafts.tokens)
             case Medusa():
-                proposer = MedusaRunner(backend, sampler, draft, model.hidden_size)
+                drafts = MedusaRunner(backend, sampler, draft, model.hidden_size)
             case _:
-                proposer = DraftRunner(backend, sampler)
-        store, execute = cached(TARGET, model.tapped(proposer.taps))
+                drafts = DraftRunner(backend, sampler)
+        store, execute = cached(TARGET, model.tapped(drafts.taps))
         logits, execute = relay.rows("logits", model.logits), relay.executor(execute, store.pools)
         target = TargetModel(logits, model.hidden_size, store, execute, limits.vocab_size)
-        return ModelRunner(target, proposer, sampler, backend)
+        return ModelRunner(target, drafts, sampler, backend)
 
 
 def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> SpeculativeConfig:

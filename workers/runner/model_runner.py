@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.attention import KVStore
+from workers.backends.attention import KVStore, copy_blocks
 from workers.backends.base import Backend, Executor
 from workers.core.arrays import Ints
 from workers.core.scheduler.batch import Batch
 from workers.core.scheduler.sampling import GRAMMAR, SampleBatch
 from workers.core.scheduler.step import LabelLogprobs, Step, StepResult
 from workers.runner.logits import LogitsProcessor
-from workers.backends.attention import copy_blocks
 from workers.runner.proposers.draft_runner import DraftRunner
 from workers.runner.sampler import Sampler
 from workers.runner.slot_buffer import SlotBuffer

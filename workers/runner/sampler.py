@@ -34,7 +34,7 @@ class Sampler:
     def sample(
         self, logits: Tensor, batch: SampleBatch, inputs: Tensor, alternatives: int
     ) -> list[Tensor]:
-        """A column of tokens and, unless `alternatives` is -1, their `Logprobs`. Uses up `logits`."""
+        """A column of tokens and, unless `alternatives` is -1, `Logprobs`. Uses up `logits`."""
         if alternatives < 0 and not batch.features:
             return [self._argmax(logits)[:, None]]
         scores = logits.float()

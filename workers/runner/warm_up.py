@@ -31,7 +31,7 @@ def warm_up(runner: ModelRunner, tokens: int) -> None:
 
 
 def run_worst_step(runner: ModelRunner, tokens: int, sequences: int, context: int) -> None:
-    """Run as many tokens and samples as a step can have, and one token that sees a whole context."""
+    """Run the most tokens and samples that a step can have, and a token that sees a whole context."""
     decodes = min(tokens, sequences) - 1
     prompts = [min(context, tokens - start) for start in range(decodes, tokens, context)]
     ends = ints(*[1] * decodes, *prompts, context)

@@ -133,7 +133,7 @@ def test_a_disconnect_stops_the_work(api, stream, moment):
         queued = decode._events.qsize()
         connection.close()
         wait_until(lambda: decode._events.qsize() > queued)
-    wait_until(lambda: not decode._events.qsize() and not decode.core._answers)
+    wait_until(lambda: not decode._events.qsize() and not decode.core._groups)
     api.wait_until_clean()
     assert api.total("generated_tokens") - before == (3 if moment == "generating" else 0)
 

@@ -97,7 +97,7 @@ def test_a_disconnect_stops_scoring(api):
     connection = api.open(SCORE, SCORING | {"items": [prompt_of(30)] * 5000})
     wait_until(lambda: api.total("prefilled_tokens") > before)
     connection.close()
-    wait_until(lambda: not any(engine.core._answers for engine in api.engines))
+    wait_until(lambda: not any(engine.core._groups for engine in api.engines))
     assert api.total("prefilled_tokens") - before < 150_000
 
 

@@ -25,7 +25,7 @@ def test_a_prefill_cancelled_after_one_chunk_caches_only_that_chunk(make_rig, sp
     rig.until(lambda: worker.status.prefilled_tokens)
     rig.dispatcher.abort(cancelled.request.id)
     rig.paused, queued = {worker}, worker._events.qsize()
-    rig.until(lambda: worker._events.qsize() > queued and (not split or not rig.d.core._answers))
+    rig.until(lambda: worker._events.qsize() > queued and (not split or not rig.d.core._groups))
     rig.paused = set()
     rig.until(lambda: not rig.blocks_in_use())
     computed = worker.status.prefilled_tokens
@@ -118,3 +118,14 @@ def test_a_stream_keeps_stepping_beside_a_long_prefill(make_rig):
     rig.until(lambda: rig.d.status.prefilled_tokens == 410)
     assert rig.d.status.generated_tokens - before >= 400 // 32
     rig.assert_same(stream, long)
+
+
+def test_max_num_seqs_bounds_a_step_and_a_cpu_ignores_the_gpus_utilization(make_rig, caplog):
+    with caplog.at_level("INFO"):
+        rig = make_rig(prefill=None, max_num_seqs=3, gpu_memory_utilization=0.01)
+    assert "gpu_memory_utilization is ignored" in caplog.text
+    sizes, launch = [], rig.d._runner.launch
+    rig.d._runner.launch = lambda step: sizes.append(len(step.batch)) or launch(step)
+    penalised = {"presence_penalty": 0.5}
+    rig.assert_same(*(rig.submit(prompt_of(5, s), 8, sampling=penalised, n=2) for s in range(4)))
+    assert max(sizes) == 3

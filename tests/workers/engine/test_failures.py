@@ -50,7 +50,7 @@ def test_a_disconnect_strands_nothing(make_rig, moment):
     rig = make_rig()
     run, held = reach(rig, moment)
     rig.dispatcher.abort(run.request.id)
-    rig.until(lambda: not rig.d.core._answers)
+    rig.until(lambda: not rig.d.core._groups)
     rig.paused = set()
     held.release()
     rig.assert_clean()
@@ -110,7 +110,7 @@ def test_late_bytes_of_a_cancelled_request_reach_no_other(make_rig):
     rig = make_rig(decode={"kv_cache_tokens": 36 * 16})
     cancelled, held = reach(rig, "mid-transfer")
     rig.dispatcher.abort(cancelled.request.id)
-    rig.until(lambda: not rig.d.core._answers)
+    rig.until(lambda: not rig.d.core._groups)
     other = rig.submit(prompt_of(80), 50, split=False)
     rig.until(lambda: other.samples)
     rig.paused = {rig.d}
@@ -186,7 +186,7 @@ def test_the_workers_drop_the_requests_of_a_dead_ingress(make_rig):
     _, held = reach(rig, "mid-transfer")
     rig._mailbox.close()
     rig._mailbox.send = lambda *_: None
-    rig.until(lambda: not rig.d.core._answers)
+    rig.until(lambda: not rig.d.core._groups)
     held.release()
     rig.until(lambda: rig.blocks_in_use() == 0)
     assert rig.d.status.generated_tokens == 0

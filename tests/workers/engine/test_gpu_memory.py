@@ -46,7 +46,8 @@ def start_worker(monkeypatch):
         monkeypatch.setattr(memory, "time", card)
         monkeypatch.setattr(torch.cuda, "mem_get_info", card.mem_get_info)
         monkeypatch.setattr(GpuMemory, "_held_bytes", lambda _: card.own_bytes)
-        config, gpu = WorkerConfig(model="m", **settings), GpuMemory(torch.device("cuda"), share)
+        config = WorkerConfig(model="m", **settings)
+        gpu = memory.memory_of(config, torch.device("cuda"), share, 1)
         require_room_for_weights(config, lambda _: weights_gib * GIB, [1], gpu)
         card.own_bytes = weights_gib * GIB
         sizer = Sizer(config, LLAMA_8B, 8192, 4096)
@@ -98,3 +99,24 @@ def test_a_worker_waits_out_the_bound_only_once(start_worker):
 
 def test_a_worker_whose_pools_fit_anyway_does_not_wait(start_worker):
     assert start_worker([(53, inf)], kv_cache_tokens=4096) == (256, 0)
+
+
+@pytest.mark.parametrize("utilization", [0.5, 0.9, 0.97])
+def test_weights_step_and_cache_fill_the_given_part_of_the_gpu(start_worker, utilization):
+    blocks, waited_s = start_worker(gpu_memory_utilization=utilization)
+    cache_gib = blocks * 16 * sum(LLAMA_8B.token_bytes().values()) / GIB
+    assert 15 + 4 + cache_gib == pytest.approx(80 * utilization, abs=0.1) and not waited_s
+
+
+def test_a_utilization_that_is_too_low_is_named_as_the_remedy(start_worker):
+    with pytest.raises(StartupError, match="a higher --gpu-memory-utilization"):
+        start_worker(gpu_memory_utilization=0.1)
+
+
+def test_beside_a_cache_size_the_utilization_gets_a_notice_and_refuses_nothing(start_worker):
+    settings = {"gpu_memory_utilization": 0.1, "kv_cache_tokens": 160_000}
+    assert start_worker(**settings) == (10_000, 0)
+    (notice,) = WorkerConfig(model="m", **settings).notices("cuda")
+    assert "kv_cache_tokens" in notice
+    assert WorkerConfig(model="m", gpu_memory_utilization=0.5).notices("cuda") == []
+    assert WorkerConfig(model="m").notices("cpu") == []

@@ -14,10 +14,9 @@ from tests.support.reference import reference_logprobs
 from tests.support.training import trained_heads
 from workers.core.drafts import acceptance
 from workers.core.drafts.speculative import Proposals
-from workers.core.modes.generation import Generation
+from workers.core.scheduler.output_processor import OutputProcessor
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import DRAFT, TARGET
-from workers.core.scheduler.output_processor import OutputProcessor
 
 PROPOSERS = ["ngram", "model", "eagle3", "medusa"]
 SEEDED = [

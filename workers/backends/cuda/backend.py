@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.base import Backend
-from workers.backends.cuda.graphs import BATCH_SIZES
+from workers.backends.cuda.graphs import graph_sizes
 from workers.backends.experts import Experts, dense_experts
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
+LARGE_GPU_BYTES = 70 << 30
+LARGE_GPU_SEQUENCES = 1024
 
 
 class CudaBackend(Backend):
@@ -25,6 +27,8 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._copy_stream = torch.cuda.Stream(device)
+        if torch.cuda.mem_get_info(device)[1] >= LARGE_GPU_BYTES:
+            self.max_num_seqs = LARGE_GPU_SEQUENCES
         capability = torch.cuda.get_device_capability(device)
         # Elsewhere, `grouped_mm` fetches its offsets to the host and loops over the groups.
         self._groups_on_device = dtype == torch.bfloat16 and capability[0] in (9, 10)
@@ -41,9 +45,8 @@ class CudaBackend(Backend):
             return grouped
         dense = dense_experts(gate_up, down, self.silu_and_mul)
         # So only a step that is too large for any graph waits for the device.
-        return lambda x, expert_ids: (dense if len(x) <= BATCH_SIZES[-1] else grouped)(
-            x, expert_ids
-        )
+        most_rows = graph_sizes(self.max_num_seqs)[-1]
+        return lambda x, expert_ids: (dense if len(x) <= most_rows else grouped)(x, expert_ids)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # PyTorch reuses pinned memory only after the copy from it has run.

@@ -146,7 +146,7 @@ class PrefillAttention(_FlashInferAttention):
 
 
 class DecodeAttention(_FlashInferAttention):
-    """Attention for up to `rows` chunks of one token. No buffer ever moves, so it can be captured."""
+    """Attention for up to `rows` one-token chunks. No buffer moves, so it can be captured."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from workers.backends.attention import Attention, AttentionShape, KVStore
 from workers.backends.base import Executor, Forward
 from workers.backends.cuda.backend import FLASHINFER_HEAD_DIMS, CudaBackend
 from workers.backends.cuda.flashinfer_attention import DecodeAttention, PrefillAttention
-from workers.backends.cuda.graphs import BATCH_SIZES, DecodeGraph, GraphRecorder
+from workers.backends.cuda.graphs import DecodeGraph, GraphRecorder, graph_sizes
 from workers.backends.cuda.pinned_buffers import PinnedBuffers
 from workers.core.scheduler.batch import Batch
 
@@ -92,7 +92,7 @@ class FlashInferBackend(CudaBackend):
         # Each model's graphs have their own memory, so its result outlasts another's replay.
         capture, plan_buffers = GraphRecorder().capture, PinnedBuffers()
         graphs: list[DecodeGraph] = []
-        for rows in reversed(BATCH_SIZES):
+        for rows in reversed(graph_sizes(self.max_num_seqs)):
             attention = DecodeAttention(
                 shape, store, self.upload, self._workspace, plan_buffers, rows, context
             )

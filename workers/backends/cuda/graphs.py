@@ -1,5 +1,6 @@
 """Decode steps as CUDA graphs, one for each of a few batch sizes."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,12 @@ from workers.backends.base import Backend, Forward
 from workers.core.arrays import ints
 from workers.core.scheduler.batch import Batch
 
-BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+def graph_sizes(max_num_seqs: int) -> tuple[int, ...]:
+    """The batch sizes to capture. A larger step is long enough to hide its kernels' launches."""
+    return BATCH_SIZES[: bisect_left(BATCH_SIZES, max_num_seqs) + 1]
 
 
 class DecodeGraph:
@@ -49,7 +55,7 @@ class DecodeGraph:
 
 
 class GraphRecorder:
-    """Captures graphs that share their memory, so they are replayed one at a time. Start with the largest."""
+    """Captures graphs that share memory: the largest first, and never two replayed at once."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()

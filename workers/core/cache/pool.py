@@ -18,7 +18,7 @@ class Victim(NamedTuple):
 
 
 class BlockPool:
-    """Reference counts, pins and the prefix cache of one pool. Unused cached blocks are evictable."""
+    """Reference counts, pins and the prefix cache of one pool."""
 
     def __init__(self, id: PoolId, blocks: int, eviction: EvictionPolicy | None = None) -> None:
         self.id = id

@@ -35,7 +35,7 @@ class NgramIndex:
                 self._entries[length] = np.sort(hashes & ~np.uint64(_POSITION_MASK) | ends)
 
     def last_end(self, ngram: list[int], before: int) -> int:
-        """Where the last occurrence before that position ends, or 0. A hash collision may mislead."""
+        """Where the last occurrence before that position ends, or 0. Hashes may collide."""
         if (entries := self._entries.get(len(ngram))) is None:
             return 0
         key = 0

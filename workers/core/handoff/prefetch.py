@@ -72,7 +72,7 @@ class Prefetcher:
 
 
 class PeerPrefixSource:
-    """Fetches one group's prefix from a peer. It is a `KVSource`, and the transfer's `Destination`."""
+    """Fetches one group's prefix from a peer, as its `KVSource` and the `Destination`."""
 
     only_prefetches = True
 

@@ -34,7 +34,7 @@ class Batch:
     # By chunk: the shape of its last rows, unless each follows the one before.
     trees: dict[int, Tree] = field(default_factory=dict)
     copies: list[BlockCopy] = field(default_factory=list)  # to be made before any row is written
-    # For each chunk, the leading rows that only fill the cache, so that their states may be skipped.
+    # For each chunk, the leading rows that only fill the cache, whose states may be skipped.
     unread: Ints | None = None
 
     def __len__(self) -> int:

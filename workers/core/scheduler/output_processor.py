@@ -126,7 +126,7 @@ class OutputProcessor:
     def _append(
         self, samples: SampleBatch, result: SampleResult, rows: Rows, has_runs: bool
     ) -> None:
-        """With `has_runs`, a slot may have several of the rows. Of repeated writes, the last stands."""
+        """With `has_runs`, a slot may have several rows, and its last write to a column stands."""
         table = self._slots
         slots, lengths = samples.slots[rows], samples.positions[rows] + 1
         new_tokens = result.tokens[rows, 0]

@@ -113,7 +113,7 @@ class Plan:
         return self.add(TARGET, wanted)
 
     def grow_spare(self, model: str, chunks: Chunks, ends: Ints, spared_blocks: int) -> Ints:
-        """Grow tables towards `ends` with blocks that can be spared, and return how far each got."""
+        """Grow tables towards `ends` with spare blocks, and return how far each got."""
         ends = ends.copy()
         for index in (ends > self.caches[model].storage.writable[chunks.rows]).nonzero()[0]:
             table = self.slots.sequences[chunks.slots[index]].tables[model]
@@ -124,7 +124,7 @@ class Plan:
         return ends
 
     def extend(self, chunks: Chunks, rows: Ints) -> None:
-        """Add rows that may be rolled back to the target's chunks, as `add` has just returned them."""
+        """Add rows that may be rolled back to the target's chunks that `add` has just returned."""
         self._tokens_left[TARGET] -= int(rows.sum())
         assert self._tokens_left[TARGET] >= 0
         chunks.ends[:] += rows

@@ -58,7 +58,7 @@ class Scheduler:
         self._in_flight: deque[StepInFlight] = deque()
         self._arrivals = count()
         self._order, self._order_version = ints(), 0
-        # The group that last lacked room, the slots' version then, and each pool's available blocks.
+        # The group that last lacked room, with the slots' version and the available blocks then.
         self._blocked: tuple[SequenceGroup, int, list[int]] | None = None
 
     @property
@@ -207,7 +207,7 @@ class Scheduler:
         return bool(table.length[slot] > table.num_tokens[slot]) or not guide.prepare()
 
     def _plan_running(self, plan: Plan) -> None:
-        """Prompts go last, so that a long one never leaves the decoding sequences without budget."""
+        """Prompts go last, so that a long one never starves the decoding sequences."""
         wanted = self._next_chunks(plan, self._running_slots())
         sizes = wanted.ends - wanted.starts
         decodes = wanted.where(sizes == 1)
@@ -231,7 +231,7 @@ class Scheduler:
                 plan.add(TARGET, chunks.where(chunks.ends > chunks.starts))
 
     def _free_blocks(self, shortage: OutOfBlocks) -> None:
-        """Preempt the last group. If it is the draft's cache that is short, go on without drafts."""
+        """Preempt the last group. If the draft's cache is short, go on without drafts."""
         if shortage.model == TARGET:
             self._preempt(self.running[-1])
             return
@@ -286,7 +286,7 @@ class Scheduler:
         return True
 
     def _is_still_blocked(self, group: SequenceGroup, plan: Plan) -> bool:
-        """Whether only decoding has gone on since it lacked room. That spares a walk of its prompt."""
+        """Whether only decoding has gone on since it lacked room. If so, skip its look-up."""
         if not self._blocked or self._blocked[:2] != (group, self.slots.version):
             return False
         pools = zip(self.caches[TARGET].pools, self._blocked[2], strict=True)

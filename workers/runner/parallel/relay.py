@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kvtransfer.layout import PoolId
+from workers.backends.attention import copy_blocks
 from workers.backends.base import Executor
 from workers.backends.collective import TensorParallelGroup
 from workers.core.scheduler.batch import Batch
-from workers.backends.attention import copy_blocks
 
 RowFunction = Callable[[Tensor], Tensor]
 

@@ -95,7 +95,7 @@ class NativeAttention(TorchAttention):
 
 
 def _describe(spans: list[Span], block_ids: NDArray[np.int32], block_size: int) -> Ints:
-    """The kernel's chunks for these spans, whose blocks it finds by their distance from `block_ids`."""
+    """The kernel's chunks for these spans. It finds their blocks relative to `block_ids`."""
     chunks = np.zeros((len(spans), _CHUNK_FIELDS), np.int64)
     for chunk, span in zip(chunks, spans, strict=True):
         pages = (span.blocks.ctypes.data - block_ids.ctypes.data) // block_ids.itemsize
