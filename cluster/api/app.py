@@ -19,7 +19,7 @@ from cluster.api.http.auth import RequireKey
 from cluster.api.http.openapi import Operation, document
 from cluster.api.http.origins import SameOrigin
 from cluster.api.http.response import GenerationResponse
-from cluster.api.monitoring.metrics import Metrics
+from cluster.api.monitoring.metrics import MetricsCollector
 from cluster.api.monitoring.status import status_json
 from cluster.api.openai.bodies import ChatBody, CompletionBody
 from cluster.api.openai.scoring import ScoreBody, ScoreResponse
@@ -31,10 +31,10 @@ from cluster.api.openai.tokenizing import (
     parse_tokenize,
     tokenize,
 )
-from cluster.api.openai.writer import ChatFormat, CompletionFormat, Format
-from cluster.api.pipeline.preprocessor import Intake, Schema
+from cluster.api.openai.writer import ChatWriter, CompletionWriter, OpenAIWriter
+from cluster.api.pipeline.preprocessor import Preprocessor, Schema
 from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.pipeline.timer import REQUEST_ID, Timekeeper, label_of
+from cluster.api.pipeline.timer import REQUEST_ID, RequestTimer, label_of
 from cluster.api.pipeline.validation import shared_context
 from cluster.api.protocol.errors import ApiError
 from cluster.config.settings import Config
@@ -89,19 +89,19 @@ class _Api:
         self._model = model
         self._tokenizer = model.tokenizer
         self._gateway = gateway
-        self._intake = Intake(config, model, gateway)
+        self._intake = Preprocessor(config, model, gateway)
         self._created = int(time.time())
 
     async def completions(self, call: Request) -> Response:
-        return await self._generate(call, CompletionBody, CompletionFormat)
+        return await self._generate(call, CompletionBody, CompletionWriter)
 
     async def chat(self, call: Request) -> Response:
-        return await self._generate(call, ChatBody, ChatFormat)
+        return await self._generate(call, ChatBody, ChatWriter)
 
     async def score(self, call: Request) -> Response:
-        timekeeper = Timekeeper(call.headers, self._gateway)
+        timer = RequestTimer(call.headers, self._gateway)
         body, requests = await self._intake.take_scoring(call)
-        return ScoreResponse(requests, body, self._model.name, self._gateway, timekeeper)
+        return ScoreResponse(requests, body, self._model.name, self._gateway, timer)
 
     async def tokenize(self, call: Request) -> Response:
         _, answer = await self._intake.take(
@@ -131,18 +131,18 @@ class _Api:
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, _: Request) -> Response:
-        metrics = Metrics(self._model.name, await self._gateway.survey())
+        metrics = MetricsCollector(self._model.name, await self._gateway.survey())
         return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, _: Request) -> Response:
         answer = status_json(self._model.name, await self._gateway.survey())
         return Response(answer, media_type="application/json")
 
-    async def _generate(self, call: Request, schema: Schema, kind: type[Format]) -> Response:
-        timekeeper = Timekeeper(call.headers, self._gateway)
+    async def _generate(self, call: Request, schema: Schema, kind: type[OpenAIWriter]) -> Response:
+        timer = RequestTimer(call.headers, self._gateway)
         body, requests = await self._intake.take_generation(call, schema)
         format = kind(body, self._model.name, self._tokenizer)
-        return GenerationResponse(requests, body, format, self._model, self._gateway, timekeeper)
+        return GenerationResponse(requests, body, format, self._model, self._gateway, timer)
 
     def _model_card(self, name: str) -> dict[str, object]:
         decoders = self._gateway.workers("decode")

@@ -5,8 +5,8 @@ import json
 
 from llguidance import LLMatcher, LLTokenizer
 
-from cluster.api.grammars.builders import as_text, asked_for, of_arguments
-from cluster.api.grammars.json_schema.checks import Check, first_fault
+from cluster.api.grammars.builders import argument_grammars, as_text, asked_for
+from cluster.api.grammars.json_schema.checks import SchemaCheck, first_violation
 from cluster.api.openai.bodies import GenerationBody
 
 BYTES = LLTokenizer("byte")
@@ -24,7 +24,7 @@ def answer_matcher(schema=None, **fields):
 
 
 def arguments_matcher(schema):
-    return matcher_of(as_text("tools", of_arguments({"f": schema})["f"]))
+    return matcher_of(as_text("tools", argument_grammars({"f": schema})["f"]))
 
 
 def accepts(matcher, tokens):
@@ -52,4 +52,4 @@ def random_text(matcher, rng, most=300):
 
 
 def fault_in(schema, text):
-    return asyncio.run(first_fault([Check("the answer", schema, text)]))
+    return asyncio.run(first_violation([SchemaCheck("the answer", schema, text)]))

@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from cluster.api.grammars.compile_check import MAX_COMPILE_S, fault_of
+from cluster.api.grammars.compile_check import MAX_COMPILE_S, compile_error
 from cluster.api.grammars.json_schema.relax import relax
 from cluster.api.openai.bodies import GenerationBody
 from cluster.api.openai.structured_outputs import Structure
@@ -30,7 +30,7 @@ def lark(text: str, **parts: Grammar) -> Grammar:
     return whole
 
 
-def of_arguments(schemas: dict[str, dict[str, Any]]) -> dict[str, Grammar]:
+def argument_grammars(schemas: dict[str, dict[str, Any]]) -> dict[str, Grammar]:
     """For each function, by its name. A model invents no argument that its schema leaves out."""
     _bounded_json("tools", schemas)
     options, grammars = Structure(disable_additional_properties=True), {}
@@ -71,7 +71,7 @@ def as_text(field: str, grammar: Grammar) -> str:
 
 def check_compiles(field: str, text: str) -> None:
     try:
-        fault = fault_of(text)
+        fault = compile_error(text)
     except TimeoutExpired:
         fault = f"it did not compile within {MAX_COMPILE_S} s"
     if fault:

@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 from workers.system.deep_threads import deep_threads
 
 MAX_COMPILE_S = 30
-REMEMBERED_GRAMMARS = 128
+CACHED_GRAMMARS = 128
 MAX_REASON_CHARACTERS = 1000
 POLL_S = 0.05
 
@@ -27,8 +27,8 @@ class Abandoned(Exception):
     pass
 
 
-@lru_cache(REMEMBERED_GRAMMARS)
-def fault_of(grammar: str) -> str:
+@lru_cache(CACHED_GRAMMARS)
+def compile_error(grammar: str) -> str:
     """Empty if it compiles. Raises `subprocess.TimeoutExpired` or `Abandoned`."""
     _check_wanted()
     deadline = time.monotonic() + MAX_COMPILE_S
@@ -65,5 +65,5 @@ def _check_wanted() -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    trial = deep_threads(1, "trial").submit(LLMatcher.validate_grammar, sys.stdin.read())
-    sys.stdout.buffer.write(trial.result().encode())
+    compiling = deep_threads(1, "trial").submit(LLMatcher.validate_grammar, sys.stdin.read())
+    sys.stdout.buffer.write(compiling.result().encode())

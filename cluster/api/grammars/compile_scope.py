@@ -13,7 +13,7 @@ from cluster.api.grammars.compile_check import Abandoned, abandoned
 
 
 @contextmanager
-def trial_scope(receive: Receive) -> Iterator[contextvars.Context]:
+def compile_scope(receive: Receive) -> Iterator[contextvars.Context]:
     """A trial that is run in this context ends if the client leaves. The body must be read."""
     has_left, context = threading.Event(), contextvars.Context()
     context.run(abandoned.set, has_left)

@@ -7,14 +7,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from cluster.api.grammars.json_schema.checks import Check, first_fault, warm_up
+from cluster.api.grammars.json_schema.checks import SchemaCheck, first_violation, warm_up
 from cluster.api.openai.bodies import GenerationBody
-from cluster.api.openai.writer import Format, Json, usage
+from cluster.api.openai.writer import Json, OpenAIWriter, usage
 from cluster.api.pipeline.echo import echo_of, echo_request
-from cluster.api.pipeline.output_processor import Choice, Delta
-from cluster.api.pipeline.output_queue import Feed
+from cluster.api.pipeline.output_processor import ChoiceDelta, OutputProcessor
+from cluster.api.pipeline.output_queue import OutputQueue
 from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.pipeline.timer import Timekeeper
+from cluster.api.pipeline.timer import RequestTimer
 from cluster.api.protocol.errors import ApiError
 from cluster.ingress.gateway import Gateway
 from workers.protocol.requests import Request
@@ -30,12 +30,12 @@ class GenerationResponse(Response):
         self,
         requests: list[Request],
         body: GenerationBody,
-        format: Format,
+        format: OpenAIWriter,
         model: ServedModel,
         gateway: Gateway,
-        timekeeper: Timekeeper,
+        timer: RequestTimer,
     ) -> None:
-        self._timekeeper = timekeeper
+        self._timer = timer
         self._requests, self._body = requests, body
         self._tokenizer, self._gateway = model.tokenizer, gateway
         self._format = format
@@ -43,7 +43,7 @@ class GenerationResponse(Response):
         if contract.has_schemas:
             warm_up()
         self._choices = {
-            (request.id, choice): Choice(
+            (request.id, choice): OutputProcessor(
                 number * body.n + choice, request.prompt.tokens, body, model, contract
             )
             for number, request in enumerate(requests)
@@ -55,10 +55,10 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sizes = {request.id: len(request.prompt) for request in self._requests}
-        with self._timekeeper.timing(self._format.id, sizes) as watches:
+        with self._timer.timing(self._format.id, sizes) as watches:
             if self._body.tells_of_prompt:
                 await self._echo(receive)
-            self._feed = Feed(self._requests, self._gateway, watches)
+            self._feed = OutputQueue(self._requests, self._gateway, watches)
             with self._feed.opened(receive):
                 if self._body.stream:
                     await self._stream(send)
@@ -68,8 +68,8 @@ class GenerationResponse(Response):
     async def _echo(self, receive: Receive) -> None:
         body = self._body
         asked = {r.id: echo for r in self._requests if (echo := echo_request(r, body))}
-        watches = [self._timekeeper.watches[id] for id in asked]
-        outputs = await Feed(list(asked.values()), self._gateway, watches).gather(receive)
+        watches = [self._timer.watches[id] for id in asked]
+        outputs = await OutputQueue(list(asked.values()), self._gateway, watches).gather(receive)
 
         def begin_choices() -> None:
             for number, request in enumerate(self._requests):
@@ -83,7 +83,7 @@ class GenerationResponse(Response):
 
         await asyncio.to_thread(begin_choices)
 
-    async def _next_delta(self) -> Delta:
+    async def _next_delta(self) -> ChoiceDelta:
         while True:
             output = await self._feed.get()
             choice = self._choices[output.request, output.choice]
@@ -100,23 +100,23 @@ class GenerationResponse(Response):
             self._stop_watch(output.request)
         return delta
 
-    async def _validate(self, checks: list[Check]) -> None:
+    async def _validate(self, checks: list[SchemaCheck]) -> None:
         """Before the last delta is sent, so that no finish reason vouches for a broken answer."""
         if self._feed.client_has_gone:
             raise ClientDisconnect
-        if fault := await first_fault(checks):
+        if fault := await first_violation(checks):
             raise ApiError(None, fault)
 
     def _stop_watch(self, request: str) -> None:
         choices = [self._choices[request, choice] for choice in range(self._body.n)]
         if all(choice.finish for choice in choices):
-            timeline = self._timekeeper.watches[request].timeline
+            timeline = self._timer.watches[request].timeline
             timeline.completion_tokens = sum(choice.tokens for choice in choices)  # up to a stop
             was_cut = any(choice.finish == "length" for choice in choices)
-            self._timekeeper.stop(request, "length" if was_cut else "stop")
+            self._timer.stop(request, "length" if was_cut else "stop")
 
     async def _whole(self, send: Send) -> None:
-        joined: dict[int, Delta] = {}
+        joined: dict[int, ChoiceDelta] = {}
         while self._unfinished:
             delta = await self._next_delta()
             if joined.setdefault(delta.index, delta) is not delta:
@@ -134,11 +134,11 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body"})
 
     async def _start(self, send: Send, own_headers: dict[str, str]) -> None:
-        named = own_headers | self._timekeeper.reply_headers
+        named = own_headers | self._timer.reply_headers
         headers = [(name.encode(), value.encode()) for name, value in named.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    def _size_of(self, delta: Delta) -> int:
+    def _size_of(self, delta: ChoiceDelta) -> int:
         """About how many objects its JSON has. Text and token ids are far quicker to encode."""
         body, prompt_tokens = self._body, len(delta.prompt or ())
         size = 1 + len(delta.samples) * (1 + (body.alternatives or 0)) + len(delta.text) // 1024
@@ -150,7 +150,7 @@ class GenerationResponse(Response):
         options, events = self._body.stream_options, self._format.events
         always_counts = options.continuous_usage_stats
         # The status waits for the first token, so that a failure before then is an HTTP error.
-        delta: Delta | None = await self._next_delta()
+        delta: ChoiceDelta | None = await self._next_delta()
         await self._start(send, _STREAM_HEADERS)
         try:
             while delta:
@@ -165,14 +165,14 @@ class GenerationResponse(Response):
             closing = self._timings() | ({"usage": self._usage()} if options.include_usage else {})
             ending = self._format.closing_event(closing) if closing else b""
         except ApiError as error:
-            self._timekeeper.stop_all("error")
+            self._timer.stop_all("error")
             ending = b"data: %b\n\n" % error.to_json()
         except ClientDisconnect:
             return
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
     def _timings(self) -> Json:
-        return self._timekeeper.to_json() if self._body.return_timings else {}
+        return self._timer.to_json() if self._body.return_timings else {}
 
     def _usage(self) -> Json:
         completion_tokens = sum(choice.tokens for choice in self._choices.values())

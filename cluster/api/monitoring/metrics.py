@@ -59,7 +59,7 @@ _HISTOGRAMS = {
 }
 
 
-class Metrics:
+class MetricsCollector:
     """A collector of what was true at one moment."""
 
     def __init__(self, model: str, survey: Survey) -> None:

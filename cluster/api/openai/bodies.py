@@ -9,7 +9,7 @@ from pydantic import (
     NonNegativeInt,
 )
 
-from cluster.api.openai.messages import Conversation
+from cluster.api.openai.messages import ConversationBody
 from cluster.api.openai.structured_outputs import Choices, ResponseFormat, Structure
 from cluster.api.openai.unsupported import refuse_unsupported
 from cluster.api.protocol.body import Body, BodyPart, Refused, whole_numbers
@@ -199,7 +199,7 @@ class CompletionBody(GenerationBody):
         return self.logprobs
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(GenerationBody, ConversationBody):
     max_completion_tokens: NonNegativeInt | None = None
     logprobs: Annotated[bool, BeforeValidator(_as_flag)] = False
     top_logprobs: LogprobCount = 0

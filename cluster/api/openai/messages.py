@@ -116,7 +116,7 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
-class Conversation(Body):
+class ConversationBody(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from cluster.api.openai.bodies import MAX_PROMPTS, MAX_TOKEN_IDS, Salt, TextOrTokens
 from cluster.api.openai.writer import usage
-from cluster.api.pipeline.output_queue import Feed
-from cluster.api.pipeline.timer import Timekeeper
+from cluster.api.pipeline.output_queue import OutputQueue
+from cluster.api.pipeline.timer import RequestTimer
 from cluster.api.pipeline.validation import CACHE_IS_SMALLER, check_tokens, shared_context
 from cluster.api.protocol.body import Body
 from cluster.api.protocol.errors import ApiError, context_exceeded
@@ -102,19 +102,19 @@ class ScoreResponse(Response):
         body: ScoreBody,
         model: str,
         gateway: Gateway,
-        timekeeper: Timekeeper,
+        timer: RequestTimer,
     ) -> None:
         self._id = f"score-{secrets.token_hex(16)}"
-        self._gateway, self._timekeeper = gateway, timekeeper
+        self._gateway, self._timer = gateway, timer
         self._requests, self._body, self._model = requests, body, model
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         keeper, sizes = (
-            self._timekeeper,
+            self._timer,
             {r.id: len(r.prompt) + r.item_tokens for r in self._requests},
         )
         with keeper.timing(self._id, sizes) as watches:
-            outputs = await Feed(self._requests, self._gateway, watches).gather(receive)
+            outputs = await OutputQueue(self._requests, self._gateway, watches).gather(receive)
             keeper.stop_all("stop")
         answer = await asyncio.to_thread(self._render, list(outputs.values()), sum(sizes.values()))
         await Response(answer, headers=keeper.reply_headers, media_type="application/json")(
@@ -130,7 +130,7 @@ class ScoreResponse(Response):
                 "model": self._model,
                 "scores": [self._scores(sample) for own in outputs for sample in own.samples],
                 "usage": usage(tokens, 0, sum(output.cached_tokens for output in outputs)),
-                **(self._timekeeper.to_json() if self._body.return_timings else {}),
+                **(self._timer.to_json() if self._body.return_timings else {}),
             }
         )
 

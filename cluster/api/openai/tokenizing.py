@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from pydantic import Field
 
-from cluster.api.openai.messages import Conversation
+from cluster.api.openai.messages import ConversationBody
 from cluster.api.pipeline.validation import check_tokens, shared_context
 from cluster.api.protocol.body import Body
 from cluster.api.protocol.errors import ApiError
@@ -22,7 +22,7 @@ class TokenizeText(Body):
     return_token_strs: bool = False
 
 
-class TokenizeChat(Conversation):
+class TokenizeChat(ConversationBody):
     return_token_strs: bool = False
 
 

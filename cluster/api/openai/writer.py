@@ -12,8 +12,8 @@ import msgspec
 
 from cluster.api.openai.bodies import ChatBody, GenerationBody
 from cluster.api.openai.encoding import encoded
-from cluster.api.parsers.message_parser import Message, ToolCall
-from cluster.api.pipeline.output_processor import Delta
+from cluster.api.parsers.message_parser import ParsedText, ToolCallDelta
+from cluster.api.pipeline.output_processor import ChoiceDelta
 from cluster.api.tokenization.tokenizer import Tokenizer
 from workers.protocol.requests import Sample
 
@@ -31,7 +31,7 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
     }
 
 
-class Format(ABC):
+class OpenAIWriter(ABC):
     ID_PREFIX: str
     OBJECT: str
     CHUNK_OBJECT: str
@@ -48,14 +48,14 @@ class Format(ABC):
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
         self._open_head = _encode(self._head).removesuffix(b"}")
 
-    def pieces(self, deltas: list[Delta], closing: Json) -> Iterator[bytes]:
+    def pieces(self, deltas: list[ChoiceDelta], closing: Json) -> Iterator[bytes]:
         """The whole answer, a choice at a time, so that a large one is never in memory at once."""
         yield self._open_head + b',"choices":['
         for number, delta in enumerate(deltas):
             yield (b"," if number else b"") + _encode(self._choice(delta))
         yield b"]," + _encode(closing).removeprefix(b"{")
 
-    def events(self, delta: Delta, usage: Json | None) -> bytes:
+    def events(self, delta: ChoiceDelta, usage: Json | None) -> bytes:
         """What streams this delta. The head is the same for each, so it is encoded only once."""
         choice = _encode(self._choice(delta))
         used = _encode(usage) if usage else b"null"
@@ -64,7 +64,7 @@ class Format(ABC):
     def closing_event(self, fields: Json) -> bytes:
         return b"data: %b\n\n" % _encode(self._head | {"choices": []} | fields)
 
-    def _choice(self, delta: Delta) -> Json:
+    def _choice(self, delta: ChoiceDelta) -> Json:
         is_call = delta.chose_to_call and delta.finish == "stop"
         choice = {
             "index": delta.index,
@@ -78,22 +78,22 @@ class Format(ABC):
         return choice
 
     @abstractmethod
-    def _content(self, delta: Delta) -> Json: ...
+    def _content(self, delta: ChoiceDelta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, delta: Delta) -> Json: ...
+    def _logprobs(self, delta: ChoiceDelta) -> Json: ...
 
 
-class CompletionFormat(Format):
+class CompletionWriter(OpenAIWriter):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def _content(self, delta: Delta) -> Json:
+    def _content(self, delta: ChoiceDelta) -> Json:
         if not (echo := delta.echo):
             return {"text": delta.text}
         return {"text": echo.text + delta.text, "prompt_logprobs": echo.prompt_logprobs}
 
-    def _logprobs(self, delta: Delta) -> Json:
+    def _logprobs(self, delta: ChoiceDelta) -> Json:
         samples, offsets = delta.samples, delta.text_offsets
         if echo := delta.echo:
             samples, offsets = echo.samples + samples, echo.text_offsets + offsets
@@ -114,29 +114,29 @@ class CompletionFormat(Format):
         return by_text
 
 
-class ChatFormat(Format):
+class ChatWriter(OpenAIWriter):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def pieces(self, deltas: list[Delta], closing: Json) -> Iterator[bytes]:
+    def pieces(self, deltas: list[ChoiceDelta], closing: Json) -> Iterator[bytes]:
         if echo := deltas[0].echo:
             closing = closing | {"prompt_logprobs": echo.prompt_logprobs}
         return super().pieces(deltas, closing)
 
-    def events(self, delta: Delta, usage: Json | None) -> bytes:
+    def events(self, delta: ChoiceDelta, usage: Json | None) -> bytes:
         if delta.prompt is None:
             return super().events(delta, usage)
         # The role comes alone, or OpenAI's client counts the first token's logprob twice.
-        role, rest = Delta(delta.index, delta.prompt), replace(delta, prompt=None)
+        role, rest = ChoiceDelta(delta.index, delta.prompt), replace(delta, prompt=None)
         return super().events(role, usage) + super().events(rest, usage)
 
-    def _content(self, delta: Delta) -> Json:
+    def _content(self, delta: ChoiceDelta) -> Json:
         role = {} if delta.prompt is None else {"role": "assistant"}
         parts = self._parts(delta.message) if delta.message else {"content": delta.text}
         return {"delta" if self._is_streamed else "message": role | parts}
 
-    def _parts(self, message: Message) -> Json:
+    def _parts(self, message: ParsedText) -> Json:
         parts: Json = {}
         if message.reasoning and self._shows_reasoning:  # clients know it by either name
             parts = dict.fromkeys(["reasoning", "reasoning_content"], message.reasoning)
@@ -144,14 +144,14 @@ class ChatFormat(Format):
             parts["tool_calls"] = [self._call(*call) for call in message.calls.items()]
         return {"content": message.content or (None if parts else "")} | parts
 
-    def _call(self, index: int, call: ToolCall) -> Json:
+    def _call(self, index: int, call: ToolCallDelta) -> Json:
         place = {"index": index} if self._is_streamed else {}
         if not call.id:
             return place | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
         return place | {"id": call.id, "type": "function", "function": function}
 
-    def _logprobs(self, delta: Delta) -> Json:
+    def _logprobs(self, delta: ChoiceDelta) -> Json:
         return {"content": [encoded(self._entries(sample)) for sample in delta.samples]}
 
     def _entries(self, sample: Sample) -> Json:

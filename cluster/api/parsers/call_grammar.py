@@ -7,7 +7,7 @@ from itertools import groupby
 from llguidance import regex_to_lark
 
 from cluster.api.grammars.builders import Grammar, lark
-from cluster.api.parsers.syntax import Calling
+from cluster.api.parsers.syntax import JsonCallSyntax
 
 _ANY_TEXT = "(?s:.*)"
 TEXT_RULE = "TEXT: /(?s:.+)/"
@@ -42,41 +42,41 @@ def _offset(numbered: tuple[int, int]) -> int:
 class CallGrammar:
     def __init__(
         self,
-        calling: Calling,
+        syntax: JsonCallSyntax,
         marker_tokens: dict[str, int],
         arguments: dict[str, Grammar],
         is_single: bool,
     ) -> None:
         """`arguments` has the grammar of each function that may be called, by its name."""
-        self._calling, self._marker_tokens, self._is_single = calling, marker_tokens, is_single
+        self._syntax, self._marker_tokens, self._is_single = syntax, marker_tokens, is_single
         self._names = list(arguments)
         self._parts = {f"tool{number}": one for number, one in enumerate(arguments.values())}
 
     def only_calls(self) -> Grammar:
-        start = self._list(self._calling.before)
-        return lark(f"start: {start}\n{self._call_rule(self._calling.call)}", **self._parts)
+        start = self._list(self._syntax.before)
+        return lark(f"start: {start}\n{self._call_rule(self._syntax.call)}", **self._parts)
 
     def text_or_calls(self, text_tokens: list[int]) -> Grammar:
         """Any text, in which a call that has begun must be a valid one."""
         lead = text_with(text_tokens)
-        calling, opening = self._calling, self._calling.opening
+        syntax, opening = self._syntax, self._syntax.opening
         # Where each call has an opening of its own, more of them follow as more text does.
-        is_list = calling.before.startswith(opening)
-        calls = self._list(calling.before.removeprefix(opening)) if is_list else "call"
+        is_list = syntax.before.startswith(opening)
+        calls = self._list(syntax.before.removeprefix(opening)) if is_list else "call"
         start = f"({lead} opened {calls})* {lead} TEXT?"
         if self._is_single:
             start = f"{lead} TEXT? | {lead} opened {calls}"
         rules = [
             TEXT_RULE,
             f"spelt[lazy]: /{_ANY_TEXT}/ {json.dumps(opening)}",
-            self._call_rule(calling.call.removeprefix(opening)),
+            self._call_rule(syntax.call.removeprefix(opening)),
         ]
         if opening in self._marker_tokens:
             rules.append(f"opened: spelt | TEXT? {self._literal(opening)}")
         else:
             rules.append("opened: spelt")
-        if calling.is_bare:
-            after_name, after = calling.call.partition('"NAME"')[2].split("ARGUMENTS")
+        if syntax.is_bare:
+            after_name, after = syntax.call.partition('"NAME"')[2].split("ARGUMENTS")
             for number, name in enumerate(self._names):
                 begun = regex_to_lark(f'{_BARE_START}"{_in_regex(name)}"', "")
                 rules.append(f"begun{number}[lazy]: /{begun}/")
@@ -85,8 +85,8 @@ class CallGrammar:
         return lark("\n".join([f"start: {start}", *rules]), **self._parts)
 
     def _list(self, before: str) -> str:
-        more = "" if self._is_single else f"({self._literal(self._calling.between)} call)*"
-        return f"{self._literal(before)} call {more} {self._literal(self._calling.after)}"
+        more = "" if self._is_single else f"({self._literal(self._syntax.between)} call)*"
+        return f"{self._literal(before)} call {more} {self._literal(self._syntax.after)}"
 
     def _call_rule(self, form: str) -> str:
         before, after = form.split("ARGUMENTS")

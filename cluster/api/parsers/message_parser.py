@@ -11,17 +11,17 @@ from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from cluster.api.parsers.syntax import CALL_ID, Calling, Thinking
+from cluster.api.parsers.syntax import CALL_ID, JsonCallSyntax, ReasoningMarkers
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 
 _SPACE = " \t\r\n"
 _WHOLE_ESCAPES = re.compile(r'"(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*+', re.DOTALL)
 
 
 @dataclass
-class ToolCall:
+class ToolCallDelta:
     arguments: str = ""
     # Only in its first part.
     id: str = ""
@@ -29,14 +29,14 @@ class ToolCall:
 
 
 @dataclass
-class Message:
+class ParsedText:
     """Or a stretch of one."""
 
     reasoning: str = ""
     content: str = ""
-    calls: dict[int, ToolCall] = field(default_factory=dict)
+    calls: dict[int, ToolCallDelta] = field(default_factory=dict)
 
-    def extend(self, later: "Message") -> None:
+    def extend(self, later: "ParsedText") -> None:
         self.reasoning += later.reasoning
         self.content += later.content
         for index, call in later.calls.items():
@@ -47,87 +47,87 @@ class Message:
 class MessageParser:
     def __init__(
         self,
-        thinking: Thinking | None,
-        is_thinking: bool,
-        calling: Calling | None,
+        markers: ReasoningMarkers | None,
+        is_reasoning: bool,
+        syntax: JsonCallSyntax | None,
         names: Collection[str],
-        most_calls: float,
+        max_calls: float,
         is_midway: bool = False,
         is_structured: bool = False,
     ) -> None:
-        """`is_thinking` if the prompt has opened the reasoning, and `is_midway` if begun its text.
+        """`is_reasoning` if the prompt has opened the reasoning, and `is_midway` if begun its text.
 
         `is_structured` if a grammar decides the answer.
         """
         self._is_midway, self._is_structured = is_midway, is_structured
         self.calls = 0
         self.is_cut = False  # the text ended inside the arguments of a call that is shown
-        self._names, self._most_calls = names, most_calls
+        self._names, self._max_calls = names, max_calls
         self._text, self._at, self._has_ended = "", 0, False
         self._ran_out = False  # the text ended inside a value
         self._dropped = ""  # the last marker, and the space before it
-        self._new = Message()
-        self._reader = self._message(thinking, is_thinking, calling)
+        self._new = ParsedText()
+        self._reader = self._message(markers, is_reasoning, syntax)
 
-    def push(self, text: str, is_last: bool) -> Message:
+    def push(self, text: str, is_last: bool) -> ParsedText:
         self._text += text
         self._has_ended = is_last
         next(self._reader, None)
-        new, self._new = self._new, Message()
+        new, self._new = self._new, ParsedText()
         return new
 
     def _message(
-        self, thinking: Thinking | None, is_thinking: bool, calling: Calling | None
-    ) -> Reading[None]:
-        if thinking:
-            yield from self._reasoning(thinking, is_thinking)
-        if calling and calling.is_bare:
-            yield from self._calls(calling, must_be_known=True)
-        while (yield from self._copy_until(calling.opening if calling else "", "content")):
-            assert calling
-            if not (yield from self._calls(calling, must_be_known=False)):
+        self, markers: ReasoningMarkers | None, is_reasoning: bool, syntax: JsonCallSyntax | None
+    ) -> Parsing[None]:
+        if markers:
+            yield from self._reasoning(markers, is_reasoning)
+        if syntax and syntax.is_bare:
+            yield from self._calls(syntax, must_be_known=True)
+        while (yield from self._copy_until(syntax.opening if syntax else "", "content")):
+            assert syntax
+            if not (yield from self._calls(syntax, must_be_known=False)):
                 self._new.content += self._dropped
 
-    def _reasoning(self, thinking: Thinking, is_thinking: bool) -> Reading[None]:
+    def _reasoning(self, markers: ReasoningMarkers, is_reasoning: bool) -> Parsing[None]:
         if not self._is_midway:  # or a space at the start is that between two words
-            if not ((yield from self._take(thinking.opening)) or is_thinking):
+            if not ((yield from self._take(markers.opening)) or is_reasoning):
                 return
-            if self._is_structured and not is_thinking and not (yield from self._peek()):
+            if self._is_structured and not is_reasoning and not (yield from self._peek()):
                 self._at = 0  # the marker is itself the text that was asked for
                 return
             yield from self._skip(_SPACE)
-        yield from self._copy_until(thinking.closing, "reasoning")
+        yield from self._copy_until(markers.closing, "reasoning")
         yield from self._skip(_SPACE)
 
-    def _calls(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
+    def _calls(self, syntax: JsonCallSyntax, must_be_known: bool) -> Parsing[bool]:
         """What proves to be no call is left unread."""
         before, start = self.calls, self._at
-        if calling.after_name and (yield from self._skip(_SPACE)) not in "[{":
-            yield from self._named_call(calling)
+        if syntax.after_name and (yield from self._skip(_SPACE)) not in "[{":
+            yield from self._named_call(syntax)
         else:
             yield from self._skip(_SPACE + "[")
-            while (yield from self._object_call(calling, must_be_known)):
+            while (yield from self._object_call(syntax, must_be_known)):
                 start = self._at
                 yield from self._skip(_SPACE + ",;")
             self._at = start
         if self.calls == before:
             self._at = start
             return False
-        for ending in "]", calling.closing:
+        for ending in "]", syntax.closing:
             yield from self._take(ending)
         yield from self._skip(_SPACE)
         return True
 
-    def _named_call(self, calling: Calling) -> Reading[None]:
-        while (end := self._text.find(calling.after_name, self._at)) < 0:
+    def _named_call(self, syntax: JsonCallSyntax) -> Parsing[None]:
+        while (end := self._text.find(syntax.after_name, self._at)) < 0:
             if self._has_ended:
                 return
             yield
-        name, self._at = self._text[self._at : end], end + len(calling.after_name)
-        self._open(name.partition(CALL_ID)[0].strip(), calling)
+        name, self._at = self._text[self._at : end], end + len(syntax.after_name)
+        self._open(name.partition(CALL_ID)[0].strip(), syntax)
         yield from self._arguments()
 
-    def _object_call(self, calling: Calling, must_be_known: bool) -> Reading[bool]:
+    def _object_call(self, syntax: JsonCallSyntax, must_be_known: bool) -> Parsing[bool]:
         if not (yield from self._take("{")):
             return False
         name, arguments, is_open = None, "{}", False
@@ -136,7 +136,7 @@ class MessageParser:
             if not (yield from self._take(":")):
                 break
             if key in ("arguments", "parameters") and name and not is_open:
-                self._open(name, calling)
+                self._open(name, syntax)
                 is_open = True
                 yield from self._arguments()
                 continue
@@ -148,31 +148,31 @@ class MessageParser:
             elif key in ("arguments", "parameters"):
                 arguments = value
         if (yield from self._take("}")) and name and not is_open:
-            self._open(name, calling)
+            self._open(name, syntax)
             self._add_arguments(_as_object(arguments))
             return True
         return is_open
 
-    def _open(self, name: str, calling: Calling) -> None:
+    def _open(self, name: str, syntax: JsonCallSyntax) -> None:
         self.calls += 1
-        if self.calls <= self._most_calls:
-            id = secrets.token_hex(calling.id_length)[: calling.id_length]
-            self._new.calls[self.calls - 1] = ToolCall("", id, name)
+        if self.calls <= self._max_calls:
+            id = secrets.token_hex(syntax.id_length)[: syntax.id_length]
+            self._new.calls[self.calls - 1] = ToolCallDelta("", id, name)
 
-    def _arguments(self) -> Reading[None]:
+    def _arguments(self) -> Parsing[None]:
         """An object is shown as it comes. Anything else may stand for one, and is read whole."""
         if (yield from self._skip(_SPACE)) == "{":
             yield from self._value(self._add_arguments)
         else:
             text = yield from self._value()
             self._add_arguments(_as_object(text))
-        self.is_cut = self._ran_out and self.calls <= self._most_calls
+        self.is_cut = self._ran_out and self.calls <= self._max_calls
 
     def _add_arguments(self, text: str) -> None:
-        if text and self.calls <= self._most_calls:
-            self._new.calls.setdefault(self.calls - 1, ToolCall()).arguments += text
+        if text and self.calls <= self._max_calls:
+            self._new.calls.setdefault(self.calls - 1, ToolCallDelta()).arguments += text
 
-    def _value(self, show: Callable[[str], None] = lambda _: None) -> Reading[str]:
+    def _value(self, show: Callable[[str], None] = lambda _: None) -> Parsing[str]:
         """The text of one JSON value, or as much as there is. `show` gets it as it comes."""
         is_plain = (yield from self._skip(_SPACE)) not in '"[{'
         start = shown = self._at
@@ -199,7 +199,7 @@ class MessageParser:
         show(self._text[shown : self._at])
         return self._text[start : self._at]
 
-    def _copy_until(self, marker: str, part: Literal["reasoning", "content"]) -> Reading[bool]:
+    def _copy_until(self, marker: str, part: Literal["reasoning", "content"]) -> Parsing[bool]:
         """Whether it came. The space before it is dropped."""
         while True:
             text, self._at = self._text[self._at :], 0
@@ -217,7 +217,7 @@ class MessageParser:
                 return found >= 0
             yield
 
-    def _take(self, marker: str) -> Reading[bool]:
+    def _take(self, marker: str) -> Parsing[bool]:
         """If it comes next, after any space."""
         start = self._at
         yield from self._skip(_SPACE)
@@ -229,13 +229,13 @@ class MessageParser:
         self._at += len(marker)
         return True
 
-    def _skip(self, characters: str) -> Reading[str]:
+    def _skip(self, characters: str) -> Parsing[str]:
         """Returns the next other one."""
         while (character := (yield from self._peek())) and character in characters:
             self._at += 1
         return character
 
-    def _peek(self) -> Reading[str]:
+    def _peek(self) -> Parsing[str]:
         while self._at == len(self._text) and not self._has_ended:
             yield
         return self._text[self._at : self._at + 1]

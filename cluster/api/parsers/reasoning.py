@@ -1,11 +1,11 @@
 """Parts a model's reasoning from its answer, at the place where a grammar does."""
 
-from cluster.api.parsers.message_parser import Message, MessageParser
-from cluster.api.parsers.syntax import Thinking
-from cluster.api.pipeline.reasoning_state import Thought
+from cluster.api.parsers.message_parser import MessageParser, ParsedText
+from cluster.api.parsers.syntax import ReasoningMarkers
+from cluster.api.pipeline.reasoning_state import ReasoningState
 
 # Lone surrogates, which no decoded text has.
-_STAND_INS = Thinking("\ud800", "\ud801")
+_STAND_INS = ReasoningMarkers("\ud800", "\ud801")
 
 
 class ReasoningParser:
@@ -17,8 +17,8 @@ class ReasoningParser:
 
     def __init__(
         self,
-        thinking: Thinking,
-        thought: Thought,
+        thinking: ReasoningMarkers,
+        thought: ReasoningState,
         marker_tokens: dict[str, int],
         is_structured: bool,
     ) -> None:
@@ -27,20 +27,20 @@ class ReasoningParser:
         self._by_token = {marker_tokens[marker]: (marker, own) for marker, own in stand_ins.items()}
         self._markers = {ord(own): marker for marker, own in stand_ins.items()}
         self._parser = MessageParser(
-            Thinking(*(stand_ins.get(marker, marker) for marker in thinking)),
-            is_thinking=thought in (Thought.OPENED, Thought.MIDWAY),
-            calling=None,
+            ReasoningMarkers(*(stand_ins.get(marker, marker) for marker in thinking)),
+            is_reasoning=thought in (ReasoningState.OPENED, ReasoningState.IN_PROGRESS),
+            syntax=None,
             names=(),
-            most_calls=0,
-            is_midway=thought is Thought.MIDWAY,
+            max_calls=0,
+            is_midway=thought is ReasoningState.IN_PROGRESS,
             is_structured=is_structured,
         )
 
-    def push(self, text: str, last_token: int | None, is_last: bool) -> Message:
+    def push(self, text: str, last_token: int | None, is_last: bool) -> ParsedText:
         if last_token in self._by_token:
             marker, stand_in = self._by_token[last_token]
             text = text.removesuffix(marker) + stand_in
         parted, markers = self._parser.push(text, is_last), self._markers
         if not markers:
             return parted
-        return Message(parted.reasoning.translate(markers), parted.content.translate(markers))
+        return ParsedText(parted.reasoning.translate(markers), parted.content.translate(markers))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 CALL_ID = "[CALL_ID]"  # between a name and its arguments, from some of Mistral's models
 
 
-class Thinking(NamedTuple):
+class ReasoningMarkers(NamedTuple):
     opening: str
     closing: str
 
 
-class Calling(NamedTuple):
+class JsonCallSyntax(NamedTuple):
     opening: str
     # One call, with NAME and ARGUMENTS to fill in, and what stands around and between several.
     call: str
@@ -24,22 +24,27 @@ class Calling(NamedTuple):
 
 
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
-HERMES = Calling(
+HERMES = JsonCallSyntax(
     "<tool_call>", f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n", closing="</tool_call>"
 )
-LLAMA = Calling("<|python_tag|>", _OBJECT.replace("arguments", "parameters"), "; ", is_bare=True)
+LLAMA = JsonCallSyntax(
+    "<|python_tag|>", _OBJECT.replace("arguments", "parameters"), "; ", is_bare=True
+)
 # Its templates refuse an id of another length. Either form is read, whichever is enforced.
-MISTRAL = Calling(
+MISTRAL = JsonCallSyntax(
     "[TOOL_CALLS]", _OBJECT, ", ", "[TOOL_CALLS][", "]", after_name="[ARGS]", id_length=9
 )
 LATER_MISTRAL = MISTRAL._replace(
     call="[TOOL_CALLS]NAME[ARGS]ARGUMENTS", between="", before="", after=""
 )
 
-THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
+THINK, MISTRAL_THINK = (
+    ReasoningMarkers("<think>", "</think>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+)
 
 
-def calling_of(parser: str, template: str) -> Calling | None:
+def calling_of(parser: str, template: str) -> JsonCallSyntax | None:
     """`parser` is a setting, with vLLM's names."""
     mistral = LATER_MISTRAL if "[ARGS]" in template else MISTRAL
     if parser != "auto":
@@ -51,7 +56,7 @@ def calling_of(parser: str, template: str) -> Calling | None:
     return LLAMA if "<|start_header_id|>" in template and '"parameters"' in template else None
 
 
-def thinking_of(parser: str, template: str) -> Thinking | None:
+def thinking_of(parser: str, template: str) -> ReasoningMarkers | None:
     if parser != "auto":
         return {"qwen3": THINK, "deepseek_r1": THINK, "mistral": MISTRAL_THINK}.get(parser)
     return next((one for one in (THINK, MISTRAL_THINK) if one.closing in template), None)

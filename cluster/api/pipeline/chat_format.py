@@ -3,19 +3,19 @@
 import math
 from typing import Any
 
-from cluster.api.grammars.builders import Grammar, lark, of_arguments
+from cluster.api.grammars.builders import Grammar, argument_grammars, lark
 from cluster.api.openai.bodies import ChatBody
 from cluster.api.openai.messages import NamedTool
 from cluster.api.parsers.call_grammar import TEXT_RULE, CallGrammar, literal, text_with
 from cluster.api.parsers.message_parser import MessageParser
 from cluster.api.parsers.reasoning import ReasoningParser
-from cluster.api.parsers.syntax import CALL_ID, LLAMA, Calling, calling_of, thinking_of
-from cluster.api.pipeline.reasoning_state import Thought, thought_after
+from cluster.api.parsers.syntax import CALL_ID, LLAMA, JsonCallSyntax, calling_of, thinking_of
+from cluster.api.pipeline.reasoning_state import ReasoningState, reasoning_state_after
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.tokenizer import Tokenizer
 
 
-class ChatStyle:
+class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> None:
         self._tokenizer = tokenizer
         self._calling = calling = calling_of(tool_call_parser, tokenizer.chat_template)
@@ -29,15 +29,15 @@ class ChatStyle:
         self.marker_texts = {token: marker for marker, token in self._tokens.items()}
         self._text_tokens = [t for t in tokenizer.added_text_tokens() if t not in self.marker_texts]
 
-    def thought_after(self, body: ChatBody, prompt: list[int]) -> Thought:
+    def reasoning_state_after(self, body: ChatBody, prompt: list[int]) -> ReasoningState:
         if not self._thinking:
-            return Thought.OVER
-        return thought_after(body, prompt, self._thinking, self._tokenizer)
+            return ReasoningState.ENDED
+        return reasoning_state_after(body, prompt, self._thinking, self._tokenizer)
 
     def reasoning_parser(
-        self, thought: Thought, is_structured: bool, has_grammar: bool
+        self, thought: ReasoningState, is_structured: bool, has_grammar: bool
     ) -> ReasoningParser | None:
-        if not self._thinking or (is_structured and thought is Thought.OVER):
+        if not self._thinking or (is_structured and thought is ReasoningState.ENDED):
             return None
         return ReasoningParser(
             self._thinking, thought, self._tokens if has_grammar else {}, is_structured
@@ -48,8 +48,8 @@ class ChatStyle:
         if not (calling := self._calling_for(body)):
             return None
         names = {tool.function.name for tool in body.tools}
-        most_calls = math.inf if body.parallel_tool_calls else 1
-        return MessageParser(None, False, calling, names, most_calls)
+        max_calls = math.inf if body.parallel_tool_calls else 1
+        return MessageParser(None, False, calling, names, max_calls)
 
     def call_schemas(self, body: ChatBody, is_structured: bool) -> dict[str, dict[str, Any]]:
         """By name, the schemas of the functions whose arguments must fit them."""
@@ -66,7 +66,7 @@ class ChatStyle:
         """A grammar for any other answer must still let the model call."""
         if not (calling := self._calling_for(body)):
             return answer
-        arguments = of_arguments(self.call_schemas(body, is_structured=bool(answer)))
+        arguments = argument_grammars(self.call_schemas(body, is_structured=bool(answer)))
         if body.tool_choice != "auto":
             if not arguments:
                 raise ApiError("tool_choice", "it asks for a tool that is not in tools")
@@ -80,31 +80,31 @@ class ChatStyle:
         if not self._tokenizer.takes_grammars:
             return None
         lax = {tool.function.name: {"type": "object"} for tool in body.tools}
-        return self._calls(body, calling, of_arguments(lax) | arguments).text_or_calls(
+        return self._calls(body, calling, argument_grammars(lax) | arguments).text_or_calls(
             self._text_tokens
         )
 
-    def after_reasoning(self, answer: Grammar, thought: Thought) -> Grammar:
+    def after_reasoning(self, answer: Grammar, thought: ReasoningState) -> Grammar:
         """The model may think freely first."""
         thinking = self._thinking
-        if not thinking or thought is Thought.OVER:
+        if not thinking or thought is ReasoningState.ENDED:
             return answer
         ending = f"/(?s:.*)/ {literal(thinking.closing, self._tokens)}"
         rule = f"thought{'' if thinking.closing in self._tokens else '[lazy]'}: {ending}"
         first = f'{text_with(self._text_tokens)} thought "\\n\\n"?'
-        if thought is Thought.AHEAD:
+        if thought is ReasoningState.NOT_STARTED:
             first = f"({literal(thinking.opening, self._tokens)} {first})?"
         return lark(f"start: {first} @answer\n{rule}\n{TEXT_RULE}", answer=answer)
 
     def _calls(
-        self, body: ChatBody, calling: Calling, arguments: dict[str, Grammar]
+        self, body: ChatBody, calling: JsonCallSyntax, arguments: dict[str, Grammar]
     ) -> CallGrammar:
         is_named = isinstance(body.tool_choice, NamedTool)
         # Llama's template refuses a history with several calls in one message.
         is_single = is_named or not body.parallel_tool_calls or self._calling is LLAMA
         return CallGrammar(calling, self._tokens, arguments, is_single)
 
-    def _calling_for(self, body: ChatBody) -> Calling | None:
+    def _calling_for(self, body: ChatBody) -> JsonCallSyntax | None:
         if body.tool_choice == "none" or (body.tool_choice == "auto" and not body.tools):
             return None
         if not self._calling and body.tool_choice == "auto":

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from cluster.api.grammars.json_schema.checks import Check
-from cluster.api.parsers.message_parser import Message
-from cluster.api.pipeline.reasoning_state import Thought
+from cluster.api.grammars.json_schema.checks import SchemaCheck
+from cluster.api.parsers.message_parser import ParsedText
+from cluster.api.pipeline.reasoning_state import ReasoningState
 
 
 @dataclass(frozen=True)
-class Contract:
+class OutputConstraints:
     """One for all the choices of a call."""
 
-    thought: Thought = Thought.OVER
+    thought: ReasoningState = ReasoningState.ENDED
     is_structured: bool = False
     schema: dict[str, Any] | str | None = None  # of an answer that is no call
     call_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -27,14 +27,14 @@ class Contract:
     def has_grammar(self) -> bool:
         return self.is_structured or bool(self.call_schemas)
 
-    def checks(self, answer: Message) -> list[Check]:
+    def checks(self, answer: ParsedText) -> list[SchemaCheck]:
         calls = list(answer.calls.values())
         if (self.names_a_function or self.requires_a_call) and not calls:
-            return [Check("the call", {}, "")]
+            return [SchemaCheck("the call", {}, "")]
         if self.schema is not None and not calls:
-            return [Check("the answer", self.schema, answer.content)]
+            return [SchemaCheck("the answer", self.schema, answer.content)]
         return [
-            Check(f"the call to {call.name}", self.call_schemas[call.name], call.arguments)
+            SchemaCheck(f"the call to {call.name}", self.call_schemas[call.name], call.arguments)
             for call in calls
             if call.name in self.call_schemas
         ]

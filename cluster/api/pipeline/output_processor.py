@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 
-from cluster.api.grammars.json_schema.checks import Check
+from cluster.api.grammars.json_schema.checks import SchemaCheck
 from cluster.api.openai.bodies import ChatBody, GenerationBody
-from cluster.api.parsers.message_parser import Message, MessageParser
+from cluster.api.parsers.message_parser import MessageParser, ParsedText
 from cluster.api.parsers.reasoning import ReasoningParser
-from cluster.api.pipeline.constraints import Contract
+from cluster.api.pipeline.constraints import OutputConstraints
 from cluster.api.pipeline.echo import Echo
 from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.tokenization.detokenizer import StopScanner
+from cluster.api.tokenization.detokenizer import StopChecker
 from workers.protocol.requests import FinishReason, Sample
 
 
 @dataclass(slots=True)
-class Delta:
+class ChoiceDelta:
     """A stretch of one choice. The whole choice is its deltas joined."""
 
     index: int
@@ -24,10 +24,10 @@ class Delta:
     text_offsets: list[int] = field(default_factory=list)
     finish: FinishReason | None = None
     echo: Echo | None = None  # only in the first
-    message: Message | None = None  # the text, parsed
+    message: ParsedText | None = None  # the text, parsed
     chose_to_call: bool = False  # in this or an earlier one
 
-    def extend(self, later: "Delta") -> None:
+    def extend(self, later: "ChoiceDelta") -> None:
         if self.message and later.message:
             self.message.extend(later.message)
         self.chose_to_call = later.chose_to_call
@@ -37,14 +37,14 @@ class Delta:
         self.finish = later.finish
 
 
-class Choice:
+class OutputProcessor:
     def __init__(
         self,
         index: int,
         prompt: list[int],
         body: GenerationBody,
         model: ServedModel,
-        contract: Contract | None = None,
+        contract: OutputConstraints | None = None,
     ) -> None:
         """The choices of one call can share their `contract`."""
         self._contract = contract = contract or model.contract_for(body, prompt)
@@ -69,19 +69,19 @@ class Choice:
             if self._reasoning_parser or self._call_parser or contract.is_structured:
                 self._markers = style.marker_texts
         self._reasoning = ""  # since the last delta
-        self._answer = Message() if contract.has_schemas else None  # so far, for its checks
+        self._answer = ParsedText() if contract.has_schemas else None  # so far, for its checks
         self._client_stop_tokens = body.stop_token_ids
         self._end_text = ""  # of the model's own end token, where that is shown
-        self._stops = StopScanner(body.stop, self._shows_stop)
+        self._stops = StopChecker(body.stop, self._shows_stop)
         self._characters = 0
         self._echo: Echo | None = None
 
     def begin_with(self, echo: Echo) -> None:
         self._echo, self._characters = echo, len(echo.text)
 
-    def push(self, samples: list[Sample], finish: FinishReason | None) -> Delta:
+    def push(self, samples: list[Sample], finish: FinishReason | None) -> ChoiceDelta:
         """Tokens past a stop string are dropped: the worker knows nothing of text."""
-        delta = Delta(self._index, None)
+        delta = ChoiceDelta(self._index, None)
         if not self.tokens:
             delta.prompt, delta.echo = self._prompt, self._echo
         for number, sample in enumerate(samples, start=1):
@@ -103,30 +103,30 @@ class Choice:
         if self._reasoning_parser or self._call_parser:
             self._parse(delta)
         if self._answer:
-            self._remember(self._answer, delta.message or Message(content=delta.text))
+            self._remember(self._answer, delta.message or ParsedText(content=delta.text))
         return delta
 
-    def checks(self) -> list[Check]:
+    def checks(self) -> list[SchemaCheck]:
         """What it must pass, now that it has finished. `length` already says that it is cut."""
         if not self._answer or self.finish != "stop":
             return []
         answer = replace(self._answer, content=self._answer.content.removesuffix(self._end_text))
         return self._contract.checks(answer)
 
-    def _parse(self, delta: Delta) -> None:
+    def _parse(self, delta: ChoiceDelta) -> None:
         if parser := self._call_parser:
             delta.message = parser.push(delta.text, is_last=bool(delta.finish))
             has_whole_calls = bool(parser.calls) and not parser.is_cut
             delta.chose_to_call = has_whole_calls and not self._contract.names_a_function
         else:
-            delta.message = Message(content=delta.text)
+            delta.message = ParsedText(content=delta.text)
         delta.message.reasoning, self._reasoning = self._reasoning, ""
         delta.text = delta.message.reasoning + delta.text
 
     @staticmethod
-    def _remember(answer: Message, new: Message) -> None:
+    def _remember(answer: ParsedText, new: ParsedText) -> None:
         calls = {index: replace(call) for index, call in new.calls.items()}  # joining alters them
-        answer.extend(Message(content=new.content, calls=calls))
+        answer.extend(ParsedText(content=new.content, calls=calls))
 
     def _text_of(self, token: int) -> str:
         if marker := self._markers.get(token):

@@ -17,10 +17,10 @@ from workers.protocol.requests import Output, Request
 UNREAD_OUTPUTS = 1024
 UNREAD_OUTPUTS_PER_CHOICE = 16
 RENEW_PAUSE_EVERY = 64  # outputs read, so that a slow reader is not taken for a dead one
-MOST_IN_A_ROW = 32  # outputs, after which other calls get their turn on the event loop
+MAX_OUTPUTS_IN_A_ROW = 32  # outputs, after which other calls get their turn on the event loop
 
 
-class Feed:
+class OutputQueue:
     """Generation pauses while too much is unread, and resumes when all of it has been taken."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Feed:
             self._arrived = self._loop.create_future()
             await self._arrived
             self._taken_in_a_row = 0
-        elif self._taken_in_a_row >= MOST_IN_A_ROW:
+        elif self._taken_in_a_row >= MAX_OUTPUTS_IN_A_ROW:
             await asyncio.sleep(0)
             self._taken_in_a_row = 0
         self._taken_in_a_row += 1

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from cluster.api.grammars.builders import check_compiles
-from cluster.api.grammars.compile_scope import trial_scope
+from cluster.api.grammars.compile_scope import compile_scope
 from cluster.api.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from cluster.api.openai.scoring import ScoreBody, score_requests
 from cluster.api.pipeline.answer_size import within_answer_limit
 from cluster.api.pipeline.prompts import prompts_of
 from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.pipeline.token_filters import bans_of
+from cluster.api.pipeline.token_filters import token_filters_of
 from cluster.api.pipeline.validation import (
     build_request,
     check_echo,
@@ -45,7 +45,7 @@ Parse = Callable[[dict[str, Any]], B]
 Build = Callable[[B, list[WorkerInfo]], T]
 
 
-class Intake:
+class Preprocessor:
     def __init__(self, config: Config, model: ServedModel, gateway: Gateway) -> None:
         self._heeds_priority = config.scheduling_policy == "priority"
         self._model = model
@@ -66,7 +66,7 @@ class Intake:
         body, built = await self.take(call, parse, self._generation_requests)
         requests, grammar = built
         if grammar:
-            with trial_scope(call.receive) as scope:
+            with compile_scope(call.receive) as scope:
                 trial = partial(scope.run, check_compiles, *grammar)
                 await self._prepare(self._for_grammars, trial)
         self._admit(len(requests))
@@ -138,7 +138,7 @@ class Intake:
         requests = [build_request(prompt, body, decoders, most) for prompt in prompts]
         requests = within_answer_limit(requests, body)
         limits = decoders[0].limits
-        if any(bans := bans_of(body, self._tokenizer, limits)):
+        if any(bans := token_filters_of(body, self._tokenizer, limits)):
             requests = [
                 replace(request, sampling=replace(request.sampling, **bans._asdict()))
                 for request in requests

@@ -6,8 +6,8 @@ from typing import Any
 from cluster.api.grammars.builders import as_text, asked_for, structure_of
 from cluster.api.openai.bodies import ChatBody, GenerationBody
 from cluster.api.openai.messages import NamedTool
-from cluster.api.pipeline.chat_format import ChatStyle
-from cluster.api.pipeline.constraints import Contract
+from cluster.api.pipeline.chat_format import ChatFormat
+from cluster.api.pipeline.constraints import OutputConstraints
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.tokenizer import Tokenizer
 from cluster.config.settings import Config
@@ -22,7 +22,7 @@ class ServedModel:
         self.names = config.model_names
         self.name = self.names[0]  # in answers and metrics
         self.tokenizer = Tokenizer(folder, config.chat_template, config.tool_call_parser)
-        self.style = ChatStyle(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
+        self.style = ChatFormat(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
         path = folder / "generation_config.json"
         written = read_json(path) if path.is_file() else {}
         self._defaults = {name: written.get(name) for name in _SAMPLING_FIELDS}
@@ -53,17 +53,19 @@ class ServedModel:
         if not self.tokenizer.takes_grammars:
             raise ApiError(field, "this needs a tokenizer, which the model lacks")
         if isinstance(body, ChatBody):
-            grammar = self.style.after_reasoning(grammar, self.style.thought_after(body, prompt))
+            grammar = self.style.after_reasoning(
+                grammar, self.style.reasoning_state_after(body, prompt)
+            )
         return field, as_text(field, grammar)
 
-    def contract_for(self, body: GenerationBody, prompt: list[int]) -> Contract:
+    def contract_for(self, body: GenerationBody, prompt: list[int]) -> OutputConstraints:
         """For a body that `grammar_for` has taken."""
         _, kind, value = structure_of(body) or (None, None, None)
         schema, is_structured = value if kind == "json_schema" else None, kind is not None
         if not isinstance(body, ChatBody):
-            return Contract(is_structured=is_structured, schema=schema)
-        return Contract(
-            thought=self.style.thought_after(body, prompt),
+            return OutputConstraints(is_structured=is_structured, schema=schema)
+        return OutputConstraints(
+            thought=self.style.reasoning_state_after(body, prompt),
             is_structured=is_structured,
             schema=schema if body.tool_choice in ("auto", "none") else None,
             call_schemas=self.style.call_schemas(body, is_structured),

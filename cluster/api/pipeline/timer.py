@@ -22,7 +22,7 @@ def label_of(headers: Mapping[str, str]) -> str | None:
     return re.sub("[^ -~]", "?", given).strip() or None
 
 
-class Timekeeper:
+class RequestTimer:
     """Made as the call arrives, so that reading and tokenizing it count as time in the queue."""
 
     def __init__(self, headers: Mapping[str, str], gateway: Gateway) -> None:

@@ -12,16 +12,18 @@ MAX_WORD_TOKENS = 64
 MAX_TOTAL_TOKENS = 2048  # of all the words, each with a leading space and without
 
 
-class Bans(NamedTuple):
+class TokenFilters(NamedTuple):
     """As in `SamplingParams`. A word of one token is left out of `allowed_tokens`."""
 
     allowed_tokens: bytes = b""
     bad_words: tuple[tuple[int, ...], ...] = ()
 
 
-def bans_of(body: GenerationBody, tokenizer: Tokenizer, limits: ModelLimits) -> Bans:
+def token_filters_of(
+    body: GenerationBody, tokenizer: Tokenizer, limits: ModelLimits
+) -> TokenFilters:
     if not (body.bad_words or body.allowed_token_ids):
-        return Bans()
+        return TokenFilters()
     words, vocab_size = _tokenized(body.bad_words, tokenizer), limits.vocab_size
     check_tokens("bad_words", [token for word in words for token in word], vocab_size)
     check_tokens("allowed_token_ids", body.allowed_token_ids or (), vocab_size)
@@ -32,7 +34,7 @@ def bans_of(body: GenerationBody, tokenizer: Tokenizer, limits: ModelLimits) -> 
         mask[token >> 3] |= 1 << (token & 7)
     _require_a_choice(body, allowed - {word[-1] for word in words}, limits)
     longer = tuple(word for word in words if len(word) > 1)
-    return Bans(bytes(mask) if len(allowed) < vocab_size else b"", longer)
+    return TokenFilters(bytes(mask) if len(allowed) < vocab_size else b"", longer)
 
 
 def _tokenized(texts: list[str], tokenizer: Tokenizer) -> list[tuple[int, ...]]:

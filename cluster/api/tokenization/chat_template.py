@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from cluster.api.openai.messages import Conversation, NamedTool
+from cluster.api.openai.messages import ConversationBody, NamedTool
 from cluster.api.parsers.syntax import LLAMA, calling_of
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.control_tokens import ControlTokens
@@ -38,7 +38,7 @@ class ChatTemplate:
             tokenizer.backend_tokenizer, tokenizer.unk_token_id, self._is_marker
         )
 
-    def render(self, body: Conversation) -> MaskedText:
+    def render(self, body: ConversationBody) -> MaskedText:
         variables = body.template_variables
         if reserved := variables.keys() & self._reserved_names:
             raise ApiError("chat_template_kwargs", f"{min(reserved)} cannot be set")
@@ -46,7 +46,7 @@ class ChatTemplate:
         tools = [tool.for_template() for tool in body.tools]
         plain = self._apply(body, messages, tools, variables)
 
-        masker = Masker(self.control_tokens.spellings, plain)
+        masker = Masker(self.control_tokens.mask_targets, plain)
         messages = [masker.message(message) for message in messages]
         tools = masker.records(tools)
         variables = {
@@ -63,7 +63,7 @@ class ChatTemplate:
         return MaskedText(plain, {}) if in_order(plain) == in_order(masked.text) else masked
 
     def _apply(
-        self, body: Conversation, messages: list[Json], tools: list[Json], variables: Json
+        self, body: ConversationBody, messages: list[Json], tools: list[Json], variables: Json
     ) -> str:
         offered = tools if self._may_call(body) else []
         messages = with_tools_as_text(messages, offered, self._support[bool(tools)], self._calling)
@@ -82,7 +82,7 @@ class ChatTemplate:
         require_unicode(text, "messages")
         return text
 
-    def _may_call(self, body: Conversation) -> bool:
+    def _may_call(self, body: ConversationBody) -> bool:
         if isinstance(choice := body.tool_choice, NamedTool):
             return any(tool.function.name == choice.function.name for tool in body.tools)
         return choice == "required" or (choice == "auto" and self._own_calling is not None)

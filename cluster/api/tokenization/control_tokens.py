@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
 from cluster.api.protocol.bounded_json import SLICE_CHARACTERS
-from cluster.api.tokenization.masking import MaskedText, Spellings
+from cluster.api.tokenization.masking import MaskedText, MaskTargets
 
 _ALIAS_SYMBOLS = range(0x1D000, 0x1D0F6)  # Byzantine music, which no stand-in is taken from
 _ALIAS_LENGTH = 16
@@ -31,7 +31,7 @@ class ControlTokens:
             for id, token in added.items()
             if token.content.strip() and (token.special or is_marker(token.content))
         }
-        self.spellings = Spellings([added[id].content for id in aliases])
+        self.mask_targets = MaskTargets([added[id].content for id in aliases])
         self._model = backend.model
         self._normalizes = backend.normalizer is not None
 

@@ -63,7 +63,7 @@ class Detokenizer:
         return head[shown:]
 
 
-class StopScanner:
+class StopChecker:
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self.stopped = False
         self._stops = stops

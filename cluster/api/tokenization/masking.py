@@ -43,7 +43,7 @@ class MaskedText(NamedTuple):
         return piece
 
 
-class Spellings:
+class MaskTargets:
     """What must be masked so that text spells none of these tokens."""
 
     def __init__(self, tokens: Collection[str]) -> None:
@@ -57,8 +57,8 @@ class Spellings:
 class Masker:
     """Masks the inputs of one prompt, whose unmasked text is `plain`."""
 
-    def __init__(self, spellings: Spellings, plain: str) -> None:
-        self._spellings = spellings
+    def __init__(self, mask_targets: MaskTargets, plain: str) -> None:
+        self._targets = mask_targets
         self._unused = _unused_characters(plain)
         self._stand_ins: dict[str, str] = {}
 
@@ -94,13 +94,13 @@ class Masker:
             return value
         # Some templates put brackets around a key or a name, and so could make a token of it.
         name = value.strip().strip(_PUNCTUATION) if len(value) <= _LONGEST_NAME else ""
-        return self.text(self._hide(name[0], value) if name in self._spellings.names else value)
+        return self.text(self._hide(name[0], value) if name in self._targets.names else value)
 
     def text(self, text: str) -> str:
-        for token in self._spellings.without_edges:
+        for token in self._targets.without_edges:
             if token in text:
                 text = self._hide(token[0], text)
-        for edge in self._spellings.edges:
+        for edge in self._targets.edges:
             text = self._hide(edge, text)
         return text
 

@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
-from cluster.api.openai.messages import Conversation
+from cluster.api.openai.messages import ConversationBody
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.chat_template import ChatTemplate, check_syntax
 from cluster.api.tokenization.detokenizer import REPLACEMENT, Detokenizer, require_unicode
@@ -92,7 +92,7 @@ class Tokenizer:
         room = most - len(opening) - len(closing)
         return [*opening, *(tokens[-room:] if room > 0 else []), *closing][:most]
 
-    def render_chat(self, body: Conversation) -> MaskedText:
+    def render_chat(self, body: ConversationBody) -> MaskedText:
         if not self.chat_template:
             raise ApiError("messages", "this model has no chat template; use /v1/completions")
         return self._template.render(body)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cluster.api.parsers.syntax import Calling
+from cluster.api.parsers.syntax import JsonCallSyntax
 
 Json = dict[str, Any]
 # A template's text for these messages and tools, or None if it refuses them.
@@ -63,7 +63,7 @@ def turns_of(render: Probe) -> str:
 
 
 def with_tools_as_text(
-    messages: list[Json], offered: list[Json], support: TemplateSupport, calling: Calling
+    messages: list[Json], offered: list[Json], support: TemplateSupport, calling: JsonCallSyntax
 ) -> list[Json]:
     """The messages, with all that the template would drop written into their content."""
     if not support.calls:
@@ -75,7 +75,7 @@ def with_tools_as_text(
     return messages
 
 
-def _instructions(tools: list[Json], calling: Calling) -> str:
+def _instructions(tools: list[Json], calling: JsonCallSyntax) -> str:
     functions = "\n".join(_json(tool["function"]) for tool in tools)
     form = calling.before + calling.call + calling.after
     return f"You can call these functions:\n{functions}\n\nCall one in this form:\n{form}"
@@ -94,7 +94,7 @@ def _with_instructions(messages: list[Json], text: str, has_system: bool) -> lis
     return [{"role": "user", "content": text}, *messages]
 
 
-def _with_calls_as_text(message: Json, calling: Calling) -> Json:
+def _with_calls_as_text(message: Json, calling: JsonCallSyntax) -> Json:
     written = [_call_text(call, calling) for call in message.get("tool_calls", [])]
     if not (calls := calling.between.join(filter(None, written))):
         return message
@@ -102,7 +102,7 @@ def _with_calls_as_text(message: Json, calling: Calling) -> Json:
     return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
 
-def _call_text(call: Any, calling: Calling) -> str | None:
+def _call_text(call: Any, calling: JsonCallSyntax) -> str | None:
     match call:
         case {"function": {"name": str(name)} as function}:
             before, after = calling.call.split("ARGUMENTS")

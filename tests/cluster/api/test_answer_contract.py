@@ -12,12 +12,12 @@ import transformers
 from llguidance import LLTokenizer
 from starlette.requests import ClientDisconnect
 
-from cluster.api.grammars import compile_check as grammar_trial
+from cluster.api.grammars import compile_check
 from cluster.api.grammars.builders import check_compiles
-from cluster.api.grammars.compile_scope import trial_scope
-from cluster.api.grammars.json_schema.checks import first_fault
+from cluster.api.grammars.compile_scope import compile_scope
+from cluster.api.grammars.json_schema.checks import first_violation
 from cluster.api.openai.bodies import ChatBody
-from cluster.api.pipeline.output_processor import Choice
+from cluster.api.pipeline.output_processor import OutputProcessor
 from cluster.api.pipeline.served_model import ServedModel
 from cluster.api.protocol.errors import ApiError
 from cluster.config.settings import parse_config
@@ -99,7 +99,7 @@ class Scripted:
         body, prompt = self.request(fields)
         results = []
         for at_once in 1, 10_000:
-            choice = Choice(0, prompt, body, self.model)
+            choice = OutputProcessor(0, prompt, body, self.model)
             samples = list(
                 map(Sample, [*(self.tokens(text) if isinstance(text, str) else text), EOS])
             )
@@ -110,7 +110,7 @@ class Scripted:
             message = whole.message
             parts = (message.reasoning, message.content) if message else ("", whole.text)
             calls = [call.arguments for call in message.calls.values()] if message else []
-            results.append((*parts, calls, asyncio.run(first_fault(choice.checks()))))
+            results.append((*parts, calls, asyncio.run(first_violation(choice.checks()))))
         assert results[0] == results[1]
         return results[0]
 
@@ -350,8 +350,8 @@ def test_a_trial_ends_when_its_client_leaves(monkeypatch):
             await has_started.wait()
             return {"type": "http.disconnect"}
 
-        monkeypatch.setattr(grammar_trial.subprocess, "Popen", endless_compile)
-        with trial_scope(receive) as scope:
+        monkeypatch.setattr(compile_check.subprocess, "Popen", endless_compile)
+        with compile_scope(receive) as scope:
             await asyncio.to_thread(scope.run, check_compiles, "guided_json", "never seen")
 
     with pytest.raises(ClientDisconnect):

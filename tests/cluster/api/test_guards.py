@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cluster.api.grammars import builders as grammar
-from cluster.api.grammars import compile_check as grammar_trial
+from cluster.api.grammars import compile_check
 from cluster.api.openai.structured_outputs import Structure
 from cluster.api.pipeline import preprocessor as intake
 from cluster.api.pipeline.preprocessor import MAX_BODY_BYTES
-from cluster.api.protocol import bounded_json as nesting
+from cluster.api.protocol import bounded_json
 from cluster.api.protocol.body import Body
 from cluster.api.protocol.bounded_json import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
 from cluster.api.tokenization.tokenizer import Tokenizer
@@ -73,15 +73,15 @@ def listing(value, count):
 )
 def test_json_past_a_limit_is_refused_before_it_is_built(monkeypatch, text_of, most, reason):
     assert json_object(text_of(most))["a"]
-    monkeypatch.delattr(nesting, "_decode")
+    monkeypatch.delattr(bounded_json, "_decode")
     with pytest.raises(ValueError, match=reason):
         json_object(text_of(most + 1))
 
 
 @pytest.mark.parametrize("slice_characters", [1, 2, 3, 7, 1000])
 def test_brackets_in_strings_do_not_count_wherever_a_slice_ends(monkeypatch, slice_characters):
-    monkeypatch.setattr(nesting, "SLICE_CHARACTERS", slice_characters)
-    monkeypatch.setattr(nesting, "MAX_NESTING", 3)
+    monkeypatch.setattr(bounded_json, "SLICE_CHARACTERS", slice_characters)
+    monkeypatch.setattr(bounded_json, "MAX_NESTING", 3)
     rng = random.Random(0)
     for _ in range(100):
         a, b, c = ("".join(rng.choices('\\\\"[]{},\n', k=rng.randrange(8))) for _ in range(3))
@@ -119,7 +119,7 @@ def test_past_a_limit_the_refusal_states_it_and_needs_no_worker(api, path, field
 
 
 def test_a_grammar_has_a_limited_time_to_compile(api, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "MAX_COMPILE_S", 0)
+    monkeypatch.setattr(compile_check, "MAX_COMPILE_S", 0)
     status, answer = api.call(COMPLETIONS, {"prompt": "a", "guided_regex": "never seen"})
     assert status == 400 and "did not compile" in answer["error"]["message"]
 
@@ -127,7 +127,7 @@ def test_a_grammar_has_a_limited_time_to_compile(api, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "fields"),
     [
-        (grammar, "fault_of", {"guided_regex": SECRET}),
+        (grammar, "compile_error", {"guided_regex": SECRET}),
         (intake, "json_object", {"padding": SECRET * 60_000}),
     ],
     ids=["grammar", "large body"],

@@ -294,7 +294,7 @@ def test_a_check_that_would_never_end_runs_out_of_time(monkeypatch, schema, valu
 
 
 def test_a_validator_that_has_died_is_replaced():
-    child = checks._Child()
+    child = checks._ValidatorProcess()
     job = json.dumps([checks.MAX_CHECK_S, {"key": "{}"}, [["it", "key", "1"]]]).encode()
     child.started().kill()
     assert "" in (child.ask(job), child.ask(job))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from cluster.api.parsers.message_parser import Message, MessageParser
+from cluster.api.parsers.message_parser import MessageParser, ParsedText
 from cluster.api.parsers.syntax import HERMES, LLAMA, MISTRAL, THINK, calling_of, thinking_of
 
 TRICKY = r'{"s": "}\"</tool_call>\\", "n": [1, {}]}'
@@ -13,8 +13,8 @@ TWO = [("f", TRICKY), ("g", "{}")]
 F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"arguments": {}, "id": 7, "name": "g"}'
 
 
-def parse(text, calling, size, is_thinking=False, most_calls=math.inf):
-    parser, whole = MessageParser(THINK, is_thinking, calling, {"f", "g"}, most_calls), Message()
+def parse(text, calling, size, is_reasoning=False, max_calls=math.inf):
+    parser, whole = MessageParser(THINK, is_reasoning, calling, {"f", "g"}, max_calls), ParsedText()
     for at in range(0, len(text), size):
         whole.extend(parser.push(text[at : at + size], is_last=False))
     whole.extend(parser.push("", is_last=True))
@@ -58,7 +58,7 @@ def test_each_form_is_read_and_other_text_stays_content(size):
 
 def test_a_prompt_may_open_the_reasoning_and_a_request_may_allow_one_call():
     text = f"Why?</think><tool_call>{F}</tool_call><tool_call>{G}</tool_call>"
-    assert parse(text, HERMES, 2, is_thinking=True, most_calls=1) == ("Why?", "", TWO[:1])
+    assert parse(text, HERMES, 2, is_reasoning=True, max_calls=1) == ("Why?", "", TWO[:1])
 
 
 def test_arguments_are_shown_as_they_come():

@@ -10,7 +10,7 @@ from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from cluster.api.openai.bodies import CompletionBody
-from cluster.api.pipeline.output_processor import Choice
+from cluster.api.pipeline.output_processor import OutputProcessor
 from cluster.api.pipeline.served_model import ServedModel
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.detokenizer import RELEASE_EVERY_TOKENS, Detokenizer
@@ -30,7 +30,7 @@ def model(tiny):
 
 def stream(model, tokens, at_once=1, finish="length", **fields):
     """The pieces of text, the finish reason and the count of tokens."""
-    choice = Choice(0, [65], CompletionBody.parse({"prompt": "A", **fields}), model)
+    choice = OutputProcessor(0, [65], CompletionBody.parse({"prompt": "A", **fields}), model)
     samples, pieces = [Sample(token) for token in tokens], []
     for start in range(0, len(samples), at_once):
         is_last = start + at_once >= len(samples)

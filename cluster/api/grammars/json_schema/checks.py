@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 # budget starts again in other processes, so that slow checks wait only for each other.
 QUICK_BUDGET_S = 0.05
 MAX_CHECK_S = 2.0
-PROCESSES_PER_LANE = 2
+PROCESSES_PER_POOL = 2
 
 
-class Check(NamedTuple):
+class SchemaCheck(NamedTuple):
     subject: str  # as an error names it
     schema: dict[str, Any] | str
     text: str
 
 
-class _Child:
+class _ValidatorProcess:
     """A validator's process, which starts when it is first needed and ends with its input."""
 
     def __init__(self) -> None:
@@ -44,8 +44,8 @@ class _Child:
             process.stdin.write(job + b"\n")
             process.stdin.flush()
         if (line := process.stdout.readline()).endswith(b"\n"):
-            verdict: str | None = json.loads(line)
-            return verdict
+            violation: str | None = json.loads(line)
+            return violation
         self._close(process)
         return None
 
@@ -55,13 +55,13 @@ class _Child:
         self._process = None
 
 
-class _Lane:
+class _ValidatorPool:
     def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(PROCESSES_PER_LANE, name)
+        self._threads = ThreadPoolExecutor(PROCESSES_PER_POOL, name)
         # The last one used comes first, so a second starts only when two are needed at once.
-        self._idle = LifoQueue[_Child]()
-        for _ in range(PROCESSES_PER_LANE):
-            self._idle.put(_Child())
+        self._idle = LifoQueue[_ValidatorProcess]()
+        for _ in range(PROCESSES_PER_POOL):
+            self._idle.put(_ValidatorProcess())
         self._is_warm = False
 
     def warm_up(self) -> None:
@@ -69,10 +69,10 @@ class _Lane:
             self._is_warm = True
             self._threads.submit(self._run, [], MAX_CHECK_S)
 
-    async def verdict(self, checks: list[Check], budget_s: float) -> str | None:
+    async def violation(self, checks: list[SchemaCheck], budget_s: float) -> str | None:
         return await asyncio.wrap_future(self._threads.submit(self._run, checks, budget_s))
 
-    def _run(self, checks: list[Check], budget_s: float) -> str | None:
+    def _run(self, checks: list[SchemaCheck], budget_s: float) -> str | None:
         schemas = {id(check.schema): check.schema for check in checks}  # each only once
         texts = {key: s if isinstance(s, str) else json.dumps(s) for key, s in schemas.items()}
         entries = [(subject, str(id(schema)), text) for subject, schema, text in checks]
@@ -83,7 +83,7 @@ class _Lane:
             self._idle.put(child)
 
 
-_quick, _slow = _Lane("checks"), _Lane("slow checks")
+_quick, _slow = _ValidatorPool("checks"), _ValidatorPool("slow checks")
 
 
 def warm_up() -> None:
@@ -91,9 +91,9 @@ def warm_up() -> None:
     _quick.warm_up()
 
 
-async def first_fault(checks: list[Check]) -> str:
+async def first_violation(checks: list[SchemaCheck]) -> str:
     """A sentence that says what is wrong. Empty if every text fits its schema."""
-    for lane, budget_s in (_quick, QUICK_BUDGET_S), (_slow, MAX_CHECK_S):
-        if (verdict := await lane.verdict(checks, budget_s)) is not None:
-            return verdict
+    for pool, budget_s in (_quick, QUICK_BUDGET_S), (_slow, MAX_CHECK_S):
+        if (violation := await pool.violation(checks, budget_s)) is not None:
+            return violation
     return f"the answer could not be checked against its schema within {MAX_CHECK_S:g} s"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from cluster.api.grammars.json_schema.parts import Part, Walker
+from cluster.api.grammars.json_schema.parts import SchemaWalker, Subschema
 from cluster.api.grammars.json_schema.patterns import are_disjoint, relax_pattern
 
 # These may ask for further members, depending on what else the object has.
@@ -22,13 +22,13 @@ class Members:
     """Each list of parts applies to one member's value. An empty one allows anything."""
 
     required: list[str]
-    properties: dict[str, list[Part]]
-    patterns: dict[str, list[Part]] = field(default_factory=dict)
-    others: list[Part] = field(default_factory=list)
+    properties: dict[str, list[Subschema]]
+    patterns: dict[str, list[Subschema]] = field(default_factory=dict)
+    others: list[Subschema] = field(default_factory=list)
 
 
 def members_of(
-    walker: Walker, parts: list[Part], unions: list[tuple[Part, str]], closed: bool
+    walker: SchemaWalker, parts: list[Subschema], unions: list[tuple[Subschema, str]], closed: bool
 ) -> Members:
     """`unions` are those of `parts` that the grammar leaves out. For `closed`, see `relax`."""
     schemas = [part.schema for part in parts]
@@ -75,7 +75,7 @@ def member_counts(schemas: list[dict[str, Any]], relaxed: dict[str, Any]) -> dic
     return counts | {"maxProperties": most} if most < _COUNT_LIMIT else counts
 
 
-def _applied(walker: Walker, parts: list[Part], name: str | None) -> list[Part]:
+def _applied(walker: SchemaWalker, parts: list[Subschema], name: str | None) -> list[Subschema]:
     """What is sure to apply to the member `name`, or to one that nothing lists."""
     applied = []
     for part in parts:
@@ -86,7 +86,7 @@ def _applied(walker: Walker, parts: list[Part], name: str | None) -> list[Part]:
     return applied
 
 
-def _add_patterns(walker: Walker, part: Part, members: Members) -> bool:
+def _add_patterns(walker: SchemaWalker, part: Subschema, members: Members) -> bool:
     """Whether the grammar can tell which names match. If not, any of the values will do."""
     values = part.schema["patternProperties"]
     walker.spend(sum(1 + len(pattern) // 16 for pattern in values))
@@ -105,7 +105,7 @@ def _add_patterns(walker: Walker, part: Part, members: Members) -> bool:
     return True
 
 
-def _restrict_names(walker: Walker, parts: list[Part], members: Members) -> None:
+def _restrict_names(walker: SchemaWalker, parts: list[Subschema], members: Members) -> None:
     """Enforces a `propertyNames` that lists the names or has a pattern, as a typed map's does."""
     rules = [
         walker.child(part, part.schema["propertyNames"])
@@ -127,7 +127,7 @@ def _restrict_names(walker: Walker, parts: list[Part], members: Members) -> None
 
 
 def _unenforced(
-    walker: Walker, parts: list[Part], unions: list[tuple[Part, str]]
+    walker: SchemaWalker, parts: list[Subschema], unions: list[tuple[Subschema, str]]
 ) -> list[dict[str, Any]]:
     """The subschemas that may apply to the object too, although the grammar has none of them."""
     left_out = [(part, {keyword: part.schema[keyword]}) for part, keyword in unions]

@@ -30,7 +30,7 @@ class TooComplex(ValueError):
     pass
 
 
-class Part(NamedTuple):
+class Subschema(NamedTuple):
     """A subschema, with the base that its references are resolved against."""
 
     schema: dict[str, Any]
@@ -41,7 +41,7 @@ class Part(NamedTuple):
         return self.schema.get("not") in (True, {}) or self.schema.get("enum") == []
 
 
-class Walker:
+class SchemaWalker:
     """Walks one schema, within a budget of steps. Its registry can fetch nothing."""
 
     def __init__(self, schema: dict[str, Any], steps: int) -> None:
@@ -56,29 +56,31 @@ class Walker:
         with contextlib.suppress(AttributeError, TypeError, ValueError):
             # The root comes last, since generators often repeat its id in subschemas.
             registry = registry.crawl().with_resource(resource.id() or "", resource)
-        self.root = Part(schema, registry.resolver(resource.id() or ""))
+        self.root = Subschema(schema, registry.resolver(resource.id() or ""))
 
     def spend(self, steps: int) -> None:
         self._steps -= steps
         if self._steps < 0:
             raise TooComplex("its subschemas combine in too many ways")
 
-    def child(self, parent: Part, schema: object) -> Part:
+    def child(self, parent: Subschema, schema: object) -> Subschema:
         """Raises `ValueError` if it is no schema."""
         if isinstance(schema, bool):
-            return Part(_ANYTHING if schema else _NOTHING, parent.resolver)
+            return Subschema(_ANYTHING if schema else _NOTHING, parent.resolver)
         if not isinstance(schema, dict):
             raise ValueError("a subschema must be an object or a boolean")
         if not isinstance(schema.get("$id", schema.get("id")), str):
-            return Part(schema, parent.resolver)
-        return Part(schema, parent.resolver.in_subresource(self._draft.create_resource(schema)))
+            return Subschema(schema, parent.resolver)
+        return Subschema(
+            schema, parent.resolver.in_subresource(self._draft.create_resource(schema))
+        )
 
-    def conjuncts(self, parts: Iterable[Part]) -> tuple[list[Part], bool]:
+    def conjuncts(self, parts: Iterable[Subschema]) -> tuple[list[Subschema], bool]:
         """These and all that `allOf` and `$ref` add to them, and whether there was a `$ref`.
 
         They come in the order in which the schema lists their properties.
         """
-        found: list[Part] = []
+        found: list[Subschema] = []
         seen: set[int] = set()
         has_reference = False
         stack = [(part, False) for part in parts][::-1]
@@ -93,7 +95,7 @@ class Walker:
                 stack += reversed(list(self._expansion(part)))
         return found, has_reference
 
-    def reachable(self, parts: Iterable[Part], in_place: bool) -> Iterator[dict[str, Any]]:
+    def reachable(self, parts: Iterable[Subschema], in_place: bool) -> Iterator[dict[str, Any]]:
         """Every subschema that these may apply, or only those for the same value."""
         keywords = IN_PLACE if in_place else IN_PLACE + _OTHERS
         stack, seen = list(parts), set()
@@ -112,7 +114,7 @@ class Walker:
                 values = value if isinstance(value, list) else [value]
                 stack += (self.child(part, one) for one in values if isinstance(one, dict))
 
-    def target(self, part: Part) -> Part:
+    def target(self, part: Subschema) -> Subschema:
         """What its `$ref` names. Raises `ValueError`."""
         reference = part.schema["$ref"]
         if not isinstance(reference, str):
@@ -126,10 +128,10 @@ class Walker:
                 f"the $ref {reference[:200]!r} names nothing in the schema, and none is fetched"
             ) from error
         if isinstance(resolved.contents, dict):
-            return Part(resolved.contents, resolved.resolver)
+            return Subschema(resolved.contents, resolved.resolver)
         return self.child(part, resolved.contents)
 
-    def _expansion(self, part: Part) -> Iterator[tuple[Part, bool]]:
+    def _expansion(self, part: Subschema) -> Iterator[tuple[Subschema, bool]]:
         schema = part.schema
         if "$ref" in schema and self._ignores_siblings:
             yield self.target(part), False

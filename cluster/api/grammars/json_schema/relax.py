@@ -9,7 +9,7 @@ import contextlib
 from typing import Any
 
 from cluster.api.grammars.json_schema.objects import OBJECT_KEYWORDS, member_counts, members_of
-from cluster.api.grammars.json_schema.parts import IN_PLACE, Part, TooComplex, Walker
+from cluster.api.grammars.json_schema.parts import IN_PLACE, SchemaWalker, Subschema, TooComplex
 from cluster.api.grammars.json_schema.scalars import (
     SCALAR_KEYWORDS,
     TYPES,
@@ -35,20 +35,20 @@ def relax(schema: dict[str, Any], characters: int, closed: bool) -> dict[str, An
     If `closed`, an object that lists properties has no others, unless its schema says so.
     """
     steps = BASE_STEPS + characters // CHARACTERS_PER_STEP
-    walker = Walker(schema, steps)
+    walker = SchemaWalker(schema, steps)
     for _ in walker.reachable([walker.root], in_place=False):
         pass  # a broken reference is refused now, even under a keyword that is left out
     with contextlib.suppress(TooComplex):
-        return _Relaxer(Walker(schema, steps), closed, MAX_BRANCHES).run()
-    return _Relaxer(Walker(schema, steps), closed, max_branches=0).run()
+        return _Relaxer(SchemaWalker(schema, steps), closed, MAX_BRANCHES).run()
+    return _Relaxer(SchemaWalker(schema, steps), closed, max_branches=0).run()
 
 
 class _Relaxer:
-    def __init__(self, walker: Walker, closed: bool, max_branches: int) -> None:
+    def __init__(self, walker: SchemaWalker, closed: bool, max_branches: int) -> None:
         self._walker, self._closed, self._max_branches = walker, closed, max_branches
         # By the ids of the subschemas that are merged. The parts keep those ids in use.
         self._references: dict[tuple[int, ...], dict[str, Any]] = {}
-        self._definitions: list[tuple[dict[str, Any], list[Part]]] = []
+        self._definitions: list[tuple[dict[str, Any], list[Subschema]]] = []
 
     def run(self) -> dict[str, Any]:
         root = self._relaxed([self._walker.root], is_shared=False)
@@ -64,7 +64,7 @@ class _Relaxer:
         whole = root if isinstance(root, dict) else {"allOf": [root]}
         return whole | {"$defs": definitions} if definitions else whole
 
-    def _relaxed(self, parts: list[Part], is_shared: bool) -> Schema:
+    def _relaxed(self, parts: list[Subschema], is_shared: bool) -> Schema:
         """The schema for a value to which all of `parts` apply, or a reference to it."""
         parts, has_reference = self._walker.conjuncts(parts)
         if any(part.allows_nothing for part in parts):
@@ -81,7 +81,9 @@ class _Relaxer:
             self._definitions.append((self._references[key], parts))
         return self._references[key]
 
-    def _merged(self, parts: list[Part], chosen: frozenset[tuple[int, str]], room: int) -> Schema:
+    def _merged(
+        self, parts: list[Subschema], chosen: frozenset[tuple[int, str]], room: int
+    ) -> Schema:
         """`chosen` are the unions of which `parts` has a branch; `room` is for more branches."""
         self._walker.spend(len(parts))
         unions = [
@@ -102,7 +104,11 @@ class _Relaxer:
         return self._plain(parts, unions, is_shared=bool(chosen))
 
     def _branch(
-        self, parts: list[Part], branch: Part, chosen: frozenset[tuple[int, str]], room: int
+        self,
+        parts: list[Subschema],
+        branch: Subschema,
+        chosen: frozenset[tuple[int, str]],
+        room: int,
     ) -> Schema:
         added, _ = self._walker.conjuncts([branch])
         if any(part.allows_nothing for part in added):
@@ -110,7 +116,9 @@ class _Relaxer:
         merged = {id(part.schema): part for part in parts + added}
         return self._merged(list(merged.values()), chosen, room)
 
-    def _plain(self, parts: list[Part], unions: list[tuple[Part, str]], is_shared: bool) -> Schema:
+    def _plain(
+        self, parts: list[Subschema], unions: list[tuple[Subschema, str]], is_shared: bool
+    ) -> Schema:
         """Without the `unions`, for which there was no room."""
         schemas = [part.schema for part in parts]
         if not (types := common_types(schemas)):
@@ -132,7 +140,7 @@ class _Relaxer:
         return (plain | scalars[0] if scalars else plain) or True
 
     def _object(
-        self, parts: list[Part], unions: list[tuple[Part, str]], is_shared: bool
+        self, parts: list[Subschema], unions: list[tuple[Subschema, str]], is_shared: bool
     ) -> dict[str, Any]:
         members = members_of(self._walker, parts, unions, self._closed)
         named = {"properties": members.properties, "patternProperties": members.patterns}
@@ -147,7 +155,7 @@ class _Relaxer:
             keywords["additionalProperties"] = self._relaxed(members.others, is_shared)
         return keywords
 
-    def _array(self, parts: list[Part], is_shared: bool) -> dict[str, Any]:
+    def _array(self, parts: list[Subschema], is_shared: bool) -> dict[str, Any]:
         shapes = [(part, *_items_of(part.schema, is_alone=len(parts) == 1)) for part in parts]
         length = max((len(first) for _, first, _ in shapes), default=0)
 

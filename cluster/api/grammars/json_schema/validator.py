@@ -1,7 +1,7 @@
 """The child process that validates answers with `jsonschema`.
 
 A pattern or a schema can take exponential time, in code that holds the interpreter's lock.
-Each line of input has the arguments of `_verdict` as JSON, and a line of output has its result.
+Each line of input has the arguments of `_violation` as JSON, and a line of output has its result.
 """
 
 import contextlib
@@ -125,7 +125,7 @@ def _compiled(pattern: str) -> Any:
     return regex.compile(pattern.replace("[^]", r"[\s\S]"))
 
 
-def _verdict(
+def _violation(
     budget_s: float, schemas: dict[str, str], checks: list[tuple[str, str, str]]
 ) -> str | None:
     """The first fault, or None if the time ran out. The time is this process's on a CPU."""
@@ -166,7 +166,7 @@ def _serve() -> None:
     for module in "_keywords", "_legacy_keywords", "_utils":
         getattr(jsonschema, module).re = engine
     for line in sys.stdin.buffer:
-        print(json.dumps(_verdict(*json.loads(line))), flush=True)
+        print(json.dumps(_violation(*json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":
