@@ -129,7 +129,10 @@ def chat_tokens(tokenizer, messages, **fields):
     """The prompt that one of Baton's tokenizers makes of these."""
     body = TokenizeChat.parse({"messages": messages, **fields})
     return tokenizer.encode(
-        tokenizer.render_chat(body), body.add_special_tokens, "messages", 1 << 19
+        tokenizer.render_chat(body.to_conversation(), "messages"),
+        body.add_special_tokens,
+        "messages",
+        1 << 19,
     )
 
 

@@ -5,7 +5,7 @@ import json
 
 from llguidance import LLMatcher, LLTokenizer
 
-from cluster.api.grammars.builders import argument_grammars, as_text, asked_for
+from cluster.api.grammars.builders import argument_grammars, as_text, grammar_for
 from cluster.api.grammars.json_schema.checks import SchemaCheck, first_violation
 from cluster.api.openai.bodies import GenerationBody
 
@@ -19,8 +19,9 @@ def matcher_of(text, vocabulary=BYTES):
 
 
 def answer_matcher(schema=None, **fields):
-    body = GenerationBody.parse(fields or {"guided_json": schema})
-    return matcher_of(as_text(*asked_for(body)))
+    request = GenerationBody.parse(fields or {"guided_json": schema}).to_request()
+    (structure,) = request.structures
+    return matcher_of(as_text(structure.field, grammar_for(structure, request.json_options)))
 
 
 def arguments_matcher(schema):

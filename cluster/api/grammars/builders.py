@@ -1,4 +1,4 @@
-"""From the fields that ask for structured output to a grammar for llguidance."""
+"""From a structured output or a tool's parameters to a grammar for llguidance."""
 
 import io
 import json
@@ -10,10 +10,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.api.grammars.compile_check import MAX_COMPILE_S, compile_error
 from cluster.api.grammars.json_schema.relax import relax
-from cluster.api.openai.bodies import GenerationBody
-from cluster.api.openai.structured_outputs import Structure
 from cluster.api.protocol.bounded_json import json_object
 from cluster.api.protocol.errors import ApiError
+from cluster.api.protocol.requests import JsonOptions, StructuredOutput
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_RULES = 1000  # converting GBNF takes time in their square
@@ -24,6 +23,7 @@ Grammar = list[dict[str, Any]]  # the first is the whole, and may name the other
 
 
 def lark(text: str, **parts: Grammar) -> Grammar:
+    """A grammar in Lark's syntax, which may refer to each of the `parts` as `@name`."""
     whole: Grammar = [{"lark_grammar": text}]
     for name, (first, *rest) in parts.items():
         whole += first | {"name": name}, *rest
@@ -31,9 +31,9 @@ def lark(text: str, **parts: Grammar) -> Grammar:
 
 
 def argument_grammars(schemas: dict[str, dict[str, Any]]) -> dict[str, Grammar]:
-    """For each function, by its name. A model invents no argument that its schema leaves out."""
+    """The grammar of each function's arguments, which allows none that its schema leaves out."""
     _bounded_json("tools", schemas)
-    options, grammars = Structure(disable_additional_properties=True), {}
+    options, grammars = JsonOptions(disable_additional_properties=True), {}
     for name, schema in schemas.items():
         try:
             grammars[name] = _of_schema(schema, options)
@@ -42,25 +42,11 @@ def argument_grammars(schemas: dict[str, dict[str, Any]]) -> dict[str, Grammar]:
     return grammars
 
 
-def structure_of(body: GenerationBody) -> tuple[str, str, Any] | None:
-    """The field that asks for one, its kind and its value. Any JSON object is a schema too."""
-    asked = [(field, *one) for field, given in body.structures.items() for one in given.asked]
-    if not asked:
-        return None
-    field, kind, _ = asked[-1]
-    if len(asked) > 1:
-        raise ApiError(field, "only one structure can be asked for")
-    return (field, "json_schema", {"type": "object"}) if kind == "json_object" else asked[0]
-
-
-def asked_for(body: GenerationBody) -> tuple[str, Grammar] | None:
-    """The field that asks, and what for."""
-    if not (structure := structure_of(body)):
-        return None
+def grammar_for(structure: StructuredOutput, options: JsonOptions) -> Grammar:
     field, kind, value = structure
     _bounded_json(field, value)
     try:
-        return field, _grammar_of(kind, value, body.structured_outputs)
+        return _grammar_of(kind, value, options)
     except Exception as error:  # the converters raise many kinds
         raise ApiError(field, f"the {kind} cannot be read: {error}") from error
 
@@ -71,16 +57,16 @@ def as_text(field: str, grammar: Grammar) -> str:
 
 def check_compiles(field: str, text: str) -> None:
     try:
-        fault = compile_error(text)
+        reason = compile_error(text)
     except TimeoutExpired:
-        fault = f"it did not compile within {MAX_COMPILE_S} s"
-    if fault:
-        raise ApiError(field, fault)
+        reason = f"it did not compile within {MAX_COMPILE_S} s"
+    if reason:
+        raise ApiError(field, reason)
 
 
-def _of_schema(schema: dict[str, Any], options: Structure) -> Grammar:
+def _of_schema(schema: dict[str, Any], options: JsonOptions) -> Grammar:
     style: dict[str, Any] = _JSON_STYLE
-    if options.whitespace_pattern is not None and not options.disable_any_whitespace:
+    if options.whitespace_pattern is not None:
         style = {"whitespace_pattern": options.whitespace_pattern}
     if isinstance(own := schema.get("x-guidance"), dict):
         style = style | own
@@ -89,7 +75,7 @@ def _of_schema(schema: dict[str, Any], options: Structure) -> Grammar:
     return [{"json_schema": relaxed | {"x-guidance": style | {"lenient": True}}}]
 
 
-def _grammar_of(kind: str, value: Any, options: Structure) -> Grammar:
+def _grammar_of(kind: str, value: Any, options: JsonOptions) -> Grammar:
     match kind:
         case "json_schema":
             return _of_schema(json_object(value) if isinstance(value, str) else value, options)
@@ -104,7 +90,7 @@ def _grammar_of(kind: str, value: Any, options: Structure) -> Grammar:
 
 
 def _bounded_json(field: str, value: object) -> str:
-    """Piece by piece, so that a huge one is refused early and stalls no stream."""
+    """Encode piece by piece, so that a huge value is refused early and stalls no stream."""
     text = io.StringIO()
     for piece in json.JSONEncoder().iterencode(value):
         text.write(piece)

@@ -19,17 +19,17 @@ CACHED_GRAMMARS = 128
 MAX_REASON_CHARACTERS = 1000
 POLL_S = 0.05
 
-# Set when nobody waits for the trial any more. As an argument it would be in the cache's key.
+# Set when nobody waits for the check any more. As an argument it would be in the cache's key.
 abandoned = ContextVar[threading.Event | None]("abandoned", default=None)
 
 
 class Abandoned(Exception):
-    pass
+    """Nobody waits for the result of the check any more."""
 
 
 @lru_cache(CACHED_GRAMMARS)
 def compile_error(grammar: str) -> str:
-    """Empty if it compiles. Raises `subprocess.TimeoutExpired` or `Abandoned`."""
+    """Why the grammar does not compile, or else "". Raises `TimeoutExpired` or `Abandoned`."""
     _check_wanted()
     deadline = time.monotonic() + MAX_COMPILE_S
     command = [sys.executable, "-P", "-m", __name__]
@@ -40,14 +40,14 @@ def compile_error(grammar: str) -> str:
         source.seek(0)
         with subprocess.Popen(command, stdin=source, stdout=pipe, stderr=ignored) as child:
             try:
-                fault = _output_of(child, deadline)
+                reason = _output_of(child, deadline)
             finally:
                 child.kill()
     if child.returncode < 0:
         return "llguidance crashes on this grammar; a number near -2^63 or below is a known cause"
     if child.returncode:
         raise subprocess.CalledProcessError(child.returncode, command)
-    return fault.decode().strip()[:MAX_REASON_CHARACTERS]
+    return reason.decode().strip()[:MAX_REASON_CHARACTERS]
 
 
 def _output_of(child: subprocess.Popen[bytes], deadline: float) -> bytes:
@@ -65,5 +65,5 @@ def _check_wanted() -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    compiling = deep_threads(1, "trial").submit(LLMatcher.validate_grammar, sys.stdin.read())
+    compiling = deep_threads(1, "compile").submit(LLMatcher.validate_grammar, sys.stdin.read())
     sys.stdout.buffer.write(compiling.result().encode())

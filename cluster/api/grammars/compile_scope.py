@@ -1,33 +1,30 @@
-"""Ties the trial of a grammar to the HTTP call that needs it."""
+"""Ends the compile check of a grammar when the client that needs it leaves."""
 
 import asyncio
 import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive
-
 from cluster.api.grammars.compile_check import Abandoned, abandoned
+from cluster.api.protocol.errors import ClientGone
 
 
 @contextmanager
-def compile_scope(receive: Receive) -> Iterator[contextvars.Context]:
-    """A trial that is run in this context ends if the client leaves. The body must be read."""
+def compile_scope(disconnected: Callable[[], Awaitable[object]]) -> Iterator[contextvars.Context]:
+    """Yield a context in which a compile check ends as soon as `disconnected` returns."""
     has_left, context = threading.Event(), contextvars.Context()
     context.run(abandoned.set, has_left)
 
     async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await disconnected()
         has_left.set()
 
     watcher = asyncio.create_task(watch())
     try:
         yield context
     except Abandoned:
-        raise ClientDisconnect from None
+        raise ClientGone from None
     finally:
         watcher.cancel()
         has_left.set()

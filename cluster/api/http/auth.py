@@ -10,7 +10,7 @@ from cluster.api.protocol.errors import ApiError
 
 
 class RequireKey:
-    """Refuses before any of the body is read."""
+    """Middleware that answers 401 to a request without the key, before its body is read."""
 
     def __init__(self, app: ASGIApp, key: SecretStr) -> None:
         self._app = app

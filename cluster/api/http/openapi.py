@@ -6,13 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
-from pydantic_core.core_schema import WithDefaultSchema
+from pydantic_core.core_schema import ModelSchema, WithDefaultSchema
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from cluster.api.protocol.body import Body
-from cluster.api.protocol.errors import ErrorBody
 
 Json = dict[str, Any]
 
@@ -24,7 +23,7 @@ _ABOUT = (
 
 
 class Operation(Route):
-    """A POST of any of the `bodies`, or with none, a GET."""
+    """A route that the document describes: a POST of any of the `bodies`, or with none, a GET."""
 
     def __init__(
         self,
@@ -40,14 +39,17 @@ class Operation(Route):
 
 
 def document(
-    operations: Sequence[Operation], needing_key: Sequence[Operation], model_names: list[str]
+    operations: Sequence[Operation],
+    needing_key: Sequence[Operation],
+    model_names: list[str],
+    error_body: type[BaseModel],
 ) -> Json:
     bodies = [body for operation in operations for body in operation.bodies]
-    models: list[type[BaseModel]] = [*bodies, ErrorBody]
+    models: list[type[BaseModel]] = [*bodies, error_body]
     _, definitions = models_json_schema(
         [(model, "validation") for model in models],
         ref_template=_REFERENCE,
-        schema_generator=_NullForDefault,
+        schema_generator=_BodySchemas,
     )
     schemas = definitions["$defs"]
     for body in bodies:
@@ -56,7 +58,7 @@ def document(
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": version("baton-serve"), "description": _ABOUT},
         "paths": {
-            one.path_format: {one.method.lower(): _describe(one, one in needing_key)}
+            one.path_format: {one.method.lower(): _describe(one, one in needing_key, error_body)}
             for one in operations
         },
         "components": {
@@ -66,7 +68,7 @@ def document(
     }
 
 
-def _describe(operation: Operation, needs_key: bool) -> Json:
+def _describe(operation: Operation, needs_key: bool, error_body: type[BaseModel]) -> Json:
     answers: Json = {operation.answer_type: {}}
     if any("stream" in body.model_fields for body in operation.bodies):
         answers["text/event-stream"] = {}
@@ -79,7 +81,7 @@ def _describe(operation: Operation, needs_key: bool) -> Json:
         ],
         "responses": {
             "200": {"description": "The answer", "content": answers},
-            "default": {"description": "An error", "content": _json_of(ErrorBody)},
+            "default": {"description": "An error", "content": _json_of(error_body)},
         },
         "security": [{"key": []}] if needs_key else [],
     }
@@ -90,10 +92,19 @@ def _describe(operation: Operation, needs_key: bool) -> Json:
 
 def _json_of(*models: type) -> Json:
     schemas = [{"$ref": _REFERENCE.format(model=model.__name__)} for model in models]
-    return {"application/json": {"schema": {"anyOf": schemas} if schemas[1:] else schemas[0]}}
+    return {"application/json": {"schema": {"anyOf": schemas} if len(schemas) > 1 else schemas[0]}}
 
 
-class _NullForDefault(GenerateJsonSchema):
+class _BodySchemas(GenerateJsonSchema):
+    """Generates schemas in which a field with a default may be null, and no docstring shows."""
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        generated = super().model_schema(schema)
+        # A docstring is for maintainers. A class describes itself to clients in this setting.
+        if "description" not in (schema["cls"].model_config.get("json_schema_extra") or {}):
+            generated.pop("description", None)
+        return generated
+
     def default_schema(self, schema: WithDefaultSchema) -> JsonSchemaValue:
         inner = self.generate_inner(schema["schema"])
         nullable = self.get_union_of_schemas([inner, {"type": "null"}])

@@ -8,7 +8,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.api.pipeline.timer import REQUEST_ID
+from cluster.api.http.client import REQUEST_ID
+from cluster.api.http.errors import EncodeError
 from cluster.api.protocol.errors import ApiError
 from cluster.config.settings import Config
 
@@ -24,7 +25,8 @@ class SameOrigin:
     enough. And after DNS rebinding the page's origin is the server's, which only `Host` shows.
     """
 
-    def __init__(self, app: ASGIApp, config: Config) -> None:
+    def __init__(self, app: ASGIApp, config: Config, encode_error: EncodeError) -> None:
+        self._encode_error = encode_error
         self._origins = config.allowed_origins
         self._hosts = {*config.allowed_hosts, *(urlsplit(o).hostname for o in self._origins)}
         self._listens_on_loopback = is_loopback(config.host)
@@ -43,7 +45,7 @@ class SameOrigin:
         app = self._app
         if scope["type"] == "http" and (reason := self._refusal(scope)):
             error = ApiError(None, reason, status=403)
-            app = Response(error.to_json(), error.status, media_type="application/json")
+            app = Response(self._encode_error(error), error.status, media_type="application/json")
         await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> str | None:

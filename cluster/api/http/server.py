@@ -24,6 +24,8 @@ def listen(host: str, port: int, shared: bool) -> socket.socket:
 
 
 class HttpServer(uvicorn.Server):
+    """A uvicorn server that runs as a task on the caller's event loop."""
+
     def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         super().__init__(
             uvicorn.Config(

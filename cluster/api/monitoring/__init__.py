@@ -1,1 +1,1 @@
-"""The answers of `/status` and `/metrics`."""
+"""The answers of `/health`, `/status` and `/metrics`."""

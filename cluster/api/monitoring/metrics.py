@@ -60,7 +60,7 @@ _HISTOGRAMS = {
 
 
 class MetricsCollector:
-    """A collector of what was true at one moment."""
+    """A Prometheus collector of one survey of the workers and ingresses."""
 
     def __init__(self, model: str, survey: Survey) -> None:
         self._model = model

@@ -1,4 +1,4 @@
-"""The bodies of completions and of chat completions."""
+"""The fields that the bodies of completions and of chat completions have in common."""
 
 from typing import Annotated, Any, Self
 
@@ -9,13 +9,19 @@ from pydantic import (
     NonNegativeInt,
 )
 
-from cluster.api.openai.messages import ConversationBody
 from cluster.api.openai.structured_outputs import Choices, ResponseFormat, Structure
 from cluster.api.openai.unsupported import refuse_unsupported
-from cluster.api.protocol.body import Body, BodyPart, Refused, whole_numbers
+from cluster.api.protocol.body import Body, BodyPart, whole_numbers
+from cluster.api.protocol.requests import (
+    GenerationRequest,
+    OutputOptions,
+    SamplingOptions,
+    StopOptions,
+    StructuredOutput,
+)
+from cluster.api.protocol.sampling_ranges import Probability, RepetitionPenalty, Temperature, TopK
 
 MAX_CHOICES = 128  # of one prompt
-MAX_PROMPTS = 1024
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_BAD_WORDS = 128
@@ -25,31 +31,13 @@ MAX_TOKEN_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
 
 
 def _as_texts(value: object) -> object:
-    """Clients send an empty text for none."""
+    """Wrap one text in a list, and drop the empty ones that clients send to mean none."""
     texts = [value] if isinstance(value, str) else value
     return [text for text in texts if text not in ("", None)] if isinstance(texts, list) else texts
 
 
-def _as_count(value: object) -> object:
-    """For clients that send a chat's boolean `logprobs` to completions."""
-    if isinstance(value, bool):
-        return 1 if value else None
-    return value
-
-
-def _as_flag(value: object) -> object:
-    return bool(value) if value in (0, 1) else value
-
-
 def _as_seed(seed: int | None) -> int | None:
     return None if seed == -1 else seed
-
-
-def _as_prompts(value: object) -> object:
-    is_one = isinstance(value, str) or (
-        isinstance(value, list) and not (value and isinstance(value[0], str | list))
-    )
-    return [value] if is_one else value
 
 
 def _few_entries(value: object) -> object:
@@ -81,7 +69,6 @@ _Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 _BadWords = Annotated[list[Stop], Field(max_length=MAX_BAD_WORDS, fail_fast=True)]
 _Allowed = Annotated[list[int], Field(min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True)]
 _Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-_Prompts = Annotated[list[TextOrTokens], Field(max_length=MAX_PROMPTS, fail_fast=True)]
 _Biases = Annotated[
     dict[TokenKey, Bias],
     Field(max_length=MAX_TOKEN_IDS, json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}}),
@@ -89,21 +76,25 @@ _Biases = Annotated[
 
 
 class StreamOptions(BodyPart):
+    """Which chunks of a stream carry the usage."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class GenerationBody(Body):
+    """OpenAI's and vLLM's options for generating, whatever the prompt is made of."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: NonNegativeInt | None = None
     min_tokens: NonNegativeInt = 0
-    temperature: float = Field(1.0, ge=0, le=1e6)
-    top_k: int = Field(0, ge=-1)
-    top_p: float = Field(1.0, ge=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
+    temperature: Temperature = 1.0
+    top_k: TopK = 0
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[_Biases, BeforeValidator(_few_entries)] = {}
@@ -126,93 +117,74 @@ class GenerationBody(Body):
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: Structure = Structure()
-    # Its earlier spelling.
+    # vLLM's earlier spelling of `structured_outputs`.
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
-
-    @property
-    def structures(self) -> dict[str, Structure]:
-        """By the fields that were given."""
-        form, given = self.response_format, self.model_fields_set
-        schema = form.json_schema.json_schema if form.json_schema else None
-        asked: dict[str, Any] = {
-            "response_format": {
-                "json": schema if form.type == "json_schema" else None,
-                "json_object": form.type == "json_object",
-            },
-            "structured_outputs": self.structured_outputs,
-        }
-        for kind in "json", "regex", "choice", "grammar":
-            asked[f"guided_{kind}"] = {kind: getattr(self, f"guided_{kind}")}
-        return {name: Structure.model_validate(v) for name, v in asked.items() if name in given}
-
-    @property
-    def tells_of_prompt(self) -> bool:
-        return self.prompt_logprobs is not None
-
-    @property
-    def prompt_alternatives(self) -> int | None:
-        """As `alternatives`, for the tokens of the prompt."""
-        return self.prompt_logprobs
-
-    @property
-    def alternatives(self) -> int | None:
-        """How many logprobs to give beside each token's own, or None for no logprobs."""
-        raise NotImplementedError
-
-    @property
-    def lists_tokens(self) -> bool:
-        """Whether the answer has an entry for each token, besides the text."""
-        return self.alternatives is not None or self.return_token_ids
-
-    @property
-    def token_limit(self) -> tuple[str, int | None]:
-        """The field that bounds the output, and its value."""
-        return "max_tokens", self.max_tokens
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
         refuse_unsupported(data)
         return super().parse(data)
 
+    def to_request(self) -> GenerationRequest:
+        """The request for these fields, to which a subclass adds its prompts or conversation."""
+        return GenerationRequest(
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            cache_salt=self.cache_salt,
+            n=self.n,
+            max_tokens=self.max_tokens,
+            min_tokens=self.min_tokens,
+            sampling=self._sampling_options(),
+            stop=StopOptions(
+                strings=self.stop,
+                token_ids=self.stop_token_ids,
+                ignore_eos=self.ignore_eos,
+                include_in_output=self.include_stop_str_in_output,
+            ),
+            structures=self._structures(),
+            json_options=self.structured_outputs.json_options(),
+            output=self.output_options(),
+            priority=self.priority,
+        )
 
-class CompletionBody(GenerationBody):
-    prompt: Annotated[_Prompts, BeforeValidator(_as_prompts, TextOrTokens | _Prompts)]
-    logprobs: Annotated[LogprobCount | None, BeforeValidator(_as_count, LogprobCount | bool)] = None
-    add_special_tokens: bool = True
-    echo: bool = False
-    tools: Refused = None
+    def output_options(self) -> OutputOptions:
+        return OutputOptions(
+            stream=self.stream,
+            skip_special_tokens=self.skip_special_tokens,
+            token_ids=self.return_token_ids,
+            prompt_logprobs=self.prompt_logprobs,
+        )
 
-    @property
-    def tells_of_prompt(self) -> bool:
-        return self.echo or super().tells_of_prompt
+    def _sampling_options(self) -> SamplingOptions:
+        given = self.model_fields_set  # the model's defaults come before those declared here
+        return SamplingOptions(
+            temperature=self.temperature if "temperature" in given else None,
+            top_k=self.top_k if "top_k" in given else None,
+            top_p=self.top_p if "top_p" in given else None,
+            min_p=self.min_p if "min_p" in given else None,
+            repetition_penalty=self.repetition_penalty if "repetition_penalty" in given else None,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids or (),
+            bad_words=self.bad_words,
+            seed=self.seed,
+            use_beam_search=self.use_beam_search,
+            length_penalty=self.length_penalty,
+        )
 
-    @property
-    def prompt_alternatives(self) -> int | None:
-        counts = self.prompt_logprobs, self.logprobs if self.echo else None
-        return max((count for count in counts if count is not None), default=None)
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.logprobs
-
-
-class ChatBody(GenerationBody, ConversationBody):
-    max_completion_tokens: NonNegativeInt | None = None
-    logprobs: Annotated[bool, BeforeValidator(_as_flag)] = False
-    top_logprobs: LogprobCount = 0
-    echo: Refused = None
-    parallel_tool_calls: bool = True
-    include_reasoning: bool = True
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs or self.top_logprobs else None
-
-    @property
-    def token_limit(self) -> tuple[str, int | None]:
-        if self.max_completion_tokens is None:
-            return super().token_limit
-        return "max_completion_tokens", self.max_completion_tokens
+    def _structures(self) -> list[StructuredOutput]:
+        """Every structure that any field asks for."""
+        guided = (
+            StructuredOutput("guided_json", "json_schema", self.guided_json),
+            StructuredOutput("guided_regex", "regex", self.guided_regex),
+            StructuredOutput("guided_choice", "choice", self.guided_choice),
+            StructuredOutput("guided_grammar", "grammar", self.guided_grammar),
+        )
+        return [
+            *self.response_format.structures(),
+            *self.structured_outputs.structures(),
+            *(structure for structure in guided if structure.value is not None),
+        ]

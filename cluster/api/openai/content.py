@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Discriminator, Field
 
 from cluster.api.protocol.body import BodyPart
 
@@ -12,11 +12,15 @@ _MEDIA = re.compile("(input_)?(image|audio|video|file)")
 
 
 class TextPart(BodyPart):
+    """Text from any role."""
+
     type: Literal["text", "input_text", "output_text"]
     text: str
 
 
 class RefusalPart(BodyPart):
+    """An assistant's refusal, which the template gets as text."""
+
     type: Literal["refusal"]
     refusal: str
 
@@ -26,6 +30,8 @@ class RefusalPart(BodyPart):
 
 
 class ThoughtPiece(BodyPart):
+    """One entry of reasoning that is given as a list."""
+
     text: str
 
 
@@ -33,7 +39,14 @@ _Thought = str | Annotated[list[ThoughtPiece], Field(max_length=MAX_PARTS, fail_
 
 
 class ReasoningPart(BodyPart):
-    """An assistant's reasoning. Each SDK has its own field for the text, and a summary is last."""
+    """An assistant's earlier reasoning, which the template gets as `reasoning_content`."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "description": "An assistant's reasoning."
+            " Each SDK has its own field for the text, and a summary is last."
+        }
+    )
 
     type: Literal[
         "thinking", "reasoning", "reasoning_text", "reasoning_content", "redacted_thinking"
@@ -46,14 +59,21 @@ class ReasoningPart(BodyPart):
     summary: _Thought = ""
 
     @property
-    def thought(self) -> str:
+    def reasoning_text(self) -> str:
         given = self.thinking or self.reasoning or self.reasoning_content
         given = given or self.text or self.content or self.summary
         return given if isinstance(given, str) else "\n".join(piece.text for piece in given)
 
 
 class CallPart(BodyPart):
-    """An assistant's call, in the words of Anthropic, LangChain, Vercel or OpenAI's Responses."""
+    """An assistant's earlier call, which the template gets among `tool_calls`."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "description": "An assistant's call,"
+            " in the words of Anthropic, LangChain, Vercel or OpenAI's Responses."
+        }
+    )
 
     type: Literal["tool_use", "server_tool_use", "tool_call", "tool-call", "function_call"]
     id: str = Field("", validation_alias=AliasChoices("call_id", "toolCallId", "id"))

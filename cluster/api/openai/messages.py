@@ -16,6 +16,7 @@ from pydantic import (
 from cluster.api.openai.content import CallPart, Content, ReasoningPart, RefusalPart, TextPart
 from cluster.api.protocol.body import Body, BodyPart, Refused
 from cluster.api.protocol.bounded_json import MAX_COMPOSITES, json_object
+from cluster.api.protocol.conversation import Conversation, ForcedTool, ToolChoice, ToolSpec
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 10_000
@@ -23,6 +24,8 @@ MAX_EXTRA_ENCODINGS = 3  # of a call's arguments, beyond the one that OpenAI's f
 
 
 class Function(BodyPart):
+    """The definition of a tool."""
+
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(pattern=r'^[^"\\\x00-\x1f]{1,128}$')
@@ -32,6 +35,8 @@ class Function(BodyPart):
 
 
 class Tool(BodyPart):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
     _sent: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -44,17 +49,25 @@ class Tool(BodyPart):
             tool._sent = data
         return tool
 
-    def for_template(self) -> dict[str, Any]:
+    def to_spec(self) -> ToolSpec:
+        function = self.function
+        return ToolSpec(function.name, function.parameters, function.strict, self._for_template())
+
+    def _for_template(self) -> dict[str, Any]:
         """The tool as the client sent it, since models are trained on such text, less nulls."""
         tool = _without_nulls(self._sent) | {"function": _without_nulls(self._sent["function"])}
         return tool if "type" in tool else {"type": self.type} | tool  # templates test for it
 
 
 class NamedTool(Tool):
-    """As a `tool_choice`."""
+    """A `tool_choice` that names one function."""
+
+    model_config = ConfigDict(json_schema_extra={"description": "As a `tool_choice`."})
 
 
 class ChatMessage(BodyPart):
+    """An entry of `messages`."""
+
     model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -69,7 +82,7 @@ class ChatMessage(BodyPart):
 
     @property
     def calls(self) -> list[Any]:
-        """Its `tool_calls`, or else those among its parts, which some SDKs repeat there."""
+        """The message's `tool_calls`, or else those among its parts, where SDKs repeat them."""
         calls = (self.model_extra or {}).get("tool_calls")
         if calls and isinstance(calls, list):
             return calls
@@ -86,8 +99,8 @@ class ChatMessage(BodyPart):
             return message
         if not message["content"] and isinstance(message.get("refusal"), str):
             message["content"] = message["refusal"]
-        thoughts = [part.thought for part in self.content if isinstance(part, ReasoningPart)]
-        if reasoning := message.get("reasoning") or "\n".join(filter(None, thoughts)):
+        pieces = [part.reasoning_text for part in self.content if isinstance(part, ReasoningPart)]
+        if reasoning := message.get("reasoning") or "\n".join(filter(None, pieces)):
             message["reasoning_content"] = message.get("reasoning_content") or reasoning
         return message
 
@@ -109,7 +122,7 @@ def _arguments_text(call: Any) -> str | None:
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """Clients send them as text, and templates expect the object."""
+    """Decode a call's arguments, which clients send as text and templates expect as an object."""
     if text := _arguments_text(call):
         with contextlib.suppress(ValueError):
             return call | {"function": call["function"] | {"arguments": json_object(text)}}
@@ -117,6 +130,8 @@ def _with_parsed_arguments(call: Any) -> Any:
 
 
 class ConversationBody(Body):
+    """The fields of a body that make up a conversation."""
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
@@ -132,14 +147,29 @@ class ConversationBody(Body):
     @field_validator("messages")
     @classmethod
     def _few_arguments(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
-        """They are JSON inside strings, which the limits on the body do not look into."""
+        """Bound the arguments of calls, since the body's limits do not look inside strings."""
         texts = (_arguments_text(call) or "" for message in messages for call in message.calls)
         if sum(text.count("[") + text.count("{") for text in texts) > MAX_COMPOSITES:
             raise ValueError(f"the arguments of calls may open {MAX_COMPOSITES} brackets in all")
         return messages
 
-    @property
-    def template_variables(self) -> dict[str, Any]:
+    def to_conversation(self, parallel_tool_calls: bool = True) -> Conversation:
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            tools=[tool.to_spec() for tool in self.tools],
+            tool_choice=self._tool_choice(),
+            parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_variables=self._template_variables(),
+        )
+
+    def _tool_choice(self) -> ToolChoice:
+        if isinstance(self.tool_choice, NamedTool):
+            return ForcedTool(self.tool_choice.function.name)
+        return self.tool_choice
+
+    def _template_variables(self) -> dict[str, Any]:
         if (effort := self.reasoning_effort) is None:
             return self.chat_template_kwargs
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}

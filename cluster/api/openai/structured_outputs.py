@@ -9,18 +9,19 @@ from pydantic import (
 )
 
 from cluster.api.protocol.body import BodyPart, Refused
+from cluster.api.protocol.requests import JsonOptions, StructuredOutput
 
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
-KINDS = "json_schema", "json_object", "regex", "choice", "grammar"
-
 
 def _has_an_object(fields: dict[str, Any]) -> bool:
-    """Under an unknown name, that is most likely a schema."""
+    """Whether a field holds an object, which under an unknown name is most likely a schema."""
     return any(value and isinstance(value, dict) for value in fields.values())
 
 
 class Structure(BodyPart):
+    """The value of vLLM's `structured_outputs`."""
+
     model_config = ConfigDict(extra="allow")  # to find a structure under a wrong name
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
@@ -34,22 +35,36 @@ class Structure(BodyPart):
     whitespace_pattern: str | None = None
     structural_tag: Refused = None
 
-    @property
-    def asked(self) -> list[tuple[str, Any]]:
-        """Each kind of structure that is given, with its value."""
-        values = ((kind, self.__dict__[kind]) for kind in KINDS)
-        return [(kind, value) for kind, value in values if value is not None and value is not False]
+    def structures(self) -> list[StructuredOutput]:
+        """Each kind of structure that is given."""
+        field = "structured_outputs"
+        kinds = (
+            StructuredOutput(field, "json_schema", self.json_schema),
+            StructuredOutput(field, "json_object", True if self.json_object else None),
+            StructuredOutput(field, "regex", self.regex),
+            StructuredOutput(field, "choice", self.choice),
+            StructuredOutput(field, "grammar", self.grammar),
+        )
+        return [structure for structure in kinds if structure.value is not None]
+
+    def json_options(self) -> JsonOptions:
+        return JsonOptions(
+            disable_additional_properties=self.disable_additional_properties,
+            whitespace_pattern=None if self.disable_any_whitespace else self.whitespace_pattern,
+        )
 
     @model_validator(mode="after")
     def _drops_nothing(self) -> Self:
         others = {name for name, value in (self.model_extra or {}).items() if value}
         is_beside = others & {"schema", "json_schema"} or _has_an_object(self.model_extra or {})
-        if is_beside or (others and not self.asked):
+        if is_beside or (others and not self.structures()):
             raise ValueError("a schema belongs in json; the others are regex, choice and grammar")
         return self
 
 
 class NamedSchema(BodyPart):
+    """The value of `response_format.json_schema`."""
+
     model_config = ConfigDict(extra="allow")  # to find a schema that is given in its place
 
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
@@ -63,6 +78,8 @@ class NamedSchema(BodyPart):
 
 
 class ResponseFormat(BodyPart):
+    """The value of `response_format`."""
+
     model_config = ConfigDict(extra="allow")  # to find a schema that is given in its place
 
     type: Literal["text", "json_object", "json_schema"]
@@ -70,9 +87,17 @@ class ResponseFormat(BodyPart):
     # Where llama.cpp takes it.
     bare_schema: dict[str, Any] | None = Field(default=None, alias="schema")
 
+    def structures(self) -> list[StructuredOutput]:
+        if self.type == "json_object":
+            return [StructuredOutput("response_format", "json_object", True)]
+        if self.type == "json_schema" and self.json_schema:
+            schema = self.json_schema.json_schema
+            return [StructuredOutput("response_format", "json_schema", schema)]
+        return []
+
     @model_validator(mode="after")
     def _has_one_schema(self) -> Self:
-        """Leaves any schema where OpenAI has it."""
+        """Move any schema to where OpenAI has it."""
         others = self.model_extra or {}
         if others.keys() & {"required", "$ref", "$schema"} or _has_an_object(others):
             raise ValueError("the schema belongs in response_format.json_schema.schema")

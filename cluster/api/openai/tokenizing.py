@@ -17,16 +17,22 @@ MAX_TOKENS = 1 << 19
 
 
 class TokenizeText(Body):
+    """The body of `/tokenize` for a text."""
+
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class TokenizeChat(ConversationBody):
+    """The body of `/tokenize` for a conversation."""
+
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
+    """The body of `/detokenize`."""
+
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
@@ -39,7 +45,7 @@ def tokenize(
 ) -> bytes:
     text: Text
     if isinstance(body, TokenizeChat):
-        field, text = "messages", tokenizer.render_chat(body)
+        field, text = "messages", tokenizer.render_chat(body.to_conversation(), "messages")
     else:
         field, text = "prompt", body.prompt
     tokens = tokenizer.encode(text, body.add_special_tokens, field, MAX_TOKENS)

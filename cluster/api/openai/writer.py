@@ -1,163 +1,147 @@
-"""The JSON of completions and of chat completions."""
+"""The JSON that the answers of completions and of chat completions have in common."""
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import msgspec
 
-from cluster.api.openai.bodies import ChatBody, GenerationBody
-from cluster.api.openai.encoding import encoded
-from cluster.api.parsers.message_parser import ParsedText, ToolCallDelta
-from cluster.api.pipeline.output_processor import ChoiceDelta
+from cluster.api.openai.bodies import GenerationBody
+from cluster.api.openai.errors import error_json
+from cluster.api.protocol.errors import ApiError
+from cluster.api.protocol.events import ChoiceDelta, Echo, Usage
+from cluster.api.protocol.writer import ResponseWriter
 from cluster.api.tokenization.tokenizer import Tokenizer
+from cluster.telemetry.timeline import Timeline
 from workers.protocol.requests import Sample
 
 Json = dict[str, Any]
 
+_DONE = b"data: [DONE]\n\n"
 _encode = msgspec.json.Encoder().encode
 
 
-def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+def usage_json(usage: Usage) -> Json:
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
 
 
-class OpenAIWriter(ABC):
+def timings_json(timelines: list[Timeline]) -> list[Json]:
+    return [timeline.to_json() for timeline in timelines]
+
+
+def encoded(entry: object) -> msgspec.Raw:
+    """Encode one entry of a long list, which then takes less memory and is encoded by copying.
+
+    One call for a million objects would hold the interpreter's lock, and so stop every stream.
+    """
+    return msgspec.Raw(_encode(entry))
+
+
+class OpenAIWriter(ResponseWriter):
+    """Writes the envelope of an answer. A subclass writes a choice's content and logprobs."""
+
     ID_PREFIX: str
     OBJECT: str
     CHUNK_OBJECT: str
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
-        self.id = id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
-        self._is_streamed = body.stream
-        self._shows_reasoning = isinstance(body, ChatBody) and body.include_reasoning
-        self._has_logprobs, self._has_ids = body.alternatives is not None, body.return_token_ids
-        self._token_text, self._token_bytes = tokenizer.token_text, tokenizer.token_bytes
+        self.id = f"{self.ID_PREFIX}-{secrets.token_hex(16)}"
+        self.streams_usage = body.stream_options.continuous_usage_stats
+        self._ends_with_usage = body.stream_options.include_usage
+        self._has_timings = body.return_timings
+        self._output = body.output_options()
+        self._tokenizer = tokenizer
+        self._token_text = tokenizer.token_text
         if body.return_tokens_as_token_ids:
             self._token_text = cache("token_id:{}".format)
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
-        self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+        # Every chunk of a stream begins with this, so it is encoded only once.
         self._open_head = _encode(self._head).removesuffix(b"}")
 
-    def pieces(self, deltas: list[ChoiceDelta], closing: Json) -> Iterator[bytes]:
-        """The whole answer, a choice at a time, so that a large one is never in memory at once."""
+    def whole(
+        self, choices: list[ChoiceDelta], usage: Usage, timelines: list[Timeline]
+    ) -> Iterator[bytes]:
         yield self._open_head + b',"choices":['
-        for number, delta in enumerate(deltas):
-            yield (b"," if number else b"") + _encode(self._choice(delta))
+        for number, choice in enumerate(choices):
+            yield (b"," if number else b"") + _encode(self._choice(choice))
+        closing = {"usage": usage_json(usage)} | self._timings(timelines) | self._extras(choices)
         yield b"]," + _encode(closing).removeprefix(b"{")
 
-    def events(self, delta: ChoiceDelta, usage: Json | None) -> bytes:
-        """What streams this delta. The head is the same for each, so it is encoded only once."""
+    def stream_delta(self, delta: ChoiceDelta, usage: Usage | None) -> bytes:
         choice = _encode(self._choice(delta))
-        used = _encode(usage) if usage else b"null"
+        used = _encode(usage_json(usage)) if usage else b"null"
         return b'data: %b,"choices":[%b],"usage":%b}\n\n' % (self._open_head, choice, used)
 
-    def closing_event(self, fields: Json) -> bytes:
-        return b"data: %b\n\n" % _encode(self._head | {"choices": []} | fields)
+    def stream_end(self, usage: Usage, timelines: list[Timeline]) -> bytes:
+        closing = self._timings(timelines)
+        if self._ends_with_usage:
+            closing["usage"] = usage_json(usage)
+        if not closing:
+            return _DONE
+        return b"data: %b\n\n" % _encode(self._head | {"choices": []} | closing) + _DONE
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n" % error_json(error) + _DONE
+
+    def size_of(self, delta: ChoiceDelta) -> int:
+        # Text and token ids are far quicker to encode than logprobs, so they count for less.
+        output, characters = self._output, len(delta.text) + len(delta.reasoning)
+        if delta.tool_calls:
+            characters += sum(len(call.arguments) for call in delta.tool_calls.values())
+        size = 1 + len(delta.samples) * (1 + (output.logprobs or 0)) + characters // 1024
+        if start := delta.start:
+            prompt_tokens = len(start.prompt_token_ids)
+            if start.echo:
+                size += prompt_tokens * (1 + (output.prompt_alternatives or 0))
+            if output.token_ids:
+                size += prompt_tokens // 16
+        return size
 
     def _choice(self, delta: ChoiceDelta) -> Json:
-        is_call = delta.chose_to_call and delta.finish == "stop"
         choice = {
             "index": delta.index,
             **self._content(delta),
-            "logprobs": self._logprobs(delta) if self._has_logprobs else None,
-            "finish_reason": "tool_calls" if is_call else delta.finish,
+            "logprobs": None if self._output.logprobs is None else self._logprobs(delta),
+            "finish_reason": delta.finish,
         }
-        if self._has_ids:
+        if self._output.token_ids:
             choice["token_ids"] = [sample.token for sample in delta.samples]
-            choice["prompt_token_ids"] = delta.prompt
+            choice["prompt_token_ids"] = delta.start.prompt_token_ids if delta.start else None
         return choice
+
+    def _timings(self, timelines: list[Timeline]) -> Json:
+        return {"timings": timings_json(timelines)} if self._has_timings else {}
+
+    def _prompt_logprobs(self, echo: Echo) -> list[msgspec.Raw | None] | None:
+        """vLLM's `prompt_logprobs`, in which the first token has a null."""
+        if (count := self._output.prompt_logprobs) is None:
+            return None
+        return [None, *(encoded(self._ranked(sample, count)) for sample in echo.samples[1:])]
+
+    def _ranked(self, sample: Sample, count: int) -> dict[int, Json]:
+        text_of = self._tokenizer.token_text
+        others = enumerate(sample.alternatives[:count], start=1)
+        entries = [(sample.rank, (sample.token, sample.logprob)), *others]
+        return {
+            token: {"logprob": logprob, "rank": rank, "decoded_token": text_of(token)}
+            for rank, (token, logprob) in entries
+        }
+
+    def _extras(self, choices: list[ChoiceDelta]) -> Json:
+        """Any further fields at the end of a whole answer."""
+        return {}
 
     @abstractmethod
     def _content(self, delta: ChoiceDelta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, delta: ChoiceDelta) -> Json: ...
-
-
-class CompletionWriter(OpenAIWriter):
-    ID_PREFIX = "cmpl"
-    OBJECT = CHUNK_OBJECT = "text_completion"
-
-    def _content(self, delta: ChoiceDelta) -> Json:
-        if not (echo := delta.echo):
-            return {"text": delta.text}
-        return {"text": echo.text + delta.text, "prompt_logprobs": echo.prompt_logprobs}
-
-    def _logprobs(self, delta: ChoiceDelta) -> Json:
-        samples, offsets = delta.samples, delta.text_offsets
-        if echo := delta.echo:
-            samples, offsets = echo.samples + samples, echo.text_offsets + offsets
-        return {
-            "tokens": [self._token_text(sample.token) for sample in samples],
-            "token_logprobs": [sample.logprob for sample in samples],
-            "top_logprobs": [encoded(self._by_text(sample)) for sample in samples],
-            "text_offset": offsets,
-        }
-
-    def _by_text(self, sample: Sample) -> Json | None:
-        if sample.logprob is None:
-            return None
-        by_text: Json = {}
-        # Pieces of characters all read U+FFFD; the likeliest of them keeps that key.
-        for token, logprob in (*sample.alternatives, (sample.token, sample.logprob)):
-            by_text.setdefault(self._token_text(token), logprob)
-        return by_text
-
-
-class ChatWriter(OpenAIWriter):
-    ID_PREFIX = "chatcmpl"
-    OBJECT = "chat.completion"
-    CHUNK_OBJECT = "chat.completion.chunk"
-
-    def pieces(self, deltas: list[ChoiceDelta], closing: Json) -> Iterator[bytes]:
-        if echo := deltas[0].echo:
-            closing = closing | {"prompt_logprobs": echo.prompt_logprobs}
-        return super().pieces(deltas, closing)
-
-    def events(self, delta: ChoiceDelta, usage: Json | None) -> bytes:
-        if delta.prompt is None:
-            return super().events(delta, usage)
-        # The role comes alone, or OpenAI's client counts the first token's logprob twice.
-        role, rest = ChoiceDelta(delta.index, delta.prompt), replace(delta, prompt=None)
-        return super().events(role, usage) + super().events(rest, usage)
-
-    def _content(self, delta: ChoiceDelta) -> Json:
-        role = {} if delta.prompt is None else {"role": "assistant"}
-        parts = self._parts(delta.message) if delta.message else {"content": delta.text}
-        return {"delta" if self._is_streamed else "message": role | parts}
-
-    def _parts(self, message: ParsedText) -> Json:
-        parts: Json = {}
-        if message.reasoning and self._shows_reasoning:  # clients know it by either name
-            parts = dict.fromkeys(["reasoning", "reasoning_content"], message.reasoning)
-        if message.calls:
-            parts["tool_calls"] = [self._call(*call) for call in message.calls.items()]
-        return {"content": message.content or (None if parts else "")} | parts
-
-    def _call(self, index: int, call: ToolCallDelta) -> Json:
-        place = {"index": index} if self._is_streamed else {}
-        if not call.id:
-            return place | {"function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return place | {"id": call.id, "type": "function", "function": function}
-
-    def _logprobs(self, delta: ChoiceDelta) -> Json:
-        return {"content": [encoded(self._entries(sample)) for sample in delta.samples]}
-
-    def _entries(self, sample: Sample) -> Json:
-        others = [self._entry(*other) for other in sample.alternatives]
-        return self._entry(sample.token, sample.logprob) | {"top_logprobs": others}
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        text, data = self._token_text(token), self._token_bytes(token)
-        return {"token": text, "logprob": logprob, "bytes": list(data)}

@@ -16,7 +16,7 @@ _BARE_START = r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*'
 
 
 def literal(text: str, marker_tokens: dict[str, int]) -> str:
-    """In Lark. A marker that is one token is matched by its id."""
+    """The Lark expression for a text. A marker that is one token is matched by its id."""
     markers = "|".join(map(re.escape, marker_tokens))
     pieces = filter(None, re.split(f"({markers})", text) if markers else [text])
     return " ".join(
@@ -28,18 +28,20 @@ def literal(text: str, marker_tokens: dict[str, int]) -> str:
 
 
 def text_with(tokens: list[int]) -> str:
-    """In Lark: any number of these tokens, each after any `TEXT`, which the grammar must define."""
+    """The Lark expression for any number of these tokens, each after any text of `TEXT_RULE`."""
     runs = [[token for _, token in run] for _, run in groupby(enumerate(tokens), _offset)]
     ranges = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
     return f"(TEXT? <[{ranges}]>)*" if tokens else ""
 
 
 def _offset(numbered: tuple[int, int]) -> int:
-    """It is the same for tokens whose ids follow each other."""
+    """A key that is equal for tokens whose ids follow each other."""
     return numbered[1] - numbered[0]
 
 
 class CallGrammar:
+    """Builds the grammars of calls in a `JsonCallSyntax`, for the functions of one request."""
+
     def __init__(
         self,
         syntax: JsonCallSyntax,

@@ -1,4 +1,4 @@
-"""Parts a model's text into reasoning, content and calls, the same however it arrives.
+"""Splits a model's text into reasoning, content and calls, the same however it arrives.
 
 Each method that reads is a generator, which yields whenever it needs more text.
 """
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from cluster.api.parsers.syntax import CALL_ID, JsonCallSyntax, ReasoningMarkers
+from cluster.api.protocol.events import ToolCallDelta, extend_tool_calls
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
@@ -21,16 +22,8 @@ _WHOLE_ESCAPES = re.compile(r'"(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*+', re.DOTALL
 
 
 @dataclass
-class ToolCallDelta:
-    arguments: str = ""
-    # Only in its first part.
-    id: str = ""
-    name: str = ""
-
-
-@dataclass
 class ParsedText:
-    """Or a stretch of one."""
+    """A model's text or a part of it, split into reasoning, content and tool calls."""
 
     reasoning: str = ""
     content: str = ""
@@ -39,12 +32,12 @@ class ParsedText:
     def extend(self, later: "ParsedText") -> None:
         self.reasoning += later.reasoning
         self.content += later.content
-        for index, call in later.calls.items():
-            if self.calls.setdefault(index, call) is not call:
-                self.calls[index].arguments += call.arguments
+        extend_tool_calls(self.calls, later.calls)
 
 
 class MessageParser:
+    """An incremental parser of reasoning between markers, and of tool calls in JSON."""
+
     def __init__(
         self,
         markers: ReasoningMarkers | None,
@@ -55,9 +48,10 @@ class MessageParser:
         is_midway: bool = False,
         is_structured: bool = False,
     ) -> None:
-        """`is_reasoning` if the prompt has opened the reasoning, and `is_midway` if begun its text.
+        """Without `markers` it finds no reasoning, and without `syntax` no calls.
 
-        `is_structured` if a grammar decides the answer.
+        `is_reasoning` says that the prompt has opened the reasoning, `is_midway` that it has also
+        begun its text, and `is_structured` that a grammar decides the answer.
         """
         self._is_midway, self._is_structured = is_midway, is_structured
         self.calls = 0
@@ -100,7 +94,7 @@ class MessageParser:
         yield from self._skip(_SPACE)
 
     def _calls(self, syntax: JsonCallSyntax, must_be_known: bool) -> Parsing[bool]:
-        """What proves to be no call is left unread."""
+        """Read calls, and return whether there was one. Other text is left unread."""
         before, start = self.calls, self._at
         if syntax.after_name and (yield from self._skip(_SPACE)) not in "[{":
             yield from self._named_call(syntax)
@@ -200,7 +194,7 @@ class MessageParser:
         return self._text[start : self._at]
 
     def _copy_until(self, marker: str, part: Literal["reasoning", "content"]) -> Parsing[bool]:
-        """Whether it came. The space before it is dropped."""
+        """Copy text up to the marker, less any space before it. Return whether it came."""
         while True:
             text, self._at = self._text[self._at :], 0
             found = text.find(marker) if marker else -1
@@ -218,7 +212,7 @@ class MessageParser:
             yield
 
     def _take(self, marker: str) -> Parsing[bool]:
-        """If it comes next, after any space."""
+        """Consume the marker if it comes next, after any space."""
         start = self._at
         yield from self._skip(_SPACE)
         while not self._text.startswith(marker, self._at):
@@ -230,7 +224,7 @@ class MessageParser:
         return True
 
     def _skip(self, characters: str) -> Parsing[str]:
-        """Returns the next other one."""
+        """Skip these characters, and return the next other one."""
         while (character := (yield from self._peek())) and character in characters:
             self._at += 1
         return character

@@ -1,18 +1,31 @@
-"""What a request promises of each answer, and the checks that a finished one must pass."""
+"""What a request demands of each answer: a grammar as it is generated, and checks at its end."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from cluster.api.grammars.builders import as_text, grammar_for
 from cluster.api.grammars.json_schema.checks import SchemaCheck
 from cluster.api.parsers.message_parser import ParsedText
-from cluster.api.pipeline.reasoning_state import ReasoningState
+from cluster.api.parsers.reasoning import ReasoningState
+from cluster.api.pipeline.served_model import ServedModel
+from cluster.api.protocol.conversation import ForcedTool
+from cluster.api.protocol.errors import ApiError
+from cluster.api.protocol.requests import GenerationRequest, StructuredOutput
+
+
+class RequestGrammar(NamedTuple):
+    """The grammar that workers enforce on a request."""
+
+    field: str  # the client's field that asks for it
+    text: str  # in llguidance's form
 
 
 @dataclass(frozen=True)
 class OutputConstraints:
-    """One for all the choices of a call."""
+    """The grammar and the schemas that apply to every choice of one request."""
 
-    thought: ReasoningState = ReasoningState.ENDED
+    grammar: RequestGrammar | None = None
+    reasoning_state: ReasoningState = ReasoningState.ENDED  # at the end of the prompt
     is_structured: bool = False
     schema: dict[str, Any] | str | None = None  # of an answer that is no call
     call_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -24,13 +37,14 @@ class OutputConstraints:
         return self.schema is not None or bool(self.call_schemas)
 
     @property
-    def has_grammar(self) -> bool:
+    def is_constrained(self) -> bool:
         return self.is_structured or bool(self.call_schemas)
 
     def checks(self, answer: ParsedText) -> list[SchemaCheck]:
+        """The checks that a finished answer must pass, since a grammar enforces only a part."""
         calls = list(answer.calls.values())
         if (self.names_a_function or self.requires_a_call) and not calls:
-            return [SchemaCheck("the call", {}, "")]
+            return [SchemaCheck("the call", {}, "")]  # an empty text fails as JSON that is cut
         if self.schema is not None and not calls:
             return [SchemaCheck("the answer", self.schema, answer.content)]
         return [
@@ -38,3 +52,50 @@ class OutputConstraints:
             for call in calls
             if call.name in self.call_schemas
         ]
+
+
+def constraints_of(
+    request: GenerationRequest, prompt: list[int], model: ServedModel
+) -> OutputConstraints:
+    """Only a conversation's constraints depend on its `prompt`."""
+    structure, conversation = _structure_of(request), request.conversation
+    is_structured = structure is not None
+    schema = structure.value if structure and structure.kind == "json_schema" else None
+    grammar = grammar_for(structure, request.json_options) if structure else None
+    field = structure.field if structure else "tools"
+
+    chat_format, state = model.chat_format, ReasoningState.ENDED
+    if conversation:
+        can_follow_grammar = not (request.min_tokens or request.sampling.use_beam_search)
+        grammar = chat_format.with_calls(conversation, grammar, can_follow_grammar)
+        state = chat_format.reasoning_state(conversation, prompt)
+    enforced = None
+    if grammar:
+        if not model.tokenizer.takes_grammars:
+            raise ApiError(field, "this needs a tokenizer, which the model lacks")
+        text = as_text(field, chat_format.after_reasoning(grammar, state))
+        enforced = RequestGrammar(field, text)
+
+    if not conversation:
+        return OutputConstraints(enforced, is_structured=is_structured, schema=schema)
+    return OutputConstraints(
+        enforced,
+        reasoning_state=state,
+        is_structured=is_structured,
+        schema=schema if conversation.tool_choice in ("auto", "none") else None,
+        call_schemas=chat_format.call_schemas(conversation, is_structured),
+        names_a_function=isinstance(conversation.tool_choice, ForcedTool),
+        requires_a_call=conversation.tool_choice == "required",
+    )
+
+
+def _structure_of(request: GenerationRequest) -> StructuredOutput | None:
+    """The one structure that is asked for, with "any JSON object" turned into a schema."""
+    if not request.structures:
+        return None
+    *others, structure = request.structures
+    if others:
+        raise ApiError(structure.field, "only one structure can be asked for")
+    if structure.kind == "json_object":
+        return StructuredOutput(structure.field, "json_schema", {"type": "object"})
+    return structure

@@ -4,30 +4,19 @@ The logprobs are a request of their own, which runs first and leaves the prompt 
 generation after it is an ordinary one, whatever its choices, beams, drafts or route.
 """
 
-from typing import Any, NamedTuple
-
-from msgspec import Raw
-from msgspec.structs import replace
-
-from cluster.api.openai.bodies import CompletionBody, GenerationBody
-from cluster.api.openai.encoding import encoded
+from cluster.api.protocol.events import Echo
+from cluster.api.protocol.requests import GenerationRequest, OutputOptions
 from cluster.api.tokenization.tokenizer import Tokenizer
 from workers.protocol.requests import EchoRequest, Request, Sample, SamplingParams
 
 MAX_SKIPPED_BYTES = 16  # of text that the tokenizer has normalised into other bytes
 
 
-class Echo(NamedTuple):
-    text: str = ""
-    samples: list[Sample] = []  # for the choice's `logprobs`. The first has none.
-    text_offsets: list[int] = []
-    prompt_logprobs: list[Raw | None] | None = None
-
-
-def echo_request(request: Request, body: GenerationBody) -> EchoRequest | None:
-    if body.prompt_alternatives is None or len(request.prompt) == 1:
+def echo_request(request: Request, output: OutputOptions) -> EchoRequest | None:
+    """The request that computes the prompt's logprobs, if any is needed."""
+    if output.prompt_alternatives is None or len(request.prompt) == 1:
         return None
-    sampling = SamplingParams(logprobs=body.prompt_alternatives)
+    sampling = SamplingParams(logprobs=output.prompt_alternatives)
     return EchoRequest(f"{request.id}-echo", request.prompt, 1, sampling, priority=request.priority)
 
 
@@ -35,37 +24,24 @@ def echo_of(
     number: int,
     prompt: list[int],
     samples: list[Sample],
-    body: GenerationBody,
+    request: GenerationRequest,
     tokenizer: Tokenizer,
 ) -> Echo:
-    """For the call's prompt of that number. `samples` are of all its tokens but the first."""
-    echo = Echo()
-    if (count := body.prompt_logprobs) is not None:
-        entries = (encoded(_ranked(sample, count, tokenizer)) for sample in samples)
-        echo = Echo(prompt_logprobs=[None, *entries])
-    if not (isinstance(body, CompletionBody) and body.echo):
-        return echo
-    text = body.prompt[number]
-    if not isinstance(text, str) or body.truncate_prompt_tokens:
-        text = tokenizer.decode(prompt, body.skip_special_tokens)
-    if body.logprobs is None:
-        return echo._replace(text=text)
-    shown = (replace(s, alternatives=s.alternatives[: body.logprobs]) for s in samples)
-    offsets = _text_offsets(prompt, text, tokenizer)
-    return echo._replace(text=text, samples=[Sample(prompt[0]), *shown], text_offsets=offsets)
-
-
-def _ranked(sample: Sample, count: int, tokenizer: Tokenizer) -> dict[int, Any]:
-    others = enumerate(sample.alternatives[:count], start=1)
-    entries = [(sample.rank, (sample.token, sample.logprob)), *others]
-    return {
-        token: {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.token_text(token)}
-        for rank, (token, logprob) in entries
-    }
+    """The echo of the request's prompt of that number. `samples` lacks its first token."""
+    output = request.output
+    if output.prompt_alternatives is not None:
+        samples = [Sample(prompt[0]), *samples]
+    if not output.echo:
+        return Echo("", samples, [])
+    text = request.prompts[number] if request.prompts else None
+    if not isinstance(text, str) or request.truncate_prompt_tokens:
+        text = tokenizer.decode(prompt, output.skip_special_tokens)
+    offsets = [] if output.logprobs is None else _text_offsets(prompt, text, tokenizer)
+    return Echo(text, samples, offsets)
 
 
 def _text_offsets(prompt: list[int], text: str, tokenizer: Tokenizer) -> list[int]:
-    """Found in the bytes of the text. A token that is not there, such as an added BOS, has none."""
+    """Find each token in the text's bytes. One that is absent, such as a BOS, takes no room."""
     data, at, characters, offsets = text.encode(), 0, 0, []
     for token in prompt:
         piece = tokenizer.token_bytes(token)
@@ -73,16 +49,16 @@ def _text_offsets(prompt: list[int], text: str, tokenizer: Tokenizer) -> list[in
             piece = piece.removeprefix(b" ")  # which some tokenizers add at the start
         found = data.find(piece, at, at + len(piece) + MAX_SKIPPED_BYTES)
         start, end = (at, at) if found < 0 else (found, found + len(piece))
-        is_inside = start < len(data) and _continues(data[start])
-        offsets.append(characters + _count(data[at:start]) - is_inside)
-        characters, at = characters + _count(data[at:end]), end
+        is_inside = start < len(data) and _is_continuation(data[start])
+        offsets.append(characters + _characters_in(data[at:start]) - is_inside)
+        characters, at = characters + _characters_in(data[at:end]), end
     return offsets
 
 
-def _continues(byte: int) -> bool:
+def _is_continuation(byte: int) -> bool:
     return byte & 0xC0 == 0x80
 
 
-def _count(data: bytes) -> int:
-    """The characters that begin in it."""
-    return len(data) - sum(map(_continues, data))
+def _characters_in(data: bytes) -> int:
+    """The number of characters that begin in these bytes."""
+    return len(data) - sum(map(_is_continuation, data))

@@ -1,14 +1,12 @@
-"""The tokens of one HTTP call, between the dispatcher and a client that may be slow to read."""
+"""The outputs of one client's request, between the dispatcher and a reader that may be slow."""
 
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive
-
-from cluster.api.protocol.errors import ApiError
+from cluster.api.protocol.errors import ApiError, ClientGone
+from cluster.api.protocol.requests import Client
 from cluster.ingress.dispatcher import Failure
 from cluster.ingress.gateway import Gateway
 from cluster.telemetry.stopwatch import Stopwatch
@@ -17,20 +15,28 @@ from workers.protocol.requests import Output, Request
 UNREAD_OUTPUTS = 1024
 UNREAD_OUTPUTS_PER_CHOICE = 16
 RENEW_PAUSE_EVERY = 64  # outputs read, so that a slow reader is not taken for a dead one
-MAX_OUTPUTS_IN_A_ROW = 32  # outputs, after which other calls get their turn on the event loop
+MAX_OUTPUTS_IN_A_ROW = 32  # and then other requests get their turn on the event loop
 
 
 class OutputQueue:
-    """Generation pauses while too much is unread, and resumes when all of it has been taken."""
+    """Submits requests to the dispatcher, and queues their outputs for one reader.
+
+    Generation pauses while too much is unread, and resumes when all of it has been taken.
+    """
 
     def __init__(
-        self, requests: Sequence[Request], gateway: Gateway, watches: Sequence[Stopwatch]
+        self,
+        requests: Sequence[Request],
+        gateway: Gateway,
+        watches: Sequence[Stopwatch],
+        client: Client,
     ) -> None:
+        self._client = client
         self._requests = requests
         self._watches = watches
         self._gateway = gateway
         # An `asyncio.Queue` would double the cost of each hand-over.
-        self._events = deque[Output | Failure | ClientDisconnect]()
+        self._events = deque[Output | Failure | ClientGone]()
         self._loop = asyncio.get_running_loop()
         self._arrived = self._loop.create_future()
         # A step can bring one output for each choice at once, which is no fault of the client's.
@@ -42,9 +48,9 @@ class OutputQueue:
         self.client_has_gone = False
 
     @contextmanager
-    def opened(self, receive: Receive) -> Iterator[None]:
-        """The requests run until this ends. If the client goes, `get` raises."""
-        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
+    def opened(self) -> Iterator[None]:
+        """Run the requests until the block ends. If the client leaves, `get` raises."""
+        watcher = asyncio.create_task(self._watch_for_disconnect())
         try:
             self._submit()
             yield
@@ -77,31 +83,33 @@ class OutputQueue:
         event = self._events.popleft()
         if isinstance(event, Output):
             return event
-        raise ApiError(None, event.reason, event.status) if isinstance(event, Failure) else event
+        if isinstance(event, Failure):
+            raise ApiError(None, event.reason, event.status)
+        raise event
 
-    async def gather(self, receive: Receive) -> dict[str, Output]:
+    async def gather(self) -> dict[str, Output]:
         """Run requests of one choice to their ends, and join the outputs of each."""
         joined: dict[str, Output] = {}
         unfinished = len(self._requests)
-        with self.opened(receive):
+        with self.opened():
             while unfinished:
                 output = await self.get()
                 if joined.setdefault(output.request, output) is not output:
                     joined[output.request].samples += output.samples
-                unfinished -= bool(output.finish)
+                if output.finish:
+                    unfinished -= 1
         return {request.id: joined[request.id] for request in self._requests}
 
     def stop_choice(self, request_id: str, choice: int) -> None:
         with self._gateway.dispatching() as dispatcher:
             dispatcher.abort(request_id, choice)
 
-    async def _watch_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def _watch_for_disconnect(self) -> None:
+        await self._client.disconnected()
         self.client_has_gone = True
-        self._put(ClientDisconnect())
+        self._put(ClientGone())
 
-    def _put(self, event: Output | Failure | ClientDisconnect) -> None:
+    def _put(self, event: Output | Failure | ClientGone) -> None:
         self._events.append(event)
         if not self._arrived.done():
             self._arrived.set_result(None)
@@ -112,4 +120,7 @@ class OutputQueue:
         self._paused = paused
         with self._gateway.dispatching() as dispatcher:
             for request in self._requests:
-                (dispatcher.pause if paused else dispatcher.resume)(request.id)
+                if paused:
+                    dispatcher.pause(request.id)
+                else:
+                    dispatcher.resume(request.id)

@@ -1,32 +1,39 @@
-"""From a body's prompts or messages to tokens."""
+"""From a request's prompts or conversation to token ids."""
 
-from cluster.api.openai.bodies import ChatBody, CompletionBody
-from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.pipeline.validation import tokens_to_keep
 from cluster.api.protocol.errors import ApiError, context_exceeded
-from cluster.api.tokenization.tokenizer import Text, TextTooLong
+from cluster.api.protocol.requests import GenerationRequest
+from cluster.api.tokenization.tokenizer import Text, TextTooLong, Tokenizer
 
 MAX_CHOICES_PER_CALL = 4096
 
 
-def prompts_of(
-    body: CompletionBody | ChatBody, model: ServedModel, context: int
-) -> list[list[int]]:
-    keep, tokenizer = tokens_to_keep(body, context), model.tokenizer
+def prompts_of(request: GenerationRequest, tokenizer: Tokenizer, context: int) -> list[list[int]]:
+    keep, field = _tokens_to_keep(request, context), request.field_names.prompt
 
-    def tokens_of(prompt: Text | list[int], field: str) -> list[int]:
+    def tokens_of(prompt: Text | list[int]) -> list[int]:
         if isinstance(prompt, list):
             return prompt[-keep:] if keep else prompt
         if keep:
-            return tokenizer.encode_end(prompt, body.add_special_tokens, field, keep)
+            return tokenizer.encode_end(prompt, request.add_special_tokens, field, keep)
         try:
-            return tokenizer.encode(prompt, body.add_special_tokens, field, context)
+            return tokenizer.encode(prompt, request.add_special_tokens, field, context)
         except TextTooLong as error:
-            asked = body.token_limit[1] or 0
-            raise context_exceeded(field, context, error.least_tokens, asked, True) from error
+            output_tokens = request.max_tokens or 0
+            raise context_exceeded(
+                field, context, error.least_tokens, output_tokens, at_least=True
+            ) from error
 
-    if isinstance(body, ChatBody):
-        return [tokens_of(tokenizer.render_chat(body), "messages")]
-    if len(body.prompt) * body.n > MAX_CHOICES_PER_CALL:
+    if request.conversation:
+        return [tokens_of(tokenizer.render_chat(request.conversation, field))]
+    if len(request.prompts) * request.n > MAX_CHOICES_PER_CALL:
         raise ApiError("n", f"one call may have {MAX_CHOICES_PER_CALL} choices in all")
-    return [tokens_of(prompt, "prompt") for prompt in body.prompt]
+    return [tokens_of(prompt) for prompt in request.prompts]
+
+
+def _tokens_to_keep(request: GenerationRequest, context: int) -> int | None:
+    """How many tokens to keep of the end of each prompt. None leaves it whole."""
+    if (asked := request.truncate_prompt_tokens) == -1:
+        return max(1, context - (1 if request.max_tokens is None else request.max_tokens))
+    if asked and asked > context:
+        raise ApiError("truncate_prompt_tokens", f"it is more than the context of {context}")
+    return asked

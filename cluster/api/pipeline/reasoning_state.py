@@ -1,34 +1,26 @@
-"""Where a chat's prompt leaves the model, in relation to its reasoning."""
+"""Finds whether a conversation's prompt ends before, inside or after the model's reasoning."""
 
-from enum import Enum, auto
-
-from cluster.api.openai.messages import ConversationBody
+from cluster.api.parsers.reasoning import ReasoningState
 from cluster.api.parsers.syntax import ReasoningMarkers
+from cluster.api.protocol.conversation import Conversation
 from cluster.api.tokenization.tokenizer import Tokenizer
 
-TAIL_TOKENS = 16  # of a prompt, which show whether the template has opened the reasoning
-
-
-class ReasoningState(Enum):
-    NOT_STARTED = auto()  # the model may open one
-    OPENED = auto()  # the prompt ends with the opening marker
-    IN_PROGRESS = auto()  # the prompt ends inside its text
-    ENDED = auto()  # the answer comes next
+TAIL_TOKENS = 16  # the end of a prompt, which shows whether the template has opened the reasoning
 
 
 def reasoning_state_after(
-    body: ConversationBody, prompt: list[int], thinking: ReasoningMarkers, tokenizer: Tokenizer
+    conversation: Conversation, prompt: list[int], markers: ReasoningMarkers, tokenizer: Tokenizer
 ) -> ReasoningState:
-    """Only the template and the assistant's own message can open a thought."""
-    final = body.messages[-1]
-    ends_the_prompt = body.continue_final_message or not body.add_generation_prompt
-    if ends_the_prompt and final.role != "assistant":
+    """Only the template and the assistant's own message can open the reasoning."""
+    final, is_continued = conversation.messages[-1], conversation.continue_final_message
+    ends_the_prompt = is_continued or not conversation.add_generation_prompt
+    if ends_the_prompt and final["role"] != "assistant":
         return ReasoningState.NOT_STARTED
-    if body.continue_final_message and (text := final.for_template()["content"].strip()):
-        if not text.startswith(thinking.opening) or thinking.closing in text:
+    if is_continued and (text := final["content"].strip()):
+        if not text.startswith(markers.opening) or markers.closing in text:
             return ReasoningState.ENDED
-        return ReasoningState.OPENED if text == thinking.opening else ReasoningState.IN_PROGRESS
+        return ReasoningState.OPENED if text == markers.opening else ReasoningState.IN_PROGRESS
     tail = tokenizer.decode(prompt[-TAIL_TOKENS:], skip_special_tokens=False).rstrip()
-    if tail.endswith(thinking.opening):
+    if tail.endswith(markers.opening):
         return ReasoningState.OPENED
-    return ReasoningState.ENDED if tail.endswith(thinking.closing) else ReasoningState.NOT_STARTED
+    return ReasoningState.ENDED if tail.endswith(markers.closing) else ReasoningState.NOT_STARTED

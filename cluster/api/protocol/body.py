@@ -21,11 +21,12 @@ def _asks_nothing(value: object) -> None:
         raise ValueError("this is not supported")
 
 
+# The type of a field that is not supported, and is refused if it asks for anything.
 Refused = Annotated[object, AfterValidator(_asks_nothing), SkipJsonSchema()]
 
 
 def whole_numbers(value: object) -> object:
-    """JSON has one type of number, and some clients write every one as 2.0."""
+    """Turn 2.0 into 2, alone or in a list, since some clients write every number so."""
     if isinstance(value, list) and float in map(type, value):
         return list(map(_whole_number, value))
     return _whole_number(value)
@@ -36,6 +37,8 @@ def _whole_number(value: object) -> object:
 
 
 class BodyPart(BaseModel):
+    """A JSON object in a body, whose values are checked strictly."""
+
     # An error that reaches a log must not bring a prompt with it.
     model_config = ConfigDict(strict=True, allow_inf_nan=False, hide_input_in_errors=True)
 
@@ -46,6 +49,8 @@ class BodyPart(BaseModel):
 
 
 class Body(BodyPart):
+    """A whole body. `parse` raises an `ApiError` that names the first bad field."""
+
     model: str | None = None
 
     @classmethod

@@ -19,7 +19,7 @@ _NOT_BRACKETS = re.compile(r"[^][{}]+")
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """Raises `ValueError`."""
+    """Decode a JSON object within the limits. Raises `ValueError`."""
     _check_shape(text)
     data = _decode(text)
     if not isinstance(data, dict):
@@ -32,7 +32,7 @@ _decode = json.JSONDecoder(parse_int=lambda s: int(s), parse_float=lambda s: flo
 
 
 def _check_shape(text: str) -> None:
-    """Before anything is built from it."""
+    """Check the size and depth of a JSON text before any object is built from it."""
     values = ends = depth = 0
     for outline, quotes in _outside_strings(text):
         opened = outline.count("[") + outline.count("{")
@@ -43,7 +43,8 @@ def _check_shape(text: str) -> None:
         if ends > 2 * MAX_COMPOSITES:
             raise ValueError(f"it has over {MAX_COMPOSITES} strings, arrays and objects")
         changes = (_DEPTH_CHANGE[bracket] for bracket in _NOT_BRACKETS.sub("", outline))
-        *_, depth = depths = list(accumulate(changes, initial=depth))
+        depths = list(accumulate(changes, initial=depth))
+        depth = depths[-1]
         if max(depths) > MAX_NESTING:
             raise ValueError(f"it is nested more than {MAX_NESTING} deep")
         if min(depths) < 0:
@@ -51,11 +52,11 @@ def _check_shape(text: str) -> None:
 
 
 def _outside_strings(text: str) -> Iterator[tuple[str, int]]:
-    """For each slice, what is in no string, and how many quotes open or close one."""
+    """Yield each slice less its strings, with the number of quotes that open or close one."""
     escape, inside = "", 0
     for start in range(0, len(text), SLICE_CHARACTERS):
         piece = (escape + text[start : start + SLICE_CHARACTERS]).replace("\\\\", "")
-        escape = "\\" * piece.endswith("\\")
+        escape = "\\" if piece.endswith("\\") else ""
         parts = piece.replace('\\"', "").split('"')
         yield "".join(parts[inside::2]), len(parts) - 1
         inside = (inside + len(parts) - 1) % 2

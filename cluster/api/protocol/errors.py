@@ -1,33 +1,17 @@
-"""Errors in OpenAI's format."""
-
-import json
-
-from pydantic import BaseModel
-
-
-class ErrorDetails(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class ErrorBody(BaseModel):
-    error: ErrorDetails
+"""The ways in which a request fails. An adapter writes them in its own API's format."""
 
 
 class ApiError(Exception):
+    """A failure that the client is told of. `param` is the client's field at fault, if any."""
+
     def __init__(self, param: str | None, message: str, status: int = 400) -> None:
         super().__init__(f"{param}: {message}" if param else message)
         self.param = param
         self.status = status
 
-    def to_json(self) -> bytes:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        details = ErrorDetails(message=str(self), type=kind, param=self.param, code=self.status)
-        # Pydantic's own encoder refuses a lone surrogate, which a message may quote.
-        return json.dumps(ErrorBody(error=details).model_dump()).encode()
+
+class ClientGone(Exception):
+    """The client no longer waits for its answer."""
 
 
 def context_exceeded(
@@ -47,11 +31,11 @@ def context_exceeded(
     """
     bound = "at least " if at_least else ""
     source = "messages" if field == "messages" else "prompt"
+    because = f" {cause}" if cause else ""
     return ApiError(
         field,
         f"This model's maximum context length is {context_tokens} tokens."
         f" However, you requested {bound}{prompt_tokens + output_tokens} tokens"
-        f" ({bound}{prompt_tokens} in the {source}, {output_tokens} in the completion)."
-        f"{cause and ' '}{cause}"
+        f" ({bound}{prompt_tokens} in the {source}, {output_tokens} in the completion).{because}"
         f" Please reduce the length of the {source} or completion. (context_length_exceeded)",
     )

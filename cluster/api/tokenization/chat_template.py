@@ -5,8 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from cluster.api.openai.messages import ConversationBody, NamedTool
-from cluster.api.parsers.syntax import LLAMA, calling_of
+from cluster.api.parsers.tool_calls.registry import FALLBACK_FORMAT, tool_call_format_of
+from cluster.api.protocol.conversation import Conversation, ForcedTool
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.control_tokens import ControlTokens
 from cluster.api.tokenization.detokenizer import require_unicode
@@ -22,13 +22,13 @@ from workers.models.loading.end_tokens import is_ordinary_text
 
 
 class ChatTemplate:
-    """The template of a `transformers` tokenizer, in whose output only it makes control tokens."""
+    """Renders a tokenizer's chat template so that no user or tool can spell a control token."""
 
     def __init__(self, tokenizer: Any, tool_call_parser: str) -> None:
         self._tokenizer = tokenizer
         self._source = str(tokenizer.chat_template)  # it may be several, by name
-        self._own_calling = calling_of(tool_call_parser, self._source)
-        self._calling = self._own_calling or LLAMA  # which a grammar then forces
+        self._own_call_format = tool_call_format_of(tool_call_parser, self._source)
+        self._call_format = self._own_call_format or FALLBACK_FORMAT
         # These steer `transformers` itself, and one would let a client run its own template.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved_names = {"messages", *parameters}
@@ -38,15 +38,15 @@ class ChatTemplate:
             tokenizer.backend_tokenizer, tokenizer.unk_token_id, self._is_marker
         )
 
-    def render(self, body: ConversationBody) -> MaskedText:
-        variables = body.template_variables
+    def render(self, conversation: Conversation, field: str) -> MaskedText:
+        variables = conversation.template_variables
         if reserved := variables.keys() & self._reserved_names:
             raise ApiError("chat_template_kwargs", f"{min(reserved)} cannot be set")
-        messages = [message.for_template() for message in body.messages]
-        tools = [tool.for_template() for tool in body.tools]
-        plain = self._apply(body, messages, tools, variables)
+        messages = conversation.messages
+        tools = [tool.definition for tool in conversation.tools]
+        plain = self._apply(conversation, field, messages, tools, variables)
 
-        masker = Masker(self.control_tokens.mask_targets, plain)
+        masker = Masker(self.control_tokens.mask_targets, plain, field)
         messages = [masker.message(message) for message in messages]
         tools = masker.records(tools)
         variables = {
@@ -55,7 +55,7 @@ class ChatTemplate:
         }
         if not masker.has_masked:
             return MaskedText(plain, {})
-        masked = masker.rendered(self._apply(body, messages, tools, variables))
+        masked = masker.rendered(self._apply(conversation, field, messages, tools, variables))
         if masked.unmasked(masked.text) == plain:
             return masked
         # The template has looked at a masked character. It may, unless that changes the turns.
@@ -63,29 +63,36 @@ class ChatTemplate:
         return MaskedText(plain, {}) if in_order(plain) == in_order(masked.text) else masked
 
     def _apply(
-        self, body: ConversationBody, messages: list[Json], tools: list[Json], variables: Json
+        self,
+        conversation: Conversation,
+        field: str,
+        messages: list[Json],
+        tools: list[Json],
+        variables: Json,
     ) -> str:
-        offered = tools if self._may_call(body) else []
-        messages = with_tools_as_text(messages, offered, self._support[bool(tools)], self._calling)
+        offered = tools if self._may_call(conversation) else []
+        messages = with_tools_as_text(
+            messages, offered, self._support[bool(tools)], self._call_format
+        )
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 tokenize=False,
-                add_generation_prompt=body.add_generation_prompt
-                and not body.continue_final_message,
-                continue_final_message=body.continue_final_message,
+                add_generation_prompt=conversation.add_generation_prompt
+                and not conversation.continue_final_message,
+                continue_final_message=conversation.continue_final_message,
                 **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise ApiError("messages", f"the chat template refused them: {error}") from error
-        require_unicode(text, "messages")
+            raise ApiError(field, f"the chat template refused them: {error}") from error
+        require_unicode(text, field)
         return text
 
-    def _may_call(self, body: ConversationBody) -> bool:
-        if isinstance(choice := body.tool_choice, NamedTool):
-            return any(tool.function.name == choice.function.name for tool in body.tools)
-        return choice == "required" or (choice == "auto" and self._own_calling is not None)
+    def _may_call(self, conversation: Conversation) -> bool:
+        if isinstance(choice := conversation.tool_choice, ForcedTool):
+            return any(tool.name == choice.name for tool in conversation.tools)
+        return choice == "required" or (choice == "auto" and self._own_call_format is not None)
 
     def _probe(self, messages: list[Json], tools: list[Json]) -> str | None:
         try:
@@ -105,7 +112,9 @@ class ChatTemplate:
         if is_ordinary_text(token):
             return False
         # Without a letter, it could be a piece of Jinja's syntax or of JSON's.
-        is_named = any(map(str.isalpha, token)) and token in self._source + self._calling.call
+        is_named = (
+            any(map(str.isalpha, token)) and token in self._source + self._call_format.example
+        )
         return is_named or token in self._turns
 
 

@@ -54,7 +54,7 @@ class ControlTokens:
         }
 
     def may_be_spelt_in(self, prompt: MaskedText) -> bool:
-        """Whether it needs `encode`. A normalizer can make a token out of other characters."""
+        """Whether a prompt needs `encode`. A normalizer can make a token of other text."""
         return bool(prompt.originals) or self._normalizes
 
     def encode(self, prompt: MaskedText) -> list[int]:

@@ -1,6 +1,6 @@
 """Streaming text: show only what can no longer change, and no part of a stop string."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cluster.api.protocol.errors import ApiError
 
@@ -10,7 +10,7 @@ CHARACTER_BYTES = 4  # at most
 
 
 def require_unicode(text: str, field: str) -> None:
-    """JSON can spell a lone surrogate, which no tokenizer takes."""
+    """Refuse a lone surrogate, which JSON can spell and no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -18,6 +18,8 @@ def require_unicode(text: str, field: str) -> None:
 
 
 class Detokenizer:
+    """Decodes a stream token by token, and holds back any incomplete character."""
+
     def __init__(self, continuation: Callable[[list[int]], str], whole: dict[int, str]) -> None:
         """`whole` remembers, for all streams, the text of tokens that are whole characters."""
         self._continuation = continuation
@@ -47,7 +49,7 @@ class Detokenizer:
         return text
 
     def _release(self, text: str) -> str:
-        """Lets go of all but the end of a long run, or each token would decode all of it again."""
+        """Release all but the end of a long run, or each token would decode all of it again."""
         pending, decode = self._pending, self._continuation
         # A cut inside a character makes more characters of it.
         length, cut = min(
@@ -64,7 +66,9 @@ class Detokenizer:
 
 
 class StopChecker:
-    def __init__(self, stops: list[str], include_stop: bool) -> None:
+    """Finds stop strings in a stream of text, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.stopped = False
         self._stops = stops
         self._include_stop = include_stop
@@ -78,7 +82,7 @@ class StopChecker:
         if matches := [(at, len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             start, length = min(matches)
-            return text[: start + length * self._include_stop]
+            return text[: start + length] if self._include_stop else text[:start]
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 self._held = text[start:]

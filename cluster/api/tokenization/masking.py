@@ -33,6 +33,8 @@ _API_KEYS = frozenset(
 
 
 class MaskedText(NamedTuple):
+    """A prompt in which stand-ins replace the characters that could spell a control token."""
+
     text: str
     originals: dict[str, str]  # the character for each stand-in
 
@@ -44,7 +46,7 @@ class MaskedText(NamedTuple):
 
 
 class MaskTargets:
-    """What must be masked so that text spells none of these tokens."""
+    """The characters and names to mask, so that no text spells one of these tokens."""
 
     def __init__(self, tokens: Collection[str]) -> None:
         tokens = [token.strip() for token in tokens]
@@ -57,9 +59,9 @@ class MaskTargets:
 class Masker:
     """Masks the inputs of one prompt, whose unmasked text is `plain`."""
 
-    def __init__(self, mask_targets: MaskTargets, plain: str) -> None:
+    def __init__(self, mask_targets: MaskTargets, plain: str, field: str) -> None:
         self._targets = mask_targets
-        self._unused = _unused_characters(plain)
+        self._unused = _unused_characters(plain, field)
         self._stand_ins: dict[str, str] = {}
 
     @property
@@ -67,7 +69,7 @@ class Masker:
         return bool(self._stand_ins)
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
-        """A system or an assistant may write markers, but a call may repeat what a tool said."""
+        """Mask a user's or tool's message, and any calls, which may repeat what a tool said."""
         if message["role"] in ("user", "tool"):
             return self._fields(message)
         if "tool_calls" in message:
@@ -75,17 +77,17 @@ class Masker:
         return message
 
     def records(self, records: Any) -> Any:
-        """Calls or tools, or the function of one."""
+        """Mask calls or tools, or the function of one."""
         if isinstance(records, list):
             return [self.records(record) for record in records]
         return self._fields(records) if isinstance(records, dict) else self.data(records)
 
     def setting(self, value: Any) -> Any:
-        """A value that may be a word of the template's, from which it makes a token on purpose."""
+        """Mask a template variable, except for a name from which it makes a token on purpose."""
         return self.text(value) if isinstance(value, str) else self.data(value)
 
     def data(self, value: Any) -> Any:
-        """Any JSON, keys included."""
+        """Mask any JSON, keys included."""
         if isinstance(value, dict):
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -105,7 +107,7 @@ class Masker:
         return text
 
     def rendered(self, text: str) -> MaskedText:
-        """The template's output for the masked inputs."""
+        """Pair the template's output for the masked inputs with what unmasks it."""
         for character, stand_in in self._stand_ins.items():
             # Where the template wrote JSON in ASCII.
             written = stand_in if character.isascii() else _escaped(character)
@@ -131,7 +133,7 @@ class Masker:
         return text.replace(character, self._stand_ins[character])
 
 
-def _unused_characters(text: str) -> Iterator[str]:
+def _unused_characters(text: str, field: str) -> Iterator[str]:
     """Stand-ins that the text has neither as they are nor as JSON escapes them."""
     used: set[str] = set()
     for start in range(0, len(text), SLICE_CHARACTERS):  # so that other threads run in between
@@ -140,7 +142,7 @@ def _unused_characters(text: str) -> Iterator[str]:
     for new in map(chr, chain(SYMBOLS, _IDEOGRAPHS)):
         if new not in used and _escaped(new) not in used:
             yield new
-    raise ApiError("messages", "they use too many different rare characters")
+    raise ApiError(field, "they use too many different rare characters")
 
 
 def _escaped(character: str) -> str:

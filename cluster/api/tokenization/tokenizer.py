@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
-from cluster.api.openai.messages import ConversationBody
+from cluster.api.protocol.conversation import Conversation
 from cluster.api.protocol.errors import ApiError
 from cluster.api.tokenization.chat_template import ChatTemplate, check_syntax
 from cluster.api.tokenization.detokenizer import REPLACEMENT, Detokenizer, require_unicode
@@ -34,7 +34,11 @@ class TextTooLong(ApiError):
 
 
 class Tokenizer:
-    """Without tokenizer files it refuses text and gives none, and the model serves token ids."""
+    """The model's tokenizer and chat template, with bounds on the work that a client can cause.
+
+    Without tokenizer files it refuses text and gives none, and the model serves token ids.
+    A `field` argument is the client's field that an error should name.
+    """
 
     def __init__(
         self, folder: Path, chat_template: str | None = None, tool_call_parser: str = "auto"
@@ -80,7 +84,7 @@ class Tokenizer:
         return self._encoding(text, add_special_tokens)
 
     def encode_end(self, text: Text, add_special_tokens: bool, field: str, most: int) -> list[int]:
-        """Its last tokens: at most `most`, with any special ones that are added."""
+        """Encode the end of a text: at most `most` tokens, with any special ones that are added."""
         self._check(text, field)
         length = LONG_CHARACTERS_PER_TOKEN * max(most, CUT_MARGIN_TOKENS)
         while True:
@@ -92,10 +96,10 @@ class Tokenizer:
         room = most - len(opening) - len(closing)
         return [*opening, *(tokens[-room:] if room > 0 else []), *closing][:most]
 
-    def render_chat(self, body: ConversationBody) -> MaskedText:
+    def render_chat(self, conversation: Conversation, field: str) -> MaskedText:
         if not self.chat_template:
-            raise ApiError("messages", "this model has no chat template; use /v1/completions")
-        return self._template.render(body)
+            raise ApiError(field, "this model has no chat template; use /v1/completions")
+        return self._template.render(conversation, field)
 
     def detokenizer(self, skip_special_tokens: bool) -> Detokenizer:
         continuation = partial(self.continuation, skip_special_tokens=skip_special_tokens)
@@ -107,14 +111,14 @@ class Tokenizer:
         return str(self._backend.decode_batch([tokens], skip_special_tokens)[0])
 
     def continuation(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        """Their text in the middle of a longer one. At the start, some tokenizers drop a space."""
+        """Decode tokens as in the middle of a text, since at its start a space may be dropped."""
         if not self.present:
             return ""
         text: str = self._backend.decode(self._anchor + tokens, skip_special_tokens)
         return text[self._anchor_length :]
 
     def token_bytes(self, token: int) -> bytes:
-        """Exact even where the token is only a piece of a character."""
+        """The token's bytes, which are exact even where it is only a piece of a character."""
         text = self.token_text(token)
         if REPLACEMENT not in text:
             return text.encode()
@@ -124,7 +128,7 @@ class Tokenizer:
         return text.encode() if REPLACEMENT in piece else bytes(self._byte_of[c] for c in piece)
 
     def added_text_tokens(self) -> list[int]:
-        """Those like `<row>`, which are neither special nor in the template.
+        """The added tokens like `<row>`, which are neither special nor in the template.
 
         No pattern of a grammar matches an added token of this form, so free text must list them.
         """
@@ -140,7 +144,7 @@ class Tokenizer:
         return self._backend.token_to_id(text) if self.present else None
 
     def pieces(self, tokens: list[int]) -> list[str]:
-        """As the vocabulary spells them."""
+        """The tokens as the vocabulary spells them."""
         return [str(self._backend.id_to_token(token)) for token in tokens]
 
     def _token_text(self, token: int) -> str:
@@ -173,7 +177,7 @@ def _cut(text: Text, part: slice) -> Text:
 
 @contextlib.contextmanager
 def without_torch() -> Iterator[None]:
-    """`transformers` takes 3 s and 200 MB more if, when first imported, it finds PyTorch."""
+    """Hide PyTorch from the first import of `transformers`, which saves 3 s and 200 MB."""
     if "transformers" in sys.modules:
         yield
         return

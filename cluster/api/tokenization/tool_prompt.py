@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cluster.api.parsers.syntax import JsonCallSyntax
+from cluster.api.parsers.tool_calls.base import ToolCallFormat
 
 Json = dict[str, Any]
 # A template's text for these messages and tools, or None if it refuses them.
@@ -33,7 +33,7 @@ class TemplateSupport(NamedTuple):
 
 
 def template_support(render: Probe, with_tools: bool) -> TemplateSupport:
-    """For a request with tools or with none, which may have templates of their own."""
+    """Probe the template of requests with tools or without, since a model may have two."""
     tools: list[Json] = [_TOOL] if with_tools else []
     if render([_QUESTION, _ANSWER], tools) is None:
         return TemplateSupport()  # it needs something that the probes lack
@@ -63,21 +63,21 @@ def turns_of(render: Probe) -> str:
 
 
 def with_tools_as_text(
-    messages: list[Json], offered: list[Json], support: TemplateSupport, calling: JsonCallSyntax
+    messages: list[Json], offered: list[Json], support: TemplateSupport, call_format: ToolCallFormat
 ) -> list[Json]:
     """The messages, with all that the template would drop written into their content."""
     if not support.calls:
-        messages = [_with_calls_as_text(message, calling) for message in messages]
+        messages = [_with_calls_as_text(message, call_format) for message in messages]
     if not support.results:
         messages = _with_results_as_users(messages)
     if offered and not support.tools:
-        messages = _with_instructions(messages, _instructions(offered, calling), support.system)
+        messages = _with_instructions(messages, _instructions(offered, call_format), support.system)
     return messages
 
 
-def _instructions(tools: list[Json], calling: JsonCallSyntax) -> str:
+def _instructions(tools: list[Json], call_format: ToolCallFormat) -> str:
     functions = "\n".join(_json(tool["function"]) for tool in tools)
-    form = calling.before + calling.call + calling.after
+    form = call_format.join([call_format.example])
     return f"You can call these functions:\n{functions}\n\nCall one in this form:\n{form}"
 
 
@@ -94,19 +94,18 @@ def _with_instructions(messages: list[Json], text: str, has_system: bool) -> lis
     return [{"role": "user", "content": text}, *messages]
 
 
-def _with_calls_as_text(message: Json, calling: JsonCallSyntax) -> Json:
-    written = [_call_text(call, calling) for call in message.get("tool_calls", [])]
-    if not (calls := calling.between.join(filter(None, written))):
+def _with_calls_as_text(message: Json, call_format: ToolCallFormat) -> Json:
+    written = [_call_text(call, call_format) for call in message.get("tool_calls", [])]
+    if not (calls := [text for text in written if text]):
         return message
-    content = _paragraphs(message["content"], calling.before + calls + calling.after)
+    content = _paragraphs(message["content"], call_format.join(calls))
     return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
 
-def _call_text(call: Any, calling: JsonCallSyntax) -> str | None:
+def _call_text(call: Any, call_format: ToolCallFormat) -> str | None:
     match call:
         case {"function": {"name": str(name)} as function}:
-            before, after = calling.call.split("ARGUMENTS")
-            return before.replace("NAME", name) + _json(function.get("arguments") or {}) + after
+            return call_format.write(name, function.get("arguments") or {})
     return None
 
 

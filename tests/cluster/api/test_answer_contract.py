@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 import transformers
 from llguidance import LLTokenizer
-from starlette.requests import ClientDisconnect
 
 from cluster.api.grammars import compile_check
 from cluster.api.grammars.builders import check_compiles
 from cluster.api.grammars.compile_scope import compile_scope
 from cluster.api.grammars.json_schema.checks import first_violation
-from cluster.api.openai.bodies import ChatBody
+from cluster.api.openai.chat import ChatBody
+from cluster.api.pipeline.constraints import constraints_of
 from cluster.api.pipeline.output_processor import OutputProcessor
 from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.protocol.errors import ApiError
+from cluster.api.protocol.errors import ApiError, ClientGone
 from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import EOS
@@ -87,19 +87,24 @@ class Scripted:
             add_generation_prompt=not body.continue_final_message,
             continue_final_message=body.continue_final_message,
         )
-        return body, self.tokens(text)
+        request, prompt = body.to_request(), self.tokens(text)
+        return request, prompt, constraints_of(request, prompt, self.model)
+
+    def grammar(self, **fields):
+        _, _, constraints = self.request(fields)
+        return constraints.grammar
 
     def may_write(self, text, **fields):
-        _, grammar = self.model.grammar_for(*self.request(fields))
+        grammar = self.grammar(**fields).text
         tokens = self.tokens(text) if isinstance(text, str) else text
         return accepts(matcher_of(grammar, self._vocabulary), tokens)
 
     def answer(self, text, **fields):
         """The message and any fault, which are the same token by token and all at once."""
-        body, prompt = self.request(fields)
+        request, prompt, constraints = self.request(fields)
         results = []
         for at_once in 1, 10_000:
-            choice = OutputProcessor(0, prompt, body, self.model)
+            choice = OutputProcessor(0, prompt, request, self.model, constraints)
             samples = list(
                 map(Sample, [*(self.tokens(text) if isinstance(text, str) else text), EOS])
             )
@@ -107,10 +112,9 @@ class Scripted:
             while not choice.finish:
                 now, samples = samples[:at_once], samples[at_once:]
                 whole.extend(choice.push(now, None if samples else "stop"))
-            message = whole.message
-            parts = (message.reasoning, message.content) if message else ("", whole.text)
-            calls = [call.arguments for call in message.calls.values()] if message else []
-            results.append((*parts, calls, asyncio.run(first_violation(choice.checks()))))
+            calls = [call.arguments for call in whole.tool_calls.values()]
+            violation = asyncio.run(first_violation(choice.checks()))
+            results.append((whole.reasoning, whole.text, calls, violation))
         assert results[0] == results[1]
         return results[0]
 
@@ -144,7 +148,7 @@ def test_a_strict_call_fits_its_schema_once_it_has_begun(scripted, form):
             assert not model.may_write(text, tools=TOOLS), text
     assert "the call to f breaks `enum`" in model.answer(model.call("f", {"a": 3}), tools=TOOLS)[3]
     assert model.answer(lax, tools=TOOLS)[3] == ""
-    assert model.model.grammar_for(*model.request({"tools": TOOLS[1:]})) is None
+    assert model.grammar(tools=TOOLS[1:]) is None
 
 
 def test_a_random_model_that_begins_a_strict_call_finishes_a_valid_one(scripted, make_server):
@@ -335,10 +339,10 @@ def test_a_pattern_for_whitespace_is_honoured():
     assert accepts(matcher, b'{\n"a":1}') and not accepts(matcher, b'{"a": 1}')
 
 
-def test_a_trial_ends_when_its_client_leaves(monkeypatch):
+def test_a_compile_check_ends_when_its_client_leaves(monkeypatch):
     children, popen = [], subprocess.Popen
 
-    async def leave_during_a_trial():
+    async def leave_during_a_compile_check():
         loop, has_started = asyncio.get_running_loop(), asyncio.Event()
 
         def endless_compile(command, **options):
@@ -346,14 +350,10 @@ def test_a_trial_ends_when_its_client_leaves(monkeypatch):
             loop.call_soon_threadsafe(has_started.set)
             return children[-1]
 
-        async def receive():
-            await has_started.wait()
-            return {"type": "http.disconnect"}
-
         monkeypatch.setattr(compile_check.subprocess, "Popen", endless_compile)
-        with compile_scope(receive) as scope:
+        with compile_scope(has_started.wait) as scope:
             await asyncio.to_thread(scope.run, check_compiles, "guided_json", "never seen")
 
-    with pytest.raises(ClientDisconnect):
-        asyncio.run(leave_during_a_trial())
+    with pytest.raises(ClientGone):
+        asyncio.run(leave_during_a_compile_check())
     assert [child.poll() for child in children] == [-9]

@@ -7,7 +7,8 @@ import openai
 import pytest
 
 from benchmarks.workloads import Workload
-from cluster.api.openai.bodies import ChatBody, CompletionBody
+from cluster.api.openai.chat import ChatBody
+from cluster.api.openai.completions import CompletionBody
 from cluster.api.openai.unsupported import UNSUPPORTED
 from cluster.cli.bench.client import connect
 from tests.support.api import CHAT, COMPLETIONS, wait_until

@@ -169,7 +169,9 @@ def test_a_truncated_chat_is_the_end_of_the_whole_one(pair_of, kind, keep):
     ours, _ = pair_of(kind, "chatml")
     messages = [{"role": "user", "content": FORGED * 100}]
     whole = chat_tokens(ours, messages)
-    text = ours.render_chat(TokenizeChat.parse({"messages": messages}))
+    text = ours.render_chat(
+        TokenizeChat.parse({"messages": messages}).to_conversation(), "messages"
+    )
     assert ours.encode_end(text, False, "messages", keep) == whole[-keep:]
     bos, *rest = ours.encode_end(text, True, "messages", keep)
     assert (bos, rest) == (ours.token_of("<s>"), whole[max(0, len(whole) - keep + 1) :])

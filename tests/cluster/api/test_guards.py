@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.api.grammars import builders as grammar
-from cluster.api.grammars import compile_check
+from cluster.api.grammars import builders, compile_check
+from cluster.api.http import body_reader
+from cluster.api.http.body_reader import MAX_BODY_BYTES
 from cluster.api.openai.structured_outputs import Structure
-from cluster.api.pipeline import preprocessor as intake
-from cluster.api.pipeline.preprocessor import MAX_BODY_BYTES
+from cluster.api.pipeline.preprocessor import THREADS
 from cluster.api.protocol import bounded_json
 from cluster.api.protocol.body import Body
 from cluster.api.protocol.bounded_json import MAX_COMPOSITES, MAX_NESTING, MAX_VALUES, json_object
@@ -41,10 +41,10 @@ def test_a_body_in_chunks_is_refused_before_it_ends(api):
 
 
 def test_a_body_that_stalls_is_refused_and_gives_its_share_back(api, monkeypatch):
-    monkeypatch.setattr(intake, "LARGE_BODY_BYTES", 1000)
-    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 3000)
+    monkeypatch.setattr(body_reader, "LARGE_BODY_BYTES", 1000)
+    monkeypatch.setattr(body_reader, "MAX_HELD_BYTES", 3000)
     with monkeypatch.context() as impatient, socket.create_connection((api.host, api.port)) as wire:
-        impatient.setattr(intake, "MAX_SILENCE_S", 0.1)
+        impatient.setattr(body_reader, "MAX_SILENCE_S", 0.1)
         wire.sendall(
             b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2501\r\n\r\n"
             + bytes(2500)
@@ -127,8 +127,8 @@ def test_a_grammar_has_a_limited_time_to_compile(api, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "fields"),
     [
-        (grammar, "compile_error", {"guided_regex": SECRET}),
-        (intake, "json_object", {"padding": SECRET * 60_000}),
+        (builders, "compile_error", {"guided_regex": SECRET}),
+        (body_reader, "json_object", {"padding": SECRET * 60_000}),
     ],
     ids=["grammar", "large body"],
 )
@@ -142,8 +142,8 @@ def test_calls_that_are_slow_to_prepare_hold_up_no_plain_one(api, monkeypatch, o
         return work(text)
 
     monkeypatch.setattr(owner, name, held)
-    with ThreadPoolExecutor(intake.THREADS + 1) as pool:
-        slow = [pool.submit(api.complete, "a", **fields) for _ in range(intake.THREADS)]
+    with ThreadPoolExecutor(THREADS + 1) as pool:
+        slow = [pool.submit(api.complete, "a", **fields) for _ in range(THREADS)]
         try:
             assert all(are_held.acquire(timeout=60) for _ in slow)
             api.assert_same(pool.submit(api.complete, "a").result(timeout=120))
@@ -152,7 +152,9 @@ def test_calls_that_are_slow_to_prepare_hold_up_no_plain_one(api, monkeypatch, o
     assert all(call.result()["usage"]["completion_tokens"] for call in slow)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(intake, "json_object"), (Tokenizer, "_encoding")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(body_reader, "json_object"), (Tokenizer, "_encoding")]
+)
 def test_a_stream_runs_while_another_call_is_parsed_or_tokenized(api, monkeypatch, owner, name):
     work, is_held, may_go_on = getattr(owner, name), threading.Event(), threading.Event()
 
@@ -206,8 +208,8 @@ def test_no_prompt_is_logged_or_shown_whatever_becomes_of_it(
 
 
 def test_large_bodies_share_a_budget_which_each_gives_back(api, monkeypatch):
-    monkeypatch.setattr(intake, "LARGE_BODY_BYTES", 1000)
-    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 3000)
+    monkeypatch.setattr(body_reader, "LARGE_BODY_BYTES", 1000)
+    monkeypatch.setattr(body_reader, "MAX_HELD_BYTES", 3000)
     entered, release, encode = threading.Event(), threading.Event(), Tokenizer.encode
 
     def hold_the_first(*arguments):

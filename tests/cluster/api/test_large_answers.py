@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from cluster.api.openai import writer as formats
+from cluster.api.openai.writer import OpenAIWriter
 from cluster.api.pipeline import answer_size
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import prompt_of
@@ -36,13 +36,13 @@ def test_a_default_length_is_lowered_to_fit_and_text_and_streams_have_no_limit(a
 @pytest.fixture
 def encoding_threads(monkeypatch):
     """Whether each choice was built on a thread of asyncio's pool, and so not on the loop."""
-    build, off_loop = formats.Format._choice, []
+    build, off_loop = OpenAIWriter._choice, []
 
     def build_and_note(*arguments):
         off_loop.append(threading.current_thread().name.startswith("asyncio"))
         return build(*arguments)
 
-    monkeypatch.setattr(formats.Format, "_choice", build_and_note)
+    monkeypatch.setattr(OpenAIWriter, "_choice", build_and_note)
     return off_loop
 
 

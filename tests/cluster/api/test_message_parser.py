@@ -6,15 +6,20 @@ import random
 import pytest
 
 from cluster.api.parsers.message_parser import MessageParser, ParsedText
-from cluster.api.parsers.syntax import HERMES, LLAMA, MISTRAL, THINK, calling_of, thinking_of
+from cluster.api.parsers.reasoning import THINK, reasoning_markers_of
+from cluster.api.parsers.tool_calls.hermes import HERMES
+from cluster.api.parsers.tool_calls.llama import LLAMA
+from cluster.api.parsers.tool_calls.mistral import LATER_MISTRAL, MISTRAL
+from cluster.api.parsers.tool_calls.registry import tool_call_format_of
 
 TRICKY = r'{"s": "}\"</tool_call>\\", "n": [1, {}]}'
 TWO = [("f", TRICKY), ("g", "{}")]
 F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"arguments": {}, "id": 7, "name": "g"}'
 
 
-def parse(text, calling, size, is_reasoning=False, max_calls=math.inf):
-    parser, whole = MessageParser(THINK, is_reasoning, calling, {"f", "g"}, max_calls), ParsedText()
+def parse(text, form, size, is_reasoning=False, max_calls=math.inf):
+    syntax = form.syntax if form else None
+    parser, whole = MessageParser(THINK, is_reasoning, syntax, {"f", "g"}, max_calls), ParsedText()
     for at in range(0, len(text), size):
         whole.extend(parser.push(text[at : at + size], is_last=False))
     whole.extend(parser.push("", is_last=True))
@@ -52,8 +57,8 @@ PLAIN = [
 
 @pytest.mark.parametrize("size", [1, 3, 1000])
 def test_each_form_is_read_and_other_text_stays_content(size):
-    for calling, text, expected in CASES + [(c, text, ("", text, [])) for c, text in PLAIN]:
-        assert parse(text, calling, size) == expected, text
+    for form, text, expected in CASES + [(c, text, ("", text, [])) for c, text in PLAIN]:
+        assert parse(text, form, size) == expected, text
 
 
 def test_a_prompt_may_open_the_reasoning_and_a_request_may_allow_one_call():
@@ -62,7 +67,7 @@ def test_a_prompt_may_open_the_reasoning_and_a_request_may_allow_one_call():
 
 
 def test_arguments_are_shown_as_they_come():
-    parser = MessageParser(None, False, HERMES, (), math.inf)
+    parser = HERMES.parser((), math.inf)
     parser.push('<tool_call>{"name": "f", "arguments": {"a', is_last=False)
     assert parser.push('": 1', is_last=False).calls[0].arguments == '": 1'
 
@@ -70,15 +75,15 @@ def test_arguments_are_shown_as_they_come():
 def test_no_damaged_text_depends_on_how_it_is_cut():
     rng = random.Random(0)
     for _ in range(1000):
-        calling, text, _ = rng.choice(CASES)
+        form, text, _ = rng.choice(CASES)
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(text) + 1)
             text = text[:at] + rng.choice(["", *'"{}[]\\ ,:']) + text[at + rng.randint(0, 4) :]
-        assert parse(text, calling, 1) == parse(text, calling, 1000), text
+        assert parse(text, form, 1) == parse(text, form, 1000), text
 
 
 @pytest.mark.parametrize(
-    ("template", "calling"),
+    ("template", "form"),
     [
         ("<tool_call>", HERMES),
         ("<tool_call><function=", None),
@@ -87,7 +92,21 @@ def test_no_damaged_text_depends_on_how_it_is_cut():
         ("[TOOL_CALLS]", MISTRAL),
     ],
 )
-def test_the_template_tells_the_form_unless_a_setting_does(template, calling):
-    assert calling_of("auto", template) == calling
-    assert (calling_of("hermes", template), calling_of("none", template)) == (HERMES, None)
-    assert (thinking_of("auto", template), thinking_of("auto", "</think>")) == (None, THINK)
+def test_the_template_tells_the_form_unless_a_setting_does(template, form):
+    assert tool_call_format_of("auto", template) == form
+    assert (tool_call_format_of("hermes", template), tool_call_format_of("none", template)) == (
+        HERMES,
+        None,
+    )
+    assert (reasoning_markers_of("auto", template), reasoning_markers_of("auto", "</think>")) == (
+        None,
+        THINK,
+    )
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL, LATER_MISTRAL])
+def test_what_a_form_writes_its_parser_reads_back(form):
+    text = form.join([form.write("f", {"s": "é"}), form.write("g", {})])
+    parsed = form.parser({"f", "g"}, math.inf).push(text, is_last=True)
+    calls = [(call.name, call.arguments) for call in parsed.calls.values()]
+    assert (parsed.content, calls) == ("", [("f", '{"s": "é"}'), ("g", "{}")])

@@ -6,9 +6,12 @@ from unittest import mock
 
 import pytest
 
-from cluster.api.openai.bodies import ChatBody, CompletionBody
-from cluster.api.pipeline.validation import build_request
+from cluster.api.openai.chat import ChatBody
+from cluster.api.openai.completions import CompletionBody
+from cluster.api.pipeline.served_model import GenerationDefaults
+from cluster.api.pipeline.validation import worker_request
 from cluster.api.protocol.errors import ApiError
+from cluster.api.protocol.requests import GenerationRequest
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from tests.support.api import CHAT, COMPLETIONS
@@ -240,8 +243,8 @@ def test_past_the_kv_cache_the_limit_that_is_named_fits(prompt_tokens, max_token
     workers = [worker_info("decode", "decode", capacity)]
 
     def build(prompt_tokens, max_tokens):
-        body = CompletionBody.parse({"prompt": [0], "max_tokens": max_tokens})
-        return build_request([0] * prompt_tokens, body, workers, None)
+        request = GenerationRequest(prompts=[[0]], max_tokens=max_tokens)
+        return worker_request([0] * prompt_tokens, request, workers, GenerationDefaults())
 
     with pytest.raises(ApiError, match="KV cache") as caught:
         build(prompt_tokens, max_tokens)

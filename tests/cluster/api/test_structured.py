@@ -9,10 +9,11 @@ import openai
 import pytest
 import transformers
 
-from cluster.api.openai.bodies import ChatBody
-from cluster.api.openai.writer import ChatWriter
+from cluster.api.openai.chat import ChatBody, ChatWriter
+from cluster.api.pipeline.constraints import constraints_of
 from cluster.api.pipeline.output_processor import OutputProcessor
 from cluster.api.pipeline.served_model import ServedModel
+from cluster.api.protocol.events import Usage
 from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.grammars import SCHEMA, assert_fits_schema
@@ -192,12 +193,13 @@ def test_two_calls_are_the_same_however_they_come_and_a_cut_one_is_no_call(tiny,
 
     def answer(data, finish, **fields):
         body = ChatBody.parse({"messages": HELLO, "tools": TOOLS, **fields})
-        choice, samples = OutputProcessor(0, [1], body, model), list(map(Sample, data))
+        request, samples = body.to_request(), list(map(Sample, data))
+        choice = OutputProcessor(0, [1], request, model, constraints_of(request, [1], model))
         whole = choice.push([], None)
         while not choice.finish:
             now, samples = samples[:at_once], samples[at_once:]
             whole.extend(choice.push(now, None if samples else finish))
-        pieces = ChatWriter(body, "any", model.tokenizer).pieces([whole], {"usage": None})
+        pieces = ChatWriter(body, "any", model.tokenizer).whole([whole], Usage(0, 0, 0), [])
         (shown,) = json.loads(b"".join(pieces))["choices"]
         calls = [call["function"]["arguments"] for call in shown["message"]["tool_calls"]]
         return calls, shown["finish_reason"]

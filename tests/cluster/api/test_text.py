@@ -9,7 +9,8 @@ from tokenizers import Tokenizer as RustTokenizer
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from cluster.api.openai.bodies import CompletionBody
+from cluster.api.openai.completions import CompletionBody
+from cluster.api.pipeline.constraints import OutputConstraints
 from cluster.api.pipeline.output_processor import OutputProcessor
 from cluster.api.pipeline.served_model import ServedModel
 from cluster.api.protocol.errors import ApiError
@@ -30,7 +31,8 @@ def model(tiny):
 
 def stream(model, tokens, at_once=1, finish="length", **fields):
     """The pieces of text, the finish reason and the count of tokens."""
-    choice = OutputProcessor(0, [65], CompletionBody.parse({"prompt": "A", **fields}), model)
+    request = CompletionBody.parse({"prompt": "A", **fields}).to_request()
+    choice = OutputProcessor(0, [65], request, model, OutputConstraints())
     samples, pieces = [Sample(token) for token in tokens], []
     for start in range(0, len(samples), at_once):
         is_last = start + at_once >= len(samples)

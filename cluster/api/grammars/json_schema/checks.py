@@ -17,6 +17,8 @@ PROCESSES_PER_POOL = 2
 
 
 class SchemaCheck(NamedTuple):
+    """A text that must be JSON which fits a schema."""
+
     subject: str  # as an error names it
     schema: dict[str, Any] | str
     text: str
@@ -38,6 +40,7 @@ class _ValidatorProcess:
         return self._process
 
     def ask(self, job: bytes) -> str | None:
+        """The violation, "" if there is none, or None if the process ran out of time or died."""
         process = self.started()
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -56,6 +59,8 @@ class _ValidatorProcess:
 
 
 class _ValidatorPool:
+    """A few validator processes, each driven by a thread."""
+
     def __init__(self, name: str) -> None:
         self._threads = ThreadPoolExecutor(PROCESSES_PER_POOL, name)
         # The last one used comes first, so a second starts only when two are needed at once.
@@ -87,7 +92,7 @@ _quick, _slow = _ValidatorPool("checks"), _ValidatorPool("slow checks")
 
 
 def warm_up() -> None:
-    """Starts a process while the first answer is being generated."""
+    """Start a process while the first answer is being generated."""
     _quick.warm_up()
 
 

@@ -19,7 +19,10 @@ _COUNT_LIMIT = 2**32  # llguidance's
 
 @dataclass
 class Members:
-    """Each list of parts applies to one member's value. An empty one allows anything."""
+    """The members that an object may have.
+
+    Each list of subschemas applies to one member's value. An empty one allows anything.
+    """
 
     required: list[str]
     properties: dict[str, list[Subschema]]

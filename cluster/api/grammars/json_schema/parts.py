@@ -27,7 +27,7 @@ _ANYTHING: dict[str, Any] = {}
 
 
 class TooComplex(ValueError):
-    pass
+    """Walking the schema has used up its budget of steps."""
 
 
 class Subschema(NamedTuple):
@@ -64,7 +64,7 @@ class SchemaWalker:
             raise TooComplex("its subschemas combine in too many ways")
 
     def child(self, parent: Subschema, schema: object) -> Subschema:
-        """Raises `ValueError` if it is no schema."""
+        """A subschema of `parent`. Raises `ValueError` if `schema` is no schema."""
         if isinstance(schema, bool):
             return Subschema(_ANYTHING if schema else _NOTHING, parent.resolver)
         if not isinstance(schema, dict):
@@ -115,7 +115,7 @@ class SchemaWalker:
                 stack += (self.child(part, one) for one in values if isinstance(one, dict))
 
     def target(self, part: Subschema) -> Subschema:
-        """What its `$ref` names. Raises `ValueError`."""
+        """The subschema that the `$ref` of `part` names. Raises `ValueError`."""
         reference = part.schema["$ref"]
         if not isinstance(reference, str):
             raise ValueError("a $ref must be a string")

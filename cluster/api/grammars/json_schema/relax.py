@@ -30,7 +30,7 @@ _CONSTRAINTS = _COMPOSITE | SCALAR_KEYWORDS | {"type"}
 
 
 def relax(schema: dict[str, Any], characters: int, closed: bool) -> dict[str, Any]:
-    """`characters` is its size as JSON. Raises `ValueError`.
+    """Relax a schema whose JSON has that many `characters`. Raises `ValueError`.
 
     If `closed`, an object that lists properties has no others, unless its schema says so.
     """
@@ -44,6 +44,8 @@ def relax(schema: dict[str, Any], characters: int, closed: bool) -> dict[str, An
 
 
 class _Relaxer:
+    """One pass over a schema, which merges its subschemas and collects its definitions."""
+
     def __init__(self, walker: SchemaWalker, closed: bool, max_branches: int) -> None:
         self._walker, self._closed, self._max_branches = walker, closed, max_branches
         # By the ids of the subschemas that are merged. The parts keep those ids in use.
@@ -119,7 +121,7 @@ class _Relaxer:
     def _plain(
         self, parts: list[Subschema], unions: list[tuple[Subschema, str]], is_shared: bool
     ) -> Schema:
-        """Without the `unions`, for which there was no room."""
+        """Merge the parts without their `unions`, for which there was no room."""
         schemas = [part.schema for part in parts]
         if not (types := common_types(schemas)):
             return False

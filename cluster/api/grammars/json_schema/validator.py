@@ -28,15 +28,15 @@ MAX_MEMORY_BYTES = 1 << 30
 STACK_BYTES = 96 << 20
 MAX_RECURSION = 50_000  # for the longest chain of references that fits in a schema
 GRACE_S = 1  # past its budget, for code that ignores the first signal
-REMEMBERED_SCHEMAS = 32
+CACHED_SCHEMAS = 32
 MAX_REASON_CHARACTERS = 300
 
 
 class _OutOfTime(BaseException):
-    pass
+    """A check has used its budget. No handler of `Exception` can swallow this."""
 
 
-def fault_in(schema: str, text: str) -> str:
+def violation_in(schema: str, text: str) -> str:
     """How `text` breaks the schema, to follow a subject in a sentence. Empty if it does not."""
     try:
         value = json.loads(text)
@@ -56,7 +56,7 @@ def _short(text: str) -> str:
     return text[:MAX_REASON_CHARACTERS]
 
 
-@lru_cache(REMEMBERED_SCHEMAS)
+@lru_cache(CACHED_SCHEMAS)
 def _validator_of(text: str) -> Any:
     schema = json.loads(text)
     # Or a `$ref` to the root would bring back the draft's own validator.
@@ -134,7 +134,7 @@ def _violation(
         try:
             signal.setitimer(signal.ITIMER_VIRTUAL, budget_s)
             for subject, key, text in checks:
-                if fault := fault_in(schemas[key], text):
+                if fault := violation_in(schemas[key], text):
                     return f"{subject} {fault}"
             return ""
         finally:

@@ -1,0 +1,43 @@
+"""The routes that operators and probes read."""
+
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from cluster.api.http.openapi import Operation
+from cluster.api.monitoring.metrics import MetricsCollector
+from cluster.api.monitoring.status import status_json
+from cluster.api.protocol.errors import ApiError
+from cluster.ingress.gateway import Gateway
+
+
+class MonitoringRoutes:
+    """The handlers of `/health`, `/metrics` and `/status`. Their names are operation ids."""
+
+    def __init__(self, model_name: str, gateway: Gateway) -> None:
+        self._model_name = model_name
+        self._gateway = gateway
+
+    def public_operations(self) -> list[Operation]:
+        """The operations that need no API key."""
+        return [
+            Operation("/health", self.health, "Whether requests are taken"),
+            Operation("/metrics", self.metrics, "Metrics for Prometheus", answer_type="text/plain"),
+        ]
+
+    def private_operations(self) -> list[Operation]:
+        return [Operation("/status", self.status, "Workers, ingresses and recent requests")]
+
+    async def health(self, _: Request) -> Response:
+        if not self._gateway.healthy:
+            reason = "stopping" if self._gateway.is_leaving else "waiting for workers"
+            raise ApiError(None, reason, status=503)
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(self, _: Request) -> Response:
+        collector = MetricsCollector(self._model_name, await self._gateway.survey())
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(self, _: Request) -> Response:
+        answer = status_json(self._model_name, await self._gateway.survey())
+        return Response(answer, media_type="application/json")

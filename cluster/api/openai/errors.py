@@ -1,0 +1,34 @@
+"""Errors in OpenAI's format."""
+
+import json
+
+from pydantic import BaseModel
+
+from cluster.api.protocol.errors import ApiError
+
+
+class ErrorDetails(BaseModel):
+    """What went wrong. `code` repeats the HTTP status, as in vLLM."""
+
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorBody(BaseModel):
+    """The body of an error response, or the last event of a stream that has failed."""
+
+    error: ErrorDetails
+
+
+def error_json(error: ApiError) -> bytes:
+    if error.status == 429:
+        kind = "rate_limit_error"
+    elif error.status < 500:
+        kind = "invalid_request_error"
+    else:
+        kind = "server_error"
+    details = ErrorDetails(message=str(error), type=kind, param=error.param, code=error.status)
+    # Pydantic's own encoder refuses a lone surrogate, which a message may quote.
+    return json.dumps(ErrorBody(error=details).model_dump()).encode()

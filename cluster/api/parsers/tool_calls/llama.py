@@ -1,0 +1,22 @@
+"""Llama 3's tool calls: a JSON object, which needs no marker at the start of a message."""
+
+from cluster.api.parsers.syntax import JsonCallSyntax
+from cluster.api.parsers.tool_calls.json_format import JsonCallFormat
+
+LLAMA = JsonCallFormat(
+    JsonCallSyntax(
+        opening="<|python_tag|>",
+        call='{"name": "NAME", "parameters": ARGUMENTS}',
+        between="; ",
+        is_bare=True,
+    ),
+    one_call_per_message=True,
+)
+
+
+def is_used_by(template: str) -> bool:
+    return "<|start_header_id|>" in template and '"parameters"' in template
+
+
+def format_for(template: str) -> JsonCallFormat:
+    return LLAMA

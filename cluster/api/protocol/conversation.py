@@ -1,0 +1,40 @@
+"""A conversation in the form that chat templates read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class ToolSpec(NamedTuple):
+    """A function that the model may call."""
+
+    name: str
+    parameters: dict[str, Any]  # a JSON Schema
+    strict: bool  # the arguments must fit it even under the choice "auto"
+    definition: dict[str, Any]  # for the template: {"type": "function", "function": {...}}
+
+
+class ForcedTool(NamedTuple):
+    """The tool choice that makes the model call one function."""
+
+    name: str
+
+
+ToolChoice = Literal["none", "auto", "required"] | ForcedTool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """Messages and tools, with the options of the chat template.
+
+    A message is in the form of `transformers`: a `role`, a string of `content`, and any of
+    `tool_calls`, `tool_call_id` and `reasoning_content`. The template gets other keys too.
+    """
+
+    messages: list[dict[str, Any]]
+    tools: Sequence[ToolSpec] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_variables: dict[str, Any] = field(default_factory=dict)
