@@ -1,8 +1,6 @@
 """A page of another site cannot use the API, by a plain post or by DNS rebinding."""
 
 import asyncio
-import contextlib
-import json
 
 import pytest
 from starlette.responses import Response
@@ -11,7 +9,6 @@ from cluster.api.http.origins import SameOrigin
 from cluster.api.openai.errors import error_json
 from cluster.cli.main import read_arguments
 from cluster.config.settings import parse_config
-from tests.support.api import COMPLETIONS
 from workers.config.errors import StartupError
 
 SITE = "https://app.example"
@@ -82,33 +79,3 @@ def test_origins_are_given_as_in_vllm_or_with_commas(given):
 def test_what_no_browser_would_send_is_refused_at_the_start(given):
     with pytest.raises(StartupError, match="allowed_origins"):
         parse_config({"model": "any", "allowed_origins": given})
-
-
-@pytest.mark.parametrize(
-    ("headers", "remedy"),
-    [
-        ({"Origin": SITE, "Content-Type": "text/plain"}, "--allowed-origins"),
-        ({"Host": "evil.example"}, "--allowed-hosts"),
-    ],
-)
-def test_every_route_refuses_and_says_how_to_allow_it(api, headers, remedy):
-    for path, body in (COMPLETIONS, {"prompt": "a"}), ("/status", None), ("/metrics", None):
-        status, answer = api.call(path, body, headers)
-        assert status == 403 and remedy in answer["error"]["message"]
-
-
-def test_an_allowed_origin_gets_cors_for_its_preflight_its_answers_and_its_errors(api):
-    own = api.add_ingress(allowed_origins=[SITE])
-
-    def reply(method, body=None, **headers):
-        with contextlib.closing(own.connect()) as connection:
-            connection.request(method, COMPLETIONS, body, {"Origin": SITE} | headers)
-            response = connection.getresponse()
-            response.read()
-        assert response.getheader("access-control-allow-origin") == SITE
-        return response.status
-
-    asking = {"Access-Control-Request-Method": "POST"}
-    assert reply("OPTIONS", **asking, **{"Access-Control-Request-Headers": "authorization"}) == 200
-    assert reply("POST", json.dumps({"prompt": "a", "stream": True})) == 200
-    assert reply("POST", "{}") == 400

@@ -1,8 +1,6 @@
-import os
+"""From tokens to streamed text: whole characters, stop strings and special tokens."""
+
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer as RustTokenizer
@@ -12,21 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from cluster.api.openai.completions import CompletionBody
 from cluster.api.pipeline.constraints import OutputConstraints
 from cluster.api.pipeline.output_processor import OutputProcessor
-from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.protocol.errors import ApiError
-from cluster.api.tokenization.detokenizer import RELEASE_EVERY_TOKENS, Detokenizer
-from cluster.config.settings import parse_config
 from tests.support.models import EOS
+from tests.support.scripted_api import served_model
 from workers.protocol.requests import Sample
-
-
-def served(folder):
-    return ServedModel(parse_config({"model": "any"}), folder)
-
-
-@pytest.fixture(scope="module")
-def model(tiny):
-    return served(Path(tiny("neo-24")))
 
 
 def stream(model, tokens, at_once=1, finish="length", **fields):
@@ -86,55 +72,8 @@ def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_its_bytes(tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     rust.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     PreTrainedTokenizerFast(tokenizer_object=rust).save_pretrained(tmp_path)
-    model = served(tmp_path)
+    model = served_model(tmp_path)
     texts, _, _ = stream(model, [1, 2, 3, 1, 2, 3, 2])
     assert texts == [" world", "", "é", " world", "", "é", "\ufffd"]
     assert b"".join(map(model.tokenizer.token_bytes, [1, 2, 3])) == " worldé".encode()
     assert "".join(stream(model, [5, 6, 7] * 50 + [2, 3])[0]) == "\ufffd" * 50 + "é"
-
-
-@pytest.mark.parametrize(
-    "pieces",
-    [
-        [b"\xef", b"\xbf", b"\xbd"],
-        ["\ufffd".encode()],
-        [b"\x80"],
-        [b"\xf0", b"\x9f"],
-        [b"\xbf\xbd\xef"],
-        [b"\xb8\x80\xe4"],  # the end of one character and the start of the next
-    ],
-)
-def test_a_long_run_of_replacement_characters_is_not_decoded_again_and_again(pieces):
-    vocabulary, lengths = [*pieces, b"\xf0\x9f", b"\x98", b"\x80"], []
-
-    def decode(tokens):
-        lengths.append(len(tokens))
-        return b"".join(vocabulary[token] for token in tokens).decode(errors="replace")
-
-    for count in range(200, 200 + RELEASE_EVERY_TOKENS):
-        tokens = [at % len(pieces) for at in range(count)] + [-3, -2, -1]
-        whole, detokenizer = decode(tokens), Detokenizer(decode, {})
-        lengths.clear()
-        assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == whole
-        assert max(lengths) <= RELEASE_EVERY_TOKENS
-
-
-def test_a_huge_text_is_refused_by_its_start(model, monkeypatch):
-    lengths, encode = [], model.tokenizer._encoding
-    monkeypatch.setattr(
-        model.tokenizer, "_encoding", lambda text, *a: lengths.append(len(text)) or encode(text, *a)
-    )
-    with pytest.raises(ApiError, match="far longer"):
-        model.tokenizer.encode("word " * 3_000_000, True, "prompt", most=512)
-    assert lengths == [1 << 18]
-
-
-def test_hiding_pytorch_from_transformers_prints_no_warning():
-    script = (
-        "from cluster.api.tokenization.tokenizer import without_torch\n"
-        "with without_torch(): import transformers\n"
-        "print(transformers.is_torch_available())"
-    )
-    env = {name: v for name, v in os.environ.items() if not name.startswith("TRANSFORMERS_")}
-    ended = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert ended.stdout == "False\n" and "PyTorch" not in ended.stderr

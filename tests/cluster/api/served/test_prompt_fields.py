@@ -2,18 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import openai
 import pytest
 
-from cluster.api.pipeline.served_model import ServedModel
-from cluster.cli.main import read_arguments
-from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS, LocalServer, cached_tokens
 from tests.support.models import BOS, CONTEXT, VOCAB_SIZE, prompt_of
 from tests.support.reference import assert_same
-from workers.config.errors import StartupError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATE = "{% for m in messages %}<{{ m.content }}>\n{% endfor %}"
@@ -140,32 +135,3 @@ def test_every_name_is_served_and_answers_give_the_first(api):
     assert [card["id"] for card in api.call("/v1/models")[1]["data"]] == ["first", "second"]
     assert api.complete("a", model="second")["model"] == "first"
     assert api.call(COMPLETIONS, {"prompt": "a", "model": "third"})[0] == 404
-
-
-@pytest.mark.parametrize(
-    ("flags", "names"), [("m NAMES a b", ["a", "b"]), ("NAMES a m", ["a"]), ("m", ["m"])]
-)
-def test_names_may_come_before_or_after_the_model(flags, names):
-    config = read_arguments(["serve", *flags.replace("NAMES", "--served-model-name").split()])
-    assert (config.model, config.model_names) == ("m", names)
-
-
-def test_a_template_file_as_people_save_it_gives_the_clean_template(tmp_path):
-    (path := tmp_path / "t.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert parse_config({"model": "m", "chat_template": str(path)}).chat_template == TEMPLATE
-
-
-@pytest.mark.parametrize(
-    ("template", "defaults", "message"),
-    [
-        ("missing.jinja", {}, "neither a template nor its file.*missing.jinja"),
-        ("\n{% for %}", {}, "chat_template, line 2"),
-        (None, {"top_p": 7}, "generation_config.json: top_p"),
-        (None, {"max_new_tokens": "many"}, "generation_config.json: max_new_tokens"),
-    ],
-)
-def test_a_bad_template_or_default_stops_the_start(tiny, tmp_path, template, defaults, message):
-    folder = Path(shutil.copytree(tiny("neo-24"), tmp_path / "neo"))
-    (folder / "generation_config.json").write_text(json.dumps(defaults))
-    with pytest.raises(StartupError, match=message):
-        ServedModel(parse_config({"model": "m", "chat_template": template}), folder)

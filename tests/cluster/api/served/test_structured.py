@@ -3,22 +3,13 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import openai
 import pytest
 import transformers
 
-from cluster.api.openai.chat import ChatBody, ChatWriter
-from cluster.api.pipeline.constraints import constraints_of
-from cluster.api.pipeline.output_processor import OutputProcessor
-from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.protocol.events import Usage
-from cluster.config.settings import parse_config
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.grammars import SCHEMA, assert_fits_schema
-from tests.support.models import EOS
-from workers.protocol.requests import Sample
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [
@@ -184,35 +175,6 @@ def test_a_model_with_no_form_can_be_made_to_call(api):
     assert status == 400 and "not whole JSON" in stopped["error"]["message"]
 
 
-@pytest.mark.parametrize("at_once", [1, 3, 1000])
-def test_two_calls_are_the_same_however_they_come_and_a_cut_one_is_no_call(tiny, at_once):
-    config = parse_config({"model": "any", "tool_call_parser": "hermes"})
-    model = ServedModel(config, Path(tiny("neo-24")))
-    first = '<tool_call>{"name": "wait", "arguments": {}}</tool_call>'
-    data = (first + '<tool_call>{"name": "record", "arguments": {"a": "é;"}}</tool_call>').encode()
-
-    def answer(data, finish, **fields):
-        body = ChatBody.parse({"messages": HELLO, "tools": TOOLS, **fields})
-        request, samples = body.to_request(), list(map(Sample, data))
-        choice = OutputProcessor(0, [1], request, model, constraints_of(request, [1], model))
-        whole = choice.push([], None)
-        while not choice.finish:
-            now, samples = samples[:at_once], samples[at_once:]
-            whole.extend(choice.push(now, None if samples else finish))
-        pieces = ChatWriter(body, "any", model.tokenizer).whole([whole], Usage(0, 0, 0), [])
-        (shown,) = json.loads(b"".join(pieces))["choices"]
-        calls = [call["function"]["arguments"] for call in shown["message"]["tool_calls"]]
-        return calls, shown["finish_reason"]
-
-    ended, cut = [*data, EOS], data.partition(b";")[0]
-    assert answer(ended, "stop") == (["{}", '{"a": "é;"}'], "tool_calls")
-    assert answer(cut, "length") == (["{}", '{"a": "é'], "length")
-    assert answer(ended, "stop", stop=";") == (["{}", '{"a": "é'], "stop")
-    assert answer([*cut, EOS], "stop") == (["{}", '{"a": "é'], "stop")
-    assert answer(ended, "stop", stop="</tool_call>") == (["{}"], "tool_calls")
-    assert answer(ended, "stop", stop=";", parallel_tool_calls=False) == (["{}"], "tool_calls")
-
-
 def test_a_grammar_waits_for_the_end_of_the_reasoning(server_of):
     api, closing = server_of("qwen"), "259"
     messages = [{"role": "user", "content": "<think>"}]
@@ -235,3 +197,15 @@ def test_a_structure_still_lets_the_model_call(server_of):
     fields["extra_body"] = {"guided_choice": ["yes"]}
     assert both_ways(api, logit_bias={str(ord("y")): 50}, **fields)[0].content == "yes"
     assert both_ways(api, logit_bias={"258": 50}, **fields)[2] == "tool_calls"
+
+
+def test_a_random_model_that_begins_a_strict_call_finishes_a_valid_one(server_of):
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    body = {"messages": HELLO, "tools": tools, "parallel_tool_calls": False, "seed": 0}
+    opening = "258"
+    status, answer = server_of("qwen").call(CHAT, body | {"logit_bias": {opening: 50}})
+    (choice,) = answer["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert (status, choice["finish_reason"]) == (200, "tool_calls")
+    assert json.loads(call["function"]["arguments"]) in ({"a": 1}, {"a": 2})

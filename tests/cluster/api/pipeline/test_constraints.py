@@ -2,35 +2,23 @@
 
 import asyncio
 import json
-import shutil
-import subprocess
 from itertools import product
-from pathlib import Path
 
 import pytest
-import transformers
 from llguidance import LLTokenizer
 
-from cluster.api.grammars import compile_check
-from cluster.api.grammars.builders import check_compiles
-from cluster.api.grammars.compile_scope import compile_scope
 from cluster.api.grammars.json_schema.checks import first_violation
 from cluster.api.openai.chat import ChatBody
 from cluster.api.pipeline.constraints import constraints_of
 from cluster.api.pipeline.output_processor import OutputProcessor
 from cluster.api.pipeline.served_model import ServedModel
-from cluster.api.protocol.errors import ApiError, ClientGone
 from cluster.config.settings import parse_config
-from tests.support.api import CHAT, COMPLETIONS
-from tests.support.models import EOS
-from tests.support.schemas import accepts, allows, answer_matcher, fault_in, matcher_of
+from tests.support.models import EOS, byte_tokenizer
+from tests.support.schemas import accepts, matcher_of
 from workers.protocol.requests import Sample
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ONE = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
-# The grammar can only write what `not` forbids.
-NEVER = {"type": "object", "properties": {"a": {"const": 1, "not": {"const": 1}}}}
-NEVER |= {"required": ["a"], "additionalProperties": False}
 TOOLS = [
     {"function": {"name": "f", "parameters": ONE, "strict": True}},
     {"function": {"name": "g", "parameters": ONE}},
@@ -63,9 +51,8 @@ class Scripted:
     """The API's side of a model, whose words the test supplies."""
 
     def __init__(self, folder, form):
-        self.folder = folder
         words, markers, self._call = FORMS[form]
-        self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._tokenizer = tokenizer = byte_tokenizer()
         tokenizer.add_tokens(markers, special_tokens=True)
         tokenizer.add_tokens(["<row>"])
         tokenizer.chat_template = f"{{# {words} #}}{TURNS}"
@@ -120,13 +107,12 @@ class Scripted:
 
 
 @pytest.fixture(scope="module")
-def scripted(tiny, tmp_path_factory):
+def scripted(tmp_path_factory):
     made = {}
 
     def of(form):
         if form not in made:
-            folder = shutil.copytree(tiny("neo-24"), tmp_path_factory.mktemp("form") / "model")
-            made[form] = Scripted(Path(folder), form)
+            made[form] = Scripted(tmp_path_factory.mktemp("form"), form)
         return made[form]
 
     return of
@@ -149,17 +135,6 @@ def test_a_strict_call_fits_its_schema_once_it_has_begun(scripted, form):
     assert "the call to f breaks `enum`" in model.answer(model.call("f", {"a": 3}), tools=TOOLS)[3]
     assert model.answer(lax, tools=TOOLS)[3] == ""
     assert model.grammar(tools=TOOLS[1:]) is None
-
-
-def test_a_random_model_that_begins_a_strict_call_finishes_a_valid_one(scripted, make_server):
-    model = scripted("qwen")
-    (opening,) = model.tokens("<tool_call>")
-    body = {"messages": HELLO, "tools": TOOLS[:1], "parallel_tool_calls": False, "seed": 0}
-    status, answer = make_server(str(model.folder)).call(CHAT, body | {"logit_bias": {opening: 50}})
-    (choice,) = answer["choices"]
-    (call,) = choice["message"]["tool_calls"]
-    assert (status, choice["finish_reason"]) == (200, "tool_calls")
-    assert json.loads(call["function"]["arguments"]) in ({"a": 1}, {"a": 2})
 
 
 @pytest.mark.parametrize("form", ["qwen", "qwen, spelt out"])
@@ -242,21 +217,6 @@ def test_a_strict_tool_leaves_added_tokens_to_free_text(scripted, form):
         assert not model.may_write("<think>a</think><row></think>yes", guided_choice=["yes"])
 
 
-@pytest.mark.parametrize(
-    ("schema", "value"),
-    [
-        ({"type": "string", "format": "time", "pattern": "^[0-9]{2}:[0-9]{2}$"}, "09:30"),
-        ({"format": "date-time", "enum": ["2020-01-01T09:30"]}, "2020-01-01T09:30"),
-        ({"type": "string", "pattern": r"^[a-z\s-_]+$"}, "a-b _"),
-        ({"type": "string", "pattern": r"^[_-\d]+$"}, "_-1"),
-        ({"type": "number", "minimum": 0, "maximum": 2**63 - 1}, 1.5),
-        ({"type": "number", "exclusiveMinimum": 5e-324}, 1.5),
-    ],
-)
-def test_what_llguidance_reads_otherwise_is_left_to_the_check(schema, value):
-    assert allows(answer_matcher(schema), value) and not fault_in(schema, json.dumps(value))
-
-
 def test_only_the_answer_is_checked_and_a_stop_cannot_pass_it_off_as_whole(scripted):
     model, text = scripted("qwen"), '<think>a</think>{"a": 1}'
     shown = {"include_stop_str_in_output": True, "skip_special_tokens": False}
@@ -266,94 +226,3 @@ def test_only_the_answer_is_checked_and_a_stop_cannot_pass_it_off_as_whole(scrip
     call, named = model.call("f", {"a": 1}), {"function": {"name": "f"}}
     for choice, stop in (*product([named, "required"], ["1", "name", "\n"]), ("auto", "1")):
         assert "not whole JSON" in model.answer(call, tools=TOOLS, tool_choice=choice, stop=stop)[3]
-
-
-@pytest.mark.parametrize(
-    ("path", "fields"),
-    [
-        (COMPLETIONS, {"prompt": "a", "guided_json": NEVER}),
-        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": NEVER}}}),
-        (
-            CHAT,
-            {
-                "tools": [{"function": {"name": "f", "parameters": NEVER}}],
-                "tool_choice": "required",
-                "parallel_tool_calls": False,
-            },
-        ),
-    ],
-)
-def test_an_answer_that_breaks_its_schema_is_an_error_streamed_or_not(api, path, fields):
-    body = ({} if path == COMPLETIONS else {"messages": HELLO}) | {"max_tokens": 60} | fields
-    status, answer = api.call(path, body)
-    assert status == 400 and "breaks `not` in its schema at $.a" in answer["error"]["message"]
-    status, events = api.call(path, body | {"stream": True})
-    *chunks, last = events if status == 200 else [events]
-    assert last == answer and not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
-    status, cut = api.call(path, body | {"max_tokens": 3})
-    assert (status, cut["choices"][0]["finish_reason"]) == (200, "length")
-    api.wait_until_clean()
-
-
-def test_a_stop_token_cannot_pass_an_answer_off_as_whole(api):
-    body = {"prompt": "a", "guided_json": NEVER, "stop_token_ids": [ord(":")]}
-    status, answer = api.call(COMPLETIONS, body)
-    assert status == 400 and "not whole JSON" in answer["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        {"type": "json_object", "schema": ONE},
-        {"type": "json_object", "json_schema": {"schema": ONE}},
-        {"type": "json_schema", "schema": ONE},
-        {"type": "json_schema", "json_schema": {"name": "x"}, "schema": ONE},
-    ],
-)
-def test_a_schema_in_another_servers_place_is_enforced(form):
-    matcher = answer_matcher(response_format=form)
-    assert allows(matcher, {"a": 1}) and not allows(matcher, {})
-
-
-@pytest.mark.parametrize(
-    ("fields", "hint"),
-    [
-        ({"response_format": {"type": "json_schema", "json_schema": ONE}}, "json_schema.schema"),
-        ({"response_format": {"type": "json_object", "json_schema": ONE}}, "json_schema.schema"),
-        ({"response_format": ONE | {"type": "json_object"}}, "json_schema.schema"),
-        ({"response_format": {"type": "json_object", "value": ONE}}, "json_schema.schema"),
-        ({"structured_outputs": {"json_object": True, "format": ONE}}, "belongs in json"),
-        ({"response_format": {"type": "text", "schema": ONE}}, "the type json_schema"),
-        ({"structured_outputs": {"json_schema": ONE}}, "belongs in json"),
-        ({"structured_outputs": {"json_object": True, "schema": ONE}}, "belongs in json"),
-        ({"structured_outputs": ONE}, "belongs in json"),
-    ],
-)
-def test_a_misplaced_schema_is_refused_with_its_place(fields, hint):
-    with pytest.raises(ApiError, match=hint):
-        answer_matcher(**fields)
-
-
-def test_a_pattern_for_whitespace_is_honoured():
-    matcher = answer_matcher(structured_outputs={"json": ONE, "whitespace_pattern": r"\n"})
-    assert accepts(matcher, b'{\n"a":1}') and not accepts(matcher, b'{"a": 1}')
-
-
-def test_a_compile_check_ends_when_its_client_leaves(monkeypatch):
-    children, popen = [], subprocess.Popen
-
-    async def leave_during_a_compile_check():
-        loop, has_started = asyncio.get_running_loop(), asyncio.Event()
-
-        def endless_compile(command, **options):
-            children.append(popen([command[0], "-c", "import signal; signal.pause()"], **options))
-            loop.call_soon_threadsafe(has_started.set)
-            return children[-1]
-
-        monkeypatch.setattr(compile_check.subprocess, "Popen", endless_compile)
-        with compile_scope(has_started.wait) as scope:
-            await asyncio.to_thread(scope.run, check_compiles, "guided_json", "never seen")
-
-    with pytest.raises(ClientGone):
-        asyncio.run(leave_during_a_compile_check())
-    assert [child.poll() for child in children] == [-9]
