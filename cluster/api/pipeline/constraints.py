@@ -57,7 +57,7 @@ class OutputConstraints:
 def constraints_of(
     request: GenerationRequest, prompt: list[int], model: ServedModel
 ) -> OutputConstraints:
-    """Only a conversation's constraints depend on its `prompt`."""
+    """Build a request's constraints. Only those of a conversation depend on the `prompt`."""
     structure, conversation = _structure_of(request), request.conversation
     is_structured = structure is not None
     schema = structure.value if structure and structure.kind == "json_schema" else None

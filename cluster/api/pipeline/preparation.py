@@ -26,7 +26,7 @@ class PreparedGeneration(NamedTuple):
 def prepare_generation(
     request: GenerationRequest, model: ServedModel, decoders: list[WorkerInfo]
 ) -> PreparedGeneration:
-    """Raises `ApiError`. The work grows with the request, so it belongs on a thread."""
+    """Tokenize and validate a request, on a thread, since the work grows with its size."""
     limits = decoders[0].limits
     prompts = prompts_of(request, model.tokenizer, shared_context(decoders))
     check_echo(request, prompts)

@@ -11,7 +11,7 @@ TAIL_TOKENS = 16  # the end of a prompt, which shows whether the template has op
 def reasoning_state_after(
     conversation: Conversation, prompt: list[int], markers: ReasoningMarkers, tokenizer: Tokenizer
 ) -> ReasoningState:
-    """Only the template and the assistant's own message can open the reasoning."""
+    """Find the state, in which only the template and the assistant's own message count."""
     final, is_continued = conversation.messages[-1], conversation.continue_final_message
     ends_the_prompt = is_continued or not conversation.add_generation_prompt
     if ends_the_prompt and final["role"] != "assistant":

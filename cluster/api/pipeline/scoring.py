@@ -34,7 +34,7 @@ class Scores(NamedTuple):
 def prepare_scoring(
     request: ScoringRequest, tokenizer: Tokenizer, decoders: list[WorkerInfo]
 ) -> list[ScoreRequest]:
-    """Raises `ApiError`. The work grows with the request, so it belongs on a thread."""
+    """Tokenize and validate a request, on a thread, since the work grows with its size."""
     context, vocab_size = shared_context(decoders), decoders[0].limits.vocab_size
     labels, item_first = request.label_token_ids, request.item_first
 

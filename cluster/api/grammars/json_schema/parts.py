@@ -76,7 +76,7 @@ class SchemaWalker:
         )
 
     def conjuncts(self, parts: Iterable[Subschema]) -> tuple[list[Subschema], bool]:
-        """These and all that `allOf` and `$ref` add to them, and whether there was a `$ref`.
+        """The parts with all that `allOf` and `$ref` add, and whether there was a `$ref`.
 
         They come in the order in which the schema lists their properties.
         """

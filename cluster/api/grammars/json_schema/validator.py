@@ -110,7 +110,7 @@ def _additional_items(validator: Any, value: Any, instance: Any, schema: dict[st
 
 
 def _multiple_of(validator: Any, divisor: Any, instance: Any, _: Any) -> Iterator[ValidationError]:
-    """In decimal, as JSON is written. In binary, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` in decimal, since in binary 19.99 is no multiple of 0.01."""
     if validator.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(divisor)):
         yield ValidationError(f"{instance!r} is not a multiple of {divisor}")
 
@@ -128,14 +128,14 @@ def _compiled(pattern: str) -> Any:
 def _violation(
     budget_s: float, schemas: dict[str, str], checks: list[tuple[str, str, str]]
 ) -> str | None:
-    """The first fault, or None if the time ran out. The time is this process's on a CPU."""
+    """The first violation, or None if this process has used its budget of CPU time."""
     signal.setitimer(signal.ITIMER_PROF, budget_s + GRACE_S)  # which ends the process
     try:
         try:
             signal.setitimer(signal.ITIMER_VIRTUAL, budget_s)
             for subject, key, text in checks:
-                if fault := violation_in(schemas[key], text):
-                    return f"{subject} {fault}"
+                if violation := violation_in(schemas[key], text):
+                    return f"{subject} {violation}"
             return ""
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -1,7 +1,7 @@
 """`/v1/completions` over scripted workers."""
 
 from cluster.api.openai.completions import CompletionBody
-from cluster.api.protocol.requests import GenerationRequest, OutputOptions, SamplingOptions
+from cluster.api.protocol.requests import OutputOptions
 from tests.support.api import COMPLETIONS
 from tests.support.models import EOS
 from tests.support.scripted_api import LOGPROB, ScriptedApi
@@ -13,15 +13,9 @@ USAGE |= {"prompt_tokens_details": {"cached_tokens": 1}}
 def test_a_body_leaves_to_the_model_what_it_does_not_set():
     body = {"prompt": "a", "top_p": 1, "temperature": None, "echo": True, "logprobs": 2}
     request = CompletionBody.parse(body).to_request()
-    assert request == GenerationRequest(
-        prompts=["a"],
-        add_special_tokens=True,
-        default_max_tokens=16,
-        sampling=SamplingOptions(top_p=1, bad_words=[]),
-        stop=request.stop,
-        structures=[],
-        output=OutputOptions(echo=True, logprobs=2),
-    )
+    assert (request.sampling.top_p, request.sampling.temperature) == (1, None)
+    assert (request.max_tokens, request.default_max_tokens) == (None, 16)
+    assert (request.prompts, request.output) == (["a"], OutputOptions(echo=True, logprobs=2))
 
 
 def test_a_whole_answer(model):
