@@ -40,7 +40,7 @@ from workers.protocol.messages import (
     WorkerInfo,
     WorkerLoad,
 )
-from workers.protocol.requests import Output, Sample
+from workers.protocol.requests import TokenColumns
 
 STREAMS, STEPS, STEP_S = 256, 150, 0.03
 TOKENS = range(100, 256)
@@ -64,11 +64,9 @@ class StandIn:
         )
 
     def step(self) -> None:
-        samples = ([Sample(token)] for token in random.choices(TOKENS, k=len(self.requests)))
-        outputs = [
-            Output(id, 0, own, None, 0) for id, own in zip(self.requests, samples, strict=False)
-        ]
-        self.mailbox.send(self._ingress, Report(outputs, WorkerLoad(sequences=len(outputs)), None))
+        keys = [(request, 0, 0) for request in self.requests]
+        columns = TokenColumns(keys, random.choices(TOKENS, k=len(keys)))
+        self.mailbox.send(self._ingress, Report([columns], WorkerLoad(sequences=len(keys)), None))
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         if isinstance(message, Subscribe):
