@@ -23,17 +23,20 @@ class LinearFit:
         self.fit_stats: FitStats
         self._forget()
 
-    def add(self, seconds: float, *terms: float) -> None:
+    def add(self, seconds: float, *terms: float, repeats: int = 1) -> None:
+        """Take a sample, or `repeats` equal ones."""
+        decay = self._decay**repeats
         # Weighted so that the error is relative, and one stall cannot drag the line far.
-        weight, sample = 1 / max(seconds, 1e-6), (*terms, seconds)
+        weight = (1 - decay) / (1 - self._decay) / max(seconds, 1e-6)
+        sample = (*terms, seconds)
         self._sums = [
-            [total * self._decay + weight * term * x for total, x in zip(row, sample, strict=True)]
+            [total * decay + weight * term * x for total, x in zip(row, sample, strict=True)]
             for row, term in zip(self._sums, terms, strict=True)
         ]
         samples, usual = self.fit_stats
-        share = max(1 / (samples + 1), 1 - self._decay)
+        share = max(repeats / (samples + repeats), 1 - decay)
         means = (old + share * (new - old) for old, new in zip(usual or terms, terms, strict=True))
-        self.fit_stats, self._has_news = FitStats(samples + 1, tuple(means)), True
+        self.fit_stats, self._has_news = FitStats(samples + repeats, tuple(means)), True
 
     def line(self, now_s: float) -> Coefficients:
         if self._has_news:
@@ -72,11 +75,11 @@ class LatencyMeter:
         self.restore = LinearFit(2, memory=50)
         self._published_s = float("-inf")
 
-    def on_step(self, work: StepWork, seconds: float) -> None:
+    def on_step(self, work: StepWork, seconds: float, repeats: int = 1) -> None:
         if work.prompt_pairs:
-            self.prefill.add(seconds, 1, work.tokens, work.prompt_pairs)
+            self.prefill.add(seconds, 1, work.tokens, work.prompt_pairs, repeats=repeats)
         elif work.sequences:
-            self.decode.add(seconds, 1, work.sequences)
+            self.decode.add(seconds, 1, work.sequences, repeats=repeats)
 
     def on_tick(self, now_s: float) -> None:
         if now_s - self._published_s >= PUBLISH_EVERY_S:

@@ -29,6 +29,7 @@ from kvtransfer.transport import (
     TransportFailed,
     WriteEnded,
 )
+from workers.core.cache.eviction import EvictionPolicy
 from workers.core.cache.host_tier import HostTier
 from workers.core.crash_isolation import CrashIsolation
 from workers.core.drafts.selection import draft_scheduler_for
@@ -73,6 +74,7 @@ class Environment(NamedTuple):
     is_live_neighbour: Callable[[Process], bool]
     clock: Clock
     new_guides: NewGuides | None = None  # for requests with a grammar
+    new_eviction: Callable[[], EvictionPolicy] | None = None  # in place of the learned policy
 
 
 class WorkerCore:
@@ -80,7 +82,9 @@ class WorkerCore:
 
     def __init__(self, name: str, layout: Layout, capacity: Capacity, env: Environment) -> None:
         self._outbox = outbox = Outbox()
-        self.scheduler = scheduler = Scheduler(capacity, env.clock, self._send_tokens)
+        self.scheduler = scheduler = Scheduler(
+            capacity, env.clock, self._send_tokens, env.new_eviction
+        )
         scheduler.drafts = draft_scheduler_for(scheduler)
         self._target_pools = {pool.id: pool for pool in scheduler.caches[TARGET].pools}
         self._draft_pools = [pool for id, pool in scheduler.pools.items() if id.model != TARGET]
@@ -144,8 +148,9 @@ class WorkerCore:
             case TransportFailed():
                 self._outbox.fatal = f"the transport failed: {event.reason}"
 
-    def on_step(self, result: StepResult, seconds: float) -> None:
-        self._meter.on_step(self.scheduler.apply(result), seconds)
+    def on_step(self, result: StepResult, seconds: float, repeats: int = 1) -> None:
+        """Apply a step. In a replay, one may stand for `repeats` steps of `seconds` each."""
+        self._meter.on_step(self.scheduler.apply(result), seconds, repeats)
         self._last_step_s = seconds
 
     def on_host_copied(self, seconds: float) -> None:

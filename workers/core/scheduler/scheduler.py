@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import deque
+from collections.abc import Callable
 from itertools import count, groupby
 from operator import attrgetter
 
@@ -11,6 +12,7 @@ from kvtransfer.layout import PoolId
 from kvtransfer.transport import Clock
 from workers.core.arrays import Ints, ints
 from workers.core.cache.block_table import BlockTable
+from workers.core.cache.eviction import EvictionPolicy
 from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.pool import BlockPool
 from workers.core.scheduler.draft_scheduler import DraftScheduler
@@ -34,10 +36,19 @@ class Scheduler:
     A step is three calls: `schedule`, the model runner's `launch`, and `apply`.
     """
 
-    def __init__(self, capacity: Capacity, clock: Clock, send_tokens: SendTokens) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        clock: Clock,
+        send_tokens: SendTokens,
+        new_eviction: Callable[[], EvictionPolicy] | None = None,
+    ) -> None:
         self.clock = clock
         self.capacity = capacity
-        self.pools = {id: BlockPool(id, blocks) for id, blocks in capacity.blocks.items()}
+        self.pools = {
+            id: BlockPool(id, blocks, new_eviction() if new_eviction else None)
+            for id, blocks in capacity.blocks.items()
+        }
         self.caches = {
             model: KVCacheManager(
                 (pool for pool in self.pools.values() if pool.id.model == model),
