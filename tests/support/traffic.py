@@ -7,7 +7,7 @@ from cluster.cli.common.trace import ID_TOKENS, Row
 
 
 def phases(seed, *specs):
-    """Each is (seconds, requests a second, mean prompt tokens, mean answer tokens)."""
+    """Poisson arrivals. A phase is (seconds, requests a second, mean prompt, mean answer)."""
     random, rows, end_s = Random(seed), [], 0.0
     for seconds, rate, *means in specs:
         now_s, end_s = end_s, end_s + seconds
@@ -17,16 +17,16 @@ def phases(seed, *specs):
     return rows
 
 
-def conversations(seed, count_, rate, first_tokens=8000, goes_on=0.6, think_s=30):
-    """`rate` of them begin each second, with one of a few system prompts."""
+def conversations(seed, total, rate, first_tokens=8000, continue_chance=0.6, think_s=30):
+    """Conversations of several turns. `rate` begin each second, on one of four system prompts."""
     random, new_ids, turns, start_s = Random(seed), count(4), [], 0.0
-    for _ in range(count_):
+    for _ in range(total):
         now_s = start_s = start_s + random.expovariate(rate)
         tokens, ids = ID_TOKENS + round(random.expovariate(1 / first_tokens)), [random.randrange(4)]
         while True:
             ids += [next(new_ids) for _ in range(len(ids), tokens // ID_TOKENS)]
             turns.append((now_s, tokens, answer := random.randint(20, 300), tuple(ids)))
-            if random.random() > goes_on:
+            if random.random() > continue_chance:
                 break
             now_s += 5 + random.expovariate(1 / think_s)
             tokens += answer + random.randint(20, 1500)

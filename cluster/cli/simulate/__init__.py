@@ -1,1 +1,1 @@
-"""`baton simulate`: a trace through the real router and cache, on workers that are modelled."""
+"""`baton simulate`: a trace through the real ingress and worker cores, on simulated time."""

@@ -6,6 +6,8 @@ from itertools import count
 
 
 class Clock:
+    """A queue of timed actions. Those of equal time run in the order in which they were added."""
+
     def __init__(self) -> None:
         self.now_s = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []

@@ -12,7 +12,7 @@ from cluster.cli.simulate.report import (
     describe_cluster,
     format_figures,
     format_ratios,
-    merit,
+    ranking_key,
     summarize,
 )
 from cluster.cli.simulate.run import Result, replay
@@ -39,7 +39,7 @@ def simulate(
         check_path(plot)
     rows = read_trace(trace)
     results = search_ratios(rows, scenario) if search else [replay(rows, scenario)]
-    result = max(results, key=lambda result: merit(summarize(result)))
+    result = max(results, key=lambda result: ranking_key(summarize(result)))
     figures, ratios = summarize(result), [summarize(r) for r in results if search]
     if as_json:
         print(json.dumps({**figures, "ratios": ratios} if search else figures, indent=2))
@@ -52,7 +52,7 @@ def simulate(
 
 
 def search_ratios(rows: Sequence[Row], scenario: Scenario) -> list[Result]:
-    """Every way to divide the same workers, since the best need not be the only peak."""
+    """Replay every ratio of the same workers, since the best need not be the only peak."""
     total, results = scenario.prefill + scenario.decode, []
     for prefill in range(total):
         if sys.stderr.isatty():

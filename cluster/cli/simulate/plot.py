@@ -1,4 +1,4 @@
-"""A picture of a replay."""
+"""The chart that `--plot` draws."""
 
 from pathlib import Path
 from statistics import fmean
@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from cluster.cli.common.chart import Chart
-from cluster.cli.simulate.report import Figures, describe_cluster, meets_targets, merit
+from cluster.cli.simulate.outcome import Outcome
+from cluster.cli.simulate.report import Figures, describe_cluster, meets_targets, ranking_key
 from cluster.cli.simulate.run import Result
-from cluster.cli.simulate.worker import Outcome
 
 
 def plot(path: Path, result: Result, ratios: list[Figures]) -> None:
@@ -37,7 +37,7 @@ def _hit_rate(outcomes: list[Outcome]) -> float:
 
 
 def _draw_ratios(axes: Axes, ratios: list[Figures]) -> None:
-    best = max(ratios, key=merit)
+    best = max(ratios, key=ranking_key)
     bars = axes.bar(
         [f"{ratio['prefill']}:{ratio['decode']}" for ratio in ratios],
         [100 * ratio["met_rate"] for ratio in ratios],

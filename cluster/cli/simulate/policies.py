@@ -1,4 +1,4 @@
-"""The baselines. They keep the real router's index and views, and replace its choice."""
+"""The routing policies of a replay: Baton's, and the baselines that it is compared with."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -13,12 +13,19 @@ from workers.protocol.messages import Role
 
 def make_router(scenario: Scenario) -> Router:
     if scenario.policy == "default":
-        return Router(scenario.disaggregate)
+        return (PrefillOnlyRouter if scenario.workers else Router)(scenario.disaggregate)
     return (Overlap if scenario.policy == "overlap" else RoundRobin)(scenario)
 
 
+class PrefillOnlyRouter(Router):
+    """Baton's router for `--workers`, where a request ends on the worker that prefills it."""
+
+    def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
+        return self.place_prefill(job)
+
+
 class Baseline(Router, ABC):
-    """Never fetches, and splits whenever it may."""
+    """A router with Baton's index and views, which never fetches, and splits whenever it may."""
 
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario.disaggregate)
@@ -26,16 +33,13 @@ class Baseline(Router, ABC):
 
     @abstractmethod
     def route(self, job: Job, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Route:
-        """With no `decoders`, the request stays where it is prefilled."""
+        """Choose the workers. With no `decoders`, the request stays where it is prefilled."""
 
     def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route:
         prefillers, decoders = self._with_role("prefill"), self._with_role("decode")
         if prefillers and self._splits:
             return self.route(job, prefillers, decoders)
         return self.route(job, decoders, [])
-
-    def place_prefill(self, job: Job) -> Route:
-        return self.route(job, self._with_role("prefill"), [])
 
     def on_prefilled(self, route: Route) -> None:
         pass
@@ -48,6 +52,8 @@ class Baseline(Router, ABC):
 
 
 class RoundRobin(Baseline):
+    """A baseline in which the workers of each role take turns."""
+
     _turn = -1
 
     def route(self, job: Job, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Route:
@@ -57,7 +63,7 @@ class RoundRobin(Baseline):
 
 
 class Overlap(Baseline):
-    """Prefills where the fewest uncached tokens would then be queued, with ties at random."""
+    """A baseline that prefills where the fewest uncached tokens would queue, with random ties."""
 
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario)

@@ -3,9 +3,9 @@
 from statistics import fmean
 
 from cluster.cli.common.percentile import percentile
+from cluster.cli.simulate.outcome import Outcome
 from cluster.cli.simulate.run import Result
 from cluster.cli.simulate.scenario import Scenario
-from cluster.cli.simulate.worker import Outcome
 
 Figures = dict[str, float]
 
@@ -37,7 +37,7 @@ def summarize(result: Result) -> Figures:
     figures = {
         "requests": len(outcomes),
         "hit_rate": sum(outcome.cached_tokens for outcome in outcomes) / tokens,
-        "fetch_rate": sum(outcome.fetched_tokens for outcome in outcomes) / tokens,
+        "fetch_rate": result.fetched_tokens / tokens,
         "ttft_mean_s": fmean(ttfts_s),
         "ttft_p50_s": percentile(ttfts_s, 0.5),
         "ttft_p99_s": percentile(ttfts_s, 0.99),
@@ -53,13 +53,13 @@ def summarize(result: Result) -> Figures:
         "tbt_p99_s": percentile(tbts_s, 0.99),
         "longest_gap_p99_s": percentile([outcome.longest_gap_s for outcome in outcomes], 0.99),
         "split_rate": fmean(outcome.is_split for outcome in outcomes),
-        "preemptions": sum(outcome.preemptions for outcome in outcomes),
+        "preemptions": result.preemptions,
         "role_changes": len(result.prefill_workers) - 1,
     }
 
 
-def merit(figures: Figures) -> tuple[float, float]:
-    """Higher is better. Where as many meet the targets, the first token decides."""
+def ranking_key(figures: Figures) -> tuple[float, float]:
+    """Rank a ratio by the requests that meet the targets, and then by its mean first token."""
     return figures["met_rate"], -figures["ttft_mean_s"]
 
 
@@ -84,7 +84,7 @@ def format_figures(figures: Figures) -> str:
 
 
 def format_ratios(ratios: list[Figures]) -> str:
-    best = max(ratios, key=merit)
+    best = max(ratios, key=ranking_key)
     lines = ["Prefill  Decode     Met    Hits  TTFT mean  TTFT p99   TBT mean"]
     form = (
         "{prefill:7}{decode:8}{met_rate:8.1%}{hit_rate:8.1%}{ttft_mean_s:9.2f} s"

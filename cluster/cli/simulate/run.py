@@ -1,47 +1,56 @@
-"""One replay: the part of the ingress, between a trace and the modelled workers."""
+"""One replay: a trace's requests through the real dispatcher, to workers on simulated time."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from math import inf
+from typing import cast
 
 from cluster.cli.common.trace import Row
+from cluster.cli.simulate.clock import Clock
+from cluster.cli.simulate.engine import PrefillOnlyEngine, SimulatedEngine
+from cluster.cli.simulate.outcome import Outcome
 from cluster.cli.simulate.policies import make_router
-from cluster.cli.simulate.prefill_only import PrefillOnlyWorker
-from cluster.cli.simulate.scenario import POOL, Scenario
-from cluster.cli.simulate.split import SplitWorker
-from cluster.cli.simulate.worker import Outcome, Site, Worker
-from cluster.ingress.planner import Planner, Targets
-from cluster.routing.forecast import Job
-from kvtransfer.messages import Address
+from cluster.cli.simulate.prompts import PromptBuilder
+from cluster.cli.simulate.scenario import Scenario
+from cluster.ingress.dispatcher import Dispatcher, Failure
+from cluster.ingress.planner import Targets
+from kvtransfer.messages import Address, Done, FetchPrefix, Message
 from workers.config.errors import StartupError
-from workers.protocol.messages import Role
-from workers.protocol.requests import generation_footprint
+from workers.core.latency_meter import PUBLISH_EVERY_S
+from workers.protocol.messages import ToIngress, ToWorker
+from workers.protocol.requests import Output, Request, generation_footprint
 
 TICK_S = 0.1
+_INGRESS = Address("ingress", "", b"")
 
 
 @dataclass
 class Result:
+    """All that a replay has measured."""
+
     scenario: Scenario
     outcomes: list[Outcome]
-    prefill_workers: list[tuple[float, int]]  # from each time on
+    prefill_workers: list[tuple[float, int]]  # how many there are, from each time on
+    fetched_tokens: int
+    preemptions: int
 
 
 def replay(rows: Sequence[Row], scenario: Scenario, prefillers: Scenario | None = None) -> Result:
-    """`prefillers` gives the prefill workers of a split another cache and timing."""
+    """Replay a trace. `prefillers` gives the prefill workers another cache and timing."""
     if scenario.workers:
         rows = [row._replace(output_tokens=1) for row in rows]
     _check_fit(rows, scenario)
-    return _Replay(scenario, prefillers or scenario).run(rows)
+    return _Cluster(scenario, prefillers or scenario).run(rows)
 
 
 def _check_fit(rows: Sequence[Row], scenario: Scenario) -> None:
-    capacity = scenario.capacity
+    capacity, pool = scenario.capacity, scenario.pool
     blocks = [
-        capacity.peak_blocks(generation_footprint(row.prompt_tokens, row.output_tokens, 1), POOL)
+        capacity.peak_blocks(generation_footprint(row.prompt_tokens, row.output_tokens, 1), pool)
         for row in rows
     ]
-    if count := sum(n > capacity.blocks[POOL] for n in blocks):
+    if count := sum(n > capacity.blocks[pool] for n in blocks):
         raise StartupError(
             f"{count} of {len(rows)} requests can never fit a worker's KV cache. The largest, on "
             f"line {rows[blocks.index(max(blocks))].line}, needs --kv-cache-tokens "
@@ -49,60 +58,95 @@ def _check_fit(rows: Sequence[Row], scenario: Scenario) -> None:
         )
 
 
-class _Replay:
+class _Cluster:
+    """One ingress and its workers, joined by a network whose messages take no time."""
+
     def __init__(self, scenario: Scenario, prefillers: Scenario) -> None:
         self._scenario = scenario
+        self._clock = Clock()
+        self._prompts = PromptBuilder()
         self._router = make_router(scenario)
-        site = Site(scenario, self._router)
-        sites = {"prefill": replace(site, scenario=prefillers), "decode": site}
-        self._clock = site.clock
-        self._alone: dict[Address, PrefillOnlyWorker] = {}
-        self._split: dict[Address, SplitWorker] = {}
+        targets = Targets(scenario.ttft_target_s, scenario.tbt_target_s)
+        self._dispatcher = Dispatcher(
+            self._router, inf, targets if scenario.adaptive_roles else None
+        )
+        prefill = scenario.workers or scenario.prefill
+        new_engine = PrefillOnlyEngine if scenario.workers else SimulatedEngine
+        self._engines: dict[Address, SimulatedEngine] = {}
         for number in range(scenario.workers or scenario.prefill + scenario.decode):
             name = f"worker-{number}"
-            if scenario.workers:
-                alone = PrefillOnlyWorker(site, name, self._alone)
-                self._alone[alone.view.address] = alone
+            if number < prefill:
+                engine = new_engine(name, "prefill", prefillers, self._clock, self._send)
             else:
-                role: Role = "prefill" if number < scenario.prefill else "decode"
-                split = SplitWorker(sites[role], name, role, self._split)
-                self._split[split.view.address] = split
-        self._workers: Mapping[Address, Worker] = self._alone or self._split
-        targets = Targets(scenario.ttft_target_s, scenario.tbt_target_s)
-        self._planner = Planner(self._router, targets) if scenario.adaptive_roles else None
-        self._prefill_workers = [(0.0, scenario.workers or scenario.prefill)]
-        self._tick_s = 0.0
+                engine = new_engine(name, "decode", scenario, self._clock, self._send)
+            self._engines[engine.address] = engine
+            self._dispatcher.add_worker(engine.info)
+        self._prefill_workers = [(0.0, prefill)]
+        self._fetches: set[str] = set()  # the ids of the transfers that are no hand-off
+        self._fetched_bytes = 0
+        self._ingress_tick_s = self._idle_tick_s = 0.0
 
     def run(self, rows: Sequence[Row]) -> Result:
-        for worker in self._workers.values():
-            worker.report()
+        self._flush_ingress()
+        self._clock.run(self._tick)  # the workers' first reports make them ready
         outcomes = [Outcome(row, row.arrival_s / self._scenario.speed) for row in rows]
-        for outcome in outcomes:
-            self._clock.at(outcome.arrival_s, partial(self._arrive, outcome))
+        for number, outcome in enumerate(outcomes):
+            self._clock.at(outcome.arrival_s, partial(self._submit, str(number), outcome))
         self._clock.run(self._tick)
-        for worker in self._workers.values():
-            load = worker.load()
-            assert not (load.sequences or load.queued_tokens or load.used_blocks), load
-        return Result(self._scenario, outcomes, self._prefill_workers)
+        statuses = [engine.core.status() for engine in self._engines.values()]
+        assert not self._dispatcher.open_requests
+        for status in statuses:
+            assert not (status.sequences or status.queued_tokens or status.kv_usage), status
+        return Result(
+            self._scenario,
+            outcomes,
+            self._prefill_workers,
+            self._fetched_bytes // self._scenario.timing.token_bytes,
+            sum(status.preemptions for status in statuses),
+        )
 
-    def _arrive(self, outcome: Outcome) -> None:
-        row, router = outcome.row, self._router
-        hashes = row.hashes(self._scenario.block_size)
-        job = Job(row.prompt_tokens, lambda _: hashes, row.output_tokens)
-        route = router.place_prefill(job) if self._alone else router.place(job)
-        assert route
-        self._workers[route.decode.address].submit(outcome, hashes, route)
+    def _submit(self, request_id: str, outcome: Outcome) -> None:
+        request = Request(request_id, self._prompts.build(outcome.row), outcome.row.output_tokens)
+        self._dispatcher.submit(request, partial(self._on_output, outcome))
+        self._flush_ingress()
+
+    def _on_output(self, outcome: Outcome, output: Output | Failure) -> None:
+        assert isinstance(output, Output), output
+        outcome.on_output(output, self._clock.now_s)
+
+    def _send(self, sender: Address, to: Address, message: Message) -> None:
+        if to == _INGRESS:
+            self._deliver_to_ingress(sender, cast(ToIngress, message))
+            return
+        if isinstance(message, FetchPrefix):
+            self._fetches.add(message.transfer)
+        elif isinstance(message, Done) and message.transfer in self._fetches:
+            self._fetched_bytes += message.bytes_written
+        self._engines[to].deliver(sender, cast(ToWorker, message))
+
+    def _deliver_to_ingress(self, sender: Address, message: ToIngress) -> None:
+        worker = self._router.workers[sender]
+        role = worker.role
+        self._dispatcher.on_message(sender, message)
+        if worker.role != role:
+            count = sum(view.role == "prefill" for view in self._router.workers.values())
+            self._prefill_workers.append((self._clock.now_s, count))
+        self._flush_ingress()
+
+    def _flush_ingress(self) -> None:
+        if self._dispatcher.outbox.messages:
+            for to, message in self._dispatcher.outbox.take().messages:
+                self._send(_INGRESS, to, message)
 
     def _tick(self) -> None:
-        """It comes with the other events, so that a long lull in the trace costs nothing."""
+        """Run the timers that are due. They come with other events, so a lull costs nothing."""
         now_s = self._clock.now_s
-        if now_s >= self._tick_s:
-            self._tick_s = now_s + TICK_S
-            for worker in self._workers.values():
-                worker.on_tick()
-            for view, role in self._planner.on_tick(now_s) if self._planner else ():
-                self._split[view.address].role = role
-                self._split[view.address].report()
-                count = sum(view.role == "prefill" for view in self._router.workers.values())
-                self._prefill_workers.append((now_s, count))
+        if now_s >= self._idle_tick_s:
+            self._idle_tick_s = now_s + PUBLISH_EVERY_S
+            for engine in self._engines.values():
+                engine.on_idle_tick()
+        if now_s >= self._ingress_tick_s:
+            self._ingress_tick_s = now_s + TICK_S
+            self._dispatcher.on_tick(now_s)
+            self._flush_ingress()
         self._router.on_tick(now_s)

@@ -7,10 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from cluster.cli.simulate.timing import Timing
 from cluster.config.settings import Disaggregate
 from kvtransfer.cache_specs import attention_spec
-from kvtransfer.layout import PoolId
+from kvtransfer.layout import Layout, PoolId
 from workers.protocol.capacity import TARGET, Capacity
 
-POOL = PoolId(TARGET, attention_spec(None))
 MAX_BLOCKS = 10**8  # in all workers; each takes memory here even while it is empty
 _SPLIT_ONLY = {
     *("prefill", "decode", "disaggregate", "adaptive_roles"),
@@ -19,6 +18,8 @@ _SPLIT_ONLY = {
 
 
 class Scenario(BaseModel):
+    """The workers, their caches and limits, the routing policy and the latency targets."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     workers: int | None = Field(
@@ -58,17 +59,26 @@ class Scenario(BaseModel):
         capacity, workers = self.capacity, self.workers or self.prefill + self.decode
         if self.host_cache_gib and not capacity.host_blocks:
             raise ValueError(f"--host-cache-gib is less than one block of {self.block_size}")
-        if workers * (capacity.blocks[POOL] + capacity.host_blocks) > MAX_BLOCKS:
+        if workers * (capacity.blocks[self.pool] + capacity.host_blocks) > MAX_BLOCKS:
             raise ValueError(f"the caches have over {MAX_BLOCKS:,} blocks: raise --block-size")
         return self
+
+    @property
+    def pool(self) -> PoolId:
+        """The only pool. Its one FP8 head is as wide as makes a token's KV `--kv-kib`."""
+        return PoolId(TARGET, attention_spec(None, head_dim=self.timing.token_bytes // 2))
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("bfloat16", self.block_size, (self.pool,), identity={}, is_fp8=True)
 
     @property
     def capacity(self) -> Capacity:
         size = self.block_size
         return Capacity(
             size,
-            {POOL: self.kv_cache_tokens // size},
-            # Alone, a worker takes one step for any prompt that fits.
+            {self.pool: self.kv_cache_tokens // size},
+            # With `--workers`, a worker takes one step for any prompt that fits.
             {TARGET: self.kv_cache_tokens + 1 if self.workers else self.max_batch_tokens},
             self.max_sequences,
             int(self.host_cache_gib * 2**30) // (size * self.timing.token_bytes),

@@ -1,10 +1,13 @@
-"""How long a modelled worker takes. The router is never told: it learns what they measure."""
+"""The timing model, which takes the place of the forward pass and the transport."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
 
 class Timing(BaseModel):
-    """The defaults are those of an 8B model on a recent GPU."""
+    """How long a worker's steps and copies take. The defaults assume an 8B model on a recent GPU.
+
+    The router is never told these. It learns what the workers measure.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -22,16 +25,17 @@ class Timing(BaseModel):
         default=25, gt=0, description="rate between workers, in gigabytes a second"
     )
     link_ms: float = Field(default=0, ge=0, description="fixed time of a write between workers")
-    host_gb_s: float = Field(default=25, gt=0, description="rate from host memory")
+    host_gb_s: float = Field(default=25, gt=0, description="rate to and from host memory")
 
     @property
     def token_bytes(self) -> int:
-        return round(self.kv_kib * 1024)
+        """The bytes of one token's KV, which is a key and a value of equal size."""
+        return 2 * round(self.kv_kib * 1024 / 2)
 
-    def step_s(self, spans: list[tuple[int, int]], streams: int = 0, context: float = 0) -> float:
-        """`spans` are the parts of prompts, and `context` is the tokens of all the streams."""
+    def step_s(self, chunks: list[tuple[int, int]], streams: int, context: int) -> float:
+        """The time of a step with these prompt chunks, and streams of `context` tokens in all."""
         seconds = self.step_ms / 1e3 + streams * self.stream_us / 1e6
-        for start, end in spans:
+        for start, end in chunks:
             token_s = self.token_us / 1e6 + self.pair_ns / 1e9 * (start + end) / 2
             seconds += (end - start) * token_s
         return seconds + context * self.context_ns / 1e9
@@ -39,5 +43,5 @@ class Timing(BaseModel):
     def write_s(self, tokens: int) -> float:
         return self.link_ms / 1e3 + tokens * self.token_bytes / (self.link_gb_s * 1e9)
 
-    def restore_s(self, tokens: int) -> float:
+    def host_copy_s(self, tokens: int) -> float:
         return tokens * self.token_bytes / (self.host_gb_s * 1e9)

@@ -1,4 +1,4 @@
-"""The modelled clusters, and what the router reaches on them."""
+"""Replays: how the simulated workers behave, and what the router reaches on them."""
 
 import os
 from pathlib import Path
@@ -7,11 +7,13 @@ from random import Random
 import pytest
 
 from cluster.cli.common.trace import Row, read_trace
+from cluster.cli.simulate import multi_step
 from cluster.cli.simulate.report import summarize
 from cluster.cli.simulate.run import replay
 from cluster.cli.simulate.scenario import Scenario
 from cluster.cli.simulate.timing import Timing
 from tests.support.traffic import conversations, phases
+from workers.core.latency_meter import LinearFit
 
 
 def figures(rows, **settings):
@@ -95,13 +97,20 @@ def test_a_prefill_waits_its_turn_and_hits_what_has_ended_by_then():
     assert second.ttft_s == pytest.approx(first.ttft_s - 0.01 + prefill_s(512, 1024))
 
 
+@pytest.mark.parametrize("cluster", [{"workers": 1}, {"prefill": 0}, {"disaggregate": "always"}])
+def test_equal_prompts_that_arrive_together_are_computed_once(cluster):
+    rows = [Row(line, 0, 1100, 9, (1, 2, 3)) for line in (1, 2, 3)]
+    assert figures(rows, **cluster)["hit_rate"] > 0.6
+
+
 def test_a_fetch_adds_to_the_prefill_and_counts_as_a_hit():
     ids = tuple(range(40))
-    # The second takes the worker that has the prefix, before either has published its pace.
+    # The second takes the worker that has the prefix, before either has published its latency.
     rows = [Row(1, 0, 10_240, 1, ids[:20])]
     rows += [Row(2, 0.45, 20_480, 1, ids), Row(3, 0.45, 10_300, 1, (*ids[:20], 99))]
-    *_, last = outcomes(rows, workers=2)
-    assert last.fetched_tokens == last.cached_tokens == 10_240
+    result = replay(rows, Scenario(workers=2))
+    last = result.outcomes[-1]
+    assert result.fetched_tokens == last.cached_tokens == 10_240
     assert last.ttft_s == pytest.approx(10_240 * 2**17 / 25e9 + prefill_s(10_240, 10_300))
 
 
@@ -132,13 +141,42 @@ def test_a_split_request_pays_for_its_last_write_and_then_for_each_step():
     (alone,) = outcomes([Row(1, 0, 5001, 41)], disaggregate="always", timing=timing)
     assert alone.is_split and alone.tbt_s == pytest.approx(0.01004)
     # The first chunk's write outlasts the second chunk, so the link is busy from then on.
-    assert alone.ttft_s == pytest.approx(prefill_s(0, 4096) + 5000 * 2**17 / 10e9 + 0.01004)
+    # Blocks are written whole, and the 5,000 tokens take ten.
+    assert alone.ttft_s == pytest.approx(prefill_s(0, 4096) + 5120 * 2**17 / 10e9 + 0.01004)
 
 
 def test_a_local_prefill_stalls_a_stream_and_a_remote_one_does_not():
     rows = [Row(1, 0, 100, 300), Row(2, 1, 4000, 2)]
     assert outcomes(rows, disaggregate="never")[0].longest_gap_s > prefill_s(0, 4000)
     assert outcomes(rows, disaggregate="always")[0].longest_gap_s < 0.011
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [{"prefill": 0}, {"disaggregate": "always"}, {"prefill": 0, "kv_cache_tokens": 2560}],
+)
+def test_decode_steps_taken_together_give_the_figures_of_single_steps(cluster, monkeypatch):
+    rows = phases(0, (3, 5, 500, 150))
+    together = figures(rows, timing=Timing(context_ns=0), **cluster)
+    monkeypatch.setattr(multi_step, "MAX_REPEATS", 1)
+    assert together == pytest.approx(figures(rows, timing=Timing(context_ns=0), **cluster))
+
+
+def test_a_repeated_sample_weighs_as_much_as_that_many_single_ones():
+    together, singly = LinearFit(2, memory=50), LinearFit(2, memory=50)
+    for seconds, sequences, repeats in (0.01, 1, 5), (0.03, 8, 30), (0.015, 4, 10):
+        together.add(seconds, 1, sequences, repeats=repeats)
+        for _ in range(repeats):
+            singly.add(seconds, 1, sequences)
+    assert together.line(0) == pytest.approx(singly.line(0))
+    assert together.fit_stats.samples == 45
+    assert together.fit_stats.usual == pytest.approx(singly.fit_stats.usual)
+
+
+def test_a_write_so_slow_that_it_times_out_is_made_up_for_by_a_local_prefill():
+    rows = [Row(line, 20 * line, 1000, 5) for line in range(6)]
+    first, *_ = outcomes(rows, disaggregate="always", timing=Timing(link_gb_s=0.001))
+    assert first.ttft_s > 30 and not first.is_split
 
 
 def test_a_full_decode_worker_makes_requests_wait_and_preempts():

@@ -17,14 +17,14 @@ from workers.protocol.messages import CacheEvents, Report, WorkerLoad
 
 TARGETS = Targets(ttft_s=2, tbt_s=0.05)
 IDLE = WorkerLoad()
-SWAMPED = WorkerLoad(queued_tokens=500_000)
-CRAWLING = WorkerLoad(sequences=100, last_step_s=0.1)
+LONG_QUEUE = WorkerLoad(queued_tokens=500_000)
+SLOW_STEPS = WorkerLoad(sequences=100, last_step_s=0.1)
 # A slow model, so that few requests fill a cluster and a replay is short.
-SLOW = {"timing": Timing(step_ms=40, token_us=128, stream_us=2000), "tbt_target_s": 0.08}
+SLOW_MODEL = {"timing": Timing(step_ms=40, token_us=128, stream_us=2000), "tbt_target_s": 0.08}
 
 
 class Cluster:
-    """Each worker reports the load that is set for its role."""
+    """A planner and its router, whose workers each report the load that is set for their role."""
 
     def __init__(self, prefillers, decoders, **loads):
         self.router = Router("auto")
@@ -71,26 +71,28 @@ def test_an_idle_cluster_is_left_alone():
 
 
 def test_workers_go_where_the_load_is_but_one_always_decodes():
-    cluster = Cluster("ab", "cde", prefill=SWAMPED)
+    cluster = Cluster("ab", "cde", prefill=LONG_QUEUE)
     cluster.run(60)
     assert cluster.decoders == "c"
-    cluster.loads = {"prefill": IDLE, "decode": CRAWLING}
+    cluster.loads = {"prefill": IDLE, "decode": SLOW_STEPS}
     cluster.run(60)
     assert cluster.decoders == "abcde"
 
 
 def test_a_large_cluster_moves_many_workers_at_once():
-    cluster = Cluster([f"p{i}" for i in range(20)], [f"d{i}" for i in range(20)], prefill=SWAMPED)
+    cluster = Cluster(
+        [f"p{i}" for i in range(20)], [f"d{i}" for i in range(20)], prefill=LONG_QUEUE
+    )
     assert len(cluster.first_order()) > 2
 
 
 def test_nothing_moves_while_both_targets_are_missed():
-    assert Cluster("ab", "cd", prefill=SWAMPED, decode=CRAWLING).run(120) == []
+    assert Cluster("ab", "cd", prefill=LONG_QUEUE, decode=SLOW_STEPS).run(120) == []
 
 
 def test_requests_that_wait_for_their_prefill_are_no_load_on_decode():
     cluster = Cluster(
-        "a", "bc", prefill=SWAMPED, decode=WorkerLoad(sequences=900, last_step_s=0.011)
+        "a", "bc", prefill=LONG_QUEUE, decode=WorkerLoad(sequences=900, last_step_s=0.011)
     )
     assert cluster.first_order() == [("c", "prefill")]
 
@@ -102,7 +104,7 @@ def test_prompts_that_wait_for_room_are_load_on_decode():
 
 @pytest.mark.parametrize("how", ["dies", "drains", "is cut off"])
 def test_a_prefill_worker_is_promoted_at_once_when_the_last_decode_worker(how):
-    cluster = Cluster("ab", "c", prefill=SWAMPED)
+    cluster = Cluster("ab", "c", prefill=LONG_QUEUE)
     cluster.run(1)
     if how == "dies":
         cluster.kill("c")
@@ -121,7 +123,7 @@ def test_a_cluster_that_is_starting_gets_a_while_for_its_first_decode_worker():
 
 
 def test_an_order_is_repeated_until_it_is_reported_and_no_other_is_given_meanwhile():
-    cluster = Cluster("a", "bcd", prefill=SWAMPED)
+    cluster = Cluster("a", "bcd", prefill=LONG_QUEUE)
     (order,) = cluster.first_order()
     assert cluster.run(3.5, deliver=False) == [order] * 3
     cluster.kill(order[0])
@@ -129,7 +131,7 @@ def test_an_order_is_repeated_until_it_is_reported_and_no_other_is_given_meanwhi
 
 
 def test_a_late_order_that_takes_the_last_decode_worker_is_undone():
-    cluster = Cluster("a", "bc", prefill=SWAMPED)
+    cluster = Cluster("a", "bc", prefill=LONG_QUEUE)
     assert cluster.first_order() == [("c", "prefill")]
     cluster.kill("b")
     assert cluster.run(0.1, deliver=False) == [("c", "decode")]
@@ -140,7 +142,7 @@ def test_a_late_order_that_takes_the_last_decode_worker_is_undone():
 @pytest.mark.parametrize("seed", range(5))
 def test_two_planners_with_late_and_lost_orders_always_leave_a_decode_worker(seed):
     random = Random(seed)
-    ingresses = [Cluster("a", "bcd", prefill=SWAMPED) for _ in range(2)]
+    ingresses = [Cluster("a", "bcd", prefill=LONG_QUEUE) for _ in range(2)]
     roles, in_flight = dict(ingresses[0].roles), []
     for _ in range(400):
         for ingress in ingresses:
@@ -156,9 +158,9 @@ def test_two_planners_with_late_and_lost_orders_always_leave_a_decode_worker(see
 def test_a_load_that_keeps_turning_is_followed_less_and_less():
     cluster, changes = Cluster("a", "bc"), []
     for _ in range(12):
-        cluster.loads = {"prefill": SWAMPED, "decode": IDLE}
+        cluster.loads = {"prefill": LONG_QUEUE, "decode": IDLE}
         changes.append(len(cluster.run(15)))
-        cluster.loads = {"prefill": IDLE, "decode": CRAWLING}
+        cluster.loads = {"prefill": IDLE, "decode": SLOW_STEPS}
         changes.append(len(cluster.run(15)))
     assert sum(changes[12:]) <= sum(changes[:12]) / 2
 
@@ -169,7 +171,7 @@ def test_adaptive_roles_beat_every_fixed_ratio_when_prompts_give_way_to_answers(
 
     def met(prefill, **more):
         more |= {"prefill": prefill, "decode": 4 - prefill, "disaggregate": disaggregate}
-        return summarize(replay(rows, Scenario(**SLOW, **more)))["met_rate"]
+        return summarize(replay(rows, Scenario(**SLOW_MODEL, **more)))["met_rate"]
 
     assert met(2, adaptive_roles=True) > max(map(met, range(4))) + 0.05
 
@@ -191,6 +193,8 @@ def test_the_backlog_that_a_full_decode_worker_holds_back_does_not_grow_without_
     ],
 )
 def test_a_steady_load_gets_few_changes(seed, disaggregate, rate, prompt, answer):
-    scenario = Scenario(prefill=2, decode=2, adaptive_roles=True, disaggregate=disaggregate, **SLOW)
+    scenario = Scenario(
+        prefill=2, decode=2, adaptive_roles=True, disaggregate=disaggregate, **SLOW_MODEL
+    )
     result = replay(phases(seed, (200, rate, prompt, answer)), scenario)
     assert summarize(result)["role_changes"] <= 4
