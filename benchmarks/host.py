@@ -12,27 +12,35 @@ from unittest import mock
 
 from transformers import LlamaConfig
 
-from benchmarks.device.engine import Driver
+from benchmarks.device.engine import GREEDY, Driver
+from workers.backends.cpu.native.attention import NativeAttention
 from workers.backends.cpu.native.backend import NativeBackend
-from workers.backends.torch.attention import TorchAttention
 from workers.config.settings import WorkerConfig
 from workers.models.families.decoder import Decoder
 from workers.protocol.mailbox import Mailbox
+from workers.protocol.requests import SamplingParams
+from workers.runner.penalties import Penalties
+from workers.runner.sampler import Sampler
 
 SEQUENCES, STEPS = 256, 96
 CONTEXTS = 1000, 32_000
+PENALTIES = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
 OWN = "Scheduling, inputs and results"
 # All that is not timed here is counted as OWN.
 PARTS = [
-    ("Attention planning", TorchAttention, "plan"),
+    ("Attention planning", NativeAttention, "plan"),
     ("Sending", Mailbox, "send"),
     ("The device", Decoder, "forward"),
     ("The device", Decoder, "logits"),
     ("The device", NativeBackend, "argmax"),
+    ("The sampler's arithmetic", Sampler, "choose"),
+    ("The sampler's arithmetic", Penalties, "update"),
 ]
 
 
-def step_parts_s(context: int, sequences: int = SEQUENCES, steps: int = STEPS) -> dict[str, float]:
+def step_parts_s(
+    context: int, sequences: int = SEQUENCES, steps: int = STEPS, sampling: SamplingParams = GREEDY
+) -> dict[str, float]:
     """The processor time of the engine's thread in the mean step. Prompts share most KV."""
     spent_ns, history = Counter[str](), []
     with tempfile.TemporaryDirectory() as folder, _timing(spent_ns):
@@ -41,9 +49,10 @@ def step_parts_s(context: int, sequences: int = SEQUENCES, steps: int = STEPS) -
         LlamaConfig(**shape, max_position_embeddings=2 * context).save_pretrained(folder)
         room = context + sequences * (steps + 128)
         settings = {"device": "cpu", "random_weights": True, "kv_cache_tokens": room}
+        settings["max_num_seqs"] = sequences
         settings["dtype"] = "float32"  # which is never replayed, so `forward` can be timed
         driver = Driver(WorkerConfig.model_validate(settings | {"model": folder}))
-        with driver.decoding(sequences, context, alike=True):
+        with driver.decoding(sequences, context, sampling, alike=True):
             for _ in range(steps):
                 spent_ns.clear()
                 start_ns = time.thread_time_ns()
@@ -76,11 +85,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contexts", type=int, nargs="+", default=CONTEXTS)
     parser.add_argument("--sequences", type=int, default=SEQUENCES)
+    parser.add_argument("--penalties", action="store_true", help="on every sequence")
     args = parser.parse_args()
+    sampling = PENALTIES if args.penalties else GREEDY
     print("| Context | Part | Milliseconds |\n|---|---|---|")
     for context in args.contexts:
-        for part, time_s in step_parts_s(context, args.sequences).items():
-            print(f"| {context:,} | {part} | {time_s * 1e3:.2f} |", flush=True)
+        for part, time_s in step_parts_s(context, args.sequences, sampling=sampling).items():
+            print(f"| {context:,} | {part} | {time_s * 1e3:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,10 +31,9 @@ class LogitsProcessor:
     def sample(
         self, batch: SampleBatch, hidden: Tensor, inputs: Tensor
     ) -> tuple[Tensor, Callable[[], SampleResult]]:
-        """Also returns the column of sampled tokens, on the device."""
-        alternatives = int(batch.params["logprobs"].max())
+        """Also returns the sampled tokens on the device."""
         parts = [
-            self._sampler.sample(logits, own, inputs, alternatives)
+            self._sampler.sample(logits, own, inputs)
             for own, logits in self._logits_of_batch(batch, hidden)
         ]
         tensors = _joined(parts)
@@ -42,7 +41,7 @@ class LogitsProcessor:
 
         def result() -> SampleResult:
             tokens, *logprobs = _arrays(wait())
-            return SampleResult(tokens, Logprobs(*logprobs) if logprobs else None)
+            return SampleResult(tokens[:, None], Logprobs(*logprobs) if logprobs else None)
 
         return tensors[0], result
 
@@ -50,7 +49,7 @@ class LogitsProcessor:
         self, batch: SampleBatch, hidden: Tensor, inputs: Tensor
     ) -> Callable[[], SampleResult]:
         """Each beam's best next tokens, under its biases and penalties."""
-        alternatives = max(0, int(batch.params["logprobs"].max()))
+        alternatives = max(0, batch.max_logprobs)
         parts, count = [], int(batch.params["candidates"].max())
         for own, logits in self._logits_of_batch(batch, hidden):
             logprobs = logits.float().log_softmax(-1)
@@ -102,15 +101,17 @@ class LogitsProcessor:
     def _logits_of_batch(
         self, batch: SampleBatch, hidden: Tensor
     ) -> Iterator[tuple[SampleBatch, Tensor]]:
+        is_whole = len(batch) <= self._rows_at_once
         for part, logits in self._logits_of_rows(batch.rows, hidden):
-            yield batch if len(logits) == len(batch) else batch.take(part), logits
+            yield batch if is_whole else batch.take(part), logits
 
     def _logits_of_rows(self, rows: Ints, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if len(rows) == hidden.shape[0] <= self._rows_at_once:  # they rise, so these are all
+            yield slice(None), self._head(hidden.contiguous())
+            return
         for start in range(0, len(rows), self._rows_at_once):
             part = slice(start, start + self._rows_at_once)
-            # The rows rise, so as many as there are is all of them.
-            own = hidden[part] if len(rows) == len(hidden) else hidden[self._upload(rows[part])]
-            yield part, self._head(own.contiguous())
+            yield part, self._head(hidden[self._upload(rows[part])])
 
 
 def _joined(parts: list[list[Tensor]]) -> list[Tensor]:

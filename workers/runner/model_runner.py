@@ -79,7 +79,7 @@ class ModelRunner:
                 late_slots = _fetch_masks(samples, inputs()[0].numpy())
             sampled, read_samples = logits.sample(samples, hidden, tokens)
             if backend.steps_in_flight > 1 and not step.drafts:  # no step overlaps one with drafts
-                self._last_sampled.write(samples.slots, sampled[:, 0])
+                self._last_sampled.write(samples.slots, sampled)
         read_top_k = logits.top_k(step.top_k, hidden, tokens) if step.top_k else None
         read_logprobs = {
             chunk: logits.label_logprobs(request, hidden, batch.row_starts.item(chunk))

@@ -37,7 +37,7 @@ class Penalties:
     def apply(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> None:
         """Repetition looks at the prompt and the output; frequency and presence at the output."""
         upload, params = self._upload, batch.params
-        counts = self._counts[upload(params["count_row"].astype(np.int64))]
+        counts = self._counts[upload(params["count_row"].copy())]
         if batch.unseen is not None:
             rows, places = (batch.unseen >= 0).nonzero()
             cells = upload(rows * counts.shape[1]) + inputs[upload(batch.unseen[rows, places])]

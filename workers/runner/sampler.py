@@ -31,18 +31,17 @@ class Sampler:
         self.penalties = penalties
         self._upload, self._argmax = backend.upload, backend.argmax
 
-    def sample(
-        self, logits: Tensor, batch: SampleBatch, inputs: Tensor, alternatives: int
-    ) -> list[Tensor]:
-        """A column of tokens and, unless `alternatives` is -1, `Logprobs`. Uses up `logits`."""
+    def sample(self, logits: Tensor, batch: SampleBatch, inputs: Tensor) -> list[Tensor]:
+        """The tokens and, if any row asks, the fields of `Logprobs`. Uses up `logits`."""
+        alternatives = batch.max_logprobs
         if alternatives < 0 and not batch.features:
-            return [self._argmax(logits)[:, None]]
+            return [self._argmax(logits)]
         scores = logits.float()
         logprobs = scores.log_softmax(-1) if alternatives >= 0 else None
-        tokens = self.choose(scores, batch, inputs)[:, None]
-        return (
-            [tokens] if logprobs is None else [tokens, *logprobs_of(tokens, logprobs, alternatives)]
-        )
+        tokens = self.choose(scores, batch, inputs)
+        if logprobs is None:
+            return [tokens]
+        return [tokens, *logprobs_of(tokens[:, None], logprobs, alternatives)]
 
     def choose(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> Tensor:
         self.adjust(scores, batch, inputs)
@@ -85,7 +84,7 @@ class Sampler:
     def _add_biases(self, scores: Tensor, batch: SampleBatch) -> None:
         cells: list[int] = []
         biases: list[float] = []
-        bans_stops = batch.needs(sampling.MIN_TOKENS)
+        bans_stops = batch.positions < batch.params["min_length"]
         for row in batch.needs(sampling.LOGIT_BIAS | sampling.MIN_TOKENS).nonzero()[0].tolist():
             request = batch.requests[row]
             banned = request.stop_tokens if bans_stops[row] else ()

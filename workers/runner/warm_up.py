@@ -31,7 +31,7 @@ def warm_up(runner: ModelRunner, tokens: int) -> None:
 
 
 def run_worst_step(runner: ModelRunner, tokens: int, sequences: int, context: int) -> None:
-    """Run the most tokens and samples that a step can have, and a token that sees a whole context."""
+    """Run a step's most tokens and samples, and a token that sees a whole context."""
     decodes = min(tokens, sequences) - 1
     prompts = [min(context, tokens - start) for start in range(decodes, tokens, context)]
     ends = ints(*[1] * decodes, *prompts, context)
@@ -49,5 +49,7 @@ def _sampling_step(store: KVStore, starts: Ints, ends: Ints, sampled: int) -> St
     params["count_row"] = chunks
     rows, requests = batch.row_starts[chunks + 1] - 1, np.full(sampled, request)
     counts = CountUpdate([(chunks.tolist(), [0])], chunks, 0 * chunks, np.ones(sampled, np.float32))
-    samples = SampleBatch(chunks, chunks, rows, ends[chunks], params, requests)
+    samples = SampleBatch(
+        chunks, chunks, rows, ends[chunks], params, requests, int(params["features"][0]), 1
+    )
     return Step(batch, np.zeros(batch.num_rows, np.int64), samples=samples, counts=counts)

@@ -50,7 +50,8 @@ def sample(logits, draws):
         penalties.update(CountUpdate(prompts, np.full_like(output, row), output, ones))
     params = np.array([draw.record() for draw in draws], PARAMS_DTYPE)
     params["count_row"], positions = rows, ints(*(len(draw.tokens) for draw in draws))
-    batch = SampleBatch(rows, rows, rows, positions, params, np.array(hidden), unseen)
+    summary = np.bitwise_or.reduce(params["features"]), params["logprobs"].max()
+    batch = SampleBatch(rows, rows, rows, positions, params, np.array(hidden), *summary, unseen)
     processor = LogitsProcessor(torch.clone, VOCAB, BACKEND, Sampler(BACKEND, penalties))
     _, wait = processor.sample(batch, logits, torch.tensor(inputs, dtype=torch.int64))
     return [wait().sample(row, count) for row, count in enumerate(params["logprobs"])]

@@ -366,3 +366,12 @@ def test_a_drafting_stream_survives_preemption_and_its_workers_death(
     rig.kill(rig.d)
     rig.assert_same(*runs)
     assert rig.p.status.draft_tokens > 0
+
+
+def test_min_tokens_ends_inside_a_chain_of_drafts(make_rig, draft_of, never_gives_up):
+    """The stop token is banned at the chain's root, and allowed a draft or two later."""
+    rig = make_rig(prefill=None, draft_model=draft_of["self"])
+    options = {"sampling": {"logit_bias": {7: 100}}, "stop_tokens": frozenset([7])}
+    runs = [rig.submit(prompt_of(9), 20, min_tokens=least, **options) for least in (2, 3, 4)]
+    rig.finish(*runs)
+    assert [len(run.tokens()) for run in runs] == [3, 4, 5] and rig.d.status.accepted_draft_tokens

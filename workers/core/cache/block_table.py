@@ -90,11 +90,11 @@ class BlockTable:
         start, end = self._end, -(-tokens // self.block_size)
         needed = end - start + self._shares_last_block
         for pool in self._pools:
-            if needed > pool.available:
+            if not pool.can_allocate(needed):
                 return False
         if self._shares_last_block:
             self._copy_last_block()
-        self._set_end(max(start, end))
+        self._set_end(end if end > start else start)
         block_ids, offset = self._storage.block_ids, self._offset
         for index, pool in enumerate(self._pools):
             for position in range(offset + start, offset + end):
@@ -121,12 +121,13 @@ class BlockTable:
         storage.computed[self.row] = computed
         if self._copy_sources:
             self._release_copy_sources()
-        for index, pool in enumerate(self._pools):
-            for i in range(max(start, self._firsts[index]), end):
-                block = storage.block_ids.item(index, self._offset + i)
-                pool.cache_block(block, hashes[i], hashes[i - 1] if i else None)
-        self._cached_blocks = end
-        storage.commit_at[self.row] = min((end + 1) * self.block_size, self._slide_at)
+        for i in range(start, end):
+            parent, position = hashes[i - 1] if i else None, self._offset + i
+            for index, pool in enumerate(self._pools):
+                if i >= self._firsts[index]:
+                    pool.cache_block(storage.block_ids.item(index, position), hashes[i], parent)
+        self._cached_blocks, boundary = end, (end + 1) * self.block_size
+        storage.commit_at[self.row] = boundary if boundary < self._slide_at else self._slide_at
 
     def roll_back(self) -> None:
         """Forget what was written past the computed tokens. No step in flight may use it."""

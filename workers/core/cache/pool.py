@@ -38,6 +38,9 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + len(self._cached) + len(self._marked)
 
+    def can_allocate(self, blocks: int) -> bool:
+        return blocks <= len(self._free) or blocks <= self.available
+
     def in_use(self, block: int) -> bool:
         return self._users[block] > 0
 

@@ -24,6 +24,8 @@ class Proposals(NamedTuple):
 class SpeculativeScheduler(DraftScheduler):
     """Asks the device for a chain of drafts, which is all that heads with no KV need."""
 
+    is_active = True
+
     def __init__(self, scheduler: Scheduler, config: SpeculativeConfig) -> None:
         self._scheduler, self._slots = scheduler, scheduler.slots
         self._config = config

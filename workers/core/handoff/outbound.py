@@ -15,7 +15,7 @@ _ISOLATING = "the sender is running another request in isolation"
 
 
 class OutboundTransfers:
-    """Takes the prefills and prefix fetches that peers request for, and ends them when they fail."""
+    """Takes the prefills and prefix fetches that peers ask for, and ends those that fail."""
 
     def __init__(
         self,

@@ -1,7 +1,6 @@
 """The input of one forward pass: a chunk of each of many sequences, as arrays."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -37,23 +36,15 @@ class Batch:
     # For each chunk, the leading rows that only fill the cache, whose states may be skipped.
     unread: Ints | None = None
 
+    def __post_init__(self) -> None:
+        self.row_starts = offsets_of(self.ends - self.starts)  # of each chunk, and then the end
+        self.num_rows: int = self.row_starts.item(-1)
+        self.only_decodes = self.num_rows == len(self.starts)
+
     def __len__(self) -> int:
         return len(self.starts)
 
-    @cached_property
-    def row_starts(self) -> Ints:
-        """The first row of each chunk, and then the number of rows."""
-        return offsets_of(self.ends - self.starts)
-
     @property
-    def num_rows(self) -> int:
-        return self.row_starts.item(-1)
-
-    @property
-    def only_decodes(self) -> bool:
-        return self.num_rows == len(self.starts)
-
-    @cached_property
     def cache_positions(self) -> Ints:
         """Where in its sequence's blocks each row's KV goes."""
         return self.starts if self.only_decodes else concatenated_ranges(self.starts, self.ends)
@@ -62,7 +53,7 @@ class Batch:
         """Each row's position for the model. A node of a tree stands just after its parent."""
         if not self.trees:
             return self.cache_positions
-        positions = self.cache_positions.copy()
+        positions = concatenated_ranges(self.starts, self.ends)
         for index, tree in self.trees.items():
             end, root = self.row_starts[index + 1], self.ends[index] - len(tree) - 1
             positions[end - len(tree) : end] = np.add(tree.depths, root)

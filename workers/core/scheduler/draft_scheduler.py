@@ -10,6 +10,7 @@ from workers.core.scheduler.sequence import Sequence
 class DraftScheduler:
     """Adds drafts to a step, and plans the draft model's own chunks. This one drafts nothing."""
 
+    is_active = False
     draft_tokens = 0
     accepted_tokens = 0
     input_shift = 0  # how many tokens ahead of its cache position the draft model's input is

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import compress, count, groupby
-from operator import contains
+from operator import methodcaller
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from workers.protocol.requests import TokenColumns
 
 # Takes tokens for the ingress of that number.
 SendTokens = Callable[[int, TokenColumns], None]
-# Some rows of a `SampleBatch`, in order. It is a slice in the usual case that all are meant.
+# Some rows of a `SampleBatch`, in order. In the usual case it is `ALL`.
 Rows = Ints | slice
+ALL = slice(None)
 
 
 class OutputProcessor:
@@ -38,6 +39,7 @@ class OutputProcessor:
     ) -> None:
         self._slots, self._caches, self._send = slots, caches, send
         self._block_size = caches[TARGET].block_size
+        self._target_hashes = methodcaller("current_hashes", self._block_size)
         self.streamed_tokens = 0  # that went straight to a report
 
     def apply(self, flight: StepInFlight, result: StepResult, drafts: DraftScheduler) -> None:
@@ -67,19 +69,16 @@ class OutputProcessor:
         if target and (step.top_k or result.logprobs):
             self._take_logprobs(step, result, target)
 
-    def _target_hashes(self, sequence: Sequence) -> list[bytes]:
-        return sequence.current_hashes(self._block_size)
-
     def _take_samples(
         self, step: Step, result: StepResult, aborted: list[int], kept: Ints, drafts: DraftScheduler
     ) -> None:
         """Append each sequence's new tokens, and set in `kept` how far its chunk's KV stands."""
         table, samples, sampled = self._slots, step.samples, result.samples
         assert samples and sampled
-        all_tokens, is_kept = sampled.tokens[:, 0], None
+        is_kept = None
         if step.drafts:
             assert result.sampled_inputs is not None
-            is_kept = accepted_rows(step.drafts, result.sampled_inputs, all_tokens)
+            is_kept = accepted_rows(step.drafts, result.sampled_inputs, sampled.tokens[:, 0])
         if dropped := aborted + result.late_slots:
             is_live = ~_is_among(samples.slots, dropped)
             is_kept = is_live if is_kept is None else is_kept & is_live
@@ -87,16 +86,16 @@ class OutputProcessor:
             # Its guide has not been quick since this step's launch, so no later step builds on it.
             table.length[slot] = table.num_tokens[slot]
             kept[samples.chunks[samples.slots == slot]] = table.num_tokens[slot] - 1
-        rows: Rows = slice(None) if is_kept is None else is_kept.nonzero()[0]
+        rows: Rows = ALL if is_kept is None else is_kept.nonzero()[0]
         if step.drafts:
             assert not isinstance(rows, slice)
             self._score_drafts(step.drafts, samples, rows, drafts)
-            rows = self._cut_at_stop_tokens(samples, all_tokens, rows)
+            rows = self._cut_at_stop_tokens(samples, sampled.tokens[:, 0], rows)
             # A path that is not its tree's first has its KV elsewhere, and is computed again.
             in_place = rows[step.drafts.nodes[rows] == step.drafts.depths[rows]]
             kept[samples.chunks[in_place]] = samples.positions[in_place]
             table.length[samples.slots[rows]] = samples.positions[rows] + 1
-        else:
+        elif drafts.is_active:
             drafts.on_sampled(samples.slots[rows], 0, 0)
             table.last_node[samples.slots[rows]] = 0
         self._append(samples, sampled, rows, has_runs=step.drafts is not None)
@@ -120,20 +119,23 @@ class OutputProcessor:
         return rows[is_kept]
 
     def _stops_among(self, slots: Ints, tokens: list[int]) -> list[int]:
-        stop_tokens = self._slots.stop_tokens[slots].tolist()
-        return list(compress(count(), map(contains, stop_tokens, tokens)))
+        any_stops, stop_tokens = self._slots.view(slots).any_stop_tokens, self._slots.stop_tokens
+        if any_stops.isdisjoint(tokens):
+            return []
+        candidates = compress(count(), map(any_stops.__contains__, tokens))
+        return [index for index in candidates if tokens[index] in stop_tokens[slots[index]]]
 
     def _append(
         self, samples: SampleBatch, result: SampleResult, rows: Rows, has_runs: bool
     ) -> None:
         """With `has_runs`, a slot may have several rows, and its last write to a column stands."""
         table = self._slots
-        slots, lengths = samples.slots[rows], samples.positions[rows] + 1
-        new_tokens = result.tokens[rows, 0]
-        tokens = new_tokens.tolist()
-        deque(map(list.append, table.tokens[slots].tolist(), tokens), maxlen=0)
+        slots = samples.slots if rows is ALL else samples.slots[rows]
+        new_tokens, lengths = result.tokens[rows, 0], samples.positions[rows] + 1
+        tokens, view = new_tokens.tolist(), table.view(slots)
+        deque(map(list.append, view.token_lists, tokens), maxlen=0)
         table.num_tokens[slots], table.last_token[slots] = lengths, new_tokens
-        is_event = lengths >= table.notify_at[slots]
+        is_event = lengths >= view.notify_at
         if stops := self._stops_among(slots, tokens):
             is_event[stops] = True
         if np.count_nonzero(is_event):
@@ -154,11 +156,10 @@ class OutputProcessor:
     def _stream(self, samples: SampleBatch, result: SampleResult, rows: Rows, slots: Ints) -> None:
         """Put these rows' tokens into the reports, with no object for each."""
         self.streamed_tokens += len(slots)
-        ingresses = self._slots.ingress[slots]
-        if not np.count_nonzero(ingresses != ingresses[0]):
-            self._send(ingresses.item(0), self._columns(samples, result, rows, slots))
+        if (ingress := self._slots.view(slots).common_ingress) is not None:
+            self._send(ingress, self._columns(samples, result, rows, slots))
             return
-        indices = np.arange(len(samples))[rows]
+        indices, ingresses = np.arange(len(samples))[rows], self._slots.ingress[slots]
         for ingress in np.unique(ingresses).tolist():
             own = ingresses == ingress
             self._send(ingress, self._columns(samples, result, indices[own], slots[own]))
@@ -166,7 +167,7 @@ class OutputProcessor:
     def _columns(
         self, samples: SampleBatch, result: SampleResult, rows: Rows, slots: Ints
     ) -> TokenColumns:
-        keys, tokens = self._slots.output_keys[slots].tolist(), result.tokens[rows, 0].tolist()
+        keys, tokens = self._slots.view(slots).output_keys, result.tokens[rows, 0].tolist()
         with_logprobs = {}
         if result.logprobs:
             indices, alternatives = np.arange(len(samples))[rows], samples.params["logprobs"][rows]

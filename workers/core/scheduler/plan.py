@@ -49,7 +49,7 @@ class Plan:
     ) -> None:
         self.slots, self.caches = slots, caches
         self.has_prompts = False
-        self.prompts_compete = False  # more than one prompt is running or waiting
+        self.waiting_prompts = 0  # that want a part of this step, whether admitted or not
         # The following are about the target's chunks, by slot.
         self.extra_tokens: dict[int, list[int]] = {}  # inputs that follow the known tokens
         self.trees: dict[int, Tree] = {}
@@ -90,12 +90,12 @@ class Plan:
         rows = self.slots.table_rows[model][slots]
         return Chunks(slots, rows, self.caches[model].storage.scheduled[rows], goals)
 
-    def add(self, model: str, chunks: Chunks) -> Chunks:
+    def add(self, model: str, chunks: Chunks, tokens: int | None = None) -> Chunks:
         """Add as much as the budgets allow of chunks that are not empty, and return that.
 
-        Raises `OutOfBlocks`.
+        `tokens` is their total, if the caller knows it. Raises `OutOfBlocks`.
         """
-        tokens = int((chunks.ends - chunks.starts).sum())
+        tokens = int((chunks.ends - chunks.starts).sum()) if tokens is None else tokens
         if len(chunks.slots) > self._chunks_left[model] or tokens > self._tokens_left[model]:
             chunks, tokens = self._fit(model, chunks)
         if tokens:
@@ -133,7 +133,7 @@ class Plan:
     @contextmanager
     def scoring_budget(self) -> Iterator[None]:
         """Cap multi-step scoring at half the token budget while prompts wait."""
-        cap = -(-self._capacity.batch_tokens[TARGET] // (2 if self.prompts_compete else 1))
+        cap = -(-self._capacity.batch_tokens[TARGET] // (2 if self.waiting_prompts > 1 else 1))
         offered = min(self._tokens_left[TARGET], max(0, cap - self._scoring_tokens))
         kept = self._tokens_left[TARGET] - offered
         self._tokens_left[TARGET] = offered

@@ -34,7 +34,7 @@ PARAMS_DTYPE = np.dtype(
         ("logprobs", np.int32),  # the alternatives to report, or -1 for no logprobs
         ("min_length", np.int32),  # stop tokens are banned before this position
         ("candidates", np.int32),  # how many tokens a beam needs ranked
-        ("count_row", np.int32),  # its row of the device's token counts, or -1
+        ("count_row", np.int64),  # its row of the device's token counts, or -1
     ]
 )
 _INT32_MAX = 2**31 - 1
@@ -119,6 +119,8 @@ class SampleBatch:
     positions: Ints  # of the token to sample
     params: NDArray[np.void]  # of `PARAMS_DTYPE`
     requests: Objects  # each a `SampleRequest`
+    features: int  # no row has other bits than these
+    max_logprobs: int  # the most alternatives that a row reports, or -1 if none has logprobs
     # The tokens that follow the request's known ones and that only the device has: a sample in
     # flight, or a path of drafts. Each is an index into the batch's tokens, with -1 in front.
     unseen: Ints | None = None
@@ -127,11 +129,6 @@ class SampleBatch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
-    def features(self) -> int:
-        """The bits that any row has."""
-        return int(np.bitwise_or.reduce(self.params["features"]))
-
     def needs(self, features: int) -> Bools:
         """For each row, whether it has any of these bits."""
         has_any: Bools = self.params["features"] & features != 0
@@ -139,5 +136,5 @@ class SampleBatch:
 
     def take(self, index: Ints | slice) -> "SampleBatch":
         columns = (getattr(self, field.name) for field in fields(self))
-        taken: list[Any] = [None if column is None else column[index] for column in columns]
+        taken: list[Any] = [c[index] if isinstance(c, np.ndarray) else c for c in columns]
         return SampleBatch(*taken)

@@ -69,6 +69,7 @@ class Scheduler:
         self._in_flight: deque[StepInFlight] = deque()
         self._arrivals = count()
         self._order, self._order_version = ints(), 0
+        self._all_decode_at = -1  # the slots' version when no running group had a prompt left
         # The group that last lacked room, with the slots' version and the available blocks then.
         self._blocked: tuple[SequenceGroup, int, list[int]] | None = None
 
@@ -144,7 +145,7 @@ class Scheduler:
         flight = self._in_flight.popleft()
         self._outputs.apply(flight, result, self.drafts)
         self.prefilled_tokens += flight.prefilled_tokens
-        for group in dict.fromkeys(self.slots.groups[slot] for slot in self.slots.finished):
+        for group in {self.slots.groups[slot]: None for slot in self.slots.finished}:
             self.reap(group)
         return flight.work
 
@@ -191,12 +192,19 @@ class Scheduler:
     def _prefilling(self, model: str) -> list[SequenceGroup]:
         """The running groups that have more to compute in this model than one next token."""
         table, slots = self.slots, self._running_slots()
+        if model == TARGET and self._all_decode_at == table.version:
+            return []
         rows = table.table_rows[model][slots]
         if model != TARGET:
             slots, rows = slots[rows != NO_TABLE], rows[rows != NO_TABLE]
         is_behind = table.num_tokens[slots] - self.caches[model].storage.computed[rows] > 1
-        behind = slots[is_behind | (table.mode[slots] == OWN_CHUNKS)]
-        return list(dict.fromkeys(table.groups[behind])) if len(behind) else []
+        if len(slots) and table.view(slots).common_mode in (None, OWN_CHUNKS):
+            is_behind |= table.mode[slots] == OWN_CHUNKS
+        if not np.count_nonzero(is_behind):
+            if model == TARGET:
+                self._all_decode_at = table.version
+            return []
+        return list(dict.fromkeys(table.groups[slots[is_behind]]))
 
     def _next_chunks(self, plan: Plan, slots: Ints) -> Chunks:
         """What each of these sequences would compute next, were there no budget."""
@@ -222,13 +230,13 @@ class Scheduler:
         wanted = self._next_chunks(plan, self._running_slots())
         sizes = wanted.ends - wanted.starts
         decodes = wanted.where(sizes == 1)
-        prompts = wanted.take(slice(0))
+        self.drafts.add_drafts(plan, plan.add(TARGET, decodes, len(decodes.slots)))
+        plan.waiting_prompts = len(self.waiting)
         if decodes is not wanted:
             prompts = wanted.take((sizes > 1) | (self.slots.mode[wanted.slots] == OWN_CHUNKS))
-        plan.prompts_compete = len(prompts.slots) + len(self.waiting) > 1
-        self.drafts.add_drafts(plan, plan.add(TARGET, decodes))
-        if len(prompts.slots):
-            self._plan_prompts(plan, prompts)
+            plan.waiting_prompts += len(prompts.slots)
+            if len(prompts.slots):
+                self._plan_prompts(plan, prompts)
 
     def _plan_prompts(self, plan: Plan, wanted: Chunks) -> None:
         plan.has_prompts = True

@@ -57,8 +57,7 @@ class Sequence:
         return slots is not None and slots.last_step.item(self.slot) > slots.steps_applied
 
     def current_hashes(self, block_size: int) -> list[bytes]:
-        if len(self.tokens) // block_size > len(self.hashes):
-            extend_hashes(self.hashes, self.prompt, self.tokens, block_size)
+        extend_hashes(self.hashes, self.prompt, self.tokens, block_size)
         return self.hashes
 
     def start(self, slots: SlotTable, group: object, tables: dict[str, BlockTable]) -> None:
@@ -112,6 +111,7 @@ class Sequence:
         slots = self._running_in()
         slots.ingress[self.slot], slots.output_keys[self.slot] = ingress, key
         slots.notify_at[self.slot] = self.max_computed + 1
+        slots.version += 1
 
     def drop_draft_table(self) -> None:
         self._running_in().table_rows[DRAFT][self.slot] = NO_TABLE

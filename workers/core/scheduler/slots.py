@@ -1,11 +1,14 @@
 """The persistent table of running sequences, with a column for everything that a step reads."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workers.core.arrays import Ints, Objects, grown, offsets_of
 from workers.core.scheduler.sampling import PARAMS_DTYPE
+from workers.protocol.requests import OutputKey
 
 # Values of the `mode` column: what a sequence needs of the logits after its last token.
 NO_LOGITS = 0  # it only fills the cache, and its group hears of each chunk
@@ -56,8 +59,9 @@ class SlotTable:
         self.guided: set[int] = set()  # slots that have a grammar
         self.removed_tokens: dict[int, list[int]] = {}  # still in a beam's counts, by slot
         self.steps_applied = 0
-        self.version = 0  # rises when a sequence starts, finishes or releases its slot
+        self.version = 0  # rises when a sequence starts or ends, or its settings change
         self._free: list[int] = []
+        self._view = SlotView(self, _column())
 
     def __len__(self) -> int:
         return len(self.mode) - len(self._free)
@@ -77,6 +81,12 @@ class SlotTable:
             rows[slot] = NO_TABLE
         self.sequences[slot] = self.groups[slot] = self.requests[slot] = self.tokens[slot] = None
         self._free.append(slot)
+
+    def view(self, slots: Ints) -> "SlotView":
+        """The settings of these slots. Steps that pass the same array share one view."""
+        if self._view.slots is not slots or self._view.version != self.version:
+            self._view = SlotView(self, slots)
+        return self._view
 
     def gather_tokens(self, slots: Ints, starts: Ints, ends: Ints) -> Ints:
         """The tokens of these chunks, end to end. Those not yet known have arbitrary values."""
@@ -101,6 +111,63 @@ class SlotTable:
             self.table_rows[model] = grown(rows, new)
             self.table_rows[model][old:] = NO_TABLE
         self._free = list(reversed(range(old, new)))
+
+
+class SlotView:
+    """Some slots' columns that only an event changes, each gathered when it is first read."""
+
+    def __init__(self, table: SlotTable, slots: Ints) -> None:
+        self.slots, self.version, self._table = slots, table.version, table
+
+    @cached_property
+    def common_mode(self) -> int | None:
+        """The mode of them all, if they have the same."""
+        return _common_value(self._table.mode[self.slots])
+
+    @cached_property
+    def common_ingress(self) -> int | None:
+        return _common_value(self._table.ingress[self.slots])
+
+    @cached_property
+    def all_streaming(self) -> bool:
+        """Whether each has given its first token."""
+        return bool(self._table.notify_at[self.slots].all())
+
+    @cached_property
+    def notify_at(self) -> Ints:
+        return self._table.notify_at[self.slots]
+
+    @cached_property
+    def params(self) -> NDArray[np.void]:
+        return self._table.params.take(self.slots)
+
+    @cached_property
+    def features(self) -> int:
+        return int(np.bitwise_or.reduce(self.params["features"]))
+
+    @cached_property
+    def max_logprobs(self) -> int:
+        return int(self.params["logprobs"].max())
+
+    @cached_property
+    def requests(self) -> Objects:
+        return self._table.requests[self.slots]
+
+    @cached_property
+    def token_lists(self) -> list[list[int]]:
+        return list(self._table.tokens[self.slots])
+
+    @cached_property
+    def any_stop_tokens(self) -> frozenset[int]:
+        return frozenset[int]().union(*set(self._table.stop_tokens[self.slots]))
+
+    @cached_property
+    def output_keys(self) -> list[OutputKey]:
+        return list(self._table.output_keys[self.slots])
+
+
+def _common_value(column: Ints) -> int | None:
+    return None if np.count_nonzero(column != column[0]) else column.item(0)
 
 
 def _column() -> Ints:

@@ -11,6 +11,8 @@ from workers.core.scheduler.batch import Batch
 from workers.core.scheduler.sampling import SampleBatch
 from workers.protocol.requests import Sample
 
+_NO_TOKENS = np.zeros(0, np.int64)
+
 
 class LabelLogprobs(NamedTuple):
     """Asks for a sample after each of these rows of a chunk, whose alternatives are the labels."""
@@ -72,7 +74,7 @@ class Step:
     """One forward pass of the target, the draft model's work beside it, and what to read out."""
 
     batch: Batch | None = None  # the target's
-    tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # for each of its rows
+    tokens: Ints = field(default_factory=lambda: _NO_TOKENS)  # for each of its rows
     pending: PendingTokens | None = None
     samples: SampleBatch | None = None
     drafts: Drafts | None = None

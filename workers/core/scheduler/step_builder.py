@@ -10,7 +10,7 @@ from workers.core.cache.manager import KVCacheManager
 from workers.core.scheduler.batch import Batch, PageTable
 from workers.core.scheduler.plan import Chunks, Plan
 from workers.core.scheduler.sampling import MIN_TOKENS, PENALTIES, READS_HISTORY, SampleBatch
-from workers.core.scheduler.slots import NO_LOGITS, SAMPLE, TOP_K, SlotTable
+from workers.core.scheduler.slots import SAMPLE, TOP_K, SlotTable
 from workers.core.scheduler.step import DraftBatch, Drafts, PendingTokens, Step
 from workers.core.scheduler.token_counts import TokenCountTracker
 from workers.protocol.capacity import DRAFT, TARGET
@@ -78,30 +78,35 @@ class StepBuilder:
     def _build_target(self, plan: Plan, flight: StepInFlight, chunks: Chunks) -> None:
         table, step, slots = self._slots, flight.step, chunks.slots
         step.batch = batch = self._batch(TARGET, chunks)
-        step.tokens = table.gather_tokens(slots, chunks.starts, chunks.ends)
-        if plan.extra_tokens or plan.trees or plan.logits_requests:
-            self._add_extras(plan, step, batch, chunks)
         # Where each chunk ends without its drafts, and its row that holds the token before that.
         ends, last_rows, drafts = chunks.ends, batch.row_starts[1:] - 1, None
         if plan.drafts is not None:
             drafts = np.zeros(len(slots), np.int64)
             drafts[: len(plan.drafts)] = plan.drafts
             ends, last_rows = ends - drafts, last_rows - drafts
-        modes = np.where(ends == table.length[slots], table.mode[slots], NO_LOGITS)
-        sampled = (modes == SAMPLE).nonzero()[0]
-        ranked = (modes == TOP_K).nonzero()[0] if len(sampled) < len(slots) else sampled[:0]
+        reads = (ends == table.length[slots]).nonzero()[0]
+        sampled, ranked = reads, reads[:0]
+        if table.view(slots).common_mode != SAMPLE:
+            modes = table.mode[slots[reads]]
+            sampled, ranked = reads[modes == SAMPLE], reads[modes == TOP_K]
+        if batch.only_decodes and len(reads) == len(slots):
+            step.tokens = table.last_token[slots]
+        else:
+            step.tokens = table.gather_tokens(slots, chunks.starts, chunks.ends)
+        if plan.extra_tokens or plan.trees or plan.logits_requests:
+            self._add_extras(plan, step, batch, chunks)
+        if len(ranked):
+            step.top_k = self._sample_batch(ranked, slots, last_rows, ends)
         if len(sampled):
             step.samples = samples = self._sample_batch(sampled, slots, last_rows, ends)
             table.length[samples.slots] = samples.positions + 1
             if self._number > table.steps_applied + 1:
                 self._add_pending(step, samples)
-        if len(ranked):
-            step.top_k = self._sample_batch(ranked, slots, last_rows, ends)
         self._measure(flight, batch, ends)
-        features = self._prepare_params(step)
+        self._count_tokens(step)
         if drafts is not None:
             self._add_drafts(flight, batch, drafts[sampled])
-        if features & READS_HISTORY and step.samples:
+        if step.samples and step.samples.features & READS_HISTORY:
             step.samples.unseen = _unseen_rows(step, step.samples)
 
     def _add_extras(self, plan: Plan, step: Step, batch: Batch, chunks: Chunks) -> None:
@@ -118,30 +123,28 @@ class StepBuilder:
     def _sample_batch(self, chunks: Ints, slots: Ints, rows: Ints, ends: Ints) -> SampleBatch:
         if len(chunks) < len(slots):
             slots, rows, ends = slots[chunks], rows[chunks], ends[chunks]
-        params, requests = self._slots.params.take(slots), self._slots.requests[slots]
-        return SampleBatch(slots, chunks, rows, ends, params, requests)
+        table, view = self._slots, self._slots.view(slots)
+        if view.features & MIN_TOKENS:
+            is_long_enough = ends >= view.params["min_length"]
+            if len(done := slots[is_long_enough & (view.params["features"] & MIN_TOKENS > 0)]):
+                table.params["features"][done] &= ~MIN_TOKENS  # so they may be plain greedy again
+                table.version += 1
+                view = table.view(slots)
+        columns = view.params, view.requests, view.features, view.max_logprobs
+        return SampleBatch(slots, chunks, rows, ends, *columns)
 
     def _add_pending(self, step: Step, samples: SampleBatch) -> None:
         is_pending = samples.positions > self._slots.num_tokens[samples.slots]
         if is_pending.any():
             step.pending = PendingTokens(samples.rows[is_pending], samples.slots[is_pending])
 
-    def _prepare_params(self, step: Step) -> int:
-        """Bring the columns that change as sequences grow up to date, and return all features."""
-        batches = [batch for batch in (step.samples, step.top_k) if batch]
-        features = 0
-        for batch in batches:
-            features |= batch.features
-        if features & MIN_TOKENS:
-            for batch in batches:
-                is_long_enough = batch.positions >= batch.params["min_length"]
-                batch.params["features"][is_long_enough] &= ~MIN_TOKENS
-        if features & PENALTIES:
+    def _count_tokens(self, step: Step) -> None:
+        batches = [b for b in (step.samples, step.top_k) if b and b.features & PENALTIES]
+        if batches:
             penalised = np.concatenate([batch.slots[batch.needs(PENALTIES)] for batch in batches])
             step.counts = self._counts.update(penalised, self._number)
-            for batch in batches:
-                batch.params["count_row"] = self._slots.params["count_row"][batch.slots]
-        return features
+            for batch in batches if step.counts.prompts else ():
+                batch.params = self._slots.params.take(batch.slots)  # some have new rows
 
     def _add_drafts(self, flight: StepInFlight, batch: Batch, counts: Ints) -> None:
         """Follow each sampled sequence's row with a row for each of its `counts` drafts."""
@@ -182,7 +185,9 @@ class StepBuilder:
                 pairs += attention_pairs(start, end)
         flight.work, flight.prefilled_tokens = StepWork(len(ends), tokens, pairs), tokens
         for read in flight.step.samples, flight.step.top_k:
-            if read:
+            if read and self._slots.view(read.slots).all_streaming:
+                flight.prefilled_tokens -= len(read)
+            elif read:
                 is_output = read.positions > self._slots.prompt_tokens[read.slots]
                 flight.prefilled_tokens -= int(np.count_nonzero(is_output))
 

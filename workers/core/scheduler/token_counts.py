@@ -23,7 +23,7 @@ class TokenCountTracker:
         """Bring these slots' rows up to their known tokens, for the step of that number."""
         table = self._slots
         rows, prompts = table.params["count_row"][slots], []
-        if rows.min() < 0:
+        if np.count_nonzero(rows < 0):
             self._last_used[rows[rows >= 0]] = step
             prompts = self._assign_rows(slots[rows < 0].tolist(), step)
             rows = table.params["count_row"][slots]
@@ -32,11 +32,12 @@ class TokenCountTracker:
         table.counted_tokens[slots] = ends
         lengths = ends - starts
         tokens, rows = table.gather_tokens(slots, starts, ends), rows.repeat(lengths)
-        update = CountUpdate(prompts, rows.astype(np.int64), tokens, np.ones(len(rows), np.float32))
+        update = CountUpdate(prompts, rows, tokens, np.ones(len(rows), np.float32))
         return self._with_removals(update, slots) if table.removed_tokens else update
 
     def _assign_rows(self, slots: list[int], step: int) -> list[tuple[list[int], list[int]]]:
         table, count_rows = self._slots, self._slots.params["count_row"]
+        table.version += 1
         by_prompt: dict[int, tuple[list[int], list[int]]] = {}  # forks upload their prompt once
         for slot in slots:
             row = int(self._last_used.argmin())

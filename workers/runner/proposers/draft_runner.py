@@ -29,7 +29,7 @@ class DraftRunner:
         """Before the target runs, write a token for each draft into its input `tokens`."""
 
     def observe(self, step: Step, states: Tensor, sampled: Tensor | None) -> None:
-        """After the target has run: its output for each row, and the column of sampled tokens."""
+        """After the target has run: its output for each row, and its token for each sampled row."""
 
     def warm_up(self) -> None:
         """Run each kernel once."""

@@ -63,7 +63,7 @@ class EagleRunner(DraftRunner):
             if len(followed):
                 # A row that is kept is followed by the token sampled there, drafted or not.
                 own_rows = upload(own_row_of[step.samples.rows[followed]])
-                following[own_rows] = sampled[:, 0][upload(followed)]
+                following[own_rows] = sampled[upload(followed)]
         fused = self._head.fuse(states[upload(target_rows)])
         hidden = self._execute(step.draft.batch, self._head.inputs(following, fused))
         if own_rows is not None:

@@ -1,5 +1,8 @@
 """Attention that reads each page where it lies."""
 
+import ctypes
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -64,43 +67,60 @@ class NativeAttention(TorchAttention):
         self._launcher.launch(calls, len(qkv))
         return out
 
+    def plan(self, batch: Batch) -> None:
+        for pool in self._store.pools:
+            self._plan_pool(pool, batch)
+
     def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
         size, (block_ids, offsets) = batch.block_size, batch.pages[pool]
-        firsts = pool.spec.first_needed_blocks(batch.starts, size)
         chunks = np.zeros((len(batch), _CHUNK_FIELDS), np.int64)
-        chunks[:, _ROW], chunks[:, _PAGES] = batch.row_starts[:-1], offsets + firsts
-        chunks[:, _START], chunks[:, _END] = (
-            batch.starts - firsts * size,
-            batch.ends - firsts * size,
-        )
-        masked, longer = list[Span](), list[Span]()
-        if not self._is_tiled:  # only PyTorch reads the tails
-            self._clear_new_tails(pool, batch)
+        chunks[:, _ROW], chunks[:, _PAGES] = batch.row_starts[:-1], offsets
+        chunks[:, _START], chunks[:, _END] = batch.starts, batch.ends
+        if not pool.spec.needs_whole_prefix:  # the kernel counts from the first block that it reads
+            firsts = pool.spec.first_needed_blocks(batch.starts, size)
+            chunks[:, _PAGES] += firsts
+            chunks[:, _START : _END + 1] -= firsts[:, None] * size
+        masked, self._groups[pool] = list[Span](), []
         if not batch.only_decodes:
             is_long = (batch.ends - batch.starts > MAX_NATIVE_TOKENS) & (not self._is_tiled)
-            longer = spans_of(batch, pool, is_long.nonzero()[0].tolist()) if is_long.any() else []
+            if longer := is_long.nonzero()[0].tolist():
+                self._leave_to_pytorch(pool, spans_of(batch, pool, longer))
             trees = [chunk for chunk in batch.trees if not is_long[chunk]]
             for span in spans_of(batch, pool, trees) if trees else ():
                 masked += split_tree(span, pool, size, TILED_TOKENS) if span.tree else [span]
-            chunks = np.delete(chunks, [*trees, *is_long.nonzero()[0]], axis=0)
+            chunks = np.delete(chunks, trees + longer, axis=0)
             chunks = _in_tiles(np.concatenate([chunks, _describe(masked, block_ids, size)]))
-        self._kept[pool] = chunks, block_ids, masked
-        self._plans[pool][:] = (
-            *(slots.data_ptr() for slots in self._slots[pool]),
-            chunks.ctypes.data,
+        slots = batch.slot_mapping(pool)
+        self._kept[pool] = slots, chunks, block_ids, masked
+        blocks = _address(slots)
+        addresses = (
+            blocks,
+            blocks + slots.strides[0],
+            _address(chunks),
             len(chunks),
-            block_ids.ctypes.data,
+            _address(block_ids),
         )
-        self._plan_spans(pool, longer)
+        self._plans[pool][:] = addresses
+
+    def _leave_to_pytorch(self, pool: PoolId, spans: list[Span]) -> None:
+        for span in spans:  # masking multiplies by zero, which would not stop a NaN past the end
+            if used := span.end % self._store.block_size:
+                self._store.pools[pool][span.blocks[-1].item(), ..., used:, :].zero_()
+        self._plan_spans(pool, spans)
+
+
+def _address(array: NDArray[Any]) -> int:
+    """As `array.ctypes.data`, which takes ten times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
 
 
 def _describe(spans: list[Span], block_ids: NDArray[np.int32], block_size: int) -> Ints:
     """The kernel's chunks for these spans. It finds their blocks relative to `block_ids`."""
     chunks = np.zeros((len(spans), _CHUNK_FIELDS), np.int64)
     for chunk, span in zip(chunks, spans, strict=True):
-        pages = (span.blocks.ctypes.data - block_ids.ctypes.data) // block_ids.itemsize
+        pages = (_address(span.blocks) - _address(block_ids)) // block_ids.itemsize
         first = span.first_block * block_size
-        mask = (0, 0) if span.mask is None else (span.mask.shape[1], span.mask.ctypes.data)
+        mask = (0, 0) if span.mask is None else (span.mask.shape[1], _address(span.mask))
         chunk[:] = span.row, pages, span.start - first, span.end - first, *mask
     return chunks
 
