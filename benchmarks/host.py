@@ -7,9 +7,10 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 from transformers import LlamaConfig
 
 from benchmarks.device.engine import GREEDY, Driver
@@ -22,10 +23,12 @@ from workers.protocol.requests import SamplingParams
 from workers.runner.penalties import Penalties
 from workers.runner.sampler import Sampler
 
-SEQUENCES, STEPS = 256, 96
+SEQUENCES, ROUNDS, HIDDEN_SIZE = 256, 15, 32
+STEPS = 16  # in a round, so that each sequence fills one block
 CONTEXTS = 1000, 32_000
 PENALTIES = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
 OWN = "Scheduling, inputs and results"
+HOST_PARTS = OWN, "Attention planning", "Sending"
 # All that is not timed here is counted as OWN.
 PARTS = [
     ("Attention planning", NativeAttention, "plan"),
@@ -38,30 +41,63 @@ PARTS = [
 ]
 
 
+class Case(NamedTuple):
+    """One load to time."""
+
+    context: int
+    has_penalties: bool = False
+
+
 def step_parts_s(
-    context: int, sequences: int = SEQUENCES, steps: int = STEPS, sampling: SamplingParams = GREEDY
-) -> dict[str, float]:
-    """The processor time of the engine's thread in the mean step. Prompts share most KV."""
-    spent_ns, history = Counter[str](), []
-    with tempfile.TemporaryDirectory() as folder, _timing(spent_ns):
-        shape: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256}
-        shape |= {"num_hidden_layers": 1, "num_attention_heads": 1}
-        LlamaConfig(**shape, max_position_embeddings=2 * context).save_pretrained(folder)
-        room = context + sequences * (steps + 128)
-        settings = {"device": "cpu", "random_weights": True, "kv_cache_tokens": room}
-        settings["max_num_seqs"] = sequences
-        settings["dtype"] = "float32"  # which is never replayed, so `forward` can be timed
-        driver = Driver(WorkerConfig.model_validate(settings | {"model": folder}))
-        with driver.decoding(sequences, context, sampling, alike=True):
-            for _ in range(steps):
+    cases: list[Case], sequences: int = SEQUENCES, rounds: int = ROUNDS, skip_forward: bool = False
+) -> dict[Case, dict[str, float]]:
+    """The processor time of the engine's thread in a step, by part, in each case's median round.
+
+    The cases take turns, so that a change in the machine's speed falls on them all.
+    """
+    spent_ns = Counter[str]()
+    history: dict[Case, list[dict[str, int]]] = {case: [] for case in cases}
+    with contextlib.ExitStack() as stack:
+        if skip_forward:
+            stack.enter_context(mock.patch.object(Decoder, "forward", _no_forward))
+        stack.enter_context(_timing(spent_ns))
+        drivers = {c: stack.enter_context(_decoding(c, sequences, rounds * STEPS)) for c in cases}
+        for _ in range(rounds):
+            for case, driver in drivers.items():
                 spent_ns.clear()
                 start_ns = time.thread_time_ns()
-                driver.step_s(1)
-                history.append(
-                    {OWN: time.thread_time_ns() - start_ns - spent_ns.total(), **spent_ns}
-                )
-        driver.close()
-    return {part: statistics.mean(step[part] for step in history) / 1e9 for part in history[0]}
+                driver.step_s(STEPS)
+                own_ns = time.thread_time_ns() - start_ns - spent_ns.total()
+                history[case].append({OWN: own_ns, **spent_ns})
+    return {
+        case: {part: statistics.median(r[part] for r in own) / STEPS / 1e9 for part in own[0]}
+        for case, own in history.items()
+    }
+
+
+@contextlib.contextmanager
+def _decoding(case: Case, sequences: int, steps: int) -> Iterator[Driver]:
+    """An engine whose sequences can decode for that many steps. Their prompts share most KV."""
+    shape: dict[str, Any] = {"hidden_size": HIDDEN_SIZE, "intermediate_size": 32, "vocab_size": 256}
+    shape |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        LlamaConfig(**shape, max_position_embeddings=2 * case.context).save_pretrained(folder)
+        config = WorkerConfig(
+            model=folder,
+            device="cpu",
+            dtype="float32",  # which is never replayed, so `forward` can be timed
+            random_weights=True,
+            kv_cache_tokens=case.context + sequences * (steps + 128),
+            max_num_seqs=sequences,
+        )
+        with contextlib.closing(Driver(config)) as driver:
+            sampling = PENALTIES if case.has_penalties else GREEDY
+            with driver.decoding(sequences, case.context, sampling, alike=True):
+                yield driver
+
+
+def _no_forward(_: Decoder, tokens: torch.Tensor, *__: object) -> torch.Tensor:
+    return torch.zeros(len(tokens), HIDDEN_SIZE)
 
 
 @contextlib.contextmanager
@@ -85,13 +121,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contexts", type=int, nargs="+", default=CONTEXTS)
     parser.add_argument("--sequences", type=int, default=SEQUENCES)
-    parser.add_argument("--penalties", action="store_true", help="on every sequence")
+    parser.add_argument("--penalties", action="store_true", help="also with them on every sequence")
+    parser.add_argument(
+        "--skip-forward",
+        action="store_true",
+        help="as with a GPU, whose forward pass does not empty the processor's caches",
+    )
     args = parser.parse_args()
-    sampling = PENALTIES if args.penalties else GREEDY
-    print("| Context | Part | Milliseconds |\n|---|---|---|")
-    for context in args.contexts:
-        for part, time_s in step_parts_s(context, args.sequences, sampling=sampling).items():
-            print(f"| {context:,} | {part} | {time_s * 1e3:.3f} |", flush=True)
+    cases = [Case(context) for context in args.contexts]
+    if args.penalties:
+        cases += [Case(context, has_penalties=True) for context in args.contexts]
+    print("| Context | Penalties | Part | Milliseconds |\n|---|---|---|---|")
+    for case, parts in step_parts_s(cases, args.sequences, ROUNDS, args.skip_forward).items():
+        load = f"{case.context:,} | {'yes' if case.has_penalties else 'no'}"
+        host_s = sum(parts[part] for part in HOST_PARTS)
+        for part, time_s in (*parts.items(), ("The host in all", host_s)):
+            print(f"| {load} | {part} | {time_s * 1e3:.3f} |")
 
 
 if __name__ == "__main__":

@@ -176,8 +176,9 @@ def parts(table: Table, args: argparse.Namespace) -> None:
         rates = write_bytes_per_s(torch.device("cpu"), 1024 // 16, BLOCK_BYTES)
         for name, rate in zip(("Baton", "bare NIXL"), rates, strict=True):
             table.add(name, transfer, rate / 1e9)
-        for name, context in zip((near, far), host.CONTEXTS, strict=True):
-            for part, time_s in host.step_parts_s(context).items():
+        steps = host.step_parts_s(list(map(host.Case, host.CONTEXTS)), skip_forward=True)
+        for name, parts_s in zip((near, far), steps.values(), strict=True):
+            for part, time_s in parts_s.items():
                 table.add(name, step if part == host.OWN else f"{part}, ms", 1e3 * time_s)
         for name, model in ("Baton", MODEL), ("bare uvicorn", None):
             table.add(name, sending, 1 / ingress.seconds_per_token(model))

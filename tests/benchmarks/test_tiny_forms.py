@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.host import step_parts_s
+from benchmarks.host import Case, step_parts_s
 from benchmarks.ingress import seconds_per_token
 from benchmarks.routing import index_bytes_per_block
 
@@ -42,8 +42,9 @@ def test_the_index_does_not_grow_as_the_caches_turn_over():
 
 
 def test_the_host_benchmark_times_every_part():
-    parts = step_parts_s(context=100, sequences=8, steps=5)
-    assert len(parts) == 4 and min(parts.values()) > 0
+    plain, penalised = step_parts_s([Case(100), Case(100, True)], sequences=8, rounds=1).values()
+    assert len(plain) == 4 and "The sampler's arithmetic" in penalised
+    assert min(*plain.values(), *penalised.values()) > 0
 
 
 @pytest.mark.parametrize("is_bare", [False, True])

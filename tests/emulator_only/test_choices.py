@@ -80,5 +80,5 @@ def test_a_tree_takes_the_cheapest_mask_and_no_new_module(tiny, monkeypatch, mod
 @pytest.mark.parametrize(("gib", "sequences", "largest_graph"), [(24, 256, 256), (80, 1024, 512)])
 def test_a_large_card_runs_more_sequences(monkeypatch, gib, sequences, largest_graph):
     monkeypatch.setattr(card, "total_bytes", gib << 30)
-    assert cuda_backend("bfloat16").max_num_seqs == sequences
+    assert cuda_backend("bfloat16", max_num_seqs=None).max_num_seqs == sequences
     assert graph_sizes(sequences)[-1] == largest_graph and graph_sizes(20)[-1] == 24

@@ -23,7 +23,8 @@ def test_a_worker_fills_its_share_and_stays_within_it_on_its_worst_step(make_rig
     torch.cuda.empty_cache()
     share, before = 0.3 * torch.cuda.mem_get_info()[1], torch.cuda.memory_reserved()
     settings = {"dtype": "bfloat16", "kv_cache_tokens": None, "max_batch_tokens": batch_tokens}
+    settings["max_num_seqs"] = sequences = 256 if IS_EMULATED else 1024
     runner = make_rig(str(tmp_path), prefill=None, **settings).d._runner
     torch.cuda.reset_peak_memory_stats()
-    run_worst_step(runner, batch_tokens, 256, context)
+    run_worst_step(runner, batch_tokens, sequences, context)
     assert 0.8 * share <= torch.cuda.max_memory_reserved() - before <= share

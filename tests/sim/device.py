@@ -127,8 +127,10 @@ class Device:
     def _update_counts(self, update):
         for rows, prompt in update.prompts:
             self._counts |= {row: (prompt, Counter()) for row in rows}
-        for row, token, increment in zip(*(column.tolist() for column in update[1:]), strict=True):
-            self._counts[row][1][token] += increment
+        for row, token in zip(update.rows.tolist(), update.tokens.tolist(), strict=True):
+            self._counts[row][1][token] += 1
+        for row, token in zip(*update.removed, strict=True) if update.removed else ():
+            self._counts[row][1][token] -= 1
 
     def _draft(self, launch, inputs):
         """Fill in the device's drafts. Returns the draft model's state at each root."""

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from workers.backends.base import Backend
+from workers.core.arrays import Ints
 from workers.core.scheduler.sampling import SampleBatch
 from workers.core.scheduler.step import CountUpdate
 
@@ -30,9 +31,14 @@ class Penalties:
             fresh = counts.new_zeros(counts.shape[1])
             fresh.index_fill_(0, upload(np.array(prompt, np.int64)), IN_PROMPT)
             counts[upload(np.array(rows, np.int64))] = fresh
-        if len(update.rows):
-            cells = update.rows * counts.shape[1] + update.tokens
-            counts.view(-1).index_add_(0, upload(cells), upload(update.increments))
+        self._add(update.rows, update.tokens, 1)
+        if update.removed:
+            self._add(*update.removed, -1)
+
+    def _add(self, rows: Ints, tokens: Ints, amount: int) -> None:
+        if len(rows):
+            cells = self._upload(rows * self._counts.shape[1] + tokens)
+            self._counts.view(-1).index_add_(0, cells, self._counts.new_full((len(rows),), amount))
 
     def apply(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> None:
         """Repetition looks at the prompt and the output; frequency and presence at the output."""

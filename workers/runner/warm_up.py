@@ -48,7 +48,7 @@ def _sampling_step(store: KVStore, starts: Ints, ends: Ints, sampled: int) -> St
     params = np.array([request.record()] * sampled, PARAMS_DTYPE)
     params["count_row"] = chunks
     rows, requests = batch.row_starts[chunks + 1] - 1, np.full(sampled, request)
-    counts = CountUpdate([(chunks.tolist(), [0])], chunks, 0 * chunks, np.ones(sampled, np.float32))
+    counts = CountUpdate([(chunks.tolist(), [0])], chunks, np.zeros_like(chunks))
     samples = SampleBatch(
         chunks, chunks, rows, ends[chunks], params, requests, int(params["features"][0]), 1
     )

@@ -46,8 +46,8 @@ def sample(logits, draws):
         unseen[row, 3 - count :] = range(len(inputs), len(inputs) + count)
         inputs += draw.tokens[seen:]
         hidden.append(replace(draw, tokens=draw.tokens[:seen]))
-        prompts, ones = [([row], draw.tokens[: draw.prompt_tokens])], np.ones(len(output), "f")
-        penalties.update(CountUpdate(prompts, np.full_like(output, row), output, ones))
+        prompts = [([row], draw.tokens[: draw.prompt_tokens])]
+        penalties.update(CountUpdate(prompts, np.full_like(output, row), output))
     params = np.array([draw.record() for draw in draws], PARAMS_DTYPE)
     params["count_row"], positions = rows, ints(*(len(draw.tokens) for draw in draws))
     summary = np.bitwise_or.reduce(params["features"]), params["logprobs"].max()

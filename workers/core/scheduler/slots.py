@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.core.arrays import Ints, Objects, grown, offsets_of
-from workers.core.scheduler.sampling import PARAMS_DTYPE
+from workers.core.scheduler.sampling import PARAMS_DTYPE, PENALTIES
 from workers.protocol.requests import OutputKey
 
 # Values of the `mode` column: what a sequence needs of the logits after its last token.
@@ -148,6 +148,13 @@ class SlotView:
     @cached_property
     def max_logprobs(self) -> int:
         return int(self.params["logprobs"].max())
+
+    @cached_property
+    def penalised(self) -> tuple[Ints, Ints, bool]:
+        """The slots that have penalties, their rows of token counts, and whether any lacks one."""
+        has_penalties = self.params["features"] & PENALTIES != 0
+        rows = self.params["count_row"][has_penalties]
+        return self.slots[has_penalties], rows, bool((rows < 0).any())
 
     @cached_property
     def requests(self) -> Objects:

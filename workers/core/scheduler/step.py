@@ -35,9 +35,9 @@ class CountUpdate(NamedTuple):
     """Changes to the device's token counts, which the penalties read."""
 
     prompts: list[tuple[list[int], list[int]]]  # rows that start afresh, and their prompt's tokens
-    rows: Ints
+    rows: Ints  # each gains one of the `tokens`
     tokens: Ints
-    increments: NDArray[np.float32]
+    removed: tuple[Ints, Ints] | None = None  # rows and tokens that beams have dropped
 
 
 class Drafts(NamedTuple):

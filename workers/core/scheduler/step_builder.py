@@ -141,8 +141,8 @@ class StepBuilder:
     def _count_tokens(self, step: Step) -> None:
         batches = [b for b in (step.samples, step.top_k) if b and b.features & PENALTIES]
         if batches:
-            penalised = np.concatenate([batch.slots[batch.needs(PENALTIES)] for batch in batches])
-            step.counts = self._counts.update(penalised, self._number)
+            slots = np.concatenate([b.slots for b in batches]) if batches[1:] else batches[0].slots
+            step.counts = self._counts.update(slots, self._number)
             for batch in batches if step.counts.prompts else ():
                 batch.params = self._slots.params.take(batch.slots)  # some have new rows
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workers.core.arrays import Ints
+from workers.core.arrays import Ints, ints
 from workers.core.scheduler.slots import SlotTable
 from workers.core.scheduler.step import CountUpdate
 
@@ -20,20 +20,22 @@ class TokenCountTracker:
         self._last_used = np.zeros(rows, np.int64)
 
     def update(self, slots: Ints, step: int) -> CountUpdate:
-        """Bring these slots' rows up to their known tokens, for the step of that number."""
-        table = self._slots
-        rows, prompts = table.params["count_row"][slots], []
-        if np.count_nonzero(rows < 0):
+        """Bring the rows of those with penalties up to their known tokens, for that step."""
+        table, prompts = self._slots, []
+        penalised, rows, lacks_rows = table.view(slots).penalised
+        if lacks_rows:
             self._last_used[rows[rows >= 0]] = step
-            prompts = self._assign_rows(slots[rows < 0].tolist(), step)
-            rows = table.params["count_row"][slots]
+            prompts = self._assign_rows(penalised[rows < 0].tolist(), step)
+            rows = table.params["count_row"][penalised]
         self._last_used[rows] = step
-        starts, ends = table.counted_tokens[slots], table.num_tokens[slots]
-        table.counted_tokens[slots] = ends
-        lengths = ends - starts
-        tokens, rows = table.gather_tokens(slots, starts, ends), rows.repeat(lengths)
-        update = CountUpdate(prompts, rows, tokens, np.ones(len(rows), np.float32))
-        return self._with_removals(update, slots) if table.removed_tokens else update
+        starts, ends = table.counted_tokens[penalised], table.num_tokens[penalised]
+        table.counted_tokens[penalised] = ends
+        if np.count_nonzero(ends - starts == 1) == len(rows):
+            tokens = table.last_token[penalised]
+        else:
+            tokens, rows = table.gather_tokens(penalised, starts, ends), rows.repeat(ends - starts)
+        update = CountUpdate(prompts, rows, tokens)
+        return self._with_removals(update, penalised) if table.removed_tokens else update
 
     def _assign_rows(self, slots: list[int], step: int) -> list[tuple[list[int], list[int]]]:
         table, count_rows = self._slots, self._slots.params["count_row"]
@@ -58,9 +60,4 @@ class TokenCountTracker:
             removed = self._slots.removed_tokens.pop(slot, [])
             rows += [self._slots.params["count_row"][slot]] * len(removed)
             tokens += removed
-        return CountUpdate(
-            update.prompts,
-            np.append(update.rows, np.array(rows, np.int64)),
-            np.append(update.tokens, np.array(tokens, np.int64)),
-            np.append(update.increments, np.full(len(rows), -1, np.float32)),
-        )
+        return update._replace(removed=(ints(*rows), ints(*tokens)))
