@@ -82,14 +82,15 @@ def _decoding(case: Case, sequences: int, steps: int) -> Iterator[Driver]:
     shape |= {"num_hidden_layers": 1, "num_attention_heads": 1}
     with tempfile.TemporaryDirectory() as folder:
         LlamaConfig(**shape, max_position_embeddings=2 * case.context).save_pretrained(folder)
-        config = WorkerConfig(
-            model=folder,
-            device="cpu",
-            dtype="float32",  # which is never replayed, so `forward` can be timed
-            random_weights=True,
-            kv_cache_tokens=case.context + sequences * (steps + 128),
-            max_num_seqs=sequences,
-        )
+        settings = {
+            "model": folder,
+            "device": "cpu",
+            "dtype": "float32",  # which is never replayed, so `forward` can be timed
+            "random_weights": True,
+            "kv_cache_tokens": case.context + sequences * (steps + 128),
+            "max_num_seqs": sequences,
+        }
+        config = WorkerConfig.model_validate(settings)
         with contextlib.closing(Driver(config)) as driver:
             sampling = PENALTIES if case.has_penalties else GREEDY
             with driver.decoding(sequences, case.context, sampling, alike=True):

@@ -72,7 +72,7 @@ class Ingress:
             peer, message = self._inbox.get(timeout=GIVE_UP_S)
             if peer == receiver:
                 assert isinstance(message, Report), message
-                outputs += message.outputs
+                outputs += message.each_output()
         assert outputs[0].start.prefilled_on == sender.name
         samples = [sample for output in outputs for sample in output.samples]
         tokens, logprobs = [s.token for s in samples], [s.logprob for s in samples]

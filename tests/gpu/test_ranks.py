@@ -28,7 +28,7 @@ def test_heads_move_between_ranks_on_one_gpu(make_rig, monkeypatch, prefill, dec
 
 def test_nccl_starts_and_lets_a_graph_capture_its_call(tmp_path):
     """With one rank it moves nothing."""
-    ranks = collective.Ranks(0, 2, collective.nccl_group(RankInfo(0, 1, tmp_path)))
+    ranks = collective.TensorParallelGroup(0, 2, collective.nccl_group(RankInfo(0, 1, tmp_path)))
     x = torch.ones(4, device="cuda")
     replay = GraphRecorder().capture(lambda: ranks.sum(2 * x))
     x.fill_(3)

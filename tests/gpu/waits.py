@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from workers.core.scheduler.sampling import GRAMMAR
+
 LAG_CYCLES = 40_000_000  # about 20 ms
 
 
@@ -42,9 +44,8 @@ def forbid_waits_in_launch(engine):
 
     def launch_without_waiting(step):
         depths.append(len(engine._in_flight) + 1)
-        readings = (chunk.reading for chunks in step.values() for chunk in chunks)
         # A grammar's next mask depends on the last token, so such a step has to wait for it.
-        is_guided = any(getattr(reading, "guide", None) for reading in readings)
+        is_guided = step.samples and step.samples.features & GRAMMAR
         with contextlib.nullcontext() if is_guided else no_waits():
             return only_event_waits()(launch(step))
 

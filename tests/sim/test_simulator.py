@@ -3,7 +3,6 @@ import subprocess
 import sys
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from kvtransfer.pins import Pins
@@ -103,13 +102,12 @@ def give_the_draft_the_targets_chunk_size(original):
 
 
 def keep_rejected_drafts(original):
-    def take_samples(processor, step, result, aborted, kept, drafts):
-        original(processor, step, result, aborted, kept, drafts)
-        if step.drafts:
-            chunks, table = step.samples.chunks, processor._slots
-            kept[chunks] = np.minimum(step.batch.ends[chunks], table.num_tokens[step.samples.slots])
+    def roll_back(processor, model, chunks, kept, aborted):
+        for sequence in processor._slots.sequences[chunks.slots[kept < chunks.ends]]:
+            table = sequence.tables[model]
+            table.commit(table.scheduled, [b""] * table.scheduled)
 
-    return take_samples
+    return roll_back
 
 
 def hash_eagles_blocks_like_the_targets(original):
@@ -167,7 +165,7 @@ def keep_one_block_too_many_of_a_dropped_beam(original):
             give_the_draft_the_targets_chunk_size,
             "over its budget|fit its tokens",
         ),
-        (OutputProcessor, "_take_samples", keep_rejected_drafts, "cached|stale or misplaced"),
+        (OutputProcessor, "_roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
         (EagleScheduler, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
         (BlockTable, "fork", write_to_a_shared_partial_block, "cached|stale or misplaced|changed"),
         (BlockTable, "slide", move_a_window_with_the_scheduled_tokens, "released under"),
@@ -176,7 +174,7 @@ def keep_one_block_too_many_of_a_dropped_beam(original):
             BlockTable,
             "follow",
             keep_one_block_too_many_of_a_dropped_beam,
-            "cached|stale or misplaced",
+            "other tokens|stale or misplaced",
         ),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -33,3 +33,9 @@ def concatenated_ranges(starts: Ints, ends: Ints) -> Ints:
     lengths = ends - starts
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1], dtype=np.int64) + (starts - offsets[:-1]).repeat(lengths)
+
+
+def within_budget(sizes: Ints, budget: int) -> Ints:
+    """As much of each size as is left of the budget after those before it."""
+    granted: Ints = np.minimum(sizes, np.maximum(budget - (sizes.cumsum() - sizes), 0))
+    return granted

@@ -8,12 +8,12 @@ import sys, threading, time
 import ray
 from workers.engine import watchdog
 from workers.engine.actor import EngineActor
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 
 ray.util.get_node_ip_address = lambda: "127.0.0.1"
 watchdog.CHECK_INTERVAL_S = 0.05
 config = WorkerConfig(model=sys.argv[1], device="cpu", dtype="float32", kv_cache_tokens=256)
-actor = EngineActor(config, Share(), "decode")
+actor = EngineActor(config, RankResources(), "decode")
 actor.start()
 time.sleep(2 * watchdog.STALLED_CHECKS * watchdog.CHECK_INTERVAL_S)
 print("outlived idleness", flush=True)

@@ -11,7 +11,7 @@ from workers.engine.allocator import VARIABLES, use_ipc_capable_allocator
 START_ACTOR = """
 import os, sys
 from workers.engine.actor import EngineActor
-from workers.config.settings import Share, WorkerConfig
+from workers.config.settings import RankResources, WorkerConfig
 
 def report_at_import(event, arguments):
     if event == "import" and arguments[0] == "torch":
@@ -19,7 +19,7 @@ def report_at_import(event, arguments):
         os._exit(0)
 
 sys.addaudithook(report_at_import)
-EngineActor(WorkerConfig(model="m"), Share(), "decode").start()
+EngineActor(WorkerConfig(model="m"), RankResources(), "decode").start()
 """
 
 

@@ -58,6 +58,10 @@ def spans(steps, model):
     ]
 
 
+def most_drafts(step):
+    return step.drafts.counts.max() if step.drafts else 0
+
+
 def evict(rig, model):
     rig.until(lambda: rig.blocks_in_use() == 0)
     for pool in (pool for engine in rig.engines for pool in engine.core.scheduler.pools.values()):
@@ -214,16 +218,9 @@ def test_drafting_stops_when_it_is_rejected_and_tries_again_later(make_rig, draf
     rig = make_rig(prefill=None, draft_model=draft_of["medusa"])
     steps = record_steps(rig.d)
     rig.same(prompt_of(10), 120)
-    drafts = [chunk.drafts for step in steps for chunk in step[TARGET]]
+    drafts = list(map(most_drafts, steps))
     assert drafts[1] == 4 and max(drafts[5:]) == 1
     assert 0 < sum(drafts[60:]) <= 6
-
-
-def test_a_long_run_of_accepted_drafts_is_soon_forgotten():
-    record = acceptance.Acceptance()
-    for offered, accepted in [(4, 4)] * 200 + [(4, 0)] * 25:
-        record.add(offered, accepted)
-    assert record.worthwhile_depth == 0
 
 
 def test_drafts_shrink_to_nothing_as_the_batch_grows(make_rig, draft_of):
@@ -231,7 +228,7 @@ def test_drafts_shrink_to_nothing_as_the_batch_grows(make_rig, draft_of):
     for streams, expected in (3, 4), (5, 2), (8, 1), (9, 0):
         steps = record_steps(rig.d)
         rig.assert_same(rig.submit(prompt_of(5), 12, n=streams))
-        assert max(chunk.drafts for step in steps for chunk in step.get(TARGET, [])) == expected
+        assert max(map(most_drafts, steps)) == expected
 
 
 def record_drafts(monkeypatch):

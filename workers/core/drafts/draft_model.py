@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workers.core.arrays import Ints
+from workers.core.arrays import Ints, within_budget
 from workers.core.cache.block_table import BlockTable
 from workers.core.drafts.caching import CachingScheduler
 from workers.core.scheduler.group import SequenceGroup
@@ -36,7 +36,7 @@ class DraftModelScheduler(CachingScheduler):
         sizes = np.where(
             caught_up - chunks.starts < budget, np.maximum(goals - chunks.starts, 0), 0
         )
-        sizes = np.clip(budget - (sizes.cumsum() - sizes), 0, sizes)
+        sizes = within_budget(sizes, budget)
         ends = plan.grow_spare(DRAFT, chunks, chunks.starts + sizes, 0)
         is_drafting = ends > caught_up
         plan.add(DRAFT, chunks._replace(ends=ends).where(is_drafting))

@@ -47,7 +47,7 @@ class NgramIndex:
         return entry & _POSITION_MASK if entry & ~_POSITION_MASK == key else 0
 
 
-class _History:
+class SequenceNgrams:
     """One sequence's n-grams: those of its prompt, and those that its output has added."""
 
     def __init__(self, prompt: NgramIndex, prompt_tokens: int) -> None:
@@ -80,7 +80,7 @@ class NgramScheduler(SpeculativeScheduler):
     def __init__(self, scheduler: Scheduler, config: SpeculativeConfig) -> None:
         super().__init__(scheduler, config)
         self._prompts: WeakKeyDictionary[SequenceGroup, NgramIndex] = WeakKeyDictionary()
-        self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Sequence, SequenceNgrams] = WeakKeyDictionary()
 
     def propose(self, slots: Ints, depths: Ints, nodes: Ints) -> Proposals:
         proposals = Proposals(np.zeros_like(depths), {}, {})
@@ -93,10 +93,10 @@ class NgramScheduler(SpeculativeScheduler):
                 proposals.counts[index], proposals.tokens[slot] = len(drafts), drafts
         return proposals
 
-    def _history(self, slot: int) -> _History:
+    def _history(self, slot: int) -> SequenceNgrams:
         sequence, group = self._slots.sequences[slot], self._slots.groups[slot]
         if sequence not in self._histories:
             if group not in self._prompts:  # its choices share one
                 self._prompts[group] = NgramIndex(sequence.prompt.tokens)
-            self._histories[sequence] = _History(self._prompts[group], sequence.prompt_tokens)
+            self._histories[sequence] = SequenceNgrams(self._prompts[group], sequence.prompt_tokens)
         return self._histories[sequence]

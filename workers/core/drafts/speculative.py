@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.core.arrays import Ints
+from workers.core.arrays import Ints, within_budget
 from workers.core.drafts.acceptance import record_acceptance, worthwhile_depths
 from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.plan import Chunks, NeedsResults, Plan
@@ -58,8 +58,9 @@ class SpeculativeScheduler(DraftScheduler):
             return
         chunks = decodes.take(chosen)
         proposals = self.propose(chunks.slots, depths[chosen], nodes[chosen])
+        counts = within_budget(proposals.counts, plan.spare_tokens)
         # Every running sequence is left a block to step with.
-        ends = plan.grow_spare(TARGET, chunks, chunks.ends + proposals.counts, sequences)
+        ends = plan.grow_spare(TARGET, chunks, chunks.ends + counts, sequences)
         counts = self.fit_own_cache(plan, chunks.slots, ends - chunks.ends)
         if not len(drafting := chunks.slots[counts > 0]):
             return

@@ -27,7 +27,7 @@ class DraftScheduler:
         """Perhaps add a draft table, from the cache. The target's may be moved back to meet it."""
 
     def add_drafts(self, plan: Plan, decodes: Chunks) -> None:
-        """Extend some of the target's one-token chunks with drafts. May raise `NeedsResults`."""
+        """Extend some of the decoding sequences' chunks with drafts. May raise `NeedsResults`."""
 
     def add_own_chunks(self, plan: Plan, running: Ints) -> None:
         """Plan the draft model's chunks, once the target's are known. May raise `OutOfBlocks`."""

@@ -227,16 +227,18 @@ class Scheduler:
 
     def _plan_running(self, plan: Plan) -> None:
         """Prompts go last, so that a long one never starves the decoding sequences."""
-        wanted = self._next_chunks(plan, self._running_slots())
-        sizes = wanted.ends - wanted.starts
-        decodes = wanted.where(sizes == 1)
-        self.drafts.add_drafts(plan, plan.add(TARGET, decodes, len(decodes.slots)))
-        plan.waiting_prompts = len(self.waiting)
-        if decodes is not wanted:
-            prompts = wanted.take((sizes > 1) | (self.slots.mode[wanted.slots] == OWN_CHUNKS))
+        table, wanted = self.slots, self._next_chunks(plan, self._running_slots())
+        sizes, plan.waiting_prompts = wanted.ends - wanted.starts, len(self.waiting)
+        if np.count_nonzero(sizes == 1) == len(sizes):
+            self.drafts.add_drafts(plan, plan.add(TARGET, wanted, tokens=len(sizes)))
+            return
+        # A decoding sequence has several tokens to compute after it accepts a side branch.
+        is_decoding = (sizes == 1) | (sizes > 1) & (table.last_node[wanted.slots] >= 0)
+        self.drafts.add_drafts(plan, plan.add(TARGET, wanted.take(is_decoding)))
+        prompts = wanted.take((sizes > 1) & ~is_decoding | (table.mode[wanted.slots] == OWN_CHUNKS))
+        if len(prompts.slots):
             plan.waiting_prompts += len(prompts.slots)
-            if len(prompts.slots):
-                self._plan_prompts(plan, prompts)
+            self._plan_prompts(plan, prompts)
 
     def _plan_prompts(self, plan: Plan, wanted: Chunks) -> None:
         plan.has_prompts = True

@@ -177,7 +177,7 @@ class StepBuilder:
     def _measure(self, flight: StepInFlight, batch: Batch, ends: Ints) -> None:
         """`ends` leave out the drafts, and the step's samples do not have them yet."""
         tokens, pairs = len(ends), 0
-        if flight.has_prompts:
+        if not batch.only_decodes:
             is_long = ends - batch.starts > 1
             spans = zip(batch.starts[is_long].tolist(), ends[is_long].tolist(), strict=True)
             for start, end in spans:

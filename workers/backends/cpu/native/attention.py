@@ -111,7 +111,7 @@ class NativeAttention(TorchAttention):
 
 def _address(array: NDArray[Any]) -> int:
     """As `array.ctypes.data`, which takes ten times as long."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
 def _describe(spans: list[Span], block_ids: NDArray[np.int32], block_size: int) -> Ints:
