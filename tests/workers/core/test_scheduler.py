@@ -110,7 +110,7 @@ def test_a_prompt_that_waits_for_room_is_not_looked_up_again_until_something_end
     worker = Worker(blocks=30)
     worker.submit("running", list(range(60)), 12)
     worker.step()
-    worker.submit("waiting", list(range(100, 180)))
+    worker.submit("waiting", list(range(100, 180)), 2)
     find_hit = KVCacheManager.find_hit
     with mock.patch.object(KVCacheManager, "find_hit", autospec=True, side_effect=find_hit) as spy:
         for _ in range(11):
