@@ -14,7 +14,7 @@ import aiohttp
 
 from benchmarks.server import Server, free_port, running
 from benchmarks.workloads import MODEL, Stream
-from cluster.cli.bench.client import BenchRequest, Outcome, connect
+from cluster.cli.bench.client import BenchRequest, BenchResult, connect
 
 KV_GIB = 1  # for each worker
 CORES = sorted(os.sched_getaffinity(0))
@@ -33,7 +33,7 @@ class Contender:
             server.wait_until_healthy()
         async with connect(self.servers[-1].url, MODEL) as client, aiohttp.ClientSession() as http:
 
-            async def prefill_first(call: BenchRequest) -> Outcome:
+            async def prefill_first(call: BenchRequest) -> BenchResult:
                 """The work of vLLM's proxy, which here costs it no process and no relaying."""
                 due_s = time.perf_counter()
                 body: dict[str, object] = {"prompt": call.prompt, "max_tokens": 1, "temperature": 0}

@@ -7,7 +7,7 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 
-from cluster.routing.forecast import Job
+from cluster.routing.forecast import RoutingRequest
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
 from kvtransfer.cache_specs import attention_spec
@@ -65,7 +65,7 @@ def decision_times_s(cluster: Cluster, tokens: int, decisions: int) -> Iterator[
         hashes = {BLOCK_SIZE: [bytes(memoryview(h)) for h in rng.choice(prompts)]}
         hashes[BLOCK_SIZE][-1:] = cluster.hashes(1)
         start_s = time.perf_counter()
-        route = router.place(Job(tokens, hashes.__getitem__, max_tokens=256))
+        route = router.place(RoutingRequest(tokens, hashes.__getitem__, max_tokens=256))
         yield time.perf_counter() - start_s
         assert route
         routes.append(route)

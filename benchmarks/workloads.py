@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from statistics import median
 
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import BenchRequest, Outcome
+from cluster.cli.bench.client import BenchRequest, BenchResult
 from cluster.cli.bench.prompts import Prompts
 from cluster.cli.bench.report import Figures, summarize
 from cluster.cli.bench.settings import VOCAB_SIZE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Stream = Callable[[BenchRequest], Awaitable[Outcome]]
+Stream = Callable[[BenchRequest], Awaitable[BenchResult]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Workload:
         return flawless(await at_concurrency(stream, calls, self.concurrency))
 
 
-def flawless(outcomes: list[Outcome]) -> Figures:
+def flawless(outcomes: list[BenchResult]) -> Figures:
     """Raises if a call failed, since the figures of such a run would flatter the server."""
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise RuntimeError(f"{len(errors)} of {len(outcomes)} calls failed; the first: {errors[0]}")

@@ -18,7 +18,7 @@ def own_process() -> Process:
     return Process(f"{boot} {os.readlink('/proc/self/ns/pid')}", os.getpid())
 
 
-def is_live_neighbour(process: Process) -> bool:
+def is_alive_on_this_host(process: Process) -> bool:
     """True if the sender is on this host, and any of its ranks is alive."""
     pids = process.pid, *process.followers
     return process.host == own_process().host and any(map(_is_alive, pids))

@@ -75,12 +75,12 @@ class Receiver:
     """The state machine of a worker's incoming transfers. It acts only through its outbox."""
 
     def __init__(
-        self, memory: bytes, is_live_neighbour: Callable[[Process], bool], outbox: Outbox
+        self, memory: bytes, is_alive_on_this_host: Callable[[Process], bool], outbox: Outbox
     ) -> None:
         self._memory: bytes | None = memory  # None while the agent is being replaced
         self._agent = 0
         self._replacing_since_s: float | None = None
-        self._is_live_neighbour = is_live_neighbour
+        self._is_alive_on_this_host = is_alive_on_this_host
         self._outbox = outbox
         self._wanted: dict[str, _Transfer] = {}
         self._quarantined: dict[str, _Quarantine] = {}
@@ -90,7 +90,7 @@ class Receiver:
     def quarantined(self) -> int:
         return len(self._quarantined)
 
-    def ask(
+    def request(
         self, sender: Address, message: RequestPrefill | FetchPrefix, destination: Destination
     ) -> None:
         self._wanted[message.transfer] = _Transfer(message.transfer, sender, destination)
@@ -142,7 +142,7 @@ class Receiver:
             transfer, age_s = quarantine.transfer, now_s - quarantine.since_s
             if quarantine.expects_reply and age_s < STOP_REPLY_TIMEOUT_S:
                 continue
-            if transfer.writer is None or not self._is_live_neighbour(transfer.writer):
+            if transfer.writer is None or not self._is_alive_on_this_host(transfer.writer):
                 if transfer.agent != self._agent:
                     self._release(transfer.id)
                     continue

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from cluster.ingress.crash_isolation import CrashRecord
 from cluster.ingress.planner import Planner, Targets
 from cluster.ingress.shared_grammars import SharedGrammars
-from cluster.routing.forecast import Job
+from cluster.routing.forecast import RoutingRequest
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
+from cluster.telemetry.stats import IngressStats
 from cluster.telemetry.stopwatch import Stopwatch
-from cluster.telemetry.tally import Tally
 from kvtransfer.messages import Address
 from kvtransfer.transport import Outbox
 from workers.protocol.links import Disconnected
@@ -75,7 +75,7 @@ class Dispatcher:
         self._planner = Planner(router, targets) if targets else None
         self.outbox = Outbox()
         self._grammars = SharedGrammars(self.outbox)
-        self.tally = Tally()
+        self.stats = IngressStats()
         self.unstarted: set[str] = set()  # requests that have had no token yet
         self._recovery_timeout_s = recovery_timeout_s
         self._now_s = 0.0
@@ -128,7 +128,7 @@ class Dispatcher:
     def pause(self, request_id: str) -> None:
         """Stop generating, and free its blocks, until `resume`. Each call renews the deadline."""
         if stream := self._streams.get(request_id):
-            self.tally.counts.pauses += not stream.paused
+            self.stats.counts.pauses += not stream.paused
             stream.paused, stream.idle_since_s = True, self._now_s
             self.unstarted.discard(request_id)  # it must not keep others out of the queue
             self._end_attempt(stream)
@@ -197,7 +197,7 @@ class Dispatcher:
         for stream in list(self._attempts.values()):
             if stream.route and stream.route.decode is worker:
                 stream.crashes.on_loss(worker.address, self._now_s)
-                self.tally.counts.recoveries += 1
+                self.stats.counts.recoveries += 1
                 if stream.watch:
                     stream.watch.timeline.recoveries += 1
                 self._end_attempt(stream)
@@ -205,8 +205,8 @@ class Dispatcher:
     def _hand_over(self) -> None:
         for stream in list(self._attempts.values()):
             is_draining = stream.route and stream.route.decode.reported.draining
-            if is_draining and self.router.able("decode", stream.request.footprint):
-                self.tally.counts.handovers += 1
+            if is_draining and self.router.workers_that_fit("decode", stream.request.footprint):
+                self.stats.counts.handovers += 1
                 self._end_attempt(stream)
 
     def _restart_idle(self) -> None:
@@ -219,7 +219,7 @@ class Dispatcher:
         if self._now_s < crashes.not_before_s:
             return False
         may_split = crashes.crash_count < CRASHES_TO_ISOLATE  # or it could take two workers a try
-        job = Job.of(stream.request, stream.outputs)
+        job = RoutingRequest.of(stream.request, stream.outputs)
         if stream.request.DECODES:
             route = self.router.place(job, stream.attempts > 0, may_split)
         else:
@@ -227,7 +227,7 @@ class Dispatcher:
         if route is None:
             return False
         self._idle.pop(stream.request.id, None)
-        self.tally.on_placed(bool(route.prefill), bool(route.peer_prefix))
+        self.stats.on_placed(bool(route.prefill), bool(route.peer_prefix))
         if stream.watch:
             stream.watch.on_attempt(self.router.now_s)
         stream.attempts += 1

@@ -15,7 +15,7 @@ from cluster.ingress.dispatcher import Dispatcher
 from cluster.ingress.planner import Targets
 from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
-from cluster.telemetry.census import (
+from cluster.telemetry.ingress_status import (
     GetIngressStatus,
     IngressStatus,
     IngressStatusExchange,
@@ -37,7 +37,7 @@ StatusQuery = Callable[[], Awaitable[WorkerStatus]]
 IncomingMessage = ToIngress | GetIngressStatus | IngressStatusReply
 
 
-class Survey(NamedTuple):
+class ClusterStatus(NamedTuple):
     """The statuses of all the workers and ingresses that answered, for `/status` and metrics."""
 
     workers: list[tuple[WorkerView, WorkerStatus]]
@@ -68,7 +68,7 @@ class Gateway:
         targets = Targets(ttft_s, tbt_s) if ttft_s and tbt_s else None
         router = Router(config.disaggregate)
         self._dispatcher = Dispatcher(router, config.recovery_timeout_s, targets)
-        self.tally = self._dispatcher.tally
+        self.stats = self._dispatcher.stats
         self._views = self._dispatcher.router.workers
         self._config = config
         self._status_of: dict[Address, StatusQuery] = {}
@@ -99,7 +99,7 @@ class Gateway:
     def queue_is_empty(self) -> bool:
         return not self._dispatcher.unstarted
 
-    async def survey(self) -> Survey:
+    async def survey(self) -> ClusterStatus:
         """Ask each worker and each ingress for its status, and omit any that is silent."""
         views = [view for view in self._views.values() if view.connected]
         views.sort(key=lambda view: (view.role != "prefill", view.address.name))
@@ -112,7 +112,9 @@ class Gateway:
         if answered:  # only workers know the other ingresses, which outlive them
             self._peers = {peer for _, status in answered for peer in status.ingresses}
             self._peers.discard(self._mailbox.address)
-        return Survey(answered, await self._status_exchange.collect(self._peers, STATUS_TIMEOUT_S))
+        return ClusterStatus(
+            answered, await self._status_exchange.collect(self._peers, STATUS_TIMEOUT_S)
+        )
 
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[Dispatcher]:
@@ -151,7 +153,7 @@ class Gateway:
         waiting = len(self._dispatcher.unstarted)
         running = self._dispatcher.open_requests - waiting
         return IngressStatus(
-            self._mailbox.address.name, self._listener, waiting, running, self.tally
+            self._mailbox.address.name, self._listener, waiting, running, self.stats
         )
 
     def _start_if_due(self) -> None:

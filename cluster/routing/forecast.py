@@ -18,7 +18,7 @@ SHORTLIST = 16  # in a larger cluster, only about this many workers are costed
 PREFIX_SERVER_STEPS = 2  # a prefix's holder reads the fetch, then the grant, only between steps
 
 
-class Job(NamedTuple):
+class RoutingRequest(NamedTuple):
     """The part of a request that the router needs: its lengths and its block hashes."""
 
     prompt_tokens: int
@@ -28,7 +28,7 @@ class Job(NamedTuple):
     item_tokens: int = 0  # to be scored after the prompt
 
     @staticmethod
-    def of(request: Request, outputs: dict[int, list[int]]) -> "Job":
+    def of(request: Request, outputs: dict[int, list[int]]) -> "RoutingRequest":
         # A resumed stream goes on from its output. Several choices share only the prompt.
         output = outputs[0] if request.n == 1 and request.DECODES else []
         tokens = request.prompt.tokens + output
@@ -36,8 +36,8 @@ class Job(NamedTuple):
         reusable = tokens[: len(outputs[0]) + 1] if isinstance(request, EchoRequest) else tokens
         hashes = cache(lambda size: block_hashes(request.prompt.with_tokens(reusable), size))
         if isinstance(request, ScoreRequest):
-            return Job(len(tokens), hashes, 1, item_tokens=request.item_tokens)
-        return Job(len(tokens), hashes, request.max_tokens - len(output), request.n)
+            return RoutingRequest(len(tokens), hashes, 1, item_tokens=request.item_tokens)
+        return RoutingRequest(len(tokens), hashes, request.max_tokens - len(output), request.n)
 
     @property
     def footprint(self) -> Footprint:
@@ -71,7 +71,11 @@ class Forecast:
     """
 
     def __init__(
-        self, job: Job, index: CacheIndex, workers: Collection[WorkerView], answer_tokens: float
+        self,
+        job: RoutingRequest,
+        index: CacheIndex,
+        workers: Collection[WorkerView],
+        answer_tokens: float,
     ) -> None:
         self.job = job
         self._answer_tokens = min(job.max_tokens, answer_tokens)

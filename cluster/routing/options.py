@@ -12,7 +12,7 @@ NEAR_TIE = 0.1  # predictions are no finer
 ROUNDING_S = 1e-9
 
 
-class Placement(NamedTuple):
+class Candidate(NamedTuple):
     """The worker that was chosen for a request's prefill or its decoding."""
 
     worker: WorkerView
@@ -34,7 +34,7 @@ class Options:
     prompts_s: list[float] = field(default_factory=list)  # the part that a longer hit would cut
     splits: set[int] = field(default_factory=set)  # entries that would use the prefill worker
 
-    def choose(self, uses: int) -> Placement:
+    def choose(self, uses: int) -> Candidate:
         """Pick the cheapest worker, or the one with the least recent work among its near ties.
 
         A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix
@@ -54,7 +54,7 @@ class Options:
 
         near = (i for i, cost_s in enumerate(costs_s) if cost_s <= limit_s + most_copy_s)
         chosen = min(filter(is_tie, near), key=lambda i: workers[i].recent_work_s)
-        return Placement(workers[chosen], self.estimates[chosen], chosen in self.splits)
+        return Candidate(workers[chosen], self.estimates[chosen], chosen in self.splits)
 
 
 def prefill_options(forecast: Forecast, workers: list[WorkerView], now_s: float) -> Options:
@@ -73,7 +73,7 @@ def decode_options(
     forecast: Forecast,
     workers: list[WorkerView],
     now_s: float,
-    prefill: Placement | None,
+    prefill: Candidate | None,
     split_up_to: int,
 ) -> Options:
     """Cost the request on each decode worker, split with `prefill` if that is cheaper.

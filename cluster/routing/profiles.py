@@ -44,13 +44,13 @@ class Profiler:
     """Gives workers the cluster's typical coefficients, unless their own clearly differ."""
 
     def __init__(self) -> None:
-        self._typical = UNMEASURED.lines
+        self._typical = UNMEASURED.coefficients
 
     def profiles(self, workers: Collection[tuple[WorkerInfo, LatencyModel]]) -> list[Profile]:
         # Only use could show that a slow link has recovered, so its last figure is not kept.
         self._typical |= {"link": UNMEASURED.link, "restore": UNMEASURED.restore}
         measured = [
-            list(zip(latency.lines.values(), latency.fit_stats, strict=True))
+            list(zip(latency.coefficients.values(), latency.fit_stats, strict=True))
             for _, latency in workers
         ]
         for name, column in zip(self._typical, zip(*measured, strict=True), strict=False):

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import inf
 
 from cluster.config.settings import Disaggregate
-from cluster.routing.forecast import Forecast, Job
+from cluster.routing.forecast import Forecast, RoutingRequest
 from cluster.routing.history import History, PrefixHistory
 from cluster.routing.index import CacheIndex
-from cluster.routing.options import Placement, decode_options, prefill_options
+from cluster.routing.options import Candidate, decode_options, prefill_options
 from cluster.routing.profiles import Profiler
 from cluster.routing.view import WorkerView
 from kvtransfer.blocks import Footprint
@@ -94,7 +94,7 @@ class Router:
         self.on_prefilled(route)
         route.decode.add_streams(-route.sequences, 0)
 
-    def able(self, role: Role, footprint: Footprint) -> list[WorkerView]:
+    def workers_that_fit(self, role: Role, footprint: Footprint) -> list[WorkerView]:
         """Return the ready workers of a role whose pools are large enough for the footprint."""
         tokens = footprint.tokens if footprint.sequences == 1 else inf  # the quick and usual case
         workers = (w for w in self.workers.values() if w.role == role and w.ready)
@@ -102,11 +102,13 @@ class Router:
             w for w in workers if tokens <= w.tokens_that_fit or w.info.capacity.fits(footprint)
         ]
 
-    def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
+    def place(
+        self, job: RoutingRequest, resuming: bool = False, may_split: bool = True
+    ) -> Route | None:
         """Choose a decode worker, and perhaps a prefill worker. None if no worker can serve."""
-        decoders = self.able("decode", job.footprint)
+        decoders = self.workers_that_fit("decode", job.footprint)
         if resuming and not decoders:  # any worker can decode, and a stream should not have to wait
-            decoders, may_split = self.able("prefill", job.footprint), False
+            decoders, may_split = self.workers_that_fit("prefill", job.footprint), False
         if not decoders:
             return None
         forecast, history = self._forecast(job)
@@ -117,22 +119,24 @@ class Router:
             split_up_to = self._must_split_up_to(job, prefill)
         options = decode_options(forecast, decoders, self.now_s, prefill, split_up_to)
         decode = options.choose(history.uses)
-        return self._book(decode, prefill if decode.is_split else None, job.n, history)
+        return self._add_route(decode, prefill if decode.is_split else None, job.n, history)
 
-    def place_prefill(self, job: Job) -> Route | None:
+    def place_prefill(self, job: RoutingRequest) -> Route | None:
         """Place a request that ends with its prompt on a prefill worker alone."""
         forecast, history = self._forecast(job)
         placement = self._choose_prefiller(forecast, history)
-        return self._book(placement, None, 0, history) if placement else None
+        return self._add_route(placement, None, 0, history) if placement else None
 
-    def place_scoring(self, job: Job, footprint: Footprint) -> Route | None:
+    def place_scoring(self, job: RoutingRequest, footprint: Footprint) -> Route | None:
         """Place a scoring request, which is all prefill, where it stalls no stream if possible."""
-        workers = self.able("prefill", footprint) if self._disaggregate != "never" else []
-        if not (workers := workers or self.able("decode", footprint)):
+        workers = (
+            self.workers_that_fit("prefill", footprint) if self._disaggregate != "never" else []
+        )
+        if not (workers := workers or self.workers_that_fit("decode", footprint)):
             return None
         forecast, history = self._forecast(job)
         placement = prefill_options(forecast, workers, self.now_s).choose(history.uses)
-        return self._book(placement, None, 0, history)
+        return self._add_route(placement, None, 0, history)
 
     def _calibrate(self) -> None:
         workers = self.workers.values()
@@ -140,18 +144,18 @@ class Router:
         for worker, profile in zip(workers, profiles, strict=True):
             worker.profile = profile
 
-    def _forecast(self, job: Job) -> tuple[Forecast, PrefixHistory]:
+    def _forecast(self, job: RoutingRequest) -> tuple[Forecast, PrefixHistory]:
         forecast = Forecast(job, self.index, self.workers.values(), self.answer_tokens)
         block_size = (forecast.holder or next(iter(self.workers.values()))).profile.geometry[0]
         return forecast, self._history.add(job.hashes(block_size), forecast.longest_hit, block_size)
 
-    def _choose_prefiller(self, forecast: Forecast, history: PrefixHistory) -> Placement | None:
-        workers = self.able("prefill", Footprint(forecast.job.prompt_tokens - 1))
+    def _choose_prefiller(self, forecast: Forecast, history: PrefixHistory) -> Candidate | None:
+        workers = self.workers_that_fit("prefill", Footprint(forecast.job.prompt_tokens - 1))
         if not workers:
             return None
         return prefill_options(forecast, workers, self.now_s).choose(history.uses)
 
-    def _must_split_up_to(self, job: Job, prefill: Placement) -> int:
+    def _must_split_up_to(self, job: RoutingRequest, prefill: Candidate) -> int:
         """Return the longest hit on a decode worker at which the job is split at any cost."""
         if self._disaggregate == "always":
             return job.prompt_tokens
@@ -161,8 +165,8 @@ class Router:
         # A link is measured only by use, so an idle one is tried if that costs no more computing.
         return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry[0])
 
-    def _book(
-        self, decode: Placement, prefill: Placement | None, sequences: int, history: PrefixHistory
+    def _add_route(
+        self, decode: Candidate, prefill: Candidate | None, sequences: int, history: PrefixHistory
     ) -> Route:
         """Make the route, and count it towards its workers' load."""
         prefiller, estimate, _ = prefill or decode

@@ -4,18 +4,18 @@ Workers report only durations, so no two machines' clocks are ever compared. Wha
 account for is time in a queue.
 """
 
-from cluster.telemetry.tally import Tally
-from cluster.telemetry.timeline import Outcome, Span, Stage, Timeline
+from cluster.telemetry.stats import IngressStats
+from cluster.telemetry.timeline import Outcome, Stage, StageSpan, Timeline
 from workers.protocol.requests import Output, PrefillStats
 
 
 class Stopwatch:
     """Times one request: fills in its timeline, and adds its latencies to the ingress's tally."""
 
-    def __init__(self, timeline: Timeline, tally: Tally, began_s: float) -> None:
+    def __init__(self, timeline: Timeline, stats: IngressStats, began_s: float) -> None:
         self.timeline = timeline
-        self._tally, self._counts = tally, tally.counts
-        self._between_tokens = tally.latencies["between_tokens"]
+        self._tally, self._counts = stats, stats.counts
+        self._between_tokens = stats.latencies["between_tokens"]
         self._began_s = self._marked_s = began_s
         self._stage: Stage = "queue"
         self._worker: str | None = None
@@ -59,6 +59,6 @@ class Stopwatch:
         """End the current span at `at_s`, and begin the next."""
         at_s, spans = max(at_s, self._marked_s), self.timeline.spans
         if not spans or (spans[-1].stage, spans[-1].worker) != (self._stage, self._worker):
-            spans.append(Span(self._stage, self._worker, 0.0))
+            spans.append(StageSpan(self._stage, self._worker, 0.0))
         spans[-1].seconds += at_s - self._marked_s
         self._marked_s, self._stage, self._worker = at_s, next_stage, next_worker

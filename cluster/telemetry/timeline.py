@@ -10,7 +10,7 @@ Outcome = Literal["stop", "length", "abort", "error"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
-class Span(Struct):
+class StageSpan(Struct):
     """A stretch of time that a request spent in one stage, on one worker."""
 
     stage: Stage
@@ -29,7 +29,7 @@ class Timeline(Struct):
     completion_tokens: int = 0
     outcome: Outcome | None = None
     recoveries: int = 0
-    spans: list[Span] = []  # end to end
+    spans: list[StageSpan] = []  # end to end
 
     def seconds_in(self, stage: Stage) -> float:
         return sum(span.seconds for span in self.spans if span.stage == stage)

@@ -12,7 +12,7 @@ import pytest
 
 from kvtransfer.layout import Layout
 from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
-from kvtransfer.processes import is_live_neighbour, own_process
+from kvtransfer.processes import is_alive_on_this_host, own_process
 from kvtransfer.prompt import Prompt
 from kvtransfer.receiver import MAX_QUARANTINE_S, Receiver
 from kvtransfer.transport import Outbox
@@ -30,7 +30,7 @@ class Target:
     def __init__(self, host, *flags):
         self.pool, self._events, self.transport = endless_writer.start("target", 0)
         self.outbox = Outbox()
-        self.receiver = Receiver(self.transport.memory, is_live_neighbour, self.outbox)
+        self.receiver = Receiver(self.transport.memory, is_alive_on_this_host, self.outbox)
         command = [
             sys.executable,
             "-m",
@@ -41,7 +41,7 @@ class Target:
         self.writer = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        self.receiver.ask(SENDER, RequestPrefill("t", Layout("", 1, (), {}), Prompt([])), self)
+        self.receiver.request(SENDER, RequestPrefill("t", Layout("", 1, (), {}), Prompt([])), self)
         self.receiver.on_message(Offer("t", Process(host, self.writer.pid), 0))
         assert self.writer.stdout.readline() == "written\n"
 

@@ -13,7 +13,7 @@ from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Process
 from kvtransfer.nixl_transport import NixlTransport, Region
-from kvtransfer.processes import is_live_neighbour, own_process
+from kvtransfer.processes import is_alive_on_this_host, own_process
 from kvtransfer.slicing import SlicedTransport
 from kvtransfer.transport import AgentReplaced, Write, WriteId
 
@@ -129,5 +129,5 @@ def test_the_agents_count_as_replaced_only_when_all_are(pair):
 def test_a_writer_lives_as_long_as_any_of_its_ranks():
     with subprocess.Popen(["true"]) as dead:
         pass
-    assert is_live_neighbour(Process(own_process().host, dead.pid, (dead.pid, os.getpid())))
-    assert not is_live_neighbour(Process(own_process().host, dead.pid, (dead.pid,)))
+    assert is_alive_on_this_host(Process(own_process().host, dead.pid, (dead.pid, os.getpid())))
+    assert not is_alive_on_this_host(Process(own_process().host, dead.pid, (dead.pid,)))

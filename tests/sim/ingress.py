@@ -44,7 +44,9 @@ class Ingress(Node):
             self.do("remove_worker", worker.address)
 
     def accept(self, request):
-        if self.dispatcher.router.able("decode", request.footprint):  # or it is a 400 or a 503
+        if self.dispatcher.router.workers_that_fit(
+            "decode", request.footprint
+        ):  # or it is a 400 or a 503
             self.clients.append(Client(self, request))
 
 
@@ -57,7 +59,7 @@ class Client:
         choices = range(request.n)
         self.due = dict(enumerate(expected_samples(world.roots[TARGET], request)))
         self._timeline = Timeline(request.id, None, 0, len(request.prompt))
-        watch = Stopwatch(self._timeline, ingress.dispatcher.tally, world.clock.now)
+        watch = Stopwatch(self._timeline, ingress.dispatcher.stats, world.clock.now)
         ingress.do("submit", request, self._on_event, watch)
         rng, moment = world.rng, world.rng.random() ** 2 * 4
         if rng.random() < 0.2:

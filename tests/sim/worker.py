@@ -30,7 +30,7 @@ class Worker(Node):
         here = Environment(
             self.transport.memory,
             self.process,
-            self._is_live_neighbour,
+            self._is_alive_on_this_host,
             lambda: world.clock.now,
             self._new_guides,
         )
@@ -97,7 +97,7 @@ class Worker(Node):
             [*tables, core._outbound.prefills, core.scheduler.waiting, core.scheduler.running]
         )
 
-    def _is_live_neighbour(self, process):
+    def _is_alive_on_this_host(self, process):
         others = self.world.workers
         return process.host == self.host and any(w.process == process for w in others)
 

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from cluster.ingress.dispatcher import Dispatcher, Failure
-from cluster.routing.options import Placement
+from cluster.routing.options import Candidate
 from cluster.routing.router import Router
 from kvtransfer.messages import PeerPrefix
 from kvtransfer.prompt import Prompt
@@ -146,8 +146,8 @@ class Rig:
 
         def place(job, *_):
             forecast, past = router._forecast(job)
-            choices = [*map(Placement, views, forecast.estimates(views)), None]
-            route = router._book(*choices[:2], job.n, past)
+            choices = [*map(Candidate, views, forecast.estimates(views)), None]
+            route = router._add_route(*choices[:2], job.n, past)
             route.peer_prefix = holder and PeerPrefix(
                 holder.info.address, (len(prompt) - 1) // 16 * 16
             )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cluster.api.app import create_app
 from cluster.api.pipeline.served_model import ServedModel
 from cluster.config.settings import parse_config
-from cluster.telemetry.tally import Tally
+from cluster.telemetry.stats import IngressStats
 from tests.support.api import read_events
 from tests.support.models import CONTEXT, EOS, VOCAB_SIZE
 from tests.support.views import worker_info
@@ -39,7 +39,7 @@ class ScriptedGateway:
 
     def __init__(self, tokens=(), failure=None):
         self.tokens, self.failure = tokens, failure
-        self.tally = Tally()
+        self.stats = IngressStats()
         self.submitted, self.aborted = [], []
 
     def workers(self, role):

@@ -33,7 +33,7 @@ class PatientLinks(Links[M]):
     def tick(self, now_s):
         if now_s - self._ticked_s > 2 * HEARTBEAT_S:
             for link in self.peers.values():
-                link.heard_s = now_s
+                link.last_received_s = now_s
         self._ticked_s = now_s
         return super().tick(now_s)
 

@@ -3,7 +3,7 @@
 from itertools import count
 from random import Random
 
-from cluster.cli.common.trace import ID_TOKENS, Row
+from cluster.cli.common.trace import ID_TOKENS, TraceRow
 
 
 def phases(seed, *specs):
@@ -13,7 +13,7 @@ def phases(seed, *specs):
         now_s, end_s = end_s, end_s + seconds
         while (now_s := now_s + random.expovariate(rate)) < end_s:
             lengths = (round(mean * random.uniform(0.5, 1.5)) for mean in means)
-            rows.append(Row(len(rows) + 1, now_s, *lengths))
+            rows.append(TraceRow(len(rows) + 1, now_s, *lengths))
     return rows
 
 
@@ -30,4 +30,4 @@ def conversations(seed, total, rate, first_tokens=8000, continue_chance=0.6, thi
                 break
             now_s += 5 + random.expovariate(1 / think_s)
             tokens += answer + random.randint(20, 1500)
-    return [Row(line, *turn) for line, turn in enumerate(sorted(turns), 1)]
+    return [TraceRow(line, *turn) for line, turn in enumerate(sorted(turns), 1)]

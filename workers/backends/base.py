@@ -38,7 +38,9 @@ class Backend(ABC):
     steps_in_flight: int
     default_batch_tokens: int
     max_num_seqs = 256  # the default, until `select_backend` puts the setting in its place
-    cheap_rows: int  # about as many tokens as a step can take before arithmetic is what limits it
+    memory_bound_tokens: (
+        int  # about as many tokens as a step can take before arithmetic is what limits it
+    )
     # Whether the device can run `fp8_linear` and `fp8_grouped_linear`.
     has_fp8_linear = False
     has_fp8_experts = False
@@ -66,10 +68,10 @@ class Backend(ABC):
         return lambda: tensors
 
     def host_tensor(self, *shape: int) -> Tensor:
-        """Allocate bytes for `copy_aside`, and fill them so that a lack of memory shows at once."""
+        """Allocate bytes for `copy_in_background`, and fill them so that a lack of memory shows at once."""
         return torch.zeros(shape, dtype=torch.uint8)
 
-    def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
+    def copy_in_background(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         """Copy beside the steps, from another thread, and return once that is done."""
         for destination, source in zip(destinations, sources, strict=True):
             # NumPy, since PyTorch would start a second team of OpenMP threads here.

@@ -40,7 +40,7 @@ class TensorParallelGroup:
         self._group.allgather([parts], [x.contiguous()]).wait()
         return torch.cat(parts, dim=-1)
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         """Return the smallest of the ranks' values. This is also a barrier."""
         return int(self.gather(torch.tensor([value], device=self.device)).min())
 

@@ -71,7 +71,7 @@ class Environment(NamedTuple):
 
     memory: bytes
     process: Process
-    is_live_neighbour: Callable[[Process], bool]
+    is_alive_on_this_host: Callable[[Process], bool]
     clock: Clock
     new_guides: NewGuides | None = None  # for requests with a grammar
     new_eviction: Callable[[], EvictionPolicy] | None = None  # in place of the learned policy
@@ -90,7 +90,7 @@ class WorkerCore:
         self._draft_pools = [pool for id, pool in scheduler.pools.items() if id.model != TARGET]
         self._token_bytes = layout.token_bytes()
         self.host_tier = tier = HostTier(self._target_pools, capacity)
-        self._receiver = Receiver(env.memory, env.is_live_neighbour, outbox)
+        self._receiver = Receiver(env.memory, env.is_alive_on_this_host, outbox)
         self._sender = Sender(env.process, Pins(scheduler.pools), outbox, env.clock)
         self._inbound = InboundTransfers(name, layout, scheduler, self._receiver)
         self._prefetcher = Prefetcher(self._inbound, tier)

@@ -12,7 +12,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from kvtransfer.messages import Address
-from kvtransfer.processes import is_live_neighbour, own_process
+from kvtransfer.processes import is_alive_on_this_host, own_process
 from kvtransfer.slicing import SlicedTransport
 from workers.core.scheduler.step import StepResult
 from workers.core.worker import Environment, WorkerCore
@@ -43,9 +43,9 @@ class Engine:
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._step_began_s = 0.0
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.transport = loaded.transport(name, partial(self._post_news, 0))
-        self._host_memory = loaded.host_memory(partial(self._post_news, 0))
-        self._followers = followers = lead(loaded, self._post_news)
+        self.transport = loaded.transport(name, partial(self._post_event, 0))
+        self._host_memory = loaded.host_memory(partial(self._post_event, 0))
+        self._followers = followers = lead(loaded, self._post_event)
         self._host_copies = [0] * loaded.rank_info.tp_size  # that each rank has made
         self._transports = SlicedTransport(
             [self.transport, *followers],
@@ -57,7 +57,9 @@ class Engine:
             grammars.warm_up()
         pids = tuple(follower.pid for follower in followers)
         memory, process = self._transports.memory, replace(own_process(), followers=pids)
-        here = Environment(memory, process, is_live_neighbour, time.monotonic, grammars.new_guides)
+        here = Environment(
+            memory, process, is_alive_on_this_host, time.monotonic, grammars.new_guides
+        )
         self.core = WorkerCore(name, loaded.layout, loaded.capacity, here)
         self._mailbox = Mailbox[ToWorker](name, host, ToWorker, self.deliver)
         self.status = self.core.status()  # replaced whole, so any thread may read it
@@ -159,23 +161,23 @@ class Engine:
         self._flush()  # or a write that is still in the outbox would connect again
         self._transports.forget(peer)
 
-    def _post_news(self, rank: int, news: RankEvent) -> None:
-        self._events.put(partial(self._on_news, rank, news))
+    def _post_event(self, rank: int, event: RankEvent) -> None:
+        self._events.put(partial(self._on_rank_event, rank, event))
 
-    def _on_news(self, rank: int, news: RankEvent) -> None:
-        match news:
+    def _on_rank_event(self, rank: int, event: RankEvent) -> None:
+        match event:
             case "lost":
                 raise EngineFailed(f"rank {rank} was lost")
             case "drain":
                 self.core.drain()
             case Exception():
-                raise EngineFailed("a copy to or from host memory failed") from news
+                raise EngineFailed("a copy to or from host memory failed") from event
             case float():
                 self._host_copies[rank] += 1
                 if self._host_copies[rank] == min(self._host_copies):  # it was the last
-                    self.core.on_host_copied(news)
+                    self.core.on_host_copied(event)
             case _:
-                self._transports.on_event(rank, news)
+                self._transports.on_event(rank, event)
 
     def _flush(self) -> None:
         for copy in self.core.host_tier.take_copies():

@@ -68,7 +68,7 @@ class Sizer:
         ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
         ample += token_counts_bytes(self.max_num_seqs, self.vocab_size)
         room, step = memory.wait_for_room(self._bytes(wanted) + ample), 0
-        if ranks.least(room - self._bytes(wanted) - ample) < 0:
+        if ranks.all_reduce_min(room - self._bytes(wanted) - ample) < 0:
             try:
                 step = step_bytes()
             except torch.OutOfMemoryError as error:
@@ -84,7 +84,7 @@ class Sizer:
                 )
         if config.kv_cache_tokens:
             return self._blocks(wanted)
-        blocks = ranks.least(own := min(wanted, self._most_blocks_in(room - step)))
+        blocks = ranks.all_reduce_min(own := min(wanted, self._most_blocks_in(room - step)))
         if own == blocks:  # the figures of a rank with more room would not explain it
             self._check_context(blocks, left, memory, is_short_of_memory=blocks < wanted)
         return self._blocks(blocks)

@@ -177,5 +177,5 @@ class _Loaded:
 def _speculation(drafts: DraftSource, draft: Draft | None, backend: Backend) -> SpeculativeConfig:
     tokens = min(drafts.tokens, draft.heads) if isinstance(draft, Medusa) else drafts.tokens
     return SpeculativeConfig(
-        drafts.kind, tokens, max(backend.cheap_rows, tokens + 1), drafts.context_tokens
+        drafts.kind, tokens, max(backend.memory_bound_tokens, tokens + 1), drafts.context_tokens
     )

@@ -23,7 +23,7 @@ class LatencyModel(NamedTuple):
     fit_stats: tuple[FitStats, ...] = (FitStats(),) * 4  # for each of the above
 
     @property
-    def lines(self) -> dict[str, Coefficients]:
+    def coefficients(self) -> dict[str, Coefficients]:
         """The coefficients of each kind of work, by its name."""
         return dict(zip(self._fields, self[:-1], strict=False))
 

@@ -40,8 +40,8 @@ class _Link:
     """The counts and times of the current epoch with one peer."""
 
     epoch: int
-    heard_s: float
-    spoke_s: float = float("-inf")
+    last_received_s: float
+    last_sent_s: float = float("-inf")
     sent: int = 0
     received: int = 0
 
@@ -65,7 +65,7 @@ class Links(Generic[M]):
         link = self.peers.get(to) or self._open(to, self._latest_epoch + 1, now_s)
         self._transmit(to, Envelope(self._address, link.epoch, link.sent, message))
         link.sent += 1
-        link.spoke_s = now_s
+        link.last_sent_s = now_s
 
     def receive(self, envelope: Envelope[M], now_s: float) -> None:
         peer = envelope.sender
@@ -81,18 +81,20 @@ class Links(Generic[M]):
             self._deliver(peer, Disconnected())
             return
         link.received += 1
-        link.heard_s = now_s
+        link.last_received_s = now_s
         if envelope.message is not None:
             self._deliver(peer, envelope.message)
 
     def tick(self, now_s: float) -> list[Address]:
         """Send the heartbeats that are due. Returns the silent peers, which are now forgotten."""
-        silent = [peer for peer, link in self.peers.items() if now_s - link.heard_s > SILENCE_S]
+        silent = [
+            peer for peer, link in self.peers.items() if now_s - link.last_received_s > SILENCE_S
+        ]
         for peer in silent:
             del self.peers[peer]
             self._deliver(peer, Disconnected())
         for peer, link in self.peers.items():
-            if now_s - link.spoke_s >= HEARTBEAT_S:
+            if now_s - link.last_sent_s >= HEARTBEAT_S:
                 self.send(peer, None, now_s)
         return silent
 

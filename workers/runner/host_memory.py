@@ -49,7 +49,7 @@ class HostMemory:
                     sources, destinations = self._device, self._host
                 else:
                     sources, destinations = self._host, self._device
-                self._backend.copy_aside(
+                self._backend.copy_in_background(
                     [destinations[block.pool][block.destination] for block in copy.blocks],
                     [sources[block.pool][block.source] for block in copy.blocks],
                 )

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from prometheus_client import Metric
 
-from cluster.ingress.gateway import Survey
+from cluster.ingress.gateway import ClusterStatus
 from cluster.routing.view import WorkerView
 
 Labels = dict[str, str]
@@ -62,12 +62,12 @@ _HISTOGRAMS = {
 class MetricsCollector:
     """A Prometheus collector of one survey of the workers and ingresses."""
 
-    def __init__(self, model: str, survey: Survey) -> None:
+    def __init__(self, model: str, survey: ClusterStatus) -> None:
         self._model = model
         self._workers = [(_labels(view), status) for view, status in survey.workers]
-        door = survey.ingresses[0].door
-        self._ingresses = [ingress for ingress in survey.ingresses if ingress.door == door]
-        self._is_first = min(survey.ingresses, key=lambda ingress: ingress.id).door == door
+        listener = survey.ingresses[0].listener
+        self._ingresses = [ingress for ingress in survey.ingresses if ingress.listener == listener]
+        self._is_first = min(survey.ingresses, key=lambda ingress: ingress.id).listener == listener
 
     def collect(self) -> Iterator[Metric]:
         yield from self._load()
@@ -87,20 +87,20 @@ class MetricsCollector:
 
     def _of_ingresses(self) -> Iterator[Metric]:
         # Apart, since a sum would fall when one restarts, and be read as a restart of them all.
-        tallies = [({"ingress": ingress.id}, ingress.tally) for ingress in self._ingresses]
+        tallies = [({"ingress": ingress.id}, ingress.stats) for ingress in self._ingresses]
         for name, (field, text) in _INGRESS_COUNTERS.items():
-            counts = ((labels, getattr(tally.counts, field)) for labels, tally in tallies)
+            counts = ((labels, getattr(stats.counts, field)) for labels, stats in tallies)
             yield self._metric("counter", name, text, counts)
         outcomes = (
             (labels | {"finished_reason": outcome}, count)
-            for labels, tally in tallies
-            for outcome, count in tally.outcomes.items()
+            for labels, stats in tallies
+            for outcome, count in stats.outcomes.items()
         )
         yield self._metric("counter", "vllm:request_success", "Requests that ended", outcomes)
         for name, (field, text) in _HISTOGRAMS.items():
             metric = Metric(name, text, "histogram")
-            for labels, tally in tallies:
-                own, histogram = labels | {"model_name": self._model}, tally.latencies[field]
+            for labels, stats in tallies:
+                own, histogram = labels | {"model_name": self._model}, stats.latencies[field]
                 bounds = *map(str, histogram.bounds), "+Inf"
                 for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
                     metric.add_sample(f"{name}_bucket", own | {"le": bound}, count)

@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from cluster.ingress.gateway import Survey
+from cluster.ingress.gateway import ClusterStatus
 from cluster.routing.view import WorkerView
-from cluster.telemetry.census import IngressStatus
-from cluster.telemetry.tally import RECENT_REQUESTS
+from cluster.telemetry.ingress_status import IngressStatus
+from cluster.telemetry.stats import RECENT_REQUESTS
 from cluster.telemetry.timeline import Timeline
 from workers.protocol.messages import WorkerStatus
 
 
-def status_json(model: str, survey: Survey) -> bytes:
+def status_json(model: str, survey: ClusterStatus) -> bytes:
     ingresses = sorted(survey.ingresses, key=lambda ingress: ingress.id)
-    recent = (timeline for ingress in ingresses for timeline in ingress.tally.recent)
+    recent = (timeline for ingress in ingresses for timeline in ingress.stats.recent)
     return msgspec.json.encode(
         {
             "model": model,
@@ -42,20 +42,20 @@ def _worker(view: WorkerView, status: WorkerStatus) -> dict[str, Any]:
         "kernels": info.kernels,
         "transport": info.transport,
         **fields,
-        "pace": status.latency.lines,
+        "pace": status.latency.coefficients,
         "links": [link._asdict() | {"bytes_per_s": link.bytes_per_s} for link in status.links],
     }
 
 
 def _ingress(status: IngressStatus) -> dict[str, Any]:
-    tally = status.tally
+    stats = status.stats
     return {
         "id": status.id,
         "waiting": status.waiting,
         "running": status.running,
-        "counts": tally.counts,
-        "outcomes": tally.outcomes,
-        "latencies": tally.latencies,
+        "counts": stats.counts,
+        "outcomes": stats.outcomes,
+        "latencies": stats.latencies,
     }
 
 

@@ -25,7 +25,7 @@ class RequestTimer:
         client = self._client
         for request_id, tokens in prompt_tokens.items():
             timeline = Timeline(response_id, client.request_id, client.arrived_at, tokens)
-            self.watches[request_id] = Stopwatch(timeline, self._gateway.tally, client.arrived_s)
+            self.watches[request_id] = Stopwatch(timeline, self._gateway.stats, client.arrived_s)
         try:
             yield list(self.watches.values())
         except Exception as error:

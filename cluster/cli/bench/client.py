@@ -11,7 +11,7 @@ import msgspec
 
 from cluster.cli.bench.endpoint import list_models, only_model
 from cluster.cli.bench.events import EventReader, MalformedStream
-from cluster.cli.bench.outcome import BenchRequest, Outcome, StreamAccumulator
+from cluster.cli.bench.outcome import BenchRequest, BenchResult, StreamAccumulator
 from cluster.cli.common.fetching import base_url, describe_failure, read_start
 from cluster.cli.common.server_text import error_message
 
@@ -28,7 +28,7 @@ class Client:
         self._session = session
         self.url = url
         self.model = model
-        self._open: dict[int, Outcome] = {}
+        self._open: dict[int, BenchResult] = {}
 
     @property
     def open_chunks(self) -> int:
@@ -38,9 +38,9 @@ class Client:
     async def models(self) -> dict[str, int | None]:
         return await list_models(self._session, self.url)
 
-    async def stream(self, request: BenchRequest, due_s: float | None = None) -> Outcome:
+    async def stream(self, request: BenchRequest, due_s: float | None = None) -> BenchResult:
         """Send a request, which by default is due now. A failure is an outcome, not retried."""
-        outcome = Outcome(request, time.perf_counter() if due_s is None else due_s)
+        outcome = BenchResult(request, time.perf_counter() if due_s is None else due_s)
         body = self._body(request)
         may_stop = not body.get("ignore_eos") or body.get("stop") or body.get("stop_token_ids")
         accumulator = StreamAccumulator(

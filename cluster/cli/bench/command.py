@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.cli.bench import preflight
-from cluster.cli.bench.client import Outcome, connect
+from cluster.cli.bench.client import BenchResult, connect
 from cluster.cli.bench.progress import Progress
 from cluster.cli.bench.report import format_figures, summarize
 from cluster.cli.bench.settings import Settings
@@ -30,7 +30,7 @@ class Run:
     """The outcomes of one benchmark run, and how it ended."""
 
     model: str
-    outcomes: list[Outcome]
+    outcomes: list[BenchResult]
     stopped: bool
     unfinished: int
     cpu_share: float  # of one core, by this process

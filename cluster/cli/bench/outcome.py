@@ -24,7 +24,7 @@ class BenchRequest:
 
 
 @dataclass
-class Outcome:
+class BenchResult:
     """What came of one request. A failed one keeps what came before the failure.
 
     Times are from `time.perf_counter`.
@@ -59,7 +59,7 @@ class Outcome:
 class StreamAccumulator:
     """Fills an outcome as its stream is read. With `exact_tokens`, any other length is an error."""
 
-    def __init__(self, outcome: Outcome, exact_tokens: int | None) -> None:
+    def __init__(self, outcome: BenchResult, exact_tokens: int | None) -> None:
         self._outcome = outcome
         self._exact_tokens = exact_tokens
         self._texts: list[str] = []
@@ -82,7 +82,7 @@ class StreamAccumulator:
         """Record an error, unless there is one already: the first cause is the one to keep."""
         self._outcome.error = self._outcome.error or f"{kind}: {printable(particulars)}"
 
-    def close(self, now_s: float) -> Outcome:
+    def close(self, now_s: float) -> BenchResult:
         outcome, counted, exact = self._outcome, self._counted_tokens, self._exact_tokens
         # Some servers end with an event that has no token. Others' last token may have no text.
         if self._bare_finish_s is not None and (counted or 0) > len(outcome.chunks_s):

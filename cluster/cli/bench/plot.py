@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from cluster.cli.bench.outcome import Outcome
+from cluster.cli.bench.outcome import BenchResult
 from cluster.cli.bench.report import time_span
 from cluster.cli.common.chart import PERIODS, Chart, add_legend
 from cluster.ingress.planner import Targets
 
 
-def plot(path: Path, title: str, outcomes: Sequence[Outcome], targets: Targets) -> None:
+def plot(path: Path, title: str, outcomes: Sequence[BenchResult], targets: Targets) -> None:
     start_s, end_s = time_span(outcomes)
     chart = Chart(title, panels=4, span_s=end_s - start_s)
     succeeded = [outcome for outcome in outcomes if not outcome.error]
@@ -27,7 +27,7 @@ def plot(path: Path, title: str, outcomes: Sequence[Outcome], targets: Targets) 
     chart.save(path, "Time, s. A request's latencies are drawn at the time it was due.")
 
 
-def _draw_throughput(chart: Chart, outcomes: Sequence[Outcome], start_s: float) -> None:
+def _draw_throughput(chart: Chart, outcomes: Sequence[BenchResult], start_s: float) -> None:
     edges_s, tokens = np.linspace(0, chart.span_s, PERIODS + 1), np.zeros(PERIODS)
     for outcome in outcomes:
         chunks, _ = np.histogram(np.array(outcome.chunks_s) - start_s, edges_s)
@@ -37,7 +37,7 @@ def _draw_throughput(chart: Chart, outcomes: Sequence[Outcome], start_s: float) 
     axes.set_ylim(bottom=0)
 
 
-def _draw_requests(chart: Chart, outcomes: Sequence[Outcome], start_s: float) -> None:
+def _draw_requests(chart: Chart, outcomes: Sequence[BenchResult], start_s: float) -> None:
     axes = chart.timeline("Requests")
 
     def count(label: str, color: str, changes: list[tuple[float, int]]) -> None:

@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import replace
 
-from cluster.cli.bench.client import BenchRequest, Client, Outcome
+from cluster.cli.bench.client import BenchRequest, BenchResult, Client
 
 TERMINAL_PERIOD_S, LOG_PERIOD_S = 0.25, 10
 
@@ -14,14 +14,14 @@ class Progress:
     """Wraps a client's `stream`, to collect the outcomes and print running totals."""
 
     def __init__(self, client: Client, requests: int | None) -> None:
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[BenchResult] = []
         self.open = 0
         self._client = client
         self._requests = requests
         self._failed = self._tokens = 0
         self._start_s = time.perf_counter()
 
-    async def stream(self, call: BenchRequest, due_s: float | None) -> Outcome:
+    async def stream(self, call: BenchRequest, due_s: float | None) -> BenchResult:
         self.open += 1
         outcome = await self._client.stream(call, due_s)
         self.open -= 1

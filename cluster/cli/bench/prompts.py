@@ -5,9 +5,9 @@ from typing import cast
 
 import numpy as np
 
-from cluster.cli.bench.outcome import BenchPrompt, Messages, Outcome
+from cluster.cli.bench.outcome import BenchPrompt, BenchResult, Messages
 from cluster.cli.bench.settings import VOCAB_SIZE, PromptForm
-from cluster.cli.common.trace import ID_TOKENS, Row
+from cluster.cli.common.trace import ID_TOKENS, TraceRow
 
 FIRST_TOKEN = 100  # many vocabularies begin with their special tokens
 
@@ -43,7 +43,7 @@ class Prompts:
         shared = self._draw(_SHARED, 0, shared_tokens)
         return self._render(shared + self._draw(_OWN, number, own_tokens))
 
-    def of_row(self, row: Row, scale: float, length: int) -> BenchPrompt:
+    def of_row(self, row: TraceRow, scale: float, length: int) -> BenchPrompt:
         """Make the prompt of a trace's row.
 
         The blocks that its ids name are scaled too, so rows share as large a part as before.
@@ -67,7 +67,7 @@ class Prompts:
         return text if self._form == "text" else [{"role": "user", "content": text}]
 
 
-def continued(last: Outcome, new: BenchPrompt) -> BenchPrompt:
+def continued(last: BenchResult, new: BenchPrompt) -> BenchPrompt:
     """Return a conversation's next prompt: the last, the server's own answer, and a new turn."""
     before = last.call.prompt
     if isinstance(new, str):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from cluster.cli.bench.outcome import Outcome
+from cluster.cli.bench.outcome import BenchResult
 from cluster.cli.common.percentile import percentile
 from cluster.ingress.planner import Targets
 
@@ -29,17 +29,17 @@ _LINES = {
 }
 
 
-def meets_targets(outcome: Outcome, targets: Targets) -> bool:
+def meets_targets(outcome: BenchResult, targets: Targets) -> bool:
     return not outcome.error and outcome.ttft_s <= targets.ttft_s and outcome.tbt_s <= targets.tbt_s
 
 
-def time_span(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+def time_span(outcomes: Sequence[BenchResult]) -> tuple[float, float]:
     """Return when the first request was due, and when the last had ended."""
     ends_s = (max([o.due_s, o.ended_s, *o.chunks_s[-1:]]) for o in outcomes)
     return min((o.due_s for o in outcomes), default=0.0), max(ends_s, default=0.0)
 
 
-def summarize(outcomes: Sequence[Outcome], targets: Targets = DEFAULT_TARGETS) -> Figures:
+def summarize(outcomes: Sequence[BenchResult], targets: Targets = DEFAULT_TARGETS) -> Figures:
     """Compute a run's figures.
 
     A failed request takes time and misses the targets, but adds no tokens and no latency.
@@ -102,7 +102,7 @@ def _distribution(name: str, values_s: list[float]) -> dict[str, float | None]:
     }
 
 
-def _errors_by_kind(outcomes: Sequence[Outcome]) -> dict[str, dict[str, Any]]:
+def _errors_by_kind(outcomes: Sequence[BenchResult]) -> dict[str, dict[str, Any]]:
     errors: dict[str, dict[str, Any]] = {}
     for outcome in outcomes:
         if outcome.error:

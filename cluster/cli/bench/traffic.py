@@ -9,13 +9,13 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from cluster.cli.bench.arrivals import at_concurrency, on_schedule, poisson, sleep_until
-from cluster.cli.bench.outcome import BenchRequest, Outcome
+from cluster.cli.bench.outcome import BenchRequest, BenchResult
 from cluster.cli.bench.prompts import Prompts, continued
 from cluster.cli.bench.settings import Settings
-from cluster.cli.common.trace import Row, read_trace
+from cluster.cli.common.trace import TraceRow, read_trace
 
 Conversation = list[BenchRequest]  # each with only what its turn adds to the prompt
-SendRequest = Callable[[BenchRequest, float | None], Awaitable[Outcome]]
+SendRequest = Callable[[BenchRequest, float | None], Awaitable[BenchResult]]
 
 
 @dataclass(frozen=True)
@@ -86,16 +86,16 @@ def _conversations(settings: Settings, prompts: Prompts) -> Iterator[Conversatio
         yield [turn(number) for number in range(first, first + settings.turns) if number < total]
 
 
-def _replayed(rows: list[Row], settings: Settings, prompts: Prompts) -> Traffic:
+def _replayed(rows: list[TraceRow], settings: Settings, prompts: Prompts) -> Traffic:
     duration_s, fields = settings.duration_s or math.inf, request_fields(settings)
     rows = [row for row in rows[: settings.requests] if row.arrival_s / settings.speed < duration_s]
 
-    def lengths(row: Row) -> tuple[int, int]:
+    def lengths(row: TraceRow) -> tuple[int, int]:
         prompt = max(1, round(row.prompt_tokens * settings.prompt_scale))
         output = max(1, round(row.output_tokens * settings.output_scale))
         return min(prompt, settings.max_prompt_tokens or prompt), output
 
-    def request(row: Row) -> BenchRequest:
+    def request(row: TraceRow) -> BenchRequest:
         prompt, output = lengths(row)
         return BenchRequest(prompts.of_row(row, settings.prompt_scale, prompt), output, fields)
 

@@ -21,7 +21,7 @@ _COUNT = re.compile(r"\d{1,15}(\.00?)?|\d(\.\d+)?[eE]\+?\d\d?")
 _pack = struct.Struct("?Qq").pack
 
 
-class Row(NamedTuple):
+class TraceRow(NamedTuple):
     """One request of a trace."""
 
     line: int
@@ -53,7 +53,7 @@ class _MooncakeRow(msgspec.Struct):
     hash_ids: list[int]
 
 
-def read_trace(path: Path) -> list[Row]:
+def read_trace(path: Path) -> list[TraceRow]:
     """Return a trace's rows in order of arrival, with the first at time 0."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -62,7 +62,9 @@ def read_trace(path: Path) -> list[Row]:
     except UnicodeError as error:
         raise StartupError(f"{path} is not UTF-8 text: unpack it, or save it as UTF-8") from error
     rows = []
-    parse: Callable[[int, str], Row] | None = _mooncake_row if text.lstrip()[:1] == "{" else None
+    parse: Callable[[int, str], TraceRow] | None = (
+        _mooncake_row if text.lstrip()[:1] == "{" else None
+    )
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip(' \t,;"'):  # a spreadsheet writes an empty row as its separators
             continue
@@ -81,7 +83,7 @@ def read_trace(path: Path) -> list[Row]:
     return [row._replace(arrival_s=row.arrival_s - rows[0].arrival_s) for row in rows]
 
 
-def _mooncake_row(number: int, line: str) -> Row:
+def _mooncake_row(number: int, line: str) -> TraceRow:
     line = line.replace('-length"', '_length"').replace('-ids"', '_ids"')
     row = msgspec.json.decode(line, type=_MooncakeRow, strict=False)
     tokens, ids = row.input_length, tuple(row.hash_ids)
@@ -91,7 +93,7 @@ def _mooncake_row(number: int, line: str) -> Row:
             f"an input_length of {tokens} needs {wanted} hash_ids, one for each {ID_TOKENS} "
             f"tokens, but there are {len(ids)}"
         )
-    return Row(number, row.timestamp / 1000, tokens, row.output_length, ids)
+    return TraceRow(number, row.timestamp / 1000, tokens, row.output_length, ids)
 
 
 class _AzureColumns:
@@ -108,14 +110,14 @@ class _AzureColumns:
         self._column_count = len(names)
         self._columns = [names.index(name.lower()) for name in AZURE_COLUMNS]
 
-    def parse(self, number: int, line: str) -> Row:
+    def parse(self, number: int, line: str) -> TraceRow:
         cells = self._cells(line)
         if len(cells) <= max(self._columns) or any(cells[self._column_count :]):
             raise ValueError(
                 f"the header has {self._column_count} columns, but this has {len(cells)}"
             )
         time, prompt, output = (cells[column] for column in self._columns)
-        return Row(
+        return TraceRow(
             number,
             _seconds(time),
             _count(AZURE_COLUMNS[1], prompt, least=1),

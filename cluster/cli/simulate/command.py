@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.cli.common.flags import parse_flags
-from cluster.cli.common.trace import Row, read_trace
+from cluster.cli.common.trace import TraceRow, read_trace
 from cluster.cli.simulate.report import (
     describe_cluster,
     format_figures,
@@ -51,7 +51,7 @@ def simulate(
         plotting.plot(plot, result, ratios)
 
 
-def search_ratios(rows: Sequence[Row], scenario: Scenario) -> list[Result]:
+def search_ratios(rows: Sequence[TraceRow], scenario: Scenario) -> list[Result]:
     """Replay every ratio of the same workers, since the best need not be the only peak."""
     total, results = scenario.prefill + scenario.decode, []
     for prefill in range(total):

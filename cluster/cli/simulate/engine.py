@@ -55,7 +55,7 @@ class SimulatedEngine:
         environment = Environment(
             memory=b"",
             process=Process(name, 0),
-            is_live_neighbour=lambda _: False,
+            is_alive_on_this_host=lambda _: False,
             clock=lambda: clock.now_s,
             new_eviction=None if scenario.policy == "default" else LruEviction,
         )

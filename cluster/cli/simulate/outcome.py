@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cluster.cli.common.trace import Row
+from cluster.cli.common.trace import TraceRow
 from workers.protocol.requests import Output
 
 
@@ -10,7 +10,7 @@ from workers.protocol.requests import Output
 class Outcome:
     """One request's figures, as its client would measure them."""
 
-    row: Row
+    row: TraceRow
     arrival_s: float
     cached_tokens: int = 0
     is_split: bool = False

@@ -5,7 +5,7 @@ from collections import Counter
 from random import Random
 
 from cluster.cli.simulate.scenario import Scenario
-from cluster.routing.forecast import Job
+from cluster.routing.forecast import RoutingRequest
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
 from workers.protocol.messages import Role
@@ -20,7 +20,9 @@ def make_router(scenario: Scenario) -> Router:
 class PrefillOnlyRouter(Router):
     """Baton's router for `--workers`, where a request ends on the worker that prefills it."""
 
-    def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route | None:
+    def place(
+        self, job: RoutingRequest, resuming: bool = False, may_split: bool = True
+    ) -> Route | None:
         return self.place_prefill(job)
 
 
@@ -32,10 +34,12 @@ class Baseline(Router, ABC):
         self._splits = scenario.disaggregate != "never"
 
     @abstractmethod
-    def route(self, job: Job, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Route:
+    def route(
+        self, job: RoutingRequest, prefillers: list[WorkerView], decoders: list[WorkerView]
+    ) -> Route:
         """Choose the workers. With no `decoders`, the request stays where it is prefilled."""
 
-    def place(self, job: Job, resuming: bool = False, may_split: bool = True) -> Route:
+    def place(self, job: RoutingRequest, resuming: bool = False, may_split: bool = True) -> Route:
         prefillers, decoders = self._with_role("prefill"), self._with_role("decode")
         if prefillers and self._splits:
             return self.route(job, prefillers, decoders)
@@ -56,7 +60,9 @@ class RoundRobin(Baseline):
 
     _turn = -1
 
-    def route(self, job: Job, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Route:
+    def route(
+        self, job: RoutingRequest, prefillers: list[WorkerView], decoders: list[WorkerView]
+    ) -> Route:
         self._turn += 1
         decode = decoders[self._turn % len(decoders)] if decoders else None
         return _route(prefillers[self._turn % len(prefillers)], decode)
@@ -71,7 +77,9 @@ class Overlap(Baseline):
         self._queued: Counter[WorkerView] = Counter()
         self._uncached: dict[Route, int] = {}
 
-    def route(self, job: Job, prefillers: list[WorkerView], decoders: list[WorkerView]) -> Route:
+    def route(
+        self, job: RoutingRequest, prefillers: list[WorkerView], decoders: list[WorkerView]
+    ) -> Route:
         hits = self.index.hits(job.hashes, job.prompt_tokens - 1)
         uncached = {
             w: job.prompt_tokens - max(hits[2 * w.slot], hits[2 * w.slot + 1]) for w in prefillers

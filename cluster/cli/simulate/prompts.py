@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import count
 
-from cluster.cli.common.trace import ID_TOKENS, Row
+from cluster.cli.common.trace import ID_TOKENS, TraceRow
 from kvtransfer.prompt import Prompt
 
 ANSWER_TOKEN = 0  # no prompt has it, so no prompt hits an answer's blocks
@@ -16,7 +16,7 @@ class PromptBuilder:
         self._unused_tokens = count(ANSWER_TOKEN + 1)
         self._token_of_id: dict[int, int] = defaultdict(self._unused_tokens.__next__)
 
-    def build(self, row: Row) -> Prompt:
+    def build(self, row: TraceRow) -> Prompt:
         tokens: list[int] = []
         for id in row.ids:
             tokens += [self._token_of_id[id]] * ID_TOKENS

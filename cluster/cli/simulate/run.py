@@ -6,7 +6,7 @@ from functools import partial
 from math import inf
 from typing import cast
 
-from cluster.cli.common.trace import Row
+from cluster.cli.common.trace import TraceRow
 from cluster.cli.simulate.clock import Clock
 from cluster.cli.simulate.engine import PrefillOnlyEngine, SimulatedEngine
 from cluster.cli.simulate.outcome import Outcome
@@ -36,7 +36,9 @@ class Result:
     preemptions: int
 
 
-def replay(rows: Sequence[Row], scenario: Scenario, prefillers: Scenario | None = None) -> Result:
+def replay(
+    rows: Sequence[TraceRow], scenario: Scenario, prefillers: Scenario | None = None
+) -> Result:
     """Replay a trace. `prefillers` gives the prefill workers another cache and timing."""
     if scenario.workers:
         rows = [row._replace(output_tokens=1) for row in rows]
@@ -44,7 +46,7 @@ def replay(rows: Sequence[Row], scenario: Scenario, prefillers: Scenario | None 
     return _Cluster(scenario, prefillers or scenario).run(rows)
 
 
-def _check_fit(rows: Sequence[Row], scenario: Scenario) -> None:
+def _check_fit(rows: Sequence[TraceRow], scenario: Scenario) -> None:
     capacity, pool = scenario.capacity, scenario.pool
     blocks = [
         capacity.peak_blocks(generation_footprint(row.prompt_tokens, row.output_tokens, 1), pool)
@@ -86,7 +88,7 @@ class _Cluster:
         self._fetched_bytes = 0
         self._ingress_tick_s = self._idle_tick_s = 0.0
 
-    def run(self, rows: Sequence[Row]) -> Result:
+    def run(self, rows: Sequence[TraceRow]) -> Result:
         self._flush_ingress()
         self._clock.run(self._tick)  # the workers' first reports make them ready
         outcomes = [Outcome(row, row.arrival_s / self._scenario.speed) for row in rows]

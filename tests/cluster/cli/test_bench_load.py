@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 import pytest
 
 from cluster.cli.bench.arrivals import at_concurrency, on_schedule, poisson
-from cluster.cli.bench.client import BenchRequest, Outcome
+from cluster.cli.bench.client import BenchRequest, BenchResult
 from cluster.cli.bench.report import format_figures, summarize
 from cluster.cli.bench.settings import Settings
 from cluster.cli.bench.traffic import plan, send
@@ -29,7 +29,7 @@ def sent(error=None, token_ids=(7, 8), **flags):
     async def stream(call, due_s):
         now_s = time.perf_counter()
         answer = {"text": "!?", "token_ids": list(token_ids), "output_tokens": 2, "error": error}
-        outcomes.append(Outcome(call, due_s or now_s, [now_s], ended_s=now_s, **answer))
+        outcomes.append(BenchResult(call, due_s or now_s, [now_s], ended_s=now_s, **answer))
         await asyncio.sleep(0)
         return outcomes[-1]
 
@@ -161,7 +161,7 @@ def test_a_scaled_trace_keeps_its_times_and_its_sharing(tmp_path):
 
 def test_figures_are_those_worked_out_by_hand():
     def outcome(due_s, chunks_s, tokens, **more):
-        return Outcome(BenchRequest("", tokens), due_s, chunks_s, output_tokens=tokens, **more)
+        return BenchResult(BenchRequest("", tokens), due_s, chunks_s, output_tokens=tokens, **more)
 
     outcomes = [
         outcome(10, [11, 12, 15], 5, prompt_tokens=30, cached_tokens=16),  # with drafts; good

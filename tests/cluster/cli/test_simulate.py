@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from cluster.cli.common.trace import Row, read_trace
+from cluster.cli.common.trace import TraceRow, read_trace
 from cluster.cli.simulate import multi_step
 from cluster.cli.simulate.report import summarize
 from cluster.cli.simulate.run import replay
@@ -57,7 +57,7 @@ def test_small_caches_still_hit_on_the_conversation_trace(on_mooncake):
 def test_prefill_workers_may_have_a_timing_and_a_cache_of_their_own():
     decoders = Scenario(disaggregate="always")
     prefillers = Scenario(kv_cache_tokens=2048, timing=Timing(token_us=64))
-    rows = [Row(1, 0, 1001, 10), Row(2, 10, 4000, 10)]
+    rows = [TraceRow(1, 0, 1001, 10), TraceRow(2, 10, 4000, 10)]
     alike, _ = replay(rows, decoders).outcomes
     slower, too_long = replay(rows, decoders, prefillers).outcomes
     assert slower.ttft_s - alike.ttft_s == pytest.approx(1000 * 32e-6)
@@ -90,7 +90,7 @@ def test_the_gain_over_overlap_holds_on_other_traffic(seed, workers, tokens, tim
 
 
 def test_a_prefill_waits_its_turn_and_hits_what_has_ended_by_then():
-    rows = [Row(1, 0, 1100, 9, (1, 2, 3)), Row(2, 0.01, 1024, 9, (1, 2))]
+    rows = [TraceRow(1, 0, 1100, 9, (1, 2, 3)), TraceRow(2, 0.01, 1024, 9, (1, 2))]
     first, second = outcomes(rows, workers=1)
     assert first.ttft_s == pytest.approx(prefill_s(0, 1100))
     assert second.cached_tokens == 512  # its second block holds its last token
@@ -99,15 +99,15 @@ def test_a_prefill_waits_its_turn_and_hits_what_has_ended_by_then():
 
 @pytest.mark.parametrize("cluster", [{"workers": 1}, {"prefill": 0}, {"disaggregate": "always"}])
 def test_equal_prompts_that_arrive_together_are_computed_once(cluster):
-    rows = [Row(line, 0, 1100, 9, (1, 2, 3)) for line in (1, 2, 3)]
+    rows = [TraceRow(line, 0, 1100, 9, (1, 2, 3)) for line in (1, 2, 3)]
     assert figures(rows, **cluster)["hit_rate"] > 0.6
 
 
 def test_a_fetch_adds_to_the_prefill_and_counts_as_a_hit():
     ids = tuple(range(40))
     # The second takes the worker that has the prefix, before either has published its latency.
-    rows = [Row(1, 0, 10_240, 1, ids[:20])]
-    rows += [Row(2, 0.45, 20_480, 1, ids), Row(3, 0.45, 10_300, 1, (*ids[:20], 99))]
+    rows = [TraceRow(1, 0, 10_240, 1, ids[:20])]
+    rows += [TraceRow(2, 0.45, 20_480, 1, ids), TraceRow(3, 0.45, 10_300, 1, (*ids[:20], 99))]
     result = replay(rows, Scenario(workers=2))
     last = result.outcomes[-1]
     assert result.fetched_tokens == last.cached_tokens == 10_240
@@ -123,7 +123,7 @@ def test_the_router_learns_that_a_link_is_too_slow_to_fetch_over():
 @pytest.mark.parametrize(("block_size", "hit"), [(16, 1024), (100, 1000), (512, 1024), (700, 700)])
 @pytest.mark.parametrize("cluster", [{"workers": 1}, {"prefill": 1}, {"prefill": 0}])
 def test_any_block_size_hits_only_what_the_ids_share(cluster, block_size, hit):
-    rows = [Row(1, 0, 2000, 5, (1, 2, 3, 4)), Row(2, 9, 2000, 5, (1, 2, 5, 6))]
+    rows = [TraceRow(1, 0, 2000, 5, (1, 2, 3, 4)), TraceRow(2, 9, 2000, 5, (1, 2, 5, 6))]
     assert outcomes(rows, block_size=block_size, **cluster)[1].cached_tokens == hit
 
 
@@ -138,7 +138,7 @@ def test_a_host_tier_keeps_what_the_device_evicts(cluster):
 
 def test_a_split_request_pays_for_its_last_write_and_then_for_each_step():
     timing = Timing(link_gb_s=10, context_ns=0)
-    (alone,) = outcomes([Row(1, 0, 5001, 41)], disaggregate="always", timing=timing)
+    (alone,) = outcomes([TraceRow(1, 0, 5001, 41)], disaggregate="always", timing=timing)
     assert alone.is_split and alone.tbt_s == pytest.approx(0.01004)
     # The first chunk's write outlasts the second chunk, so the link is busy from then on.
     # Blocks are written whole, and the 5,000 tokens take ten.
@@ -146,7 +146,7 @@ def test_a_split_request_pays_for_its_last_write_and_then_for_each_step():
 
 
 def test_a_local_prefill_stalls_a_stream_and_a_remote_one_does_not():
-    rows = [Row(1, 0, 100, 300), Row(2, 1, 4000, 2)]
+    rows = [TraceRow(1, 0, 100, 300), TraceRow(2, 1, 4000, 2)]
     assert outcomes(rows, disaggregate="never")[0].longest_gap_s > prefill_s(0, 4000)
     assert outcomes(rows, disaggregate="always")[0].longest_gap_s < 0.011
 
@@ -174,7 +174,7 @@ def test_a_repeated_sample_weighs_as_much_as_that_many_single_ones():
 
 
 def test_a_write_so_slow_that_it_times_out_is_made_up_for_by_a_local_prefill():
-    rows = [Row(line, 20 * line, 1000, 5) for line in range(6)]
+    rows = [TraceRow(line, 20 * line, 1000, 5) for line in range(6)]
     first, *_ = outcomes(rows, disaggregate="always", timing=Timing(link_gb_s=0.001))
     assert first.ttft_s > 30 and not first.is_split
 
@@ -191,7 +191,7 @@ def test_every_request_ends_however_tight_the_cluster(seed):
     """A replay also asserts that it leaves every worker clean."""
     choose = Random(seed).choice
     rows = conversations(seed, 10, rate=choose([1, 50]), first_tokens=700, think_s=1)
-    rows.append(Row(0, rows[-1].arrival_s, 1, 1))
+    rows.append(TraceRow(0, rows[-1].arrival_s, 1, 1))
     size = choose([48, 512, 1000])
     split = {
         "prefill": choose([0, 1, 3]),

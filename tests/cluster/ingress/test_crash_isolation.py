@@ -61,7 +61,7 @@ def step(core, now_s):
     return core.take_outbox().messages
 
 
-class Court(Cluster):
+class Isolating(Cluster):
     """A bystander with two strikes is on trial at d2, and another ingress's killer is next."""
 
     def __init__(self, max_tokens=50):
@@ -112,43 +112,43 @@ class Court(Cluster):
 
 @pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
 def test_the_next_trial_waits_until_the_ingress_has_heard_how_the_last_one_went(max_tokens):
-    court = Court(max_tokens)
-    court.step(10)
-    assert not court.killer_began
-    court.to_ingress()
-    court.to_worker()
-    court.step()
-    assert court.killer_began
-    assert not court.death_condemns()
+    cluster = Isolating(max_tokens)
+    cluster.step(10)
+    assert not cluster.killer_began
+    cluster.to_ingress()
+    cluster.to_worker()
+    cluster.step()
+    assert cluster.killer_began
+    assert not cluster.death_condemns()
 
 
 @pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
 def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condemn(max_tokens):
-    court = Court(max_tokens)
-    court.step(10)
-    court.core.on_message(INGRESS, Disconnected())
-    court.step()
-    court.wait(SILENCE_S)  # the longest that the ingress takes to notice
-    court.dispatcher.on_message(court.worker, Disconnected())
-    while not court.killer_began:
-        assert court.now_s < 30
-        court.wait(0.1)
-        court.step()
-    assert not court.death_condemns()
-    assert court.core._owners.keys() == {"killer"}
+    cluster = Isolating(max_tokens)
+    cluster.step(10)
+    cluster.core.on_message(INGRESS, Disconnected())
+    cluster.step()
+    cluster.wait(SILENCE_S)  # the longest that the ingress takes to notice
+    cluster.dispatcher.on_message(cluster.worker, Disconnected())
+    while not cluster.killer_began:
+        assert cluster.now_s < 30
+        cluster.wait(0.1)
+        cluster.step()
+    assert not cluster.death_condemns()
+    assert cluster.core._owners.keys() == {"killer"}
 
 
 def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
-    court = Court()
-    in_flight = court.core.scheduler.schedule()
+    cluster = Isolating()
+    in_flight = cluster.core.scheduler.schedule()
     assert in_flight
-    court.dispatcher.abort("bystander")
-    court.to_worker()
-    court.core.on_tick(court.now_s)
-    assert "killer" not in court.core._groups
-    court.core.scheduler.apply(sampling_always(1, in_flight))
-    court.step()
-    assert court.killer_began
+    cluster.dispatcher.abort("bystander")
+    cluster.to_worker()
+    cluster.core.on_tick(cluster.now_s)
+    assert "killer" not in cluster.core._groups
+    cluster.core.scheduler.apply(sampling_always(1, in_flight))
+    cluster.step()
+    assert cluster.killer_began
 
 
 def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_with_its_strike():
@@ -162,11 +162,11 @@ def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_wit
 
 
 def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
-    court = Court()
-    court.wait(SILENCE_S)
-    court.dispatcher.on_message(court.worker, Disconnected())
-    court.wait(3)
-    assert court.death_condemns()
+    cluster = Isolating()
+    cluster.wait(SILENCE_S)
+    cluster.dispatcher.on_message(cluster.worker, Disconnected())
+    cluster.wait(3)
+    assert cluster.death_condemns()
 
 
 def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_trial():

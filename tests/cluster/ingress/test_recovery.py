@@ -2,7 +2,7 @@
 
 from cluster.ingress.crash_isolation import BACKOFF_S, MAX_DEATHS
 from cluster.ingress.dispatcher import Failure
-from cluster.telemetry.tally import Counts
+from cluster.telemetry.stats import Counts
 from kvtransfer.prompt import Prompt
 from tests.support.dispatching import Cluster
 from workers.protocol.links import Disconnected
@@ -88,7 +88,7 @@ def test_a_stream_waits_for_a_replacement_up_to_the_deadline():
     assert streams.failures() == []
     streams.wait(2)
     assert streams.failures() == [Failure("no worker could go on for 60 s", 503)]
-    assert streams.dispatcher.tally.counts == Counts(unsplit=2, recoveries=2)
+    assert streams.dispatcher.stats.counts == Counts(unsplit=2, recoveries=2)
 
 
 def test_only_a_death_while_it_runs_in_isolation_fails_a_request():
@@ -163,7 +163,7 @@ def test_a_draining_worker_keeps_its_streams_only_until_another_can_take_them():
         ("d0", Abort),
         ("d1", Generate),
     ]
-    assert streams.dispatcher.tally.counts == Counts(unsplit=2, handovers=1)
+    assert streams.dispatcher.stats.counts == Counts(unsplit=2, handovers=1)
 
 
 def test_a_client_that_never_reads_again_is_given_up():
@@ -176,4 +176,4 @@ def test_a_client_that_never_reads_again_is_given_up():
     assert streams.failures() == []
     streams.wait(11)
     assert streams.failures() == [Failure("the client read nothing for 60 s")]
-    assert streams.dispatcher.tally.counts == Counts(unsplit=1, pauses=1)
+    assert streams.dispatcher.stats.counts == Counts(unsplit=1, pauses=1)

@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from cluster.telemetry.stats import IngressStats
 from cluster.telemetry.stopwatch import Stopwatch
-from cluster.telemetry.tally import Tally
-from cluster.telemetry.timeline import STAGES, Span, Timeline
+from cluster.telemetry.timeline import STAGES, StageSpan, Timeline
 from tests.support.api import CHAT, COMPLETIONS, SCORE, wait_until
 from tests.support.chart import CHART
 from tests.support.models import prompt_of
@@ -27,8 +27,8 @@ def newest(api):
 
 
 def test_a_recovery_shows_as_a_second_wait_and_prefill():
-    tally, token = Tally(), Output("r", 0, [Sample(1)], None, 16)
-    watch = Stopwatch(Timeline("r", None, 0, prompt_tokens=40), tally, began_s=100)
+    stats, token = IngressStats(), Output("r", 0, [Sample(1)], None, 16)
+    watch = Stopwatch(Timeline("r", None, 0, prompt_tokens=40), stats, began_s=100)
     watch.on_attempt(101)
     watch.on_start(PrefillStats("p", 16, prefill_s=3, transfer_s=1), "d1", True, now_s=106)
     watch.on_tokens(token, 106)
@@ -38,15 +38,15 @@ def test_a_recovery_shows_as_a_second_wait_and_prefill():
     watch.on_tokens(token, 116)
     watch.stop("length", 117)
     assert watch.timeline.spans == [
-        Span("queue", None, 2),
-        Span("prefill", "p", 3),
-        Span("transfer", "p", 1),
-        Span("decode", "d1", 2),
-        Span("queue", None, 6),
-        Span("prefill", "d2", 2),
-        Span("decode", "d2", 1),
+        StageSpan("queue", None, 2),
+        StageSpan("prefill", "p", 3),
+        StageSpan("transfer", "p", 1),
+        StageSpan("decode", "d1", 2),
+        StageSpan("queue", None, 6),
+        StageSpan("prefill", "d2", 2),
+        StageSpan("decode", "d2", 1),
     ]
-    assert {name: (sum(h.counts), h.sum) for name, h in tally.latencies.items()} == {
+    assert {name: (sum(h.counts), h.sum) for name, h in stats.latencies.items()} == {
         "first_token": (1, 6),
         "between_tokens": (2, 10),
         "whole": (1, 17),
@@ -55,7 +55,7 @@ def test_a_recovery_shows_as_a_second_wait_and_prefill():
         "transfer": (1, 1),
         "decode": (1, 3),
     }
-    counts = tally.counts
+    counts = stats.counts
     assert (counts.prompt_tokens, counts.cached_tokens, counts.generated_tokens) == (40, 16, 3)
 
 

@@ -17,7 +17,7 @@ SEEDED = {"temperature": 1.0, "seed": 5, "frequency_penalty": 0.8, "repetition_p
 @pytest.fixture
 def make_rig(make_rig, monkeypatch):
     # These engines share a process, so a "killed" one would still pass for a live neighbour.
-    monkeypatch.setattr("workers.engine.engine.is_live_neighbour", lambda _: False)
+    monkeypatch.setattr("workers.engine.engine.is_alive_on_this_host", lambda _: False)
     return make_rig
 
 

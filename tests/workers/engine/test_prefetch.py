@@ -37,7 +37,7 @@ def test_a_prefill_worker_fetches_the_last_answer_from_the_decode_worker(make_ri
 @pytest.mark.parametrize("fault", ["evicted", "failed write", "killed", "other weights", "abort"])
 def test_a_failed_fetch_is_a_recompute(make_rig, monkeypatch, fault):
     monkeypatch.setattr(
-        "workers.engine.engine.is_live_neighbour", lambda _: False
+        "workers.engine.engine.is_alive_on_this_host", lambda _: False
     )  # it is this process
     rig = make_rig(prefill={"random_weights": fault == "other weights"})
     prompt = prompt_of(100)
@@ -106,7 +106,7 @@ def test_a_preempted_request_comes_back_from_the_host(make_rig):
 
 def test_a_failed_copy_ends_the_worker(make_rig, monkeypatch):
     rig = make_rig(prefill=None, kv_cache_tokens=128, host_cache_gib=0.01)
-    monkeypatch.setattr(rig.d._backend, "copy_aside", lambda *_: 1 / 0)
+    monkeypatch.setattr(rig.d._backend, "copy_in_background", lambda *_: 1 / 0)
     with pytest.raises(EngineFailed, match="host memory"):
         rig.same(prompt_of(120), 2)
         rig.until(lambda: False)

@@ -22,7 +22,7 @@ class CudaBackend(Backend):
 
     steps_in_flight = 2
     default_batch_tokens = 4096
-    cheap_rows = 256
+    memory_bound_tokens = 256
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -71,7 +71,7 @@ class CudaBackend(Backend):
         weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False
         return torch.from_numpy(array)
 
-    def copy_aside(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
+    def copy_in_background(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         with torch.cuda.stream(self._copy_stream):
             # One call, so that the engine's thread has the interpreter to itself meanwhile.
             torch._foreach_copy_(destinations, sources, non_blocking=True)

@@ -93,7 +93,7 @@ class RemotePrefillSource:
             group.queue_position.priority,
             self._lost_a_worker,
         )
-        inbound.receiver.ask(self.sender, request, incoming)
+        inbound.receiver.request(self.sender, request, incoming)
         return True
 
     def abandon(self, group: SequenceGroup) -> None:

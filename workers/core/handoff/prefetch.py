@@ -102,7 +102,7 @@ class PeerPrefixSource:
             return False
         inbound.pending[group] = self
         hashes = group.lead.hashes[: self._tokens // scheduler.capacity.block_size]
-        inbound.receiver.ask(
+        inbound.receiver.request(
             self._prefix_server, FetchPrefix(self.transfer, inbound.layout, hashes), self
         )
         return True

@@ -29,7 +29,7 @@ EAGER_CALLS = 64  # beyond these, a call gets no process while it is only queued
 
 
 @dataclass(slots=True)
-class _Pending:
+class _PendingMask:
     has_come: bool = False
     mask: bytes | None = None
 
@@ -39,8 +39,8 @@ class Grammars:
 
     def __init__(self, folder: Path, limits: ModelLimits) -> None:
         self._server = ForkServer(folder, limits)
-        self._calls: dict[str, _Call] = {}
-        self._busy: dict[_Call, None] = {}  # those with something to send or to receive
+        self._calls: dict[str, _GrammarProcess] = {}
+        self._busy: dict[_GrammarProcess, None] = {}  # those with something to send or to receive
         self._deadline_s: float | None = None
 
     @property
@@ -55,7 +55,7 @@ class Grammars:
         name, sampling = request.call or request.id, request.sampling
         if not (call := self._calls.get(name)):
             asked = Compile(request.grammar, sampling.allowed_tokens, sampling.bad_words)
-            call = self._calls[name] = _Call(name, asked)
+            call = self._calls[name] = _GrammarProcess(name, asked)
         guides = [ProcessGuide(self, call, sequence) for sequence in sequences]
         if call.channel or len(self._calls) <= EAGER_CALLS:
             guides[0].prepare()
@@ -87,11 +87,11 @@ class Grammars:
             call.close()
         self._server.close()
 
-    def ask(self, call: "_Call", query: Query) -> _Pending:
+    def ask(self, call: "_Call", query: Query) -> _PendingMask:
         self._busy[call], self._deadline_s = None, None
         return call.ask(query)
 
-    def wait_for(self, call: "_Call", pending: _Pending) -> None:
+    def wait_for(self, call: "_Call", pending: _PendingMask) -> None:
         """All that were asked for together have one deadline."""
         if self._deadline_s is None:
             wait_s = min(MAX_WAIT_S, WAIT_S + WAIT_PER_CALL_S * len(self._busy))
@@ -110,7 +110,7 @@ class Grammars:
             self._busy.pop(call, None)
 
 
-class _Call:
+class _GrammarProcess:
     """The requests of one HTTP call on this worker. They end together if their grammar fails."""
 
     def __init__(self, name: str, asked: Compile) -> None:
@@ -120,9 +120,9 @@ class _Call:
         self.is_quick = True
         self.error = ""
         self._numbers = count()
-        self._unsent: list[tuple[Query, _Pending]] = []
+        self._unsent: list[tuple[Query, _PendingMask]] = []
         self._ended: list[int] = []
-        self._awaited = deque[list[_Pending]]()
+        self._awaited = deque[list[_PendingMask]]()
 
     @property
     def is_busy(self) -> bool:
@@ -136,8 +136,8 @@ class _Call:
         self.sequences.remove(sequence)
         self._ended.append(sequence)
 
-    def ask(self, query: Query) -> _Pending:
-        self._unsent.append((query, pending := _Pending()))
+    def ask(self, query: Query) -> _PendingMask:
+        self._unsent.append((query, pending := _PendingMask()))
         return pending
 
     def send(self, server: ForkServer) -> None:
@@ -184,10 +184,10 @@ class _Call:
 class ProcessGuide:
     """A `Guide` whose parser state is in its call's process."""
 
-    def __init__(self, grammars: Grammars, call: _Call, sequence: Sequence) -> None:
+    def __init__(self, grammars: Grammars, call: _GrammarProcess, sequence: Sequence) -> None:
         self._grammars, self._call, self._number = grammars, call, call.join()
         self._tokens, self._sent = sequence.tokens, sequence.prompt_tokens
-        self._prepared: tuple[int, _Pending] | None = None  # with the length that it is for
+        self._prepared: tuple[int, _PendingMask] | None = None  # with the length that it is for
         self._is_behind = True  # until it has drawn with a prepared mask
 
     @property
@@ -214,11 +214,11 @@ class ProcessGuide:
     def close(self) -> None:
         self._grammars.leave(self._call, self._number)
 
-    def _ask(self, unseen: list[int]) -> _Pending:
+    def _ask(self, unseen: list[int]) -> _PendingMask:
         new_tokens, self._sent = self._tokens[self._sent :], len(self._tokens)
         return self._grammars.ask(self._call, Query(self._number, new_tokens, unseen))
 
-    def _mask(self, pending: _Pending) -> bytes | None:
+    def _mask(self, pending: _PendingMask) -> bytes | None:
         self._grammars.wait_for(self._call, pending)
         self._is_behind |= pending.mask is None
         return pending.mask

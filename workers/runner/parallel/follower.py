@@ -42,7 +42,7 @@ class Follower:
         self.write, self.forget = transport.write, transport.forget
         self.replace_agent = transport.replace_agent
         self.copy, self.repeat = self._host_memory.start, loaded.relay.repeat
-        loaded.ranks.least(0)  # after which the leader is listening
+        loaded.ranks.all_reduce_min(0)  # after which the leader is listening
         self._leader = Client(str(loaded.rank_info.folder / SOCKET))
         self._report(_Hello(loaded.rank_info.rank, os.getpid(), transport.memory, loaded.slices))
 
@@ -60,9 +60,9 @@ class Follower:
         self.transport.close()
         self._host_memory.close()
 
-    def _report(self, news: RankEvent | _Hello) -> None:
+    def _report(self, event: RankEvent | _Hello) -> None:
         with self._sending, contextlib.suppress(ConnectionError):
-            self._leader.send(news)
+            self._leader.send(event)
 
 
 class RemoteRank:
@@ -92,8 +92,8 @@ class RemoteRank:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                news = self.connection.recv()
-                self._report(self.rank, news)
+                event = self.connection.recv()
+                self._report(self.rank, event)
         self._report(self.rank, "lost")
 
 
@@ -102,7 +102,7 @@ def lead(loaded: LoadedRank, report: Callable[[int, RankEvent], None]) -> list[R
     if (others := loaded.rank_info.tp_size - 1) == 0:
         return []
     with Listener(str(loaded.rank_info.folder / SOCKET), backlog=others) as listener:
-        loaded.ranks.least(0)
+        loaded.ranks.all_reduce_min(0)
         followers = [RemoteRank(listener.accept(), report) for _ in range(others)]
     loaded.relay.tell = lambda call: _tell(followers, call)
     return sorted(followers, key=lambda follower: follower.rank)

@@ -24,7 +24,7 @@ def test_a_later_failure_is_the_last_event_of_the_stream(model):
     api = ScriptedApi(model, b"x", FAILURE)
     status, (chunk, last) = api.call(COMPLETIONS, {"prompt": "a", "stream": True})
     assert (status, chunk["choices"][0]["text"], last) == (200, "x", ERROR)
-    assert [timeline.outcome for timeline in api.gateway.tally.recent] == ["error"]
+    assert [timeline.outcome for timeline in api.gateway.stats.recent] == ["error"]
 
 
 def test_a_large_answer_is_the_same_in_parts(model, monkeypatch):

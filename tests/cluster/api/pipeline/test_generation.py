@@ -33,7 +33,7 @@ def read(model, gateway, disconnected=asyncio.Future, whole=False, **fields):
 
 
 def outcomes(gateway):
-    return [timeline.outcome for timeline in gateway.tally.recent]
+    return [timeline.outcome for timeline in gateway.stats.recent]
 
 
 def test_a_choice_starts_has_text_and_finishes(model):

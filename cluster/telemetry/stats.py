@@ -41,7 +41,7 @@ class Counts(Struct):
     pauses: int = 0  # streams that were paused as their client was not reading
 
 
-class Tally(Struct):
+class IngressStats(Struct):
     """An ingress's counters, latency histograms and latest timelines."""
 
     counts: Counts = field(default_factory=Counts)

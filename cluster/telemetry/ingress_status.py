@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from cluster.telemetry.tally import Tally
+from cluster.telemetry.stats import IngressStats
 from kvtransfer.messages import Address, Message
 
 
@@ -13,10 +13,10 @@ class IngressStatus(Struct):
     """One ingress's open requests, and its totals since it started."""
 
     id: str
-    door: str  # where it listens; a client cannot choose among ingresses that share this
+    listener: str  # where it listens; a client cannot choose among ingresses that share this
     waiting: int  # requests that have had no token yet
     running: int
-    tally: Tally
+    stats: IngressStats
 
 
 class GetIngressStatus(Message):
