@@ -12,9 +12,11 @@ serve: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
-# All that starts no cluster and downloads no model.
+# The core, the protocol and the API, in under a minute. It loads no model.
+UNIT := tests/workers/core tests/workers/protocol tests/kvtransfer/test_protocol.py tests/sim \
+	tests/cluster/api tests/cluster/config tests/cluster/ingress tests/cluster/routing
 unit: $(READY)
-	$(BIN)/pytest --ignore tests/e2e --ignore tests/load $(ARGS)
+	BATON_SIM_SEEDS=100 $(BIN)/pytest $(UNIT) --ignore tests/cluster/api/served -m 'not slow' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,7 +16,8 @@ from typing import Any
 from benchmarks.server import serving
 from benchmarks.workloads import MODEL, flawless
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import BenchRequest, connect
+from cluster.cli.bench.client import connect
+from cluster.cli.bench.outcome import BenchRequest
 from cluster.cli.bench.prompts import FIRST_TOKEN
 from cluster.cli.bench.settings import VOCAB_SIZE
 

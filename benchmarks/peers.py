@@ -14,7 +14,8 @@ import aiohttp
 
 from benchmarks.server import Server, free_port, running
 from benchmarks.workloads import MODEL, Stream
-from cluster.cli.bench.client import BenchRequest, BenchResult, connect
+from cluster.cli.bench.client import connect
+from cluster.cli.bench.outcome import BenchRequest, BenchResult
 
 KV_GIB = 1  # for each worker
 CORES = sorted(os.sched_getaffinity(0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import BenchRequest, BenchResult
+from cluster.cli.bench.outcome import BenchRequest, BenchResult
 from cluster.cli.bench.prompts import Prompts
 from cluster.cli.bench.report import Figures, summarize
 from cluster.cli.bench.settings import VOCAB_SIZE

@@ -33,6 +33,8 @@ LOCAL_URL = "http://127.0.0.1:8000"
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises `StartupError` for a mistake, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise StartupError(message)
 

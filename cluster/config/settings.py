@@ -64,6 +64,8 @@ _Hosts = Annotated[list[Annotated[str, AfterValidator(_as_host)]], BeforeValidat
 
 
 class RoleSettings(NamedTuple):
+    """The count and the resources of one role's workers."""
+
     workers: int
     most_workers: int
     cpus: float | None
@@ -77,6 +79,8 @@ class RoleSettings(NamedTuple):
 
 
 class Config(WorkerConfig):
+    """A whole deployment's settings."""
+
     revision: _Revision | None = Field(
         None, description="the branch, tag or commit of a hub model; by default main"
     )

@@ -51,6 +51,8 @@ Listener = Callable[[Output | Failure], None]
 
 @dataclass(eq=False)
 class _OpenRequest:
+    """A request with its tokens so far, and its present attempt on a worker."""
+
     request: Request
     listener: Listener
     outputs: dict[int, list[int]]  # of the choices that are still open
@@ -63,11 +65,13 @@ class _OpenRequest:
 
     @property
     def attempt_id(self) -> str:
-        """New for each attempt, so that late tokens of an earlier one are never taken."""
+        """An id for each attempt, so that late tokens of an earlier one are never taken."""
         return f"{self.request.id}#{self.attempts}"
 
 
 class Dispatcher:
+    """Sends requests where the router says, and starts them again when a worker is lost."""
+
     def __init__(
         self, router: Router, recovery_timeout_s: float, targets: Targets | None = None
     ) -> None:
@@ -92,7 +96,7 @@ class Dispatcher:
         self.outbox.send(info.address, Subscribe())
 
     def remove_worker(self, address: Address) -> None:
-        """It is known to be dead."""
+        """Forget a worker that is known to be dead."""
         worker = self.router.workers[address]
         self.router.remove(worker)
         self._lose(worker)
@@ -102,7 +106,9 @@ class Dispatcher:
             stream.crashes.on_death(address, self._now_s)
             if stream.crashes.causes_crashes:
                 self._fail(stream, Failure("workers keep dying while they run this request", 500))
-            elif stream.crashes.is_understated:  # its worker would let it run beside a trial
+            elif (
+                stream.crashes.is_understated
+            ):  # its worker would let it run beside an isolated one
                 self._end_attempt(stream)
         self._restart_idle()
 

@@ -1,6 +1,6 @@
 """Load adds workers of each role, and its end drains them."""
 
-from cluster.cli.bench.client import BenchRequest
+from cluster.cli.bench.outcome import BenchRequest
 from tests.load.deployment import KEY, assert_all_right, eventually, is_long
 from tests.load.traffic import FIELDS, Traffic
 from tests.support.models import prompt_of

@@ -9,7 +9,8 @@ from dataclasses import replace
 from itertools import count, takewhile
 
 from cluster.cli.bench.arrivals import at_concurrency
-from cluster.cli.bench.client import BenchRequest, connect
+from cluster.cli.bench.client import connect
+from cluster.cli.bench.outcome import BenchRequest
 
 STREAMS = 16
 FIELDS = {"logprobs": 0, "return_token_ids": True}

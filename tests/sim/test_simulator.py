@@ -36,11 +36,13 @@ def test_every_seed_ends_correct_and_clean():
     assert [kind for kind in EXERCISED if not seen[kind]] == []
 
 
+@pytest.mark.slow
 def test_no_bystander_is_blamed_when_every_run_has_a_killer_and_late_news():
     seen = sum((simulate(seed, with_killer=True) for seed in range(SEEDS // 10)), Counter())
     assert seen["poison stopped"] and seen["late message"]
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process():
     command = [sys.executable, "-m", "tests.sim", "--seeds", "20"]
     envs = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]

@@ -19,7 +19,7 @@ from cluster.config.settings import parse_config
 from cluster.ingress.gateway import Gateway
 from tests.support.reference import assert_same
 from tests.support.rig import make_engine
-from tests.support.steadiness import ignore_pace
+from tests.support.steadiness import ignore_latency
 
 COMPLETIONS, CHAT, SCORE = "/v1/completions", "/v1/chat/completions", "/v1/score"
 
@@ -184,7 +184,7 @@ class LocalServer(Api):
 
     async def _serve(self, listener, config, started):
         gateway = Gateway(config, "127.0.0.1")
-        ignore_pace(gateway._dispatcher.router)
+        ignore_latency(gateway._dispatcher.router)
         for engine in self.engines:
             gateway.add_worker(engine.info, lambda engine=engine: asyncio.sleep(0, engine.status))
         gateway.expect(Counter(prefill=1, decode=1))

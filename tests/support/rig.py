@@ -20,7 +20,7 @@ from kvtransfer.prompt import Prompt
 from tests.support.models import prompt_of
 from tests.support.ranks import in_thread
 from tests.support.reference import assert_same
-from tests.support.steadiness import Transit, ignore_pace
+from tests.support.steadiness import Transit, ignore_latency
 from workers.config.settings import RankInfo, RankResources, WorkerConfig
 from workers.engine.engine import Engine
 from workers.engine.startup import load_rank
@@ -107,7 +107,7 @@ class Run:
 class Rig:
     """`prefill` and `decode` are each one worker's own settings; `prefill=None` is colocated."""
 
-    def __init__(self, model, prefill=(), decode=(), heeds_pace=False, **settings):
+    def __init__(self, model, prefill=(), decode=(), uses_latency=False, **settings):
         self.model = model
         self.p = (
             None if prefill is None else make_engine(**self._settings("prefill", settings, prefill))
@@ -119,8 +119,8 @@ class Rig:
         self._ids = count()
         self._inbox = queue.SimpleQueue()
         self._mailbox = Mailbox("test", "127.0.0.1", ToIngress, lambda *mail: self._inbox.put(mail))
-        if not heeds_pace:
-            ignore_pace(self.dispatcher.router)
+        if not uses_latency:
+            ignore_latency(self.dispatcher.router)
         self._transit = Transit(self._mailbox)
         for engine in self.engines:
             self._transit.follow(engine)

@@ -15,7 +15,7 @@ MOST_TICKS_IN_COPY = 1  # or a small pool would evict a block before it was save
 LOST_AFTER_S = 60
 
 
-def ignore_pace(router):
+def ignore_latency(router):
     """Or measured times would decide whether a prefix is fetched, and so what counts as cached."""
     on_report = router.on_report
 

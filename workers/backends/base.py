@@ -68,7 +68,7 @@ class Backend(ABC):
         return lambda: tensors
 
     def host_tensor(self, *shape: int) -> Tensor:
-        """Allocate bytes for `copy_in_background`, and fill them so that a lack of memory shows at once."""
+        """Allocate bytes for the host tier, and fill them so that a lack of memory shows now."""
         return torch.zeros(shape, dtype=torch.uint8)
 
     def copy_in_background(self, destinations: list[Tensor], sources: list[Tensor]) -> None:

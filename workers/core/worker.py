@@ -63,6 +63,8 @@ from workers.protocol.messages import (
 )
 from workers.protocol.requests import Output, TokenColumns
 
+# After a step, the engine waits this part of its time for the last writes of a hand-off.
+LINGER_SHARE = 0.1
 _EMPTY = Outbox()
 
 
@@ -236,7 +238,7 @@ class WorkerCore:
         group.seen_tokens = message.seen_tokens
         wanted_tokens = len(group.lead.tokens) - 1
         if message.prefill_on and scheduler.hit(group) < wanted_tokens:
-            # News of a crash may come while the prompt is out, too late to recall it.
+            # A crash may be reported while the prompt is out, too late to recall it.
             lost_a_worker = message.lost_a_worker
             group.source = RemotePrefillSource(
                 self._inbound, message.prefill_on, message.peer_prefix, lost_a_worker

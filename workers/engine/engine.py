@@ -15,17 +15,17 @@ from kvtransfer.messages import Address
 from kvtransfer.processes import is_alive_on_this_host, own_process
 from kvtransfer.slicing import SlicedTransport
 from workers.core.scheduler.step import StepResult
-from workers.core.worker import Environment, WorkerCore
+from workers.core.worker import LINGER_SHARE, Environment, WorkerCore
 from workers.protocol.links import Disconnected
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import PeerLost, Role, ToWorker, WorkerInfo
 from workers.runner.grammars.guides import Grammars
+from workers.runner.host_memory import HostCopyEnded
 from workers.runner.parallel.follower import RankEvent, lead
 from workers.runner.parallel.rank import LoadedRank
 
 IDLE_TICK_S = 0.1
-MASK_TICK_S = 0.002  # how long other news may wait while the engine waits for a grammar's masks
-LINGER_SHARE = 0.1  # of the step before
+MASK_TICK_S = 0.002  # how long other events may wait while the engine waits for a grammar's masks
 
 
 class EngineFailed(Exception):
@@ -33,7 +33,7 @@ class EngineFailed(Exception):
 
 
 class Engine:
-    """Other threads only queue events. All else happens on the thread that calls `tick`."""
+    """A worker's loop. Other threads only queue events, which the thread in `tick` handles."""
 
     def __init__(self, loaded: LoadedRank, role: Role, host: str) -> None:
         name, backend = f"{role}-{secrets.token_hex(4)}", loaded.backend
@@ -80,7 +80,7 @@ class Engine:
 
     @property
     def progress(self) -> int:
-        """It keeps rising unless the engine hangs, also when idle and during a long step."""
+        """A count that rises unless the engine hangs, also when idle or in a long step."""
         return self._ticks + self._backend.progress
 
     def deliver(self, peer: Address, message: ToWorker | Disconnected) -> None:
@@ -93,13 +93,13 @@ class Engine:
         """Returns once drained."""
         while True:
             busy = self.tick()
-            if self.core.drained:  # only after a tick, which sends the last words
+            if self.core.drained:  # only after a tick, which sends the last messages
                 return
             if not busy:
                 self.wait()
 
     def wait(self) -> None:
-        """Sleep until there is news, or it is time to look at the deadlines."""
+        """Sleep until there is an event, or it is time to look at the deadlines."""
         if self._grammars.is_busy:
             self._grammars.receive(MASK_TICK_S)
             return
@@ -107,12 +107,12 @@ class Engine:
             self._events.get(timeout=IDLE_TICK_S)()
 
     def tick(self) -> bool:
-        """Launch a step, then digest the one before. False if there was neither."""
+        """Launch a step, then apply the one before. False if there was neither."""
         self._ticks += 1
         self._mailbox.check()
         for _ in range(self._events.qsize()):
             self._events.get()()
-        # After the events: news that waited out a long step comes before the deadlines it meets.
+        # After the events, since one that waited out a long step may meet a deadline.
         self.core.on_tick(time.monotonic())
         self._grammars.receive()
         step = self.core.scheduler.schedule()
@@ -143,7 +143,7 @@ class Engine:
         self._grammars.close()
 
     def _linger(self, until_s: float) -> None:
-        """Or a hand-off's end, and so its first token, would wait for the next step."""
+        """Wait briefly for a hand-off's last write, whose `Done` would else wait out a step."""
         with contextlib.suppress(queue.Empty):
             while self.core.awaits_last_writes and (left_s := until_s - time.monotonic()) > 0:
                 self._events.get(timeout=left_s)()
@@ -170,12 +170,12 @@ class Engine:
                 raise EngineFailed(f"rank {rank} was lost")
             case "drain":
                 self.core.drain()
-            case Exception():
-                raise EngineFailed("a copy to or from host memory failed") from event
-            case float():
+            case HostCopyEnded(error=Exception() as error):
+                raise EngineFailed("a copy to or from host memory failed") from error
+            case HostCopyEnded():
                 self._host_copies[rank] += 1
                 if self._host_copies[rank] == min(self._host_copies):  # it was the last
-                    self.core.on_host_copied(event)
+                    self.core.on_host_copied(event.seconds)
             case _:
                 self._transports.on_event(rank, event)
 

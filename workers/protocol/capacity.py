@@ -11,6 +11,8 @@ TARGET, DRAFT = "target", "draft"
 
 
 class SpeculativeConfig(Struct, frozen=True):
+    """The kind of drafts that a worker makes, and their limits."""
+
     proposer: Literal["ngram", "model", "eagle3", "medusa"]
     tokens: int  # the most that one sequence drafts ahead
     rows: int  # tokens in a step, drafts included, beyond which more drafts cost too much
@@ -18,6 +20,8 @@ class SpeculativeConfig(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True):
+    """A worker's pools, and the limits of one step."""
+
     block_size: int
     blocks: dict[PoolId, int]
     batch_tokens: dict[str, int]  # tokens per step, for each model
@@ -29,7 +33,7 @@ class Capacity(Struct, frozen=True):
         return pool.spec.peak_blocks(footprint, self.block_size, self.batch_tokens[pool.model])
 
     def fits(self, footprint: Footprint) -> bool:
-        """Whether it could run with the worker to itself. It can always do without drafts."""
+        """Whether a request could run with the worker to itself. It needs no drafts."""
         return all(
             self.peak_blocks(footprint, pool) <= blocks
             for pool, blocks in self.blocks.items()

@@ -22,8 +22,8 @@ from workers.protocol.requests import (
 Role = Literal["prefill", "decode"]
 
 CRASHES_TO_ISOLATE = 2
-# A trial that loses its link answers for a death this much later, since a freeze shows first as
-# a silence. So the worker, if it lives, begins no other trial until that time has passed.
+# An isolated request is blamed for a death up to this long after its link broke, since a freeze
+# shows first as a silence. So the worker, if it lives, isolates no other until that has passed.
 CRASH_ATTRIBUTION_S = 5.0
 
 
@@ -39,43 +39,51 @@ class KeepGrammar(Message):
 
 
 class ForgetGrammar(Message):
+    """No more requests of this call will come."""
+
     call: str
 
 
 class Generate(Message):
+    """Start a request on this worker, or go on with it from the tokens that it already has."""
+
     request: Request | BeamRequest | ScoreRequest | EchoRequest
     outputs: dict[int, list[int]]  # the choices that are still open, each with its tokens so far
     prefill_on: Address | None = None
     crash_count: int = 0  # workers that have died under it since it was last cleared
     peer_prefix: PeerPrefix | None = None  # for whichever worker prefills
     seen_tokens: int = 0  # that an earlier request had too, whether or not they are still cached
-    lost_a_worker: bool = False  # of a worker, which is known before that worker's death
+    lost_a_worker: bool = False  # an earlier attempt lost its worker, which may not be known dead
 
 
 class Abort(Message):
+    """Stop a request, or one of its choices."""
+
     request: str
     choice: int | None = None  # None is all of them
 
 
 class ReleaseIsolation(Message):
-    """A request with strikes has passed its trial or finished, so the next trial may begin."""
+    """A request with a crash count has made progress or ended, so the next such one may start."""
 
     request: str
 
 
 class SetRole(Message):
-    """A worker heeds it only from the first of its ingresses by name."""
+    """Changes a worker's role. It counts only from the first of the worker's ingresses by name."""
 
     role: Role
 
 
 class PeerLost(Message):
-    """News of a death, which comes sooner than the silence would tell."""
+    """Says that a peer has died, sooner than its silence would show."""
 
     peer: Address
 
 
 class WorkerLoad(Struct, frozen=True, array_like=True):
+    """How busy a worker is, for the router."""
+
     queued_tokens: int = 0  # prompt tokens that this worker has yet to compute
     sequences: int = 0  # choices that it has yet to finish
     draining: bool = False
@@ -86,7 +94,7 @@ class WorkerLoad(Struct, frozen=True, array_like=True):
 
 
 class CacheEvents(Struct, array_like=True):
-    """If a batch is missed, the link says so, and the ingress subscribes afresh."""
+    """Changes to a worker's prefix cache. An ingress that misses some subscribes afresh."""
 
     device: dict[PoolId, dict[bytes, bool]]  # whether the pool now has each hash
     host: dict[PoolId, dict[bytes, bool]] = {}
@@ -110,12 +118,14 @@ class Report(Message):
 
 
 class IsolationStarted(Message):
-    """A request with strikes is now running."""
+    """A request with a crash count has started to run."""
 
     request: str
 
 
 class Rejected(Message):
+    """The worker has failed a request, with this HTTP status."""
+
     request: str
     reason: str
     status: int = 503
@@ -152,7 +162,7 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class PoolStatus(Struct, frozen=True):
-    """The last four add up to `blocks`; a block both held and pinned counts as pinned."""
+    """One pool's blocks, by state. A block that is both held and pinned counts as pinned."""
 
     model: str
     window: int | None
@@ -164,6 +174,8 @@ class PoolStatus(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True):
+    """A worker's counters, for `/status` and `/metrics`."""
+
     pools: list[PoolStatus]
     queued_tokens: int
     sequences: int
@@ -185,5 +197,5 @@ class WorkerStatus(Struct, frozen=True):
 
     @property
     def kv_usage(self) -> float:
-        """Of the fullest of the target's pools, since any one can keep a request out."""
+        """The part in use of the target's fullest pool, since any one can keep a request out."""
         return max((p.held + p.pinned) / p.blocks for p in self.pools if p.model == TARGET)

@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,18 +14,22 @@ from workers.backends.base import Backend
 from workers.core.cache.host_tier import HostCopy
 
 
-class HostMemory:
-    """Copies blocks between the device's pools and the host tier's, on a thread of its own.
+class HostCopyEnded(NamedTuple):
+    """The outcome of one copy. An error also ends the thread."""
 
-    `report` gets the seconds that each copy took, in order, or the error that ends them all.
-    """
+    seconds: float
+    error: Exception | None = None
+
+
+class HostMemory:
+    """Copies blocks between the device's pools and the host tier's, on a thread of its own."""
 
     def __init__(
         self,
         backend: Backend,
         device: dict[PoolId, Tensor],
         host: dict[PoolId, Tensor],
-        report: Callable[[float | Exception], None],
+        report: Callable[[HostCopyEnded], None],
     ) -> None:
         self._backend = backend
         self._device, self._host = device, host
@@ -53,6 +58,6 @@ class HostMemory:
                     [destinations[block.pool][block.destination] for block in copy.blocks],
                     [sources[block.pool][block.source] for block in copy.blocks],
                 )
-                self._report(time.monotonic() - start_s)
+                self._report(HostCopyEnded(time.monotonic() - start_s))
         except Exception as error:
-            self._report(error)
+            self._report(HostCopyEnded(0.0, error))

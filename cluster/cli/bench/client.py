@@ -15,8 +15,6 @@ from cluster.cli.bench.outcome import BenchRequest, BenchResult, StreamAccumulat
 from cluster.cli.common.fetching import base_url, describe_failure, read_start
 from cluster.cli.common.server_text import error_message
 
-__all__ = ["BenchRequest", "Client", "Outcome", "connect"]
-
 # Less than servers keep an idle connection, so that none is reused just as it is closed.
 KEEP_ALIVE_S = 2
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cluster.cli.bench import preflight
-from cluster.cli.bench.client import BenchResult, connect
+from cluster.cli.bench.client import connect
+from cluster.cli.bench.outcome import BenchResult
 from cluster.cli.bench.progress import Progress
 from cluster.cli.bench.report import format_figures, summarize
 from cluster.cli.bench.settings import Settings

@@ -2,7 +2,8 @@
 
 import secrets
 
-from cluster.cli.bench.client import BenchRequest, Client
+from cluster.cli.bench.client import Client
+from cluster.cli.bench.outcome import BenchRequest
 from cluster.cli.bench.prompts import Prompts
 from cluster.cli.bench.settings import Settings
 from cluster.cli.bench.traffic import Traffic, request_fields

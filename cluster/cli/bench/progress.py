@@ -5,7 +5,8 @@ import sys
 import time
 from dataclasses import replace
 
-from cluster.cli.bench.client import BenchRequest, BenchResult, Client
+from cluster.cli.bench.client import Client
+from cluster.cli.bench.outcome import BenchRequest, BenchResult
 
 TERMINAL_PERIOD_S, LOG_PERIOD_S = 0.25, 10
 

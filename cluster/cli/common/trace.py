@@ -2,7 +2,6 @@
 
 import csv
 import re
-import struct
 from collections.abc import Callable
 from datetime import UTC, datetime
 from operator import attrgetter
@@ -18,7 +17,6 @@ AZURE_COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
 
 # As pandas and spreadsheets write one. With three zeros after the point, it could be thousands.
 _COUNT = re.compile(r"\d{1,15}(\.00?)?|\d(\.\d+)?[eE]\+?\d\d?")
-_pack = struct.Struct("?Qq").pack
 
 
 class TraceRow(NamedTuple):
@@ -29,19 +27,6 @@ class TraceRow(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     ids: tuple[int, ...] = ()  # equal ids mean an equal prefix
-
-    def hashes(self, block_size: int) -> list[bytes]:
-        """Return stand-ins for the block hashes of the prompt and the answer.
-
-        A block that no id covers is shared with no other request.
-        """
-        shared = min(self.prompt_tokens, len(self.ids) * ID_TOKENS)
-        return [
-            _pack(True, self.ids[(end - 1) // ID_TOKENS] % 2**64, end)
-            if end <= shared
-            else _pack(False, self.line, end)
-            for end in range(block_size, self.prompt_tokens + self.output_tokens, block_size)
-        ]
 
 
 class _MooncakeRow(msgspec.Struct):

@@ -16,10 +16,8 @@ from kvtransfer.transport import AgentReplaced, Write, WriteEnded
 from workers.core.cache.eviction import LruEviction
 from workers.core.cache.host_tier import HostCopy
 from workers.core.scheduler.step import Step
-from workers.core.worker import Environment, WorkerCore
+from workers.core.worker import LINGER_SHARE, Environment, WorkerCore
 from workers.protocol.messages import Generate, ModelLimits, Report, Role, ToWorker, WorkerInfo
-
-LINGER_SHARE = 0.1  # of a step, for which `Engine` waits for the last writes of a hand-off
 
 Send = Callable[[Address, Address, Message], None]  # from, to, and the message
 

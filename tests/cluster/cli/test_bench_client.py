@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from cluster.cli.bench.client import BenchRequest, connect
+from cluster.cli.bench.client import connect
 from cluster.cli.bench.events import MAX_LINE_BYTES, EventReader, MalformedStream
+from cluster.cli.bench.outcome import BenchRequest
 from cluster.cli.common.server_text import error_message
 from tests.benchmarks.scripted import CUT, HANG, Scripted, event, token, usage
 

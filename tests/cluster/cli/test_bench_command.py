@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from cluster.cli import main as cli
-from cluster.cli.bench.client import BenchRequest, connect
+from cluster.cli.bench.client import connect
+from cluster.cli.bench.outcome import BenchRequest
 from tests.benchmarks.scripted import HANG, Scripted, answer, model_list, token, usage
 from tests.support.api import LocalServer, wait_until
 from tests.support.commands import assert_refused, run_baton

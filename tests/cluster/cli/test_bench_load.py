@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 import pytest
 
 from cluster.cli.bench.arrivals import at_concurrency, on_schedule, poisson
-from cluster.cli.bench.client import BenchRequest, BenchResult
+from cluster.cli.bench.outcome import BenchRequest, BenchResult
 from cluster.cli.bench.report import format_figures, summarize
 from cluster.cli.bench.settings import Settings
 from cluster.cli.bench.traffic import plan, send

@@ -62,7 +62,7 @@ def step(core, now_s):
 
 
 class Isolating(Cluster):
-    """A bystander with two strikes is on trial at d2, and another ingress's killer is next."""
+    """A bystander with two crashes is isolated at d2, and another ingress's killer is next."""
 
     def __init__(self, max_tokens=50):
         super().__init__(prefill=0, decode=1)
@@ -111,7 +111,7 @@ class Isolating(Cluster):
 
 
 @pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
-def test_the_next_trial_waits_until_the_ingress_has_heard_how_the_last_one_went(max_tokens):
+def test_the_next_isolation_waits_until_the_ingress_has_heard_how_the_last_one_went(max_tokens):
     cluster = Isolating(max_tokens)
     cluster.step(10)
     assert not cluster.killer_began
@@ -123,7 +123,7 @@ def test_the_next_trial_waits_until_the_ingress_has_heard_how_the_last_one_went(
 
 
 @pytest.mark.parametrize("max_tokens", [2, 50], ids=["finished", "passed"])
-def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condemn(max_tokens):
+def test_after_a_broken_link_the_next_isolation_waits_until_a_death_would_not_be_blamed(max_tokens):
     cluster = Isolating(max_tokens)
     cluster.step(10)
     cluster.core.on_message(INGRESS, Disconnected())
@@ -138,7 +138,7 @@ def test_after_a_broken_link_the_next_trial_waits_until_a_death_would_not_condem
     assert cluster.core._owners.keys() == {"killer"}
 
 
-def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
+def test_the_next_isolation_waits_for_the_step_that_an_ended_one_has_in_flight():
     cluster = Isolating()
     in_flight = cluster.core.scheduler.schedule()
     assert in_flight
@@ -151,7 +151,7 @@ def test_the_next_trial_waits_for_the_step_that_an_ended_one_has_in_flight():
     assert cluster.killer_began
 
 
-def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_with_its_strike():
+def test_a_request_that_was_sent_on_before_a_death_was_known_is_sent_again_with_its_count():
     cluster = Cluster(prefill=0, decode=2)
     cluster.dispatcher.submit(Request("r", Prompt([1, 2]), 50), cluster.events.append)
     cluster.dispatcher.on_message(cluster.infos["d0"].address, Disconnected())
@@ -161,7 +161,7 @@ def test_a_request_that_was_sent_on_before_the_news_of_a_death_is_sent_again_wit
     assert Abort("r#2") in sent
 
 
-def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
+def test_a_worker_that_freezes_during_an_isolation_and_is_then_killed_counts_as_a_crash():
     cluster = Isolating()
     cluster.wait(SILENCE_S)
     cluster.dispatcher.on_message(cluster.worker, Disconnected())
@@ -169,7 +169,7 @@ def test_a_worker_that_freezes_during_a_trial_and_is_then_killed_condemns():
     assert cluster.death_condemns()
 
 
-def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_trial():
+def test_a_prompt_is_marked_from_the_loss_of_its_worker_and_is_not_split_in_isolation():
     cluster = Cluster(prefill=1, decode=4, disaggregate="always")
     cluster.dispatcher.submit(Request("r", Prompt([1, 2]), 50), cluster.events.append)
 
@@ -196,24 +196,24 @@ def test_a_prompt_is_suspect_from_the_loss_of_its_worker_and_is_not_split_on_tri
     assert (message.crash_count, asks) == (2, [])
 
 
-def test_a_worker_computes_no_prompt_for_another_suspect_while_it_has_a_trial():
+def test_a_worker_computes_no_prompt_for_a_request_that_lost_a_worker_while_it_isolates_one():
     harness = Harness()
     harness.submit("one strike", 1)
     assert harness.takes_prompt(lost_a_worker=True)
-    harness.submit("on trial", 2)
+    harness.submit("isolated", 2)
     assert not harness.takes_prompt(lost_a_worker=True)
     harness.core.on_message(INGRESS, Abort("one strike"))
     harness.step()
-    assert harness.has_begun("on trial")
+    assert harness.has_begun("isolated")
     open_transfers = harness.core.status().open_transfers
     assert not harness.takes_prompt(lost_a_worker=True)
     assert harness.core.status().open_transfers == open_transfers
     assert harness.takes_prompt(lost_a_worker=False)
-    harness.core.on_message(INGRESS, ReleaseIsolation("on trial"))
+    harness.core.on_message(INGRESS, ReleaseIsolation("isolated"))
     assert harness.takes_prompt(lost_a_worker=True)
 
 
-def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial():
+def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_request():
     harness = Harness()
     for now_s in 0, 100:
         harness.submit(f"on trial at {now_s}", 2)
@@ -226,7 +226,7 @@ def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_trial
         assert harness.takes_prompt(lost_a_worker=True, now_s=now_s + COOLDOWN_S)
 
 
-def test_an_ingress_whose_trial_had_not_begun_can_blame_nothing_on_it():
+def test_an_ingress_whose_isolation_had_not_begun_can_blame_nothing_on_it():
     harness = Harness()
     harness.submit("one strike", 1)
     harness.submit("next", 2)
@@ -235,16 +235,16 @@ def test_an_ingress_whose_trial_had_not_begun_can_blame_nothing_on_it():
     assert harness.takes_prompt(lost_a_worker=True)
 
 
-def test_a_trial_ends_the_prompts_of_suspects_and_waits_only_for_their_step_in_flight():
+def test_an_isolation_ends_the_prompts_that_lost_a_worker_and_waits_only_for_their_step_in_flight():
     harness = Harness()
     for transfer, lost_a_worker in {"running": True, "queued": True, "innocent": False}.items():
         harness.ask(transfer, lost_a_worker, tokens=200)
     assert harness.core.scheduler.schedule()
-    harness.submit("on trial", 2)
+    harness.submit("isolated", 2)
     harness.core.on_tick(0)
     harness.sent += harness.core.take_outbox().messages
     assert [m.transfer for _, m in harness.sent if isinstance(m, Stopped)] == ["running", "queued"]
-    assert not harness.has_begun("on trial")
+    assert not harness.has_begun("isolated")
     harness.core.scheduler.apply(StepResult())
     harness.step()
-    assert harness.has_begun("on trial")
+    assert harness.has_begun("isolated")

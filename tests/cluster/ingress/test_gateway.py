@@ -12,6 +12,8 @@ from cluster.ingress.gateway import TICK_S, Gateway
 from tests.support.views import worker_info
 from workers.protocol.messages import CacheEvents, Report, WorkerLoad
 
+pytestmark = pytest.mark.slow
+
 
 def stop_the_mailbox(gateway):
     gateway._mailbox.close()

@@ -165,6 +165,7 @@ def test_a_load_that_keeps_turning_is_followed_less_and_less():
     assert sum(changes[12:]) <= sum(changes[:12]) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disaggregate", ["always", "auto"])
 def test_adaptive_roles_beat_every_fixed_ratio_when_prompts_give_way_to_answers(disaggregate):
     rows = phases(0, (120, 3.8, 4000, 50), (120, 3.2, 200, 200))
@@ -176,12 +177,14 @@ def test_adaptive_roles_beat_every_fixed_ratio_when_prompts_give_way_to_answers(
     assert met(2, adaptive_roles=True) > max(map(met, range(4))) + 0.05
 
 
+@pytest.mark.slow
 def test_the_backlog_that_a_full_decode_worker_holds_back_does_not_grow_without_bound():
     rows = phases(0, (120, 6, 12_000, 150), (60, 5, 300, 400))
     scenario = Scenario(prefill=3, decode=1, disaggregate="always", kv_cache_tokens=400_000)
     assert summarize(replay(rows, scenario))["ttft_mean_s"] < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "disaggregate", "rate", "prompt", "answer"),
     [

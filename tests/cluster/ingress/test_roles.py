@@ -1,9 +1,13 @@
 """Real engines that change their roles under open streams."""
 
+import pytest
+
 from kvtransfer.messages import Address
 from tests.support.api import LocalServer, wait_until
 from tests.support.models import prompt_of
 from workers.protocol.messages import SetRole
+
+pytestmark = pytest.mark.slow
 
 
 def roles(rig):

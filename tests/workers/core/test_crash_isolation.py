@@ -4,7 +4,7 @@ from workers.protocol.messages import Generate
 from workers.protocol.requests import Request
 
 
-def test_a_request_with_two_strikes_runs_apart_from_other_suspects_and_delays_nobody_else():
+def test_a_request_with_two_crashes_runs_apart_from_others_with_any_and_delays_nobody_else():
     started = []
     isolation = CrashIsolation(
         lambda _, message: started.append((message.request.id, *message.outputs))

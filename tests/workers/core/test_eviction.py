@@ -6,7 +6,6 @@ import pytest
 
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
-from workers.core.cache.block_table import BlockTable
 from workers.core.cache.eviction import GHOSTS, LruEviction
 from workers.core.cache.host_tier import HostTier
 from workers.core.cache.manager import KVCacheManager
@@ -217,25 +216,27 @@ def test_a_prefix_outlasts_its_continuation(serve, traffic):
 
 def test_a_fetched_prefix_is_kept_until_its_request_starts():
     traffic, pool = Traffic(0, 600), BlockPool(FULL, 300)
+    cache = KVCacheManager([pool], BLOCK, BLOCK)
     list(prefill([pool], traffic.loyal()))
-    fetched, table = traffic.text(20, 20), BlockTable(TARGET, [pool], BLOCK)
+    fetched, table = traffic.text(20, 20), cache.new_table()
     table.reserve(fetched, 20 * BLOCK)
     table.commit(20 * BLOCK, fetched)
     table.release()
     list(prefill([pool], [(traffic.text(10, 10), []) for _ in range(20)]))
-    assert table.find_hit(fetched, 20 * BLOCK) == 20 * BLOCK
+    assert cache.find_hit(fetched, 20 * BLOCK) == 20 * BLOCK
 
 
 @pytest.mark.parametrize("seen_blocks", [0, 8])
 def test_a_conversation_that_went_on_elsewhere_outlasts_new_ones(seen_blocks):
     traffic, pool = Traffic(0, 600), BlockPool(FULL, 300)
+    cache = KVCacheManager([pool], BLOCK, BLOCK)
     list(prefill([pool], traffic.loyal()))
-    turn, table = traffic.text(10, 10), BlockTable(TARGET, [pool], BLOCK)
+    turn, table = traffic.text(10, 10), cache.new_table()
     table.seen_tokens = seen_blocks * BLOCK
     compute(table, turn, 10 * BLOCK)
     table.release()
     list(prefill([pool], [(traffic.text(10, 10), []) for _ in range(20)]))
-    assert table.find_hit(turn, 10 * BLOCK) == (10 * BLOCK if seen_blocks else 0)
+    assert cache.find_hit(turn, 10 * BLOCK) == (10 * BLOCK if seen_blocks else 0)
 
 
 def test_its_memory_is_bounded_and_every_block_can_still_be_had():

@@ -119,7 +119,7 @@ def test_a_host_tier_that_cannot_be_is_refused(make_rig, gib, cause):
 
 
 def test_workers_measure_their_pace_and_the_router_hears_of_it(make_rig):
-    rig = make_rig(heeds_pace=True)
+    rig = make_rig(uses_latency=True)
     rig.same(prompt_of(100))
     p, d = (rig.dispatcher.router.workers[engine.info.address] for engine in rig.engines)
     rig.until(lambda: p.latency.prefill and p.latency.link and d.latency.decode)

@@ -1,5 +1,6 @@
 """The persistent table of running sequences, with a column for everything that a step reads."""
 
+from array import array
 from functools import cached_property
 from typing import Any
 
@@ -97,7 +98,7 @@ class SlotTable:
             rows = offsets_of(lengths)
             for index in earlier.tolist():
                 known = self.tokens[slots[index]][starts[index] : ends[index]]
-                tokens[rows[index] : rows[index] + len(known)] = known
+                tokens[rows[index] : rows[index] + len(known)] = array("I", known)
         return tokens
 
     def _grow(self) -> None:

@@ -30,12 +30,14 @@ EAGER_CALLS = 64  # beyond these, a call gets no process while it is only queued
 
 @dataclass(slots=True)
 class _PendingMask:
+    """A mask that has been asked for."""
+
     has_come: bool = False
     mask: bytes | None = None
 
 
 class Grammars:
-    """Only for the engine's thread."""
+    """Owns a worker's grammar processes. Only the engine's thread may call it."""
 
     def __init__(self, folder: Path, limits: ModelLimits) -> None:
         self._server = ForkServer(folder, limits)
@@ -87,11 +89,11 @@ class Grammars:
             call.close()
         self._server.close()
 
-    def ask(self, call: "_Call", query: Query) -> _PendingMask:
+    def ask(self, call: "_GrammarProcess", query: Query) -> _PendingMask:
         self._busy[call], self._deadline_s = None, None
         return call.ask(query)
 
-    def wait_for(self, call: "_Call", pending: _PendingMask) -> None:
+    def wait_for(self, call: "_GrammarProcess", pending: _PendingMask) -> None:
         """All that were asked for together have one deadline."""
         if self._deadline_s is None:
             wait_s = min(MAX_WAIT_S, WAIT_S + WAIT_PER_CALL_S * len(self._busy))
@@ -102,7 +104,7 @@ class Grammars:
             self.send()
             self.receive(left_s)
 
-    def leave(self, call: "_Call", sequence: int) -> None:
+    def leave(self, call: "_GrammarProcess", sequence: int) -> None:
         call.leave(sequence)
         if not call.sequences:
             call.close()
@@ -111,7 +113,7 @@ class Grammars:
 
 
 class _GrammarProcess:
-    """The requests of one HTTP call on this worker. They end together if their grammar fails."""
+    """The process of one HTTP call's requests, which end together if their grammar fails."""
 
     def __init__(self, name: str, asked: Compile) -> None:
         self.name, self._compile = name, asked
@@ -188,7 +190,7 @@ class ProcessGuide:
         self._grammars, self._call, self._number = grammars, call, call.join()
         self._tokens, self._sent = sequence.tokens, sequence.prompt_tokens
         self._prepared: tuple[int, _PendingMask] | None = None  # with the length that it is for
-        self._is_behind = True  # until it has drawn with a prepared mask
+        self._is_behind = True  # until it has sampled with a prepared mask
 
     @property
     def is_quick(self) -> bool:

@@ -1,4 +1,4 @@
-"""A rank other than the first, and the leader's hold on it.
+"""A rank other than the first, and the leader's handle to it.
 
 They talk over a socket in the worker's private folder. Either takes its closing as the end.
 """
@@ -18,16 +18,18 @@ from kvtransfer.layout import Slices
 from kvtransfer.messages import Address
 from kvtransfer.transport import TransportEvent, Write
 from workers.core.cache.host_tier import HostCopy
+from workers.runner.host_memory import HostCopyEnded
 from workers.runner.parallel.rank import LoadedRank
 from workers.runner.parallel.relay import RelayedCall
 
 SOCKET = "leader"
 
-# Seconds or an error are the outcome of a host copy.
-RankEvent = TransportEvent | float | Exception | Literal["drain", "lost"]
+RankEvent = TransportEvent | HostCopyEnded | Literal["drain", "lost"]
 
 
 class _Hello(NamedTuple):
+    """A follower's first message."""
+
     rank: int
     pid: int
     memory: bytes
@@ -35,6 +37,8 @@ class _Hello(NamedTuple):
 
 
 class Follower:
+    """Repeats the leader's forward passes, writes and host copies on its own heads."""
+
     def __init__(self, loaded: LoadedRank) -> None:
         self._sending = threading.Lock()
         self.transport = transport = loaded.transport(secrets.token_hex(8), self._report)
@@ -66,7 +70,7 @@ class Follower:
 
 
 class RemoteRank:
-    """It is a `Transport`. Its own thread calls `report`."""
+    """The leader's handle to a follower, and that rank's `Transport`. A thread calls `report`."""
 
     def __init__(self, connection: Connection, report: Callable[[int, RankEvent], None]) -> None:
         hello: _Hello = connection.recv()

@@ -14,13 +14,15 @@ from workers.backends.collective import TensorParallelGroup
 from workers.config.settings import RankInfo
 from workers.protocol.capacity import Capacity
 from workers.protocol.messages import ModelLimits
-from workers.runner.host_memory import HostMemory
+from workers.runner.host_memory import HostCopyEnded, HostMemory
 from workers.runner.model_runner import ModelRunner
 from workers.runner.parallel.relay import Relay
 
 
 @dataclass(frozen=True)
 class LoadedRank:
+    """One rank's model, pools and runner, from which an `Engine` or a `Follower` is made."""
+
     runner: ModelRunner
     backend: Backend
     layout: Layout
@@ -40,7 +42,7 @@ class LoadedRank:
     def transport(self, name: str, report: Callable[[TransportEvent], None]) -> NixlTransport:
         return NixlTransport(name, self.regions, report, cuda_major(self.backend.device))
 
-    def host_memory(self, report: Callable[[float | Exception], None]) -> HostMemory:
+    def host_memory(self, report: Callable[[HostCopyEnded], None]) -> HostMemory:
         return HostMemory(self.backend, self.runner.pools, self.host_pools, report)
 
 

@@ -20,6 +20,8 @@ class NotRecordable(Exception):
 
 
 class Launcher:
+    """Calls the C kernels, or appends the calls to a `Recording`."""
+
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
         self.library = library
         self._dtype = dtype
@@ -66,6 +68,8 @@ class Launcher:
 
 
 class _OnlyKernels(TorchFunctionMode):
+    """Raises `NotRecordable` at any PyTorch call that would compute."""
+
     # These compute nothing, as every tensor of a recording is contiguous.
     HARMLESS = torch.empty, Tensor.detach, Tensor.data_ptr, Tensor.__len__, Tensor.contiguous
 
