@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kvtransfer.transport import TransportFailed, WriteEnded
 from workers.protocol.links import HEARTBEAT_S, Disconnected, Links, M
+from workers.runner.host_memory import HostCopyEnded
 
 MOST_TICKS_IN_TRANSIT = 3
 MOST_TICKS_IN_COPY = 1  # or a small pool would evict a block before it was saved
@@ -68,9 +69,9 @@ class Transit:
         writes, copies = ((address, f"{source} {rank}") for source in ("transport", "host"))
 
         def on_report(*arguments):
-            if isinstance(news := arguments[-1], WriteEnded | float | Exception):
-                self._arrive(writes if isinstance(news, WriteEnded) else copies)
-            elif isinstance(news, TransportFailed):  # the engine's next tick says why
+            if isinstance(event := arguments[-1], WriteEnded | HostCopyEnded):
+                self._arrive(writes if isinstance(event, WriteEnded) else copies)
+            elif isinstance(event, TransportFailed):  # the engine's next tick says why
                 self._due[writes].clear()
 
         _on_call(transport, "write", before=lambda _: self._depart(writes))
