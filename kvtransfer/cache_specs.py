@@ -26,6 +26,11 @@ class CacheSpec(Struct, frozen=True, tag=True, array_like=True, cache_hash=True)
     layers: tuple[int, ...]
 
     @property
+    def visible_tokens(self) -> int | None:
+        """How far back a token reads, if not to the start. `/status` shows it as the window."""
+        return None
+
+    @property
     def name(self) -> str:
         """The kind of pool, in words for an operator."""
         raise NotImplementedError
@@ -121,6 +126,10 @@ class SlidingWindowSpec(AttentionSpec, frozen=True):
     needs_whole_prefix = False
 
     window: int
+
+    @property
+    def visible_tokens(self) -> int:
+        return self.window
 
     @property
     def name(self) -> str:

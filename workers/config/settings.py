@@ -41,7 +41,7 @@ class WorkerConfig(BaseModel):
         None,
         ge=1,
         le=16384,
-        description="sequences per step; by default 256, or 1024 on a large GPU",
+        description="sequences that run at once; by default 256, or 1024 on a large GPU",
     )
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="the part of a GPU that its workers fill; by default 0.9"

@@ -237,7 +237,7 @@ class WorkerCore:
         group = self._new_group(ingress, message)
         group.seen_tokens = message.seen_tokens
         wanted_tokens = len(group.lead.tokens) - 1
-        if message.prefill_on and scheduler.hit(group) < wanted_tokens:
+        if message.prefill_on and scheduler.admission.hit(group) < wanted_tokens:
             # A crash may be reported while the prompt is out, too late to recall it.
             lost_a_worker = message.lost_a_worker
             group.source = RemotePrefillSource(

@@ -19,6 +19,7 @@ from workers.runner.penalties import token_counts_bytes
 
 logger = logging.getLogger(__name__)
 
+MIN_CONTEXTS = 256  # that the pools may hold. With fewer sequences, the rest is prefix cache.
 TYPICAL_TOKENS = 4096
 # No step takes this much, so pools that leave it need no step to be measured.
 AMPLE_BYTES, AMPLE_BYTES_PER_BATCH_TOKEN = 2 << 30, 1 << 20
@@ -66,7 +67,7 @@ class Sizer:
             1, self._most_blocks_in(memory.default_kv_bytes)
         )
         ample = AMPLE_BYTES + AMPLE_BYTES_PER_BATCH_TOKEN * self.batch_tokens
-        ample += token_counts_bytes(self.max_num_seqs, self.vocab_size)
+        ample += token_counts_bytes(min(self.max_num_seqs, self.batch_tokens), self.vocab_size)
         room, step = memory.wait_for_room(self._bytes(wanted) + ample), 0
         if ranks.all_reduce_min(room - self._bytes(wanted) - ample) < 0:
             try:
@@ -74,7 +75,8 @@ class Sizer:
             except torch.OutOfMemoryError as error:
                 raise StartupError(
                     f"the weights leave {_gib(room)}, and a step of {self.batch_tokens} tokens"
-                    " needs more; try a lower --max-batch-tokens, or a higher --tensor-parallel"
+                    " needs more; try a lower --max-batch-tokens or --max-num-seqs, or a higher"
+                    " --tensor-parallel"
                 ) from error
         left = f"the weights leave {_gib(room)}, of which a step takes {_gib(step)}"
         for name, blocks in ("draft_kv_cache_tokens", 0), ("kv_cache_tokens", wanted):
@@ -149,7 +151,9 @@ class Sizer:
         )
 
     def _most_blocks_in(self, budget: float) -> int:
-        useful = self.max_num_seqs * blocks_for(self.context, self.layout.block_size)
+        useful = max(MIN_CONTEXTS, self.max_num_seqs) * blocks_for(
+            self.context, self.layout.block_size
+        )
         return bisect_right(range(1, useful + 1), budget, key=self._bytes)
 
     def _token_bytes(self) -> dict[PoolId, int]:

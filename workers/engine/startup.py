@@ -14,8 +14,6 @@ from workers.backends.selection import select_backend
 from workers.config.settings import SINGLE_RANK, RankInfo, RankResources, WorkerConfig
 from workers.engine.memory import memory_of
 from workers.engine.sizing import Sizer, require_room_for_weights
-from workers.models.base import Model
-from workers.models.families.eagle import Eagle3
 from workers.models.families.medusa import Medusa
 from workers.models.loading.drafts import Draft, DraftSource
 from workers.models.loading.sources import Sources
@@ -24,10 +22,7 @@ from workers.runner.model_runner import ModelRunner, TargetModel
 from workers.runner.parallel.rank import LoadedRank, region_of
 from workers.runner.parallel.relay import Relay
 from workers.runner.penalties import Penalties
-from workers.runner.proposers.draft_model import DraftModelRunner
-from workers.runner.proposers.draft_runner import DraftRunner
-from workers.runner.proposers.eagle import EagleRunner
-from workers.runner.proposers.medusa import MedusaRunner
+from workers.runner.proposers.selection import draft_runner_for
 from workers.runner.sampler import Sampler
 from workers.runner.warm_up import run_worst_step, warm_up
 
@@ -45,7 +40,7 @@ def load_rank(
     backend, context = loaded.backend, loaded.source.limits.context_tokens
     for notice in config.notices(backend.device.type) if rank_info.rank == 0 else ():
         logger.info(notice)
-    batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
+    batch_tokens = loaded.batch_tokens
     sizer = Sizer(
         config,
         loaded.layout,
@@ -133,6 +128,7 @@ class _Loaded:
         self._model, identity = source.load(backend, self.ranks)
         embed = self.relay.rows("embed", self._model.embed)
         self.draft, draft_identity = drafts.load(backend, embed) if drafts else (None, {})
+        self.batch_tokens = config.max_batch_tokens or backend.default_batch_tokens
         self._identity = identity | draft_identity
         self._is_fp8 = config.kv_cache_dtype != "auto"
 
@@ -146,28 +142,21 @@ class _Loaded:
         backend, model, limits = self.backend, self._model, self.source.limits
         like = torch.empty(0, dtype=backend.dtype, device=backend.device)
 
-        def cached(name: str, forward: Forward, width: int = 0) -> tuple[KVStore, Executor]:
+        def cached(name: str, forward: Forward, input_size: int = 0) -> tuple[KVStore, Executor]:
             shape = self.own_shapes[name]
             pools, tp_size = (
                 self.shapes[name].pools(name),
                 self.ranks.tp_size if name == TARGET else 1,
             )
             store = KVStore(pools, blocks, self._config.block_size, like, self._is_fp8, tp_size)
-            return store, backend.executor(forward, shape, store, limits.context_tokens, width)
+            return store, backend.executor(forward, shape, store, limits.context_tokens, input_size)
 
-        sampler = Sampler(backend, Penalties(backend, backend.max_num_seqs, limits.vocab_size))
-        match draft := self.draft:
-            case Model():
-                drafts: DraftRunner = DraftModelRunner(
-                    backend, sampler, draft, *cached(DRAFT, draft.forward)
-                )
-            case Eagle3() if self.drafts:
-                own = cached(DRAFT, draft.forward, draft.input_size)
-                drafts = EagleRunner(backend, sampler, draft, *own, self.drafts.tokens)
-            case Medusa():
-                drafts = MedusaRunner(backend, sampler, draft, model.hidden_size)
-            case _:
-                drafts = DraftRunner(backend, sampler)
+        count_rows = min(backend.max_num_seqs, self.batch_tokens)
+        sampler = Sampler(backend, Penalties(backend, count_rows, limits.vocab_size))
+        most_drafts = self.drafts.tokens if self.drafts else 0
+        drafts = draft_runner_for(
+            self.draft, backend, sampler, partial(cached, DRAFT), model.hidden_size, most_drafts
+        )
         store, execute = cached(TARGET, model.tapped(drafts.taps))
         logits, execute = relay.rows("logits", model.logits), relay.executor(execute, store.pools)
         target = TargetModel(logits, model.hidden_size, store, execute, limits.vocab_size)

@@ -25,9 +25,13 @@ class Capacity(Struct, frozen=True):
     block_size: int
     blocks: dict[PoolId, int]
     batch_tokens: dict[str, int]  # tokens per step, for each model
-    sequences: int  # sequences per step
+    sequences: int  # no group is admitted while this many sequences run
     host_blocks: int = 0  # in host memory, for each of the target's pools
     speculation: SpeculativeConfig | None = None
+
+    @property
+    def sequences_per_step(self) -> int:
+        return min(self.sequences, self.batch_tokens[TARGET])
 
     def peak_blocks(self, footprint: Footprint, pool: PoolId) -> int:
         return pool.spec.peak_blocks(footprint, self.block_size, self.batch_tokens[pool.model])

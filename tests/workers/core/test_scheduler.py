@@ -130,3 +130,37 @@ def test_a_beam_that_takes_over_another_touches_only_the_blocks_where_they_diffe
         for _ in range(20):
             worker.step(the_first_beam_wins)
     assert 0 < max(len(call.args[1]) for call in spy.call_args_list) <= 2
+
+
+def test_sequences_that_sit_out_a_step_still_count_towards_the_limit():
+    worker = Worker(sequences=4)
+    for id in "abcdef":
+        worker.submit(id, [1, 2], 1, sampling=PENALISED)
+    scheduler = worker.core.scheduler
+    assert len(scheduler.schedule().batch) == 4
+    assert scheduler.schedule() is None and len(scheduler.waiting) == 2
+
+
+def test_a_hand_off_is_not_overtaken_while_it_waits_for_the_limit_of_sequences():
+    worker, in_flight = Worker(sequences=2), deque()
+    for id in "ab":
+        worker.submit(id, [1, 2], 3)
+    remote = Request("remote", Prompt(list(range(40))), 3)
+    worker.core.on_message(A, Generate(remote, {0: []}, prefill_on=B))
+    for id in range(20):
+        worker.submit(str(id), [1, 2], 3)
+    while not any(to == B for to, _ in worker.core.take_outbox().messages):
+        assert len(worker.core.scheduler.waiting) >= 21
+        if step := worker.core.scheduler.schedule():
+            in_flight.append(step)
+        if not step or len(in_flight) == 2:
+            worker.core.on_step(sampling_always(5, in_flight.popleft()), 0.01)
+
+
+def test_a_burst_is_admitted_over_a_few_steps_and_its_backlog_is_counted():
+    worker = Worker(sequences=1024)
+    for id in range(300):
+        worker.submit(str(id), [id, 1, 2])
+    assert worker.core.scheduler.backlog().tokens == 600
+    assert [len(worker.step().batch) for _ in range(3)] == [128, 256, 300]
+    assert worker.core.scheduler.backlog() == (0, 0)

@@ -1,6 +1,7 @@
 """A GPU worker's wait for memory that a dead worker's pools still take, on a made-up clock."""
 
 from math import inf
+from unittest import mock
 
 import pytest
 import torch
@@ -120,3 +121,10 @@ def test_beside_a_cache_size_the_utilization_gets_a_notice_and_refuses_nothing(s
     assert "kv_cache_tokens" in notice
     assert WorkerConfig(model="m", gpu_memory_utilization=0.5).notices("cuda") == []
     assert WorkerConfig(model="m").notices("cpu") == []
+
+
+def test_a_low_limit_of_sequences_leaves_the_prefix_cache_its_size():
+    gpu = mock.Mock(default_kv_bytes=float("inf"), wait_for_room=lambda _: 50 * GIB)
+    sizers = (Sizer(WorkerConfig(model="m"), LLAMA_8B, 4096, 4096, 1, n) for n in (1, 256))
+    few, usual = (sizer.count_blocks(gpu, SINGLE_RANK_GROUP, lambda: GIB) for sizer in sizers)
+    assert few == usual

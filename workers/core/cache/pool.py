@@ -127,7 +127,7 @@ class BlockPool:
         held = self.blocks - self.available - pinned
         return PoolStatus(
             self.id.model,
-            self.id.spec.window,
+            self.id.spec.visible_tokens,
             self.blocks,
             free,
             self.available - free,

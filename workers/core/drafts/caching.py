@@ -24,7 +24,9 @@ class CachingScheduler(SpeculativeScheduler):
             return False
         hashes = self.hashes(lead)
         hit = self._cache.find_hit(hashes, len(lead.tokens) - 1)
-        return self._scheduler.has_room(self._cache.blocks_needed(group.footprint(), hashes, hit))
+        return self._scheduler.admission.has_room(
+            self._cache.blocks_needed(group.footprint(), hashes, hit)
+        )
 
     def hashes(self, sequence: Sequence) -> list[bytes]:
         return sequence.current_hashes(self._cache.block_size)

@@ -78,7 +78,11 @@ class EagleScheduler(CachingScheduler):
         is_cheap = (
             computed - hit <= self._misses[own[block]] * scheduler.capacity.batch_tokens[TARGET]
         )
-        if not (may_lower and is_cheap and scheduler.has_room(scheduler.demand(group, hit))):
+        if not (
+            may_lower
+            and is_cheap
+            and scheduler.admission.has_room(scheduler.admission.demand(group, hit))
+        ):
             return False
         del self._misses[own[block]]
         return True

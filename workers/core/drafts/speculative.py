@@ -51,8 +51,8 @@ class SpeculativeScheduler(DraftScheduler):
         # A sequence's first token never waits for drafts, and leaves its state on the device.
         can_draft = table.may_draft[slots] & (table.last_node[slots] >= 0) & (depths > 0)
         can_draft &= decodes.ends == table.length[slots]
-        for index, slot in enumerate(slots.tolist()) if table.guided else ():
-            if slot in table.guided and not table.requests[slot].guide.is_quick:
+        for index, slot in table.view(slots).guided:
+            if not table.requests[slot].guide.is_quick:
                 can_draft[index] = False
         if not len(chosen := can_draft.nonzero()[0]):
             return

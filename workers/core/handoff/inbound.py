@@ -34,16 +34,17 @@ class InboundTransfers:
         self.scheduler = scheduler
         self.receiver = receiver
         self.pending: dict[SequenceGroup, PendingTransfer] = {}
+        scheduler.admission.pending_transfers = self.pending
         self.transfer_ids = (f"{name}/{number}" for number in count())
 
     def can_expect(self, demand: dict[PoolId, int]) -> bool:
         """Whether there would still be room if every sender already asked were to offer first."""
-        if len(self.pending) + len(self.scheduler.running) >= self.scheduler.capacity.sequences:
+        if not self.scheduler.admission.can_await_transfer:
             return False
         total = Counter(demand)
         for incoming in self.pending.values():
             total.update(incoming.expected)
-        return self.scheduler.has_room(total)
+        return self.scheduler.admission.has_room(total)
 
     def requeue(self, group: SequenceGroup, source: KVSource | None) -> None:
         del self.pending[group]
@@ -78,7 +79,7 @@ class RemotePrefillSource:
 
     def fetch(self, group: SequenceGroup) -> bool:
         inbound = self._inbound
-        demand = inbound.scheduler.demand(group)
+        demand = inbound.scheduler.admission.demand(group)
         if not inbound.can_expect(demand):
             return False
         incoming = inbound.pending[group] = IncomingPrefill(inbound, self, group, demand)
@@ -125,7 +126,7 @@ class IncomingPrefill:
         self._offered_s = self._scheduler.clock()
 
     def reserve(self) -> Placement | None:
-        if not self._scheduler.has_room(self._scheduler.demand(self._group)):
+        if not self._scheduler.admission.has_room(self._scheduler.admission.demand(self._group)):
             self._source.refusals += 1
             self._requeue(ask_again=self._source.refusals < MAX_REFUSALS)
             return None

@@ -51,9 +51,10 @@ class Prefetcher:
         return self._host.hit(hashes, group.reusable_tokens)
 
     def fetch(self, group: SequenceGroup) -> bool:
-        tokens, hit = self.expected_tokens(group), self._scheduler.hit(group)
+        tokens, hit = self.expected_tokens(group), self._scheduler.admission.hit(group)
         if tokens <= hit:
-            group.source, group.expected_work = None, group.work_from(hit)
+            group.source = None
+            self._scheduler.waiting.expect(group, group.work_from(hit))
             return False
         if not self.claim(group, hit):
             return False
@@ -93,7 +94,7 @@ class PeerPrefixSource:
 
     def fetch(self, group: SequenceGroup) -> bool:
         inbound, scheduler = self._inbound, self._scheduler
-        hit, self.expected = scheduler.hit(group), scheduler.demand(group)
+        hit, self.expected = scheduler.admission.hit(group), scheduler.admission.demand(group)
         # Without room it does not wait, or it could be overtaken for ever for the sake of a saving.
         if self._tokens <= hit or not inbound.can_expect(self.expected):
             group.source = self._prefetcher
@@ -116,8 +117,8 @@ class PeerPrefixSource:
 
     def reserve(self) -> Placement | None:
         scheduler, group = self._scheduler, self._group
-        is_gain = self._tokens > scheduler.hit(group)
-        if not (is_gain and scheduler.has_room(scheduler.demand(group))):
+        is_gain = self._tokens > scheduler.admission.hit(group)
+        if not (is_gain and scheduler.admission.has_room(scheduler.admission.demand(group))):
             self._requeue()
             return None
         self.expected = {}

@@ -44,4 +44,4 @@ class PrefixServer:
     def _has_room(self, fetch: FetchPrefix, tokens: int) -> bool:
         """Pinned blocks cannot be evicted, and no sequence here should be preempted for a peer."""
         demand = self._cache.blocks_needed(Footprint(tokens), fetch.hashes, tokens)
-        return self._scheduler.has_room(demand)
+        return self._scheduler.admission.has_room(demand)

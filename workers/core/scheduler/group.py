@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 from kvtransfer.blocks import Footprint
+from workers.core.arrays import Ints, ints
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.step import SampleResult
@@ -57,7 +58,6 @@ class SequenceGroup(ABC):
         self.source: KVSource | None = None
         self.cached_tokens = len(lead.tokens) - 1
         self.seen_tokens = 0  # that an earlier request had too
-        self.expected_work = Backlog(0, 0)  # while it waits: what it should have to compute here
         self.began_s: float | None = None  # when its prefill did, here or on `prefilled_on`
         self.prefilled_on: str | None = None
         self.transfer_s = 0.0
@@ -74,6 +74,9 @@ class SequenceGroup(ABC):
     def reusable_tokens(self) -> int:
         """The most that may come from a cache. The last token must run, for its logits."""
         return len(self.lead.tokens) - 1
+
+    def running_slots(self) -> Ints:
+        return ints(*(sequence.slot for sequence in self.sequences if not sequence.finished))
 
     def note_hit(self, tokens: int) -> None:
         """Record a cache hit. The least counts, since a second try may hit the first one's work."""

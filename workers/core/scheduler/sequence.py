@@ -77,8 +77,8 @@ class Sequence:
         if sampling := self.sampling:
             slots.requests[slot], slots.params[slot] = sampling, sampling.record()
             slots.stop_tokens[slot] = sampling.stop_tokens
-            if sampling.guide:
-                slots.guided.add(slot)
+        else:
+            slots.params["features"][slot] = 0
 
     def fork_from(self, parent: "Sequence") -> None:
         """Start in the parent's group, from all that it has computed: a prefix of our tokens."""

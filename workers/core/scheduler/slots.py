@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.core.arrays import Ints, Objects, grown, offsets_of
-from workers.core.scheduler.sampling import PARAMS_DTYPE, PENALTIES
+from workers.core.scheduler.sampling import GRAMMAR, PARAMS_DTYPE, PENALTIES
 from workers.protocol.requests import OutputKey
 
 # Values of the `mode` column: what a sequence needs of the logits after its last token.
@@ -57,7 +57,6 @@ class SlotTable:
         self.stop_tokens: Objects = np.zeros(0, object)  # each a set
 
         self.finished: dict[int, None] = {}  # slots that wait for their steps in flight to end
-        self.guided: set[int] = set()  # slots that have a grammar
         self.removed_tokens: dict[int, list[int]] = {}  # still in a beam's counts, by slot
         self.steps_applied = 0
         self.version = 0  # rises when a sequence starts or ends, or its settings change
@@ -76,7 +75,6 @@ class SlotTable:
     def free(self, slot: int) -> None:
         self.version += 1
         self.finished.pop(slot, None)
-        self.guided.discard(slot)
         self.removed_tokens.pop(slot, None)
         for rows in self.table_rows.values():
             rows[slot] = NO_TABLE
@@ -156,6 +154,12 @@ class SlotView:
         has_penalties = self.params["features"] & PENALTIES != 0
         rows = self.params["count_row"][has_penalties]
         return self.slots[has_penalties], rows, bool((rows < 0).any())
+
+    @cached_property
+    def guided(self) -> list[tuple[int, int]]:
+        """The index and the slot of each that has a grammar."""
+        indices = (self.params["features"] & GRAMMAR).nonzero()[0]
+        return list(zip(indices.tolist(), self.slots[indices].tolist(), strict=True))
 
     @cached_property
     def requests(self) -> Objects:

@@ -41,9 +41,11 @@ class StepInFlight:
 class StepBuilder:
     """Gathers a step's columns from the slot table. Nothing here reads a sequence's history."""
 
-    def __init__(self, slots: SlotTable, caches: dict[str, KVCacheManager], sequences: int) -> None:
+    def __init__(
+        self, slots: SlotTable, caches: dict[str, KVCacheManager], count_rows: int
+    ) -> None:
         self._slots, self._caches = slots, caches
-        self._counts = TokenCountTracker(slots, sequences)
+        self._counts = TokenCountTracker(slots, count_rows)
         self._number = 0
 
     def build(self, plan: Plan, draft_input_shift: int) -> StepInFlight:

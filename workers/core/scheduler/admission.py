@@ -1,0 +1,164 @@
+"""Admission: the queue of waiting groups, and the rules for when one has room to start."""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtransfer.layout import PoolId
+from workers.core.cache.manager import KVCacheManager
+from workers.core.scheduler.group import Backlog, SequenceGroup
+from workers.core.scheduler.running import RunningGroups
+from workers.core.scheduler.slots import NO_TABLE
+from workers.protocol.capacity import TARGET, Capacity
+
+
+class WaitingQueue:
+    """The groups that have yet to start, by priority and then in order of arrival."""
+
+    def __init__(self) -> None:
+        self._groups: list[SequenceGroup] = []
+        self._work: dict[SequenceGroup, Backlog] = {}
+        self.backlog = Backlog(0, 0)  # what they are all expected to compute here
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, index: int) -> SequenceGroup:
+        return self._groups[index]
+
+    def add(self, group: SequenceGroup, work: Backlog) -> None:
+        insort(self._groups, group, key=attrgetter("queue_position"))
+        self._work[group] = Backlog(0, 0)
+        self.expect(group, work)
+
+    def expect(self, group: SequenceGroup, work: Backlog) -> None:
+        """Change what a waiting group is expected to compute."""
+        total, old = self.backlog, self._work[group]
+        self.backlog = Backlog(
+            total.tokens + work.tokens - old.tokens, total.pairs + work.pairs - old.pairs
+        )
+        self._work[group] = work
+
+    def discard(self, group: SequenceGroup) -> None:
+        if group in self._work:
+            self.expect(group, Backlog(0, 0))
+            del self._work[group]
+            self._groups.remove(group)
+
+
+class _Refusal(NamedTuple):
+    """The state in which a group last lacked room."""
+
+    group: SequenceGroup
+    version: int  # of the slot table
+    available: list[int]  # in each of the target's pools
+
+
+class Admission:
+    """Says whether running groups leave enough blocks and sequences for another."""
+
+    def __init__(
+        self, capacity: Capacity, caches: dict[str, KVCacheManager], running: RunningGroups
+    ) -> None:
+        self.pending_transfers: Sized = ()  # of groups that will run when their KV has come
+        self._capacity, self._caches, self._running = capacity, caches, running
+        self._pools = {pool.id: pool for cache in caches.values() for pool in cache.pools}
+        self._refusal: _Refusal | None = None
+        self._reserved: dict[str, Counter[PoolId]] | None = None  # by model, within `burst`
+
+    @property
+    def is_at_sequence_limit(self) -> bool:
+        return self._running.sequences >= self._capacity.sequences
+
+    @property
+    def can_await_transfer(self) -> bool:
+        """Whether the limit of sequences allows one more, if every pending transfer arrives."""
+        return self._running.sequences + len(self.pending_transfers) < self._capacity.sequences
+
+    def hit(self, group: SequenceGroup) -> int:
+        """The cached tokens that a waiting group would start from."""
+        hashes = group.lead.current_hashes(self._capacity.block_size)
+        return self._caches[TARGET].find_hit(hashes, group.reusable_tokens)
+
+    def demand(self, group: SequenceGroup, hit: int | None = None) -> dict[PoolId, int]:
+        """The available blocks of the target's that a waiting group would use up."""
+        hit = self.hit(group) if hit is None else hit
+        return self._caches[TARGET].blocks_needed(group.footprint(), group.lead.hashes, hit)
+
+    def has_room(self, demand: dict[PoolId, int]) -> bool:
+        """Whether one model's blocks can go, and leave its sequences room to catch up and step."""
+        model = next(iter(demand)).model
+        reserved, rows = self._reserved_blocks(model), self._running.slots.table_rows[model]
+        spare = (self._pools[p].available - reserved[p] - blocks for p, blocks in demand.items())
+        return min(spare) >= int(np.count_nonzero(rows != NO_TABLE))
+
+    def lacks_room(self, group: SequenceGroup, hit: int | None = None) -> bool:
+        """As `has_room` for a waiting group, but a refusal is kept for `is_still_refused`."""
+        if self.has_room(self.demand(group, hit)):
+            return False
+        if not self._running.prefilling(TARGET):
+            available = [pool.available for pool in self._caches[TARGET].pools]
+            self._refusal = _Refusal(group, self._running.slots.version, available)
+        return True
+
+    def is_still_refused(self, group: SequenceGroup) -> bool:
+        """Whether only decoding has gone on since it lacked room. If so, skip its look-up."""
+        refusal = self._refusal
+        if not refusal or (refusal.group, refusal.version) != (group, self._running.slots.version):
+            return False
+        pools = zip(self._caches[TARGET].pools, refusal.available, strict=True)
+        return bool(self._running.sequences) and all(p.available <= before for p, before in pools)
+
+    def prefix_is_being_computed(self, group: SequenceGroup, hit: int) -> bool:
+        """Whether another prefill is computing the next block that this one lacks."""
+        size, table = self._capacity.block_size, self._running.slots
+        block = hit // size
+        if (block + 1) * size > group.reusable_tokens:
+            return False
+        slots = self._running.in_order()
+        computed = self._caches[TARGET].storage.computed[table.table_rows[TARGET][slots]]
+        has_block = table.num_tokens[slots] >= (block + 1) * size
+        return any(
+            other.hashes[block : block + 1] == [group.lead.hashes[block]]
+            # With only its last token left and no step in flight, it may be waiting for a grammar.
+            and (len(other.tokens) - other.tables[TARGET].computed > 1 or other.in_flight)
+            for other in table.sequences[slots[has_block & (computed // size <= block)]]
+        )
+
+    @contextmanager
+    def burst(self) -> Iterator[None]:
+        """Count the running groups' needs once. Within it, call `on_admitted` for each new one."""
+        self._reserved = {}
+        try:
+            yield
+        finally:
+            self._reserved = None
+
+    def on_admitted(self, group: SequenceGroup) -> None:
+        for model, reserved in (self._reserved or {}).items():
+            if self._running.is_prefilling(group, model):
+                reserved.update(self._blocks_to_come(group, model))
+
+    def _reserved_blocks(self, model: str) -> Counter[PoolId]:
+        """The blocks that running groups have yet to take for their prompts."""
+        if self._reserved is not None and model in self._reserved:
+            return self._reserved[model]
+        reserved = Counter[PoolId]()
+        for group in self._running.prefilling(model):
+            reserved.update(self._blocks_to_come(group, model))
+        if self._reserved is not None:
+            self._reserved[model] = reserved
+        return reserved
+
+    def _blocks_to_come(self, group: SequenceGroup, model: str) -> dict[PoolId, int]:
+        tables = [s.tables[model] for s in group.sequences if model in s.tables]
+        footprint, blocks = group.footprint(), {}
+        for pool in self._caches[model].pools:
+            held = sum(table.held_blocks(pool.id) for table in tables)
+            blocks[pool.id] = max(0, self._capacity.peak_blocks(footprint, pool.id) - held)
+        return blocks
