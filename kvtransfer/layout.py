@@ -20,7 +20,7 @@ class PoolId(NamedTuple):
 # Block ids repeat between pools, so an id never travels without its pool.
 BlockIds = dict[PoolId, list[int]]
 # For each pool, the block id at each position; position i holds the sequence's i-th block.
-Placement = dict[PoolId, dict[int, int]]
+BlockMap = dict[PoolId, dict[int, int]]
 
 
 class Slice(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvtransfer.layout import Layout, Placement
+from kvtransfer.layout import BlockMap, Layout
 from kvtransfer.prompt import Prompt
 
 
@@ -82,7 +82,7 @@ class Grant(Message):
     """Answers an `Offer` with the reserved blocks that the sender may write to."""
 
     transfer: str
-    blocks: Placement
+    blocks: BlockMap
     memory: bytes  # how to reach the receiver's pools; only the transport reads it
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvtransfer.layout import Placement
+from kvtransfer.layout import BlockMap
 from kvtransfer.messages import (
     Address,
     Cancel,
@@ -38,7 +38,7 @@ class Destination(Protocol):
     def offered(self, cached_tokens: int) -> None:
         """The sender is starting, from this many tokens of its own cache."""
 
-    def reserve(self) -> Placement | None:
+    def reserve(self) -> BlockMap | None:
         """Hold every block that is needed, and name the empty ones. None refuses the offer."""
 
     def on_received(self, done: Done) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvtransfer.layout import BlockIds, Placement
+from kvtransfer.layout import BlockIds, BlockMap
 from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped, Writes
 from kvtransfer.pins import Pins
 from kvtransfer.transport import Clock, Outbox, Write, WriteEnded, WriteId
@@ -31,8 +31,8 @@ class _Transfer:
 
     receiver: Address
     grant: Grant | None = None
-    unsent: Placement = field(default_factory=dict)  # granted, and not yet handed to the transport
-    staged: list[Placement] = field(default_factory=list)  # waiting for the grant
+    unsent: BlockMap = field(default_factory=dict)  # granted, and not yet handed to the transport
+    staged: list[BlockMap] = field(default_factory=list)  # waiting for the grant
     writes_started: int = 0
     writes_under_way: int = 0
     deadline_s: float | None = None  # for the next write to end; the next tick sets it
@@ -90,7 +90,7 @@ class Sender:
         offer = Offer(transfer_id, self._process, cached_tokens)
         self._outbox.send(self._transfers[transfer_id].receiver, offer)
 
-    def stage(self, transfer_id: str, blocks: Placement) -> None:
+    def stage(self, transfer_id: str, blocks: BlockMap) -> None:
         """Take blocks that are final. They are pinned on return, so their holder may let go."""
         self._pins.pin(transfer_id, {pool: list(ids.values()) for pool, ids in blocks.items()})
         self._transfers[transfer_id].staged.append(blocks)
@@ -176,7 +176,7 @@ class Sender:
             self._outbox.send(transfer.receiver, final_message)
             del self._transfers[transfer_id]
 
-    def _write(self, transfer: _Transfer, blocks: Placement) -> None:
+    def _write(self, transfer: _Transfer, blocks: BlockMap) -> None:
         assert transfer.grant is not None
         sources: BlockIds = {}
         destinations: BlockIds = {}

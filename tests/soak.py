@@ -44,7 +44,7 @@ class Soak:
                 start_s = time.monotonic()
                 for number in range(int(self._args.minutes * 60 / self._args.every)):
                     self._over.wait(start_s + (number + 1) * self._args.every - time.monotonic())
-                    self._strike()
+                    self._inject_fault()
                 self._over.wait(20)
             finally:
                 self._over.set()
@@ -81,7 +81,7 @@ class Soak:
                     raise
                 self.streams.append(stream.longest_pause)
 
-    def _strike(self):
+    def _inject_fault(self):
         workers = wait_until(lambda: len(found := self._api.workers()) == WORKERS and found)
         processes = psutil.Process(self._server.process.pid).children(recursive=True)
         sizes = {

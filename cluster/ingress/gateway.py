@@ -99,7 +99,7 @@ class Gateway:
     def queue_is_empty(self) -> bool:
         return not self._dispatcher.unstarted
 
-    async def survey(self) -> ClusterStatus:
+    async def cluster_status(self) -> ClusterStatus:
         """Ask each worker and each ingress for its status, and omit any that is silent."""
         views = [view for view in self._views.values() if view.connected]
         views.sort(key=lambda view: (view.role != "prefill", view.address.name))

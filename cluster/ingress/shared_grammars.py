@@ -19,18 +19,18 @@ class SharedGrammars:
 
     def on_attempt(self, worker: Address, request: Request) -> Request:
         """Send the grammar if the worker lacks it, and return the request without it."""
-        if not request.call:
+        if not request.grammar_id:
             return request
-        self._attempts[worker, request.call] += 1
-        if self._attempts[worker, request.call] == 1:
-            self._outbox.send(worker, KeepGrammar(request.call, request.grammar))
+        self._attempts[worker, request.grammar_id] += 1
+        if self._attempts[worker, request.grammar_id] == 1:
+            self._outbox.send(worker, KeepGrammar(request.grammar_id, request.grammar))
         return replace(request, grammar="")
 
     def on_attempt_ended(self, worker: Address, request: Request, is_alive: bool) -> None:
-        if not request.call:
+        if not request.grammar_id:
             return
-        self._attempts[worker, request.call] -= 1
-        if not self._attempts[worker, request.call]:
-            del self._attempts[worker, request.call]
+        self._attempts[worker, request.grammar_id] -= 1
+        if not self._attempts[worker, request.grammar_id]:
+            del self._attempts[worker, request.grammar_id]
             if is_alive:
-                self._outbox.send(worker, ForgetGrammar(request.call))
+                self._outbox.send(worker, ForgetGrammar(request.grammar_id))

@@ -1,4 +1,4 @@
-"""Ingresses ask each other for their tallies, so that any one can speak for all."""
+"""Ingresses ask each other for their statistics, so that any one can speak for all."""
 
 import asyncio
 from collections.abc import Callable, Iterable

@@ -10,7 +10,7 @@ from workers.protocol.requests import Output, PrefillStats
 
 
 class Stopwatch:
-    """Times one request: fills in its timeline, and adds its latencies to the ingress's tally."""
+    """Times one request: fills in its timeline, and adds its latencies to the ingress's stats."""
 
     def __init__(self, timeline: Timeline, stats: IngressStats, began_s: float) -> None:
         self.timeline = timeline

@@ -13,7 +13,7 @@ from tests.support.models import prompt_of
 from tests.support.streams import Stream
 
 
-def strike(api, role, number):
+def signal_worker(api, role, number):
     """Send the signal to the worker of this role that is at work."""
 
     def busy():
@@ -38,7 +38,7 @@ class TestWithASpareDecodeWorker:
         before = {worker["id"]: worker["generated_tokens"] for worker in api.workers("decode")}
         with api.braking():
             stream = Stream(api, PROMPT, TOKENS).read(5)
-            victim = strike(api, "decode", number)
+            victim = signal_worker(api, "decode", number)
             wait_until(lambda: not psutil.pid_exists(victim["pid"]))
         stream.read().assert_identical(api.calm)
         (spare,) = [w for w in api.workers() if w["id"] in before and w["id"] != victim["id"]]
@@ -53,7 +53,7 @@ class TestWithASpareDecodeWorker:
         with api.braking():
             stream = Stream(api, prompt, 20, cache_salt=str(number))
             wait_until(lambda: api.total("kv_bytes_sent") > sent)
-            victim = strike(api, "prefill", number)
+            victim = signal_worker(api, "prefill", number)
         stream.read().assert_identical(calm)
         assert api.total("prefilled_tokens", "decode") - prefilled == len(prompt)
         assert_replaced_and_clean(api, victim)
@@ -91,7 +91,7 @@ class TestWithOneWorker:
     def test_health_follows_a_frozen_engine_and_its_stream_waits_for_the_next(self, api):
         with api.braking():
             stream = Stream(api, PROMPT, TOKENS).read(5)
-            victim = strike(api, "decode", signal.SIGSTOP)
+            victim = signal_worker(api, "decode", signal.SIGSTOP)
         wait_until(lambda: not api.is_healthy())
         assert api.call(COMPLETIONS, {"prompt": [1]})[0] == 503
         stream.read().assert_identical(api.calm)
@@ -100,7 +100,7 @@ class TestWithOneWorker:
     def test_a_draining_worker_takes_nothing_new_and_finishes_its_stream(self, api):
         with api.braking():
             stream = Stream(api, PROMPT, TOKENS).read(5)
-            victim = strike(api, "decode", signal.SIGTERM)
+            victim = signal_worker(api, "decode", signal.SIGTERM)
             wait_until(lambda: [worker["state"] for worker in api.workers()] == ["draining"])
             assert api.call(COMPLETIONS, {"prompt": [1]})[0] == 503
         stream.read().assert_identical(api.calm)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.sim.model import VOCAB_SIZE, Chunk, echoed
-from workers.core.drafts.speculative import Proposals
+from workers.core.drafts.chain import Proposals
 from workers.core.scheduler.sampling import BAD_WORDS, GRAMMAR, PENALTIES, READS_HISTORY
 from workers.core.scheduler.step import LabelLogprobs, SampleResult, StepResult
 from workers.core.scheduler.tree import Tree

@@ -11,9 +11,9 @@ from kvtransfer.sender import Sender
 from tests.sim.__main__ import simulate_all
 from tests.sim.world import PROPOSERS, RATES, simulate
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.draft_model import DraftModelScheduler
-from workers.core.drafts.eagle import EagleScheduler
-from workers.core.scheduler.output_processor import OutputProcessor
+from workers.core.drafts.draft_model import ModelDraftScheduler
+from workers.core.drafts.eagle import EagleDraftScheduler
+from workers.core.scheduler.result_processor import StepResultProcessor
 from workers.core.scheduler.sequence import Sequence
 from workers.protocol.capacity import DRAFT, TARGET
 from workers.protocol.hashing import HASH_BYTES
@@ -162,13 +162,18 @@ def keep_one_block_too_many_of_a_dropped_beam(original):
         (Receiver, "on_tick", reuse_a_destination_after_a_timeout, "reached a released block"),
         (Receiver, "replace_agent", close_no_connection, "reached a released block"),
         (
-            DraftModelScheduler,
+            ModelDraftScheduler,
             "add_own_chunks",
             give_the_draft_the_targets_chunk_size,
             "over its budget|fit its tokens",
         ),
-        (OutputProcessor, "_roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
-        (EagleScheduler, "hashes", hash_eagles_blocks_like_the_targets, "hash of other tokens"),
+        (StepResultProcessor, "_roll_back", keep_rejected_drafts, "cached|stale or misplaced"),
+        (
+            EagleDraftScheduler,
+            "hashes",
+            hash_eagles_blocks_like_the_targets,
+            "hash of other tokens",
+        ),
         (BlockTable, "fork", write_to_a_shared_partial_block, "cached|stale or misplaced|changed"),
         (BlockTable, "slide", move_a_window_with_the_scheduled_tokens, "released under"),
         (Sequence, "follow", keep_the_counts_of_a_beams_dropped_tokens, "counts of other tokens"),

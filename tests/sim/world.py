@@ -182,7 +182,7 @@ class World:
             stop_tokens=frozenset(rng.choice([[], [0]])),
             priority=rng.choices([0, -1, 1], [6, 1, 1])[0],
             grammar=grammar,
-            call=rng.choice(["", grammar]),
+            grammar_id=rng.choice(["", grammar]),
         )
         if number:
             kinds = lambda r: r, self._as_beams, self._as_scoring, self._as_echo

@@ -118,9 +118,9 @@ class WorkerCore:
             case Subscribe():
                 self._reporter.subscribe(peer)
             case KeepGrammar():
-                self._grammars[peer, message.call] = message.grammar
+                self._grammars[peer, message.grammar_id] = message.grammar
             case ForgetGrammar():
-                self._grammars.pop((peer, message.call), None)
+                self._grammars.pop((peer, message.grammar_id), None)
             case Generate():
                 self._generate(peer, message)
             case Abort():
@@ -220,8 +220,8 @@ class WorkerCore:
 
     def _generate(self, ingress: Address, message: Generate) -> None:
         request = message.request
-        if request.call:
-            if not (grammar := self._grammars.get((ingress, request.call))):
+        if request.grammar_id:
+            if not (grammar := self._grammars.get((ingress, request.grammar_id))):
                 return  # it went with a broken link, for which the ingress ends this attempt too
             message = replace(message, request=replace(request, grammar=grammar))
         if self.scheduler.capacity.fits(request.footprint):

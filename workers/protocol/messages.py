@@ -32,16 +32,16 @@ class Subscribe(Message):
 
 
 class KeepGrammar(Message):
-    """The grammar of the requests that name this call, which come without it."""
+    """The grammar of the requests that have this id, which come without it."""
 
-    call: str
+    grammar_id: str
     grammar: str
 
 
 class ForgetGrammar(Message):
-    """No more requests of this call will come."""
+    """No more requests with this grammar id will come."""
 
-    call: str
+    grammar_id: str
 
 
 class Generate(Message):

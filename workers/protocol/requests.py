@@ -45,7 +45,7 @@ class Request(Struct, frozen=True, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     priority: int = 0  # the lower, the sooner
     grammar: str = ""  # in llguidance's form, which the output must follow
-    call: str = ""  # names the requests of one HTTP call, if they share a grammar
+    grammar_id: str = ""  # the same in the requests of one API call, which share a grammar
 
     @property
     def footprint(self) -> Footprint:

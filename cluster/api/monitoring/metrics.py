@@ -35,7 +35,7 @@ _WORKER_COUNTERS = {
     "accepted_draft_tokens": "Drafts accepted",
 }
 _BLOCK_STATES = "free", "cached", "held", "pinned"
-# With their names in `Counts`, and in `Tally.latencies`.
+# With their names in `Counts`, and in `IngressStats.latencies`.
 _INGRESS_COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Tokens of prompts"),
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated"),
@@ -60,14 +60,18 @@ _HISTOGRAMS = {
 
 
 class MetricsCollector:
-    """A Prometheus collector of one survey of the workers and ingresses."""
+    """A Prometheus collector of one snapshot of the workers and ingresses."""
 
-    def __init__(self, model: str, survey: ClusterStatus) -> None:
+    def __init__(self, model: str, cluster_status: ClusterStatus) -> None:
         self._model = model
-        self._workers = [(_labels(view), status) for view, status in survey.workers]
-        listener = survey.ingresses[0].listener
-        self._ingresses = [ingress for ingress in survey.ingresses if ingress.listener == listener]
-        self._is_first = min(survey.ingresses, key=lambda ingress: ingress.id).listener == listener
+        self._workers = [(_labels(view), status) for view, status in cluster_status.workers]
+        listener = cluster_status.ingresses[0].listener
+        self._ingresses = [
+            ingress for ingress in cluster_status.ingresses if ingress.listener == listener
+        ]
+        self._is_first = (
+            min(cluster_status.ingresses, key=lambda ingress: ingress.id).listener == listener
+        )
 
     def collect(self) -> Iterator[Metric]:
         yield from self._load()
@@ -87,19 +91,19 @@ class MetricsCollector:
 
     def _of_ingresses(self) -> Iterator[Metric]:
         # Apart, since a sum would fall when one restarts, and be read as a restart of them all.
-        tallies = [({"ingress": ingress.id}, ingress.stats) for ingress in self._ingresses]
+        all_stats = [({"ingress": ingress.id}, ingress.stats) for ingress in self._ingresses]
         for name, (field, text) in _INGRESS_COUNTERS.items():
-            counts = ((labels, getattr(stats.counts, field)) for labels, stats in tallies)
+            counts = ((labels, getattr(stats.counts, field)) for labels, stats in all_stats)
             yield self._metric("counter", name, text, counts)
         outcomes = (
             (labels | {"finished_reason": outcome}, count)
-            for labels, stats in tallies
+            for labels, stats in all_stats
             for outcome, count in stats.outcomes.items()
         )
         yield self._metric("counter", "vllm:request_success", "Requests that ended", outcomes)
         for name, (field, text) in _HISTOGRAMS.items():
             metric = Metric(name, text, "histogram")
-            for labels, stats in tallies:
+            for labels, stats in all_stats:
                 own, histogram = labels | {"model_name": self._model}, stats.latencies[field]
                 bounds = *map(str, histogram.bounds), "+Inf"
                 for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):

@@ -35,9 +35,9 @@ class MonitoringRoutes:
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, _: Request) -> Response:
-        collector = MetricsCollector(self._model_name, await self._gateway.survey())
+        collector = MetricsCollector(self._model_name, await self._gateway.cluster_status())
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, _: Request) -> Response:
-        answer = status_json(self._model_name, await self._gateway.survey())
+        answer = status_json(self._model_name, await self._gateway.cluster_status())
         return Response(answer, media_type="application/json")

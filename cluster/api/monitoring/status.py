@@ -13,13 +13,13 @@ from cluster.telemetry.timeline import Timeline
 from workers.protocol.messages import WorkerStatus
 
 
-def status_json(model: str, survey: ClusterStatus) -> bytes:
-    ingresses = sorted(survey.ingresses, key=lambda ingress: ingress.id)
+def status_json(model: str, cluster_status: ClusterStatus) -> bytes:
+    ingresses = sorted(cluster_status.ingresses, key=lambda ingress: ingress.id)
     recent = (timeline for ingress in ingresses for timeline in ingress.stats.recent)
     return msgspec.json.encode(
         {
             "model": model,
-            "workers": [_worker(*worker) for worker in survey.workers],
+            "workers": [_worker(*worker) for worker in cluster_status.workers],
             "ingresses": list(map(_ingress, ingresses)),
             "requests": [t.to_json() for t in nlargest(RECENT_REQUESTS, recent, key=_ended_at)],
         }

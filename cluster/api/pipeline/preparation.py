@@ -36,5 +36,5 @@ def prepare_generation(
         built = [replace(one, sampling=replace(one.sampling, **filters._asdict())) for one in built]
     constraints = constraints_of(request, prompts[0], model)
     if grammar := constraints.grammar:
-        built = [with_grammar(one, grammar, limits, call=built[0].id) for one in built]
+        built = [with_grammar(one, grammar, limits, grammar_id=built[0].id) for one in built]
     return PreparedGeneration(request, built, constraints)

@@ -56,9 +56,9 @@ def worker_request(
 
 
 def with_grammar(
-    request: Request, grammar: RequestGrammar, limits: ModelLimits, call: str
+    request: Request, grammar: RequestGrammar, limits: ModelLimits, grammar_id: str
 ) -> Request:
-    """Workers compile the grammar once for all the requests with the same `call`."""
+    """Workers compile the grammar once for all the requests with the same `grammar_id`."""
     if isinstance(request, BeamRequest):
         raise ApiError(grammar.field, "a beam search cannot follow a grammar")
     if request.min_tokens:
@@ -66,7 +66,7 @@ def with_grammar(
     if not limits.eos_tokens:
         raise ApiError(grammar.field, "this needs an end-of-text token, which the model lacks")
     stop_tokens = request.stop_tokens | limits.eos_tokens
-    return replace(request, grammar=grammar.text, call=call, stop_tokens=stop_tokens)
+    return replace(request, grammar=grammar.text, grammar_id=grammar_id, stop_tokens=stop_tokens)
 
 
 def stop_tokens_of(request: GenerationRequest, limits: ModelLimits) -> frozenset[int]:

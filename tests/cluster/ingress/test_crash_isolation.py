@@ -198,11 +198,11 @@ def test_a_prompt_is_marked_from_the_loss_of_its_worker_and_is_not_split_in_isol
 
 def test_a_worker_computes_no_prompt_for_a_request_that_lost_a_worker_while_it_isolates_one():
     harness = Harness()
-    harness.submit("one strike", 1)
+    harness.submit("one crash", 1)
     assert harness.takes_prompt(lost_a_worker=True)
     harness.submit("isolated", 2)
     assert not harness.takes_prompt(lost_a_worker=True)
-    harness.core.on_message(INGRESS, Abort("one strike"))
+    harness.core.on_message(INGRESS, Abort("one crash"))
     harness.step()
     assert harness.has_begun("isolated")
     open_transfers = harness.core.status().open_transfers
@@ -216,7 +216,7 @@ def test_a_worker_computes_no_prompt_for_a_request_that_lost_a_worker_while_it_i
 def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_request():
     harness = Harness()
     for now_s in 0, 100:
-        harness.submit(f"on trial at {now_s}", 2)
+        harness.submit(f"isolated at {now_s}", 2)
         harness.step(now_s)
         harness.core.on_message(INGRESS, Disconnected())
         assert not harness.takes_prompt(lost_a_worker=True, now_s=now_s)
@@ -228,7 +228,7 @@ def test_nor_while_an_ingress_that_was_cut_off_might_blame_a_death_on_that_reque
 
 def test_an_ingress_whose_isolation_had_not_begun_can_blame_nothing_on_it():
     harness = Harness()
-    harness.submit("one strike", 1)
+    harness.submit("one crash", 1)
     harness.submit("next", 2)
     harness.step()
     harness.core.on_message(INGRESS, Disconnected())

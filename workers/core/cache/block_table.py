@@ -1,7 +1,7 @@
 """One sequence's blocks, and its progress, in the cache of one model."""
 
 from kvtransfer.blocks import blocks_for
-from kvtransfer.layout import Placement, PoolId
+from kvtransfer.layout import BlockMap, PoolId
 from workers.core.cache.pool import BlockPool
 from workers.core.cache.reuse import BlockUse
 from workers.core.cache.table_storage import BlockCopy, TableStorage
@@ -68,12 +68,12 @@ class BlockTable:
             self._write(index, first, blocks)
         self._start_at(tokens)
 
-    def reserve(self, hashes: list[bytes], tokens: int) -> Placement:
+    def reserve(self, hashes: list[bytes], tokens: int) -> BlockMap:
         """Hold the blocks to go on from `tokens`, and return those that a peer must fill."""
         self._storage.scheduled[self.row] = tokens
         self._use = BlockUse.PREFETCHED  # unless it goes on to grow
         self._set_end(blocks_for(tokens, self.block_size))
-        empty: Placement = {}
+        empty: BlockMap = {}
         for index, pool in enumerate(self._pools):
             positions = pool.id.spec.handoff_blocks(tokens, self.block_size)
             full = range(positions.start, tokens // self.block_size)
@@ -107,13 +107,13 @@ class BlockTable:
         spare = max(0, min(pool.available for pool in self._pools) - spared_blocks)
         return (self._end - self._shares_last_block + spare) * self.block_size
 
-    def placement(self, start: int, end: int, handoff_tokens: int) -> Placement:
+    def block_map(self, start: int, end: int, handoff_tokens: int) -> BlockMap:
         """Those of the blocks from `start` to `end` that a hand-off may need."""
-        placement = {}
+        block_map = {}
         for index, pool in enumerate(self._pools):
             first = max(start, pool.id.spec.handoff_blocks(handoff_tokens, self.block_size).start)
-            placement[pool.id] = dict(enumerate(self._read(index, first, end), first))
-        return placement
+            block_map[pool.id] = dict(enumerate(self._read(index, first, end), first))
+        return block_map
 
     def commit(self, computed: int, hashes: list[bytes]) -> None:
         """Record that KV is in place up to `computed`, and cache the blocks that are now full."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from workers.core.arrays import Ints, within_budget
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.caching import CachingScheduler
+from workers.core.drafts.with_kv import KVDraftScheduler
 from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.plan import OutOfBlocks, Plan
 from workers.core.scheduler.slots import NO_TABLE
@@ -14,7 +14,7 @@ from workers.protocol.capacity import DRAFT
 MAX_IDLE_LAG = 64
 
 
-class DraftModelScheduler(CachingScheduler):
+class ModelDraftScheduler(KVDraftScheduler):
     """The draft model has its own hit, position and budget, and catches up by itself.
 
     Without drafts it stops a token short of the known ones, since the first draft comes from that.

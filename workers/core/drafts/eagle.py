@@ -6,7 +6,7 @@ import numpy as np
 
 from workers.core.arrays import Ints
 from workers.core.cache.block_table import BlockTable
-from workers.core.drafts.caching import CachingScheduler
+from workers.core.drafts.with_kv import KVDraftScheduler
 from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.scheduler import Scheduler
@@ -17,7 +17,7 @@ from workers.protocol.capacity import DRAFT, TARGET, SpeculativeConfig
 MISSES_REMEMBERED = 4096
 
 
-class EagleScheduler(CachingScheduler):
+class EagleDraftScheduler(KVDraftScheduler):
     """The head's KV at a position comes from the target's state there and the next token.
 
     So its table keeps exact step with the target's, and a block's hash covers one token more.

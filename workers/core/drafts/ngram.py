@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from workers.core.arrays import Ints
-from workers.core.drafts.speculative import Proposals, SpeculativeScheduler
+from workers.core.drafts.chain import ChainDraftScheduler, Proposals
 from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.sequence import Sequence
@@ -74,7 +74,7 @@ class SequenceNgrams:
         return match
 
 
-class NgramScheduler(SpeculativeScheduler):
+class NgramDraftScheduler(ChainDraftScheduler):
     """Makes its drafts on the host, with no model."""
 
     def __init__(self, scheduler: Scheduler, config: SpeculativeConfig) -> None:

@@ -1,17 +1,17 @@
 """Which draft scheduler serves which kind of draft."""
 
-from workers.core.drafts.draft_model import DraftModelScheduler
-from workers.core.drafts.eagle import EagleScheduler
-from workers.core.drafts.ngram import NgramScheduler
-from workers.core.drafts.speculative import SpeculativeScheduler
+from workers.core.drafts.chain import ChainDraftScheduler
+from workers.core.drafts.draft_model import ModelDraftScheduler
+from workers.core.drafts.eagle import EagleDraftScheduler
+from workers.core.drafts.ngram import NgramDraftScheduler
 from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.scheduler import Scheduler
 
-DRAFT_SCHEDULERS: dict[str, type[SpeculativeScheduler]] = {
-    "ngram": NgramScheduler,
-    "model": DraftModelScheduler,
-    "eagle3": EagleScheduler,
-    "medusa": SpeculativeScheduler,
+DRAFT_SCHEDULERS: dict[str, type[ChainDraftScheduler]] = {
+    "ngram": NgramDraftScheduler,
+    "model": ModelDraftScheduler,
+    "eagle3": EagleDraftScheduler,
+    "medusa": ChainDraftScheduler,
 }
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import count
 from typing import Protocol
 
-from kvtransfer.layout import Layout, Placement, PoolId
+from kvtransfer.layout import BlockMap, Layout, PoolId
 from kvtransfer.messages import Address, Done, PeerPrefix, RequestPrefill
 from kvtransfer.receiver import Receiver
 from workers.core.cache.block_table import BlockTable
@@ -125,7 +125,7 @@ class IncomingPrefill:
         self._group.note_hit(cached_tokens)
         self._offered_s = self._scheduler.clock()
 
-    def reserve(self) -> Placement | None:
+    def reserve(self) -> BlockMap | None:
         if not self._scheduler.admission.has_room(self._scheduler.admission.demand(self._group)):
             self._source.refusals += 1
             self._requeue(ask_again=self._source.refusals < MAX_REFUSALS)

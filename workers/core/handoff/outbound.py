@@ -128,7 +128,7 @@ class OutgoingPrefill(SequenceGroup):
             if table.computed == self._tokens:
                 end = blocks_for(self._tokens, table.block_size)
             if end > start:
-                sender.stage(self._transfer, table.placement(start, end, self._tokens))
+                sender.stage(self._transfer, table.block_map(start, end, self._tokens))
                 self._staged_blocks[model] = end
         if all(table.computed == self._tokens for table in sequence.tables.values()):
             sender.finish(self._transfer, optional=[DRAFT])

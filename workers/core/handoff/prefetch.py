@@ -6,7 +6,7 @@ The request then queues again, and finds an ordinary hit. If anything fails, it 
 import logging
 from functools import partial
 
-from kvtransfer.layout import Placement, PoolId
+from kvtransfer.layout import BlockMap, PoolId
 from kvtransfer.messages import Done, FetchPrefix, PeerPrefix
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.host_tier import HostTier
@@ -115,7 +115,7 @@ class PeerPrefixSource:
     def offered(self, cached_tokens: int) -> None:
         self._tokens = cached_tokens
 
-    def reserve(self) -> Placement | None:
+    def reserve(self) -> BlockMap | None:
         scheduler, group = self._scheduler, self._group
         is_gain = self._tokens > scheduler.admission.hit(group)
         if not (is_gain and scheduler.admission.has_room(scheduler.admission.demand(group))):

@@ -37,7 +37,7 @@ class PrefixServer:
             return
         table = self._cache.acquire_prefix(fetch.hashes, tokens)
         sender.offer(transfer, tokens)
-        sender.stage(transfer, table.placement(0, tokens // size, tokens))
+        sender.stage(transfer, table.block_map(0, tokens // size, tokens))
         sender.finish(transfer)
         table.release()
 

@@ -39,7 +39,7 @@ class _Hypothesis(NamedTuple):
     finish: FinishReason
 
 
-class BeamSearch(RequestGroup):
+class BeamSearchGroup(RequestGroup):
     """Keeps the `n` best paths. Beams may get their candidates in different steps, then move on."""
 
     request: BeamRequest

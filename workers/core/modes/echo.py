@@ -9,7 +9,7 @@ from workers.core.scheduler.step import PromptLogprobs
 from workers.protocol.requests import EchoRequest, Sample
 
 
-class Echo(RequestGroup):
+class EchoGroup(RequestGroup):
     """Computes a prompt, and reads the logits of every row that it has not yet answered for."""
 
     def __init__(self, request: EchoRequest, context: RequestContext) -> None:

@@ -7,7 +7,7 @@ from workers.core.scheduler.slots import SAMPLE
 from workers.protocol.requests import Request, Sample
 
 
-class Generation(RequestGroup):
+class GenerationGroup(RequestGroup):
     """Samples each choice. Several start as one parent, which computes the prompt and then forks.
 
     The parent leaves the last prompt token to the choices, so that each has logits of its own.

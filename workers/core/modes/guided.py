@@ -1,11 +1,11 @@
 """Generation under a grammar. What is allowed follows from the output alone, so it recovers too."""
 
-from workers.core.modes.generation import Generation
+from workers.core.modes.generation import GenerationGroup
 from workers.core.modes.request_group import RequestContext
 from workers.protocol.requests import Request
 
 
-class GuidedGeneration(Generation):
+class GuidedGenerationGroup(GenerationGroup):
     """Gives each choice a guide, whose masks the model runner applies."""
 
     def __init__(self, request: Request, context: RequestContext) -> None:

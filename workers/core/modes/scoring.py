@@ -21,7 +21,7 @@ from workers.protocol.capacity import TARGET
 from workers.protocol.requests import Sample, ScoreRequest
 
 
-class Scoring(RequestGroup):
+class ScoringGroup(RequestGroup):
     """Gives the logprobs of the request's labels after the query and each item."""
 
     request: ScoreRequest

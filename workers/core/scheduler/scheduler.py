@@ -15,8 +15,8 @@ from workers.core.cache.pool import BlockPool
 from workers.core.scheduler.admission import Admission, WaitingQueue
 from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.group import Backlog, KVSource, QueuePosition, SequenceGroup
-from workers.core.scheduler.output_processor import OutputProcessor, SendTokens
 from workers.core.scheduler.plan import Chunks, NeedsResults, OutOfBlocks, Plan
+from workers.core.scheduler.result_processor import SendTokens, StepResultProcessor
 from workers.core.scheduler.running import RunningGroups
 from workers.core.scheduler.slots import NO_LOGITS, OWN_CHUNKS, SlotTable
 from workers.core.scheduler.step import Step, StepResult
@@ -65,7 +65,7 @@ class Scheduler:
         self.prefilled_tokens = 0
         self.preemptions = 0
         self._builder = StepBuilder(self.slots, self.caches, capacity.sequences_per_step)
-        self._outputs = OutputProcessor(self.slots, self.caches, send_tokens)
+        self._outputs = StepResultProcessor(self.slots, self.caches, send_tokens)
         self._in_flight: deque[StepInFlight] = deque()
         self._arrivals = count()
 

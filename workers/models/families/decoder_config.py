@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from workers.backends.attention import AttentionShape
 from workers.models.families.model_config import ModelConfig
-from workers.models.layers.attention import AttentionSpec
+from workers.models.layers.attention import SelfAttentionSpec
 from workers.models.layers.base import FeedForwardSpec, MixerSpec
 from workers.models.layers.decoder_layer import LayerSpec
 from workers.models.layers.gated_mlp import GatedMLPSpec
@@ -64,11 +64,11 @@ class DecoderConfig(ModelConfig):
     def feed_forward(self, index: int) -> FeedForwardSpec:
         return GatedMLPSpec(self.hidden_size, self.intermediate_size)
 
-    def attention(self, index: int) -> AttentionSpec:
+    def attention(self, index: int) -> SelfAttentionSpec:
         """Describe plain attention with this layer's RoPE, for a `mixer` to start from."""
         shape = self.shape
         rope = self.rope(shape.windows[index])
-        return AttentionSpec(shape, self.hidden_size, self.hidden_size, rope)
+        return SelfAttentionSpec(shape, self.hidden_size, self.hidden_size, rope)
 
     @property
     def norm(self) -> RMSNormSpec:

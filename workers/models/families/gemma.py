@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from workers.backends.attention import AttentionShape
 from workers.models.families.decoder_config import ArchSpec, DecoderConfig, LayerType
 from workers.models.families.model_config import TanhGelu
-from workers.models.layers.attention import AttentionSpec
+from workers.models.layers.attention import SelfAttentionSpec
 from workers.models.layers.base import FeedForwardSpec
 from workers.models.layers.decoder_layer import LayerSpec
 from workers.models.layers.gated_mlp import GatedMLPSpec
@@ -48,7 +48,7 @@ class _Gemma(DecoderConfig):
     def layer(self, index: int) -> LayerSpec:
         return SandwichLayerSpec(self.mixer(index), self.feed_forward(index), self.norm)
 
-    def mixer(self, index: int) -> AttentionSpec:
+    def mixer(self, index: int) -> SelfAttentionSpec:
         bias = self.attention_bias
         return replace(self.attention(index), qkv_bias=bias, output_bias=bias)
 
@@ -105,7 +105,7 @@ class Gemma3TextConfig(_Gemma):
     def windows(self) -> tuple[int | None, ...]:
         return self._periodic_windows(self.sliding_window_pattern or 6)
 
-    def mixer(self, index: int) -> AttentionSpec:
+    def mixer(self, index: int) -> SelfAttentionSpec:
         return replace(super().mixer(index), qk_norm=self.head_norm)
 
     def rope(self, window: int | None) -> RopeParameters:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from workers.backends.attention import AttentionShape, ForwardBatch
 from workers.models.base import LayerHook, Model
 from workers.models.families.model_config import ModelConfig, TanhGelu
-from workers.models.layers.attention import AttentionSpec
+from workers.models.layers.attention import SelfAttentionSpec
 from workers.models.layers.base import FeedForward, FeedForwardSpec
 from workers.models.layers.embedding import VocabParallelEmbedding
 from workers.models.layers.loader import LayerLoader
@@ -54,8 +54,8 @@ class GptNeoConfig(ModelConfig):
         return self
 
     @property
-    def mixer(self) -> AttentionSpec:
-        return AttentionSpec(
+    def mixer(self) -> SelfAttentionSpec:
+        return SelfAttentionSpec(
             self.shape,
             self.hidden_size,
             self.hidden_size,

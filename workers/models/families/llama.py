@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workers.models.families.decoder_config import DecoderConfig
-from workers.models.layers.attention import AttentionSpec
+from workers.models.layers.attention import SelfAttentionSpec
 from workers.models.layers.base import FeedForwardSpec
 from workers.models.layers.gated_mlp import GatedMLPSpec
 
@@ -16,7 +16,7 @@ class LlamaConfig(DecoderConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def mixer(self, index: int) -> AttentionSpec:
+    def mixer(self, index: int) -> SelfAttentionSpec:
         bias = self.attention_bias
         return replace(self.attention(index), qkv_bias=bias, output_bias=bias)
 

@@ -14,7 +14,7 @@ from workers.models.weights.shards import head_shards
 
 
 @dataclass(frozen=True)
-class AttentionSpec(MixerSpec):
+class SelfAttentionSpec(MixerSpec):
     """The sizes and options of a `SelfAttention`."""
 
     shape: AttentionShape  # that of the whole model, on all its ranks
@@ -40,7 +40,9 @@ class AttentionSpec(MixerSpec):
 class SelfAttention(Mixer):
     """Projects this rank's heads, and has the batch attend with them over the paged cache."""
 
-    def __init__(self, spec: AttentionSpec, loader: LayerLoader, module: str, index: int) -> None:
+    def __init__(
+        self, spec: SelfAttentionSpec, loader: LayerLoader, module: str, index: int
+    ) -> None:
         self._index = index
         self._shape = shape = spec.shape.part(loader.ranks.tp_size)
         q, kv = head_shards(spec.shape, loader.ranks)

@@ -41,8 +41,8 @@ class Grammars:
 
     def __init__(self, folder: Path, limits: ModelLimits) -> None:
         self._server = ForkServer(folder, limits)
-        self._calls: dict[str, _GrammarProcess] = {}
-        self._busy: dict[_GrammarProcess, None] = {}  # those with something to send or to receive
+        self._calls: dict[str, _GrammarClient] = {}
+        self._busy: dict[_GrammarClient, None] = {}  # those with something to send or to receive
         self._deadline_s: float | None = None
 
     @property
@@ -54,10 +54,10 @@ class Grammars:
         self._server.start()
 
     def new_guides(self, request: Request, sequences: list[Sequence]) -> list[Guide]:
-        name, sampling = request.call or request.id, request.sampling
+        name, sampling = request.grammar_id or request.id, request.sampling
         if not (call := self._calls.get(name)):
             asked = Compile(request.grammar, sampling.allowed_tokens, sampling.bad_words)
-            call = self._calls[name] = _GrammarProcess(name, asked)
+            call = self._calls[name] = _GrammarClient(name, asked)
         guides = [ProcessGuide(self, call, sequence) for sequence in sequences]
         if call.channel or len(self._calls) <= EAGER_CALLS:
             guides[0].prepare()
@@ -89,11 +89,11 @@ class Grammars:
             call.close()
         self._server.close()
 
-    def ask(self, call: "_GrammarProcess", query: Query) -> _PendingMask:
+    def ask(self, call: "_GrammarClient", query: Query) -> _PendingMask:
         self._busy[call], self._deadline_s = None, None
         return call.ask(query)
 
-    def wait_for(self, call: "_GrammarProcess", pending: _PendingMask) -> None:
+    def wait_for(self, call: "_GrammarClient", pending: _PendingMask) -> None:
         """All that were asked for together have one deadline."""
         if self._deadline_s is None:
             wait_s = min(MAX_WAIT_S, WAIT_S + WAIT_PER_CALL_S * len(self._busy))
@@ -104,7 +104,7 @@ class Grammars:
             self.send()
             self.receive(left_s)
 
-    def leave(self, call: "_GrammarProcess", sequence: int) -> None:
+    def leave(self, call: "_GrammarClient", sequence: int) -> None:
         call.leave(sequence)
         if not call.sequences:
             call.close()
@@ -112,8 +112,8 @@ class Grammars:
             self._busy.pop(call, None)
 
 
-class _GrammarProcess:
-    """The process of one HTTP call's requests, which end together if their grammar fails."""
+class _GrammarClient:
+    """The link to the process of one API call's requests, which all end if their grammar fails."""
 
     def __init__(self, name: str, asked: Compile) -> None:
         self.name, self._compile = name, asked
@@ -186,7 +186,7 @@ class _GrammarProcess:
 class ProcessGuide:
     """A `Guide` whose parser state is in its call's process."""
 
-    def __init__(self, grammars: Grammars, call: _GrammarProcess, sequence: Sequence) -> None:
+    def __init__(self, grammars: Grammars, call: _GrammarClient, sequence: Sequence) -> None:
         self._grammars, self._call, self._number = grammars, call, call.join()
         self._tokens, self._sent = sequence.tokens, sequence.prompt_tokens
         self._prepared: tuple[int, _PendingMask] | None = None  # with the length that it is for

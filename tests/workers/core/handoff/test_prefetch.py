@@ -10,6 +10,8 @@ from workers.config.errors import StartupError
 from workers.core.cache.block_table import BlockTable
 from workers.engine.engine import EngineFailed
 
+pytestmark = pytest.mark.slow
+
 TIERED = {"kv_cache_tokens": 512, "host_cache_gib": 0.01}
 
 
@@ -61,7 +63,7 @@ def test_a_failed_fetch_is_a_recompute(make_rig, monkeypatch, fault):
     rig.until(lambda: rig.blocks_in_use() == 0)
 
 
-def test_a_lender_sends_at_once_though_prompts_are_queued_there(make_rig):
+def test_a_peer_sends_at_once_though_prompts_are_queued_there(make_rig):
     rig, prompt = make_rig(kv_cache_tokens=4096), prompt_of(100)
     rig.finish(rig.submit_on(rig.p, prompt, 1))
     queued = [rig.submit_on(rig.p, prompt_of(400, seed), 1) for seed in range(6)]

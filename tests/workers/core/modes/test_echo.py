@@ -5,6 +5,8 @@ import pytest
 from tests.support.echoes import check_echoes, echo
 from tests.support.models import prompt_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("model", "depth"), [("neo-24", 1), ("llama3", 2)])
 def test_cold_and_cached_and_beside_a_stream(make_rig, monkeypatch, model, depth):

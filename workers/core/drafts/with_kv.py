@@ -3,7 +3,7 @@
 import numpy as np
 
 from workers.core.arrays import Ints
-from workers.core.drafts.speculative import Proposals, SpeculativeScheduler
+from workers.core.drafts.chain import ChainDraftScheduler, Proposals
 from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.sequence import Sequence
@@ -11,7 +11,7 @@ from workers.core.scheduler.slots import NO_TABLE
 from workers.protocol.capacity import DRAFT, SpeculativeConfig
 
 
-class CachingScheduler(SpeculativeScheduler):
+class KVDraftScheduler(ChainDraftScheduler):
     """Drafts only for sequences that have a draft table. One that finds no room goes without."""
 
     def __init__(self, scheduler: Scheduler, config: SpeculativeConfig) -> None:

@@ -28,7 +28,7 @@ Rows = Ints | slice
 ALL = slice(None)
 
 
-class OutputProcessor:
+class StepResultProcessor:
     """Appends the accepted tokens, commits their KV, and rolls back the rest.
 
     Sequences that had finished before the step ended, as by an abort, are left untouched.

@@ -13,8 +13,8 @@ from tests.support.predictable import predictable_model
 from tests.support.reference import reference_logprobs
 from tests.support.training import trained_heads
 from workers.core.drafts import acceptance
-from workers.core.drafts.speculative import Proposals
-from workers.core.scheduler.output_processor import OutputProcessor
+from workers.core.drafts.chain import Proposals
+from workers.core.scheduler.result_processor import StepResultProcessor
 from workers.core.scheduler.tree import Tree
 from workers.protocol.capacity import DRAFT, TARGET
 
@@ -233,7 +233,7 @@ def test_drafts_shrink_to_nothing_as_the_batch_grows(make_rig, draft_of):
 
 def record_drafts(monkeypatch):
     """The tokens known before each chain of drafts, and the chain."""
-    seen, apply = [], OutputProcessor.apply
+    seen, apply = [], StepResultProcessor.apply
 
     def recording(processor, flight, result, *more):
         if drafts := flight.step.drafts:
@@ -242,7 +242,7 @@ def record_drafts(monkeypatch):
                 seen.append((known, result.sampled_inputs[root + 1 : root + 1 + count].tolist()))
         apply(processor, flight, result, *more)
 
-    monkeypatch.setattr(OutputProcessor, "apply", recording)
+    monkeypatch.setattr(StepResultProcessor, "apply", recording)
     return seen
 
 

@@ -6,6 +6,8 @@ from tests.support.beams import assert_best_beams
 from tests.support.models import prompt_of
 from workers.protocol.requests import BeamRequest
 
+pytestmark = pytest.mark.slow
+
 
 def search(rig, prompt, max_tokens, width, **options):
     return rig.submit(prompt, max_tokens, kind=BeamRequest, n=width, **options)

@@ -119,9 +119,9 @@ def send(pools, requests):
         yield table.computed
         assert table.grow(tokens)
         table.commit(tokens, prompt)
-        placement = table.placement(0, len(prompt), tokens)
+        block_map = table.block_map(0, len(prompt), tokens)
         for pool in pools:
-            pinned.append((pool, list(placement[pool.id].values())))
+            pinned.append((pool, list(block_map[pool.id].values())))
             pool.pin(pinned[-1][1])
         table.slide()
         table.release()

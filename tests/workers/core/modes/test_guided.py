@@ -19,6 +19,8 @@ from workers.runner.grammars.matchers import Matchers
 from workers.runner.grammars.messages import Compile, Query
 from workers.runner.grammars.vocabulary import load_vocabulary
 
+pytestmark = pytest.mark.slow
+
 GRAMMAR = as_text(
     "schema", [{"json_schema": SCHEMA | {"x-guidance": {"whitespace_flexible": False}}}]
 )

@@ -7,6 +7,8 @@ from tests.support.models import CONTEXT, prompt_of
 from tests.support.reference import TOLERANCE, reference_scores
 from workers.protocol.requests import ScoreRequest
 
+pytestmark = pytest.mark.slow
+
 LABELS = [3, 200, 3, 77]
 
 

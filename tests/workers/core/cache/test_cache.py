@@ -86,7 +86,7 @@ def filled_table(pools, tokens):
 
 
 def blocks_of(table, count):
-    return list(table.placement(0, count, 4 * count)[FULL].values())
+    return list(table.block_map(0, count, 4 * count)[FULL].values())
 
 
 def test_eviction_takes_the_least_recently_used_and_a_prefix_last():

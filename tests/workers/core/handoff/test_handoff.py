@@ -11,6 +11,8 @@ from kvtransfer.messages import Message
 from kvtransfer.pins import Pins
 from tests.support.models import prompt_of
 
+pytestmark = pytest.mark.slow
+
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 64 * 4  # heads, layers of a pool, K and V, tokens, dim, float32
 
 

@@ -127,6 +127,6 @@ def test_it_prints_only_json_and_loads_nothing_heavy(trace):
         "assert not {'torch', 'ray', 'transformers', 'matplotlib'} & set(sys.modules)"
     )
     command = [sys.executable, "-c", code, "simulate", trace(MOONCAKE), "--workers", "1", "--json"]
-    printed = json.loads(subprocess.check_output(command, cwd=Path(cli.__file__).parents[2]))
+    printed = json.loads(subprocess.check_output(command, cwd=Path(cli.__file__).parents[3]))
     assert printed["hit_rate"] == 512 / 2000
     assert 0 < printed["ttft_mean_s"] < printed["ttft_p99_s"]

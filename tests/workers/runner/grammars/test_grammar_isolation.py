@@ -72,19 +72,19 @@ def test_no_step_waits_for_a_frozen_grammar_and_its_death_fails_only_its_call(ri
 
 
 def test_a_prompt_does_not_wait_for_one_that_waits_for_its_grammar(rig):
-    first = submit(rig, LETTERS, 400, call="frozen")
+    first = submit(rig, LETTERS, 400, grammar_id="frozen")
     rig.until(first.tokens)
     rig.until(lambda: len(processes(rig)) == 1)
     (process,) = processes(rig)
     process.suspend()
-    second = submit(rig, LETTERS, 400, prompt_of(32), call="frozen")
+    second = submit(rig, LETTERS, 400, prompt_of(32), grammar_id="frozen")
     rig.same([*prompt_of(32), 1, 2])
     process.kill()
     rig.until(lambda: first.done and second.done)
 
 
 def test_the_prompts_of_a_call_share_one_copy_and_one_process_which_ends_with_them(rig):
-    runs = [submit(rig, LETTERS, 400, [token], call="many") for token in range(12)]
+    runs = [submit(rig, LETTERS, 400, [token], grammar_id="many") for token in range(12)]
     sent = [message for _, message in rig.dispatcher.outbox.messages]
     assert sum(isinstance(message, KeepGrammar) for message in sent) == 1
     assert not any(m.request.grammar for m in sent if isinstance(m, Generate))

@@ -21,7 +21,7 @@ class Proposals(NamedTuple):
     trees: dict[int, Tree]  # by slot, unless they are a chain
 
 
-class SpeculativeScheduler(DraftScheduler):
+class ChainDraftScheduler(DraftScheduler):
     """Asks the device for a chain of drafts, which is all that heads with no KV need."""
 
     is_active = True

@@ -208,7 +208,7 @@ def test_a_signal_reports_what_was_measured_and_nothing_heavy_is_loaded(number):
     numbers, pipes = count(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with Scripted(lambda body: answer(body) if next(numbers) <= 3 else [HANG]) as server:
         command = [sys.executable, "-c", code, "bench", server.url, "--concurrency", "2", "--json"]
-        process = subprocess.Popen(command, cwd=Path(cli.__file__).parents[2], text=True, **pipes)
+        process = subprocess.Popen(command, cwd=Path(cli.__file__).parents[3], text=True, **pipes)
         wait_until(lambda: len(server.bodies) == 1 + 3 + 2 or process.poll() is not None)
         process.send_signal(number)
         out, err = process.communicate()
