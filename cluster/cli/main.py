@@ -31,6 +31,8 @@ from workers.config.errors import StartupError
 
 LOCAL_URL = "http://127.0.0.1:8000"
 
+_VLLM_SPELLINGS = {"max_sequences": ["--max-num-seqs"]}
+
 
 class _Parser(argparse.ArgumentParser):
     """An argument parser that raises `StartupError` for a mistake, where argparse would exit."""
@@ -193,4 +195,5 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> N
         is_choice = get_origin(field.annotation) is Literal
         choices = "|".join(get_args(field.annotation)) if is_choice else name.split("_")[-1].upper()
         default = "" if field.default in (None, []) else f" (default: {field.default})"
-        parser.add_argument(flag, metavar=choices, help=f"{text}{default}")
+        flags = [flag, *_VLLM_SPELLINGS.get(name, ())]
+        parser.add_argument(*flags, metavar=choices, help=f"{text}{default}")

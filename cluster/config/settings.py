@@ -170,7 +170,7 @@ class Config(WorkerConfig):
 
     @property
     def roles(self) -> dict[Role, RoleSettings]:
-        """Those that have workers."""
+        """The settings of each role that has workers."""
         prefill_tp = self.prefill_tensor_parallel or self.tensor_parallel
         decode_tp = self.decode_tensor_parallel or self.tensor_parallel
         prefill = self.prefill_cpus, self.prefill_gpus, self.prefill_resource, prefill_tp

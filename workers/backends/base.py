@@ -177,7 +177,7 @@ class Backend(ABC):
         return execute
 
     def _eager(self, forward: Forward, attention: Attention) -> Executor:
-        """For a step that is already planned."""
+        """An executor that runs kernel by kernel, on a batch whose attention is planned."""
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             self.layers_run += 1

@@ -32,7 +32,7 @@ def split_tree(
 
 
 def _masked(span: Span, tree: Tree, slots: range, pool: PoolId, size: int) -> Span:
-    """Its pages leave out those between the prefix and the earliest ancestor of these slots."""
+    """A span for these slots, without the blocks between the prefix and their first ancestor."""
     base = span.end - len(tree)
     lowest_position = min(slots.start, base)
     queries = np.arange(slots.start, slots.stop) - base
@@ -57,7 +57,7 @@ def _masked(span: Span, tree: Tree, slots: range, pool: PoolId, size: int) -> Sp
 
 
 def _lineage(tree: Tree, nodes: NDArray[np.int64]) -> NDArray[np.int32]:
-    """Those columns of `_walk`. Negative nodes are the chain of tokens that ends in the root."""
+    """The columns of `_walk` for these nodes. Negative ones are the tokens up to the root."""
     chain = nodes[nodes < 0]
     before = np.array([chain, np.full_like(chain, len(tree)), chain + 1, chain], np.int32)
     return np.concatenate([before, _walk(tree)[:, nodes[len(chain) :]]], axis=1)

@@ -51,7 +51,7 @@ class RequestGroup(SequenceGroup):
         self._context.emit(Output(self.request.id, choice, samples, finish, self.cached_tokens))
 
     def take_prefill_stats(self, now_s: float) -> PrefillStats | None:
-        """Only the first call gets them."""
+        """How the prompt was computed. Only the first call gets that."""
         if self._has_sent_prefill_stats or self.began_s is None:
             return None
         self._has_sent_prefill_stats = True

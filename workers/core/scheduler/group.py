@@ -97,7 +97,7 @@ class SequenceGroup(ABC):
 
     @abstractmethod
     def on_preempt(self) -> None:
-        """Its blocks are gone. Leave one sequence to start again from, or finish."""
+        """Leave one sequence to start again from, or finish, now that the blocks are gone."""
 
     def on_start(self) -> None:
         """The lead has its tables, and runs from now on."""

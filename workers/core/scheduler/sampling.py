@@ -78,7 +78,7 @@ class SampleRequest:
     guide: Guide | None = None
 
     def record(self) -> tuple[float, ...]:
-        """Its entry in an array of `PARAMS_DTYPE`."""
+        """This request as an entry of an array of `PARAMS_DTYPE`."""
         params = self.params
         needs = {
             RANDOM: params.temperature > 0,

@@ -48,7 +48,7 @@ class Launcher:
         return lent
 
     def record(self, forward: Forward, attend: Attend, rows: int) -> Recording:
-        """Nothing is computed."""
+        """Record the kernel calls of a forward pass, and compute nothing."""
         recording = Recording(*torch.zeros(2, rows, dtype=torch.int64))
 
         def attend_and_mark(layer: int, qkv: Tensor) -> Tensor:
