@@ -69,4 +69,5 @@ class RunningGroups:
         slots = slots[table.table_rows[model][slots] != NO_TABLE]
         computed = self._caches[model].storage.computed[table.table_rows[model][slots]]
         is_behind = (table.num_tokens[slots] - computed > 1) | (table.mode[slots] == OWN_CHUNKS)
-        return slots.compress(is_behind)
+        behind: Ints = slots[is_behind]
+        return behind
