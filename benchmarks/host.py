@@ -20,8 +20,8 @@ from workers.config.settings import WorkerConfig
 from workers.models.families.decoder import Decoder
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.requests import SamplingParams
+from workers.runner.fused_sampler import FusedSampler
 from workers.runner.penalties import Penalties
-from workers.runner.sampler import Sampler
 
 SEQUENCES, ROUNDS, HIDDEN_SIZE = 256, 15, 32
 STEPS = 16  # in a round, so that each sequence fills one block
@@ -36,7 +36,7 @@ PARTS = [
     ("The device", Decoder, "forward"),
     ("The device", Decoder, "logits"),
     ("The device", NativeBackend, "argmax"),
-    ("The sampler's arithmetic", Sampler, "choose"),
+    ("The sampler's arithmetic", FusedSampler, "choose"),
     ("The sampler's arithmetic", Penalties, "update"),
 ]
 

@@ -17,15 +17,15 @@ MAX_TIMINGS, MAX_TIMING_S = 15, 3
 
 
 def limits() -> dict[str, float]:
-    """Output tokens per second, for the workloads that share no prefix."""
+    """Output tokens per second, for the two workloads that have a limit."""
     prefill_s_per_token = _best_step_s(PREFILL_ROWS, LAYER_SHAPES) / PREFILL_ROWS
     result = {}
-    for name, workload in WORKLOADS.items():
-        if not workload.shared_tokens:
-            step_s = _best_step_s(workload.concurrency, [*LAYER_SHAPES, HEAD_SHAPE])
-            decode_s = workload.output_tokens * step_s / workload.concurrency
-            request_s = workload.own_tokens * prefill_s_per_token + decode_s
-            result[name] = workload.output_tokens / request_s
+    for name in "W1", "W2":
+        workload = WORKLOADS[name]
+        step_s = _best_step_s(workload.concurrency, [*LAYER_SHAPES, HEAD_SHAPE])
+        decode_s = workload.output_tokens * step_s / workload.concurrency
+        request_s = workload.own_tokens * prefill_s_per_token + decode_s
+        result[name] = workload.output_tokens / request_s
     return result
 
 

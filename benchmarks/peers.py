@@ -41,7 +41,7 @@ class Contender:
                 body["kv_transfer_params"] = {"do_remote_decode": True}
                 async with http.post(f"{self.servers[0].url}/v1/completions", json=body) as answer:
                     fields = {"kv_transfer_params": (await answer.json())["kv_transfer_params"]}
-                return await client.stream(replace(call, fields=fields), due_s)
+                return await client.stream(replace(call, fields={**call.fields, **fields}), due_s)
 
             yield prefill_first if len(self.servers) > 1 else client.stream
 

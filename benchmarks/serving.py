@@ -1,4 +1,4 @@
-"""Runs W1 to W3 on Baton, colocated and split, or on the server at a URL, and prints a table."""
+"""Runs the standard workloads on Baton, colocated and split, or on the server at a URL."""
 
 import argparse
 import asyncio

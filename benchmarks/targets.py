@@ -89,8 +89,10 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
 
     def measure(name: str, contender: Contender) -> None:
         on(contender, WARM_UP.run)
-        for workload, load in WORKLOADS.items():
-            table.add(name, f"{workload}, tokens/s", on(contender, load.run)["tokens_per_s"])
+        rates = {key: on(contender, load.run)["tokens_per_s"] for key, load in WORKLOADS.items()}
+        for workload, rate in rates.items():
+            table.add(name, f"{workload}, tokens/s", rate)
+        table.add(name, "W5, share of the greedy rate", rates["W5"] / rates["W5 greedy"])
         if "split" in name:
             size = sum(server.memory_bytes() for server in contender.servers)
             table.add(name, "Memory, GiB", size / 2**30)
@@ -126,7 +128,11 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
     table.compare("W2, tokens/s", "colocated", "the limit", least=0.75)
     for workload in "W2", "W3":
         table.compare(f"{workload}, tokens/s", "colocated", "vLLM", least=lead)
-    for workload in WORKLOADS:
+    table.add("1", "W5, share of the greedy rate", 1)
+    table.compare("W5, share of the greedy rate", "colocated", "1", least=0.95)
+    for peer in "vLLM", "llama.cpp":
+        table.compare("W5, tokens/s", "colocated", peer, least=2)
+    for workload in "W1", "W2", "W3":
         table.compare(f"{workload}, tokens/s", "split", "vLLM, split", least=split_lead)
     table.compare("Start to first token, s", "colocated", "vLLM", most=1 / 5)
     table.compare("Memory, GiB", "split", "vLLM, split", most=1 / 2)

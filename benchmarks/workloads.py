@@ -1,9 +1,9 @@
-"""The standard workloads: random token ids, greedy, streamed, and past any end of text."""
+"""The standard workloads: random token ids, streamed, and past any end of text."""
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from statistics import median
 
 from cluster.cli.bench.arrivals import at_concurrency
@@ -24,13 +24,16 @@ class Workload:
     shared_tokens: int
     own_tokens: int
     output_tokens: int
+    sampling: Mapping[str, float] = field(default_factory=dict)  # body fields; none is greedy
 
     async def run(self, stream: Stream, vocab_size: int = VOCAB_SIZE) -> Figures:
         """With fresh prompts each time, or it would measure the prefix cache."""
         prompts = Prompts(secrets.randbits(64), vocab_size=vocab_size)
         calls = [
             BenchRequest(
-                prompts.make(number, self.own_tokens, self.shared_tokens), self.output_tokens
+                prompts.make(number, self.own_tokens, self.shared_tokens),
+                self.output_tokens,
+                self.sampling,
             )
             for number in range(self.requests)
         ]
@@ -60,8 +63,11 @@ async def interference(stream: Stream) -> tuple[float, float]:
 
 
 WARM_UP = Workload(concurrency=4, requests=4, shared_tokens=0, own_tokens=128, output_tokens=8)
+SAMPLED = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 0.5}
 WORKLOADS = {
     "W1": Workload(concurrency=1, requests=3, shared_tokens=0, own_tokens=128, output_tokens=128),
     "W2": Workload(concurrency=16, requests=32, shared_tokens=0, own_tokens=256, output_tokens=64),
     "W3": Workload(concurrency=8, requests=32, shared_tokens=1024, own_tokens=64, output_tokens=32),
+    "W5": Workload(32, 32, shared_tokens=0, own_tokens=32, output_tokens=96, sampling=SAMPLED),
+    "W5 greedy": Workload(32, 32, shared_tokens=0, own_tokens=32, output_tokens=96),
 }

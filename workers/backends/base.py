@@ -14,6 +14,7 @@ from torch.nn import functional
 from workers.backends.attention import Attention, AttentionShape, ForwardBatch, KVStore
 from workers.backends.experts import Experts, GroupedLinear, grouped_experts
 from workers.backends.fp8 import Fp8Weight, scaled_grouped_linear, scaled_linear
+from workers.backends.sampling import FusedSample
 from workers.backends.torch.attention import TorchAttention
 from workers.core.scheduler.batch import Batch
 
@@ -145,6 +146,10 @@ class Backend(ABC):
 
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
+
+    def fused_sample(self) -> FusedSample | None:
+        """A kernel that does the sampler's work in a few passes, if this back end has one."""
+        return None
 
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape

@@ -18,12 +18,11 @@ from workers.models.families.medusa import Medusa
 from workers.models.loading.drafts import Draft, DraftSource
 from workers.models.loading.sources import Sources
 from workers.protocol.capacity import DRAFT, TARGET, Capacity, SpeculativeConfig
+from workers.runner.fused_sampler import sampler_for
 from workers.runner.model_runner import ModelRunner, TargetModel
 from workers.runner.parallel.rank import LoadedRank, region_of
 from workers.runner.parallel.relay import Relay
-from workers.runner.penalties import Penalties
 from workers.runner.proposers.selection import draft_runner_for
-from workers.runner.sampler import Sampler
 from workers.runner.warm_up import run_worst_step, warm_up
 
 logger = logging.getLogger(__name__)
@@ -152,7 +151,7 @@ class _Loaded:
             return store, backend.executor(forward, shape, store, limits.context_tokens, input_size)
 
         count_rows = min(backend.max_num_seqs, self.batch_tokens)
-        sampler = Sampler(backend, Penalties(backend, count_rows, limits.vocab_size))
+        sampler = sampler_for(backend, count_rows, limits.vocab_size)
         most_drafts = self.drafts.tokens if self.drafts else 0
         drafts = draft_runner_for(
             self.draft, backend, sampler, partial(cached, DRAFT), model.hidden_size, most_drafts

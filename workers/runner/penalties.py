@@ -23,10 +23,10 @@ class Penalties:
     def __init__(self, backend: Backend, rows: int, vocab_size: int) -> None:
         self._upload = backend.upload
         # A row is written before it is read, so a CPU spends no memory on those never used.
-        self._counts = torch.empty(rows, vocab_size, dtype=torch.float32, device=backend.device)
+        self.counts = torch.empty(rows, vocab_size, dtype=torch.float32, device=backend.device)
 
     def update(self, update: CountUpdate) -> None:
-        counts, upload = self._counts, self._upload
+        counts, upload = self.counts, self._upload
         for rows, prompt in update.prompts:
             fresh = counts.new_zeros(counts.shape[1])
             fresh.index_fill_(0, upload(np.array(prompt, np.int64)), IN_PROMPT)
@@ -37,13 +37,13 @@ class Penalties:
 
     def _add(self, rows: Ints, tokens: Ints, amount: int) -> None:
         if len(rows):
-            cells = self._upload(rows * self._counts.shape[1] + tokens)
-            self._counts.view(-1).index_add_(0, cells, self._counts.new_full((len(rows),), amount))
+            cells = self._upload(rows * self.counts.shape[1] + tokens)
+            self.counts.view(-1).index_add_(0, cells, self.counts.new_full((len(rows),), amount))
 
     def apply(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> None:
         """Repetition looks at the prompt and the output; frequency and presence at the output."""
         upload, params = self._upload, batch.params
-        counts = self._counts[upload(params["count_row"].copy())]
+        counts = self.counts[upload(params["count_row"].copy())]
         if batch.unseen is not None:
             rows, places = (batch.unseen >= 0).nonzero()
             cells = upload(rows * counts.shape[1]) + inputs[upload(batch.unseen[rows, places])]

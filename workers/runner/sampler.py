@@ -1,4 +1,4 @@
-"""Batched sampling. It never waits for the device."""
+"""Batched sampling in PyTorch: the reference for fused kernels. It never waits for the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +21,11 @@ def logprobs_of(tokens: Tensor, logprobs: Tensor, alternatives: int) -> list[Ten
     return [logprobs.gather(1, tokens), *logprobs.topk(min(alternatives, logprobs.shape[1]))]
 
 
+def keys_of(batch: SampleBatch) -> NDArray[np.int32]:
+    rows = zip(batch.requests.tolist(), batch.positions.tolist(), strict=True)
+    return noise_keys([(request.params.seed, request.choice, at) for request, at in rows])
+
+
 class Sampler:
     """Turns logits into tokens, by the columns of a `SampleBatch`.
 
@@ -36,15 +41,15 @@ class Sampler:
         alternatives = batch.max_logprobs
         if alternatives < 0 and not batch.features:
             return [self._argmax(logits)]
-        scores = logits.float()
-        logprobs = scores.log_softmax(-1) if alternatives >= 0 else None
-        tokens = self.choose(scores, batch, inputs)
+        logprobs = logits.float().log_softmax(-1) if alternatives >= 0 else None
+        tokens = self.choose(logits, batch, inputs)
         if logprobs is None:
             return [tokens]
         return [tokens, *logprobs_of(tokens[:, None], logprobs, alternatives)]
 
-    def choose(self, scores: Tensor, batch: SampleBatch, inputs: Tensor) -> Tensor:
-        self.adjust(scores, batch, inputs)
+    def choose(self, logits: Tensor, batch: SampleBatch, inputs: Tensor) -> Tensor:
+        """A token for each row. Uses up `logits`."""
+        scores = self.adjust(logits.float(), batch, inputs)
         self._change_rows(scores, batch, sampling.RANDOM, self._perturb)
         return scores.argmax(-1)
 
@@ -114,9 +119,7 @@ class Sampler:
             floor = scores.amax(-1, keepdim=True) + self._column(batch.params["min_p"]).log()
             scores.masked_fill_(scores < floor, -torch.inf)
         self._change_rows(scores, batch, sampling.TRUNCATION, self._keep_top)
-        rows = zip(batch.requests.tolist(), batch.positions.tolist(), strict=True)
-        keys = noise_keys([(request.params.seed, request.choice, at) for request, at in rows])
-        scores += gumbel(self._upload(keys), scores.shape[1])
+        scores += gumbel(self._upload(keys_of(batch)), scores.shape[1])
 
     def _keep_top(self, scores: Tensor, batch: SampleBatch) -> None:
         """Top-k, then top-p. They cut by value, so the order of equal scores does not matter."""

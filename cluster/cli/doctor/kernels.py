@@ -13,7 +13,8 @@ import torch
 from cluster.cli.doctor.finding import Finding
 from workers.backends.attention import AttentionShape
 from workers.backends.cpu.backend import has_bfloat16_instructions
-from workers.backends.cpu.native.library import Library
+from workers.backends.cpu.native.backend import NativeBackend
+from workers.runner.fused_sampler import check_fused_sampler
 
 
 def check_cpu() -> Iterator[Finding]:
@@ -24,12 +25,15 @@ def check_cpu() -> Iterator[Finding]:
         yield Finding("note", "CPU", text, "For speed, choose one with AVX-512 BF16 or AMX.")
     shape = AttentionShape(heads=2, kv_heads=1, head_dim=64, scale=1.0, windows=(None,))
     try:
-        Library(shape, 16, torch.bfloat16 if has_bfloat16 else torch.float32)
+        backend = NativeBackend(torch.bfloat16 if has_bfloat16 else torch.float32, 1, shape, 16)
     except OSError as error:
         text = f"CPU workers will be slower without their own kernels: {error}"
         yield Finding("warn", "C compiler", text, "Install gcc with OpenMP, or name one in CC.")
     else:
         yield Finding("ok", "C compiler", "It builds the CPU workers' kernels.")
+        if problem := check_fused_sampler(backend, backend.fused_sample()):
+            text = f"CPU workers will sample more slowly, since {problem}."
+            yield Finding("warn", "Sampler", text, "Name another C compiler in CC.")
 
 
 def check_flashinfer() -> Iterator[Finding]:

@@ -35,7 +35,8 @@ PARAMS_DTYPE = np.dtype(
         ("min_length", np.int32),  # stop tokens are banned before this position
         ("candidates", np.int32),  # how many tokens a beam needs ranked
         ("count_row", np.int64),  # its row of the device's token counts, or -1
-    ]
+    ],
+    align=True,  # as a kernel's struct is
 )
 _INT32_MAX = 2**31 - 1
 

@@ -42,7 +42,7 @@ class DraftRunner:
             count = int(np.count_nonzero(counts > depth))
             logits = logits_at(depth, count, drafts[:count])
             rows = step.samples.take(roots[:count] + depth)
-            drafts = self._sampler.choose(logits.float(), rows, tokens)
+            drafts = self._sampler.choose(logits, rows, tokens)
             tokens[self._upload(rows.rows + 1)] = drafts
 
 

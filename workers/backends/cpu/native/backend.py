@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from ctypes import c_int64
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from workers.backends.cpu.native.huge_pages import prefer_huge_pages
 from workers.backends.cpu.native.launcher import Launcher, NotRecordable
 from workers.backends.cpu.native.library import Argument, Library
 from workers.backends.cpu.native.linear import TiledLinear, TileMemory
+from workers.backends.cpu.native.sampler import native_sample
+from workers.backends.sampling import FusedSample
 from workers.core.scheduler.batch import Batch
 
 NATIVE_DTYPES = torch.float32, torch.bfloat16
@@ -91,6 +93,9 @@ class NativeBackend(CpuBackend):
         )
         self._launch("argmax", len(logits), logits, out, logits.shape[1])
         return out
+
+    def fused_sample(self) -> FusedSample:
+        return partial(native_sample, self._launcher.library, self.dtype)
 
     def rope(
         self, table: Tensor, positions: Tensor, shape: AttentionShape

@@ -1,0 +1,84 @@
+"""Sampling with a back end's fused kernel, once that has agreed with the PyTorch reference."""
+
+import logging
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.backends.base import Backend
+from workers.backends.sampling import FusedInputs, FusedSample
+from workers.core.scheduler import sampling
+from workers.core.scheduler.sampling import SampleBatch
+from workers.runner.bad_words import ban_bad_words
+from workers.runner.penalties import Penalties
+from workers.runner.sampler import Sampler, keys_of
+from workers.runner.sampler_check import mismatched_rows
+
+logger = logging.getLogger(__name__)
+
+_SPARSE = sampling.LOGIT_BIAS | sampling.MIN_TOKENS | sampling.BAD_WORDS
+
+
+class FusedSampler(Sampler):
+    """Adds the few biases and bans with PyTorch, and leaves whole rows to one kernel."""
+
+    def __init__(self, backend: Backend, penalties: Penalties, kernel: FusedSample) -> None:
+        super().__init__(backend, penalties)
+        self._kernel = kernel
+
+    def choose(self, logits: Tensor, batch: SampleBatch, inputs: Tensor) -> Tensor:
+        features, upload = batch.features, self._upload
+        if features & _SPARSE:
+            logits = logits.float()
+            if features & (sampling.LOGIT_BIAS | sampling.MIN_TOKENS):
+                self._add_biases(logits, batch)
+            self._change_rows(
+                logits,
+                batch,
+                sampling.BAD_WORDS,
+                lambda x, own: ban_bad_words(x, own, inputs, upload),
+            )
+        unseen = None
+        if features & sampling.PENALTIES and batch.unseen is not None:
+            rows = upload(batch.unseen)
+            unseen = inputs[rows].masked_fill_(rows < 0, -1)
+        keys = keys_of(batch) if features & sampling.RANDOM else None
+        masks = _masks(batch, logits.shape[1])
+        return self._kernel(
+            logits, FusedInputs(batch.params, keys, self.penalties.counts, unseen, masks)
+        )
+
+
+def sampler_for(backend: Backend, max_num_seqs: int, vocab_size: int) -> Sampler:
+    """The back end's fused sampler, if it has one that passes its check on this device."""
+    penalties = Penalties(backend, max_num_seqs, vocab_size)
+    if not (kernel := backend.fused_sample()):
+        return Sampler(backend, penalties)
+    if problem := check_fused_sampler(backend, kernel):
+        logger.warning("Sampling with PyTorch, which is slower: %s", problem)
+        return Sampler(backend, penalties)
+    return FusedSampler(backend, penalties, kernel)
+
+
+@torch.inference_mode()
+def check_fused_sampler(backend: Backend, kernel: FusedSample) -> str | None:
+    """What is wrong with the kernel on this device, if anything."""
+    wrong, rows = mismatched_rows(backend, lambda counts: FusedSampler(backend, counts, kernel))
+    return (
+        f"the fused sampler differs from its reference in {wrong} of {rows} rows" if wrong else None
+    )
+
+
+def _masks(batch: SampleBatch, vocab_size: int) -> NDArray[np.uint8] | None:
+    """For each row, the tokens that both its grammar and its `allowed_tokens` leave."""
+    if batch.masks is None and not batch.features & sampling.ALLOWED_TOKENS:
+        return None
+    masks = np.full((len(batch), -(-vocab_size // 8)), 0xFF, np.uint8)
+    for row in batch.needs(sampling.GRAMMAR | sampling.ALLOWED_TOKENS).nonzero()[0].tolist():
+        of_grammar = b"" if batch.masks is None else batch.masks[row]
+        for mask in of_grammar, batch.requests[row].params.allowed_tokens:
+            if mask:
+                masks[row] &= np.frombuffer(mask, np.uint8, masks.shape[1])
+    return masks
