@@ -67,13 +67,6 @@ class Sender:
         return len(self._transfers)
 
     @property
-    def awaits_last_writes(self) -> bool:
-        """True if some transfer has staged all its blocks, and only its writes remain."""
-        return any(
-            t.writes_under_way and t.all_staged_s is not None for t in self._transfers.values()
-        )
-
-    @property
     def has_pins(self) -> bool:
         return len(self._pins) > 0
 

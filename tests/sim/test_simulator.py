@@ -28,6 +28,7 @@ EXERCISED = [
     *["finished EchoRequest", "guided sample", "hand-off without the draft"],
     *["late mask", "late mask with drafts", "grammar over its budget"],
     *["prefix fetch", "save", "restore", "role order", "step that only decodes"],
+    "event during a step",
 ]
 
 

@@ -5,6 +5,7 @@ land after the sender has failed or died, and only a new agent at the receiver s
 """
 
 from kvtransfer.transport import AgentReplaced, WriteEnded
+from workers.core.events import Urgency
 
 
 class Transport:
@@ -78,4 +79,6 @@ class Transport:
             self._report(ended)
 
     def _report(self, event):
-        self._worker.post(self._worker.transport.on_event, self._rank, event)
+        self._worker.post(
+            self._worker.transport.on_event, self._rank, event, urgency=Urgency.URGENT
+        )

@@ -1,6 +1,7 @@
 """The shell of a worker: it drives the real core as the engine does, and checks what it decides."""
 
 from collections import Counter, deque
+from functools import partial
 
 from kvtransfer.layout import Slice
 from kvtransfer.messages import Done, FetchPrefix, Grant, Process
@@ -12,6 +13,7 @@ from tests.sim.model import POISON, SLOW_POISON, Memory
 from tests.sim.network import Node
 from tests.sim.transport import Transport
 from tests.support.views import worker_info
+from workers.core.events import EventQueue, Urgency, urgency_of
 from workers.core.worker import Environment, WorkerCore
 from workers.protocol.capacity import TARGET
 from workers.protocol.messages import SetRole, ToWorker
@@ -37,7 +39,7 @@ class Worker(Node):
         self.core = WorkerCore(name, world.layout, capacity, here)
         self.pools = self.core.scheduler.pools
         self._depth = world.rng.choice([1, 2])
-        self._inbox = deque()
+        self._inbox = EventQueue()
         self._in_flight = deque()
         self._busy = False
         self._device = Device(world, self.memory)
@@ -54,14 +56,18 @@ class Worker(Node):
     def _new_guides(self, request, sequences):
         return [Guide(self, request.grammar, sequence) for sequence in sequences]
 
-    def post(self, handler, *arguments):
-        self._inbox.append((handler, arguments))
+    def post(self, handler, *arguments, urgency=Urgency.ORDINARY):
+        self._inbox.put(partial(handler, *arguments), urgency)
+        while self._in_flight and self._inbox.has_urgent and self.alive:
+            self.world.seen["event during a step"] += 1
+            self._inbox.pop()()
+            self._flush()
         self.on_tick()
 
     def on_message(self, peer, message):
         if isinstance(message, SetRole):
             self.world.seen["role order"] += 1
-        self.post(self.core.on_message, peer, message)
+        self.post(self.core.on_message, peer, message, urgency=urgency_of(message))
 
     def on_tick(self):
         if not self._busy:
@@ -115,8 +121,7 @@ class Worker(Node):
     def _loop(self):
         world = self.world
         while self._inbox:
-            handler, arguments = self._inbox.popleft()
-            handler(*arguments)
+            self._inbox.pop()()
         self.core.on_tick(world.clock.now)
         step = self.core.scheduler.schedule()
         if not self.core.can_skip_report:

@@ -63,8 +63,6 @@ from workers.protocol.messages import (
 )
 from workers.protocol.requests import Output, TokenColumns
 
-# After a step, the engine waits this part of its time for the last writes of a hand-off.
-LINGER_SHARE = 0.1
 _EMPTY = Outbox()
 
 
@@ -179,10 +177,6 @@ class WorkerCore:
     def drained(self) -> bool:
         busy = self._owners or self._outbound.prefills or self._sender.has_pins
         return self._outbound.draining and not busy
-
-    @property
-    def awaits_last_writes(self) -> bool:
-        return self._sender.awaits_last_writes
 
     @property
     def can_skip_report(self) -> bool:

@@ -1,8 +1,6 @@
 """A whole worker, without Ray: the core, joined to a device, a mailbox, NIXL and its ranks."""
 
-import contextlib
 import os
-import queue
 import secrets
 import time
 from collections import deque
@@ -14,8 +12,11 @@ from msgspec.structs import replace
 from kvtransfer.messages import Address
 from kvtransfer.processes import is_alive_on_this_host, own_process
 from kvtransfer.slicing import SlicedTransport
+from kvtransfer.transport import TransportEvent
+from workers.core.events import Urgency, urgency_of
 from workers.core.scheduler.step import StepResult
-from workers.core.worker import LINGER_SHARE, Environment, WorkerCore
+from workers.core.worker import Environment, WorkerCore
+from workers.engine.inbox import Inbox
 from workers.protocol.links import Disconnected
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import PeerLost, Role, ToWorker, WorkerInfo
@@ -33,7 +34,7 @@ class EngineFailed(Exception):
 
 
 class Engine:
-    """A worker's loop. Other threads only queue events, which the thread in `tick` handles."""
+    """A worker's loop. Other threads only put events in its `Inbox`."""
 
     def __init__(self, loaded: LoadedRank, role: Role, host: str) -> None:
         name, backend = f"{role}-{secrets.token_hex(4)}", loaded.backend
@@ -42,7 +43,7 @@ class Engine:
         self._ticks = 0
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._step_began_s = 0.0
-        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox = Inbox(self._flush)
         self.transport = loaded.transport(name, partial(self._post_event, 0))
         self._host_memory = loaded.host_memory(partial(self._post_event, 0))
         self._followers = followers = lead(loaded, self._post_event)
@@ -84,10 +85,10 @@ class Engine:
         return self._ticks + self._backend.progress
 
     def deliver(self, peer: Address, message: ToWorker | Disconnected) -> None:
-        self._events.put(partial(self._on_message, peer, message))
+        self._inbox.put(partial(self._on_message, peer, message), urgency_of(message))
 
     def drain(self) -> None:
-        self._events.put(self.core.drain)
+        self._inbox.put(self.core.drain)
 
     def run(self) -> None:
         """Returns once drained."""
@@ -102,16 +103,14 @@ class Engine:
         """Sleep until there is an event, or it is time to look at the deadlines."""
         if self._grammars.is_busy:
             self._grammars.receive(MASK_TICK_S)
-            return
-        with contextlib.suppress(queue.Empty):
-            self._events.get(timeout=IDLE_TICK_S)()
+        else:
+            self._inbox.wait(IDLE_TICK_S)
 
     def tick(self) -> bool:
         """Launch a step, then apply the one before. False if there was neither."""
         self._ticks += 1
         self._mailbox.check()
-        for _ in range(self._events.qsize()):
-            self._events.get()()
+        self._inbox.handle_queued()
         # After the events, since one that waited out a long step may meet a deadline.
         self.core.on_tick(time.monotonic())
         self._grammars.receive()
@@ -119,35 +118,28 @@ class Engine:
         self._grammars.send()
         if not self.core.can_skip_report:
             self._flush()
-        if step:
-            if not self._in_flight:
-                self._step_began_s = time.monotonic()
-            self._in_flight.append(self._runner.launch(step))
-        elif not self._in_flight:
+        if not step and not self._in_flight:
             return False
-        if not step or len(self._in_flight) == self._backend.steps_in_flight:
-            # Blocks are staged for sending only here, after their kernels have run.
+        if not self._in_flight:
+            self._step_began_s = time.monotonic()
+        with self._inbox.during_step():
+            if step:
+                self._in_flight.append(self._runner.launch(step))
+                if len(self._in_flight) < self._backend.steps_in_flight:
+                    return True
             result, ended_s = self._in_flight.popleft()(), time.monotonic()
-            seconds, was_waiting = ended_s - self._step_began_s, self.core.awaits_last_writes
-            self.core.on_step(result, seconds)
-            self._step_began_s = ended_s  # of the next, if it is in flight
-            self._flush()
-            if self.core.awaits_last_writes and not was_waiting:  # a slow link is not waited for
-                self._linger(ended_s + LINGER_SHARE * seconds)
+        # Blocks are staged for sending only here, after their kernels have run.
+        self.core.on_step(result, ended_s - self._step_began_s)
+        self._step_began_s = ended_s  # of the next, if it is in flight
+        self._flush()
         return True
 
     def close(self) -> None:
+        self._inbox.close()
         self._mailbox.close()
         self._transports.close()
         self._host_memory.close()
         self._grammars.close()
-
-    def _linger(self, until_s: float) -> None:
-        """Wait briefly for a hand-off's last write, whose `Done` would else wait out a step."""
-        with contextlib.suppress(queue.Empty):
-            while self.core.awaits_last_writes and (left_s := until_s - time.monotonic()) > 0:
-                self._events.get(timeout=left_s)()
-        self._flush()
 
     def _on_message(self, peer: Address, message: ToWorker | Disconnected) -> None:
         self.core.on_message(peer, message)
@@ -162,7 +154,8 @@ class Engine:
         self._transports.forget(peer)
 
     def _post_event(self, rank: int, event: RankEvent) -> None:
-        self._events.put(partial(self._on_rank_event, rank, event))
+        urgency = Urgency.URGENT if isinstance(event, TransportEvent) else Urgency.ORDINARY
+        self._inbox.put(partial(self._on_rank_event, rank, event), urgency)
 
     def _on_rank_event(self, rank: int, event: RankEvent) -> None:
         match event:

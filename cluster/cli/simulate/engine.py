@@ -15,8 +15,9 @@ from kvtransfer.messages import Address, Message, Process
 from kvtransfer.transport import AgentReplaced, Write, WriteEnded
 from workers.core.cache.eviction import LruEviction
 from workers.core.cache.host_tier import HostCopy
+from workers.core.events import Urgency, urgency_of
 from workers.core.scheduler.step import Step
-from workers.core.worker import LINGER_SHARE, Environment, WorkerCore
+from workers.core.worker import Environment, WorkerCore
 from workers.protocol.messages import Generate, ModelLimits, Report, Role, ToWorker, WorkerInfo
 
 Send = Callable[[Address, Address, Message], None]  # from, to, and the message
@@ -33,7 +34,7 @@ class _Launch:
 
 
 class SimulatedEngine:
-    """Drives a worker's core as `Engine` does: events are read only between steps."""
+    """Drives a worker's core as `Engine` does: only urgent events are read during a step."""
 
     def __init__(self, name: str, role: Role, scenario: Scenario, clock: Clock, send: Send) -> None:
         self.address = Address(name, "", b"")
@@ -64,19 +65,31 @@ class SimulatedEngine:
         self._events: deque[Callable[[], None]] = deque()
         self._launch: _Launch | None = None
         self._is_wake_due = False
-        self._linger_until_s = self._link_free_s = self._host_free_s = 0.0
+        self._link_free_s = self._host_free_s = 0.0
 
     def deliver(self, peer: Address, message: ToWorker) -> None:
-        self._post(partial(self.core.on_message, peer, message))
+        is_urgent = urgency_of(message) is Urgency.URGENT
+        (self._post_urgent if is_urgent else self._post)(
+            partial(self.core.on_message, peer, message)
+        )
 
     def on_idle_tick(self) -> None:
-        """Run the loop if no step's end will, to publish the latency model or end a linger."""
+        """Run the loop if no step's end will, to publish the latency model."""
         if not self._launch:
             self._plan_wake()
 
     def _post(self, event: Callable[[], None]) -> None:
         self._events.append(event)
         self._plan_wake()
+
+    def _post_urgent(self, event: Callable[[], None]) -> None:
+        if not self._launch:
+            self._post(event)
+            return
+        event()
+        self._flush()
+        if self.core.scheduler.waiting:  # a refused offer puts its request back
+            self._plan_wake()
 
     def _plan_wake(self) -> None:
         if not self._is_wake_due and (wake_s := self._next_wake_s()) is not None:
@@ -114,10 +127,8 @@ class SimulatedEngine:
     def _launch_step(self) -> None:
         core, now_s = self.core, self._clock.now_s
         core.on_tick(now_s)
-        if not core.awaits_last_writes:
-            self._linger_until_s = 0.0
         has_work = core.scheduler.running or core.scheduler.waiting
-        if has_work and now_s >= self._linger_until_s and (step := core.scheduler.schedule()):
+        if has_work and (step := core.scheduler.schedule()):
             self._launch = launch = _Launch(step, now_s, self._step_s(step), most_repeats(step))
             self._clock.at(now_s + launch.repeats * launch.step_s, partial(self._end_step, launch))
         self._flush()
@@ -126,11 +137,7 @@ class SimulatedEngine:
         if launch is not self._launch:
             return  # it was cut short
         core, self._launch = self.core, None
-        was_waiting = core.awaits_last_writes
         core.on_step(result_after(launch.step, launch.repeats), launch.step_s, launch.repeats)
-        if core.awaits_last_writes and not was_waiting:
-            self._linger_until_s = self._clock.now_s + LINGER_SHARE * launch.step_s
-            self._clock.at(self._linger_until_s, self.on_idle_tick)
         self._read_events()
         self._launch_step()
 
@@ -169,7 +176,7 @@ class SimulatedEngine:
         self._link_free_s = max(self._link_free_s, self._clock.now_s) + seconds
         ended = WriteEnded(write.id, tokens * self._timing.token_bytes, seconds=seconds)
         event = partial(self.core.on_transport, ended)
-        self._clock.at(self._link_free_s, partial(self._post, event))
+        self._clock.at(self._link_free_s, partial(self._post_urgent, event))
 
     def _start_host_copy(self, copy: HostCopy) -> None:
         seconds = self._timing.host_copy_s(self._block_size * len(copy.blocks))

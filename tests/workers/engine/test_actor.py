@@ -17,7 +17,7 @@ actor = EngineActor(config, RankResources(), "decode")
 actor.start()
 time.sleep(2 * watchdog.STALLED_CHECKS * watchdog.CHECK_INTERVAL_S)
 print("outlived idleness", flush=True)
-actor._engine._events.put(threading.Event().wait)
+actor._engine._inbox.put(threading.Event().wait)
 time.sleep(30)
 """
 

@@ -24,8 +24,8 @@ def test_a_prefill_cancelled_after_one_chunk_caches_only_that_chunk(make_rig, sp
     cancelled = rig.submit(prompt, split=split)
     rig.until(lambda: worker.status.prefilled_tokens)
     rig.dispatcher.abort(cancelled.request.id)
-    rig.paused, queued = {worker}, worker._events.qsize()
-    rig.until(lambda: worker._events.qsize() > queued and (not split or not rig.d.core._groups))
+    rig.paused, queued = {worker}, len(worker._inbox)
+    rig.until(lambda: len(worker._inbox) > queued and (not split or not rig.d.core._groups))
     rig.paused = set()
     rig.until(lambda: not rig.blocks_in_use())
     computed = worker.status.prefilled_tokens

@@ -37,7 +37,7 @@ def reach(rig, moment):
     if moment == "mid-prefill":
         rig.paused = {rig.p}
         while not rig.p.status.kv_bytes_sent:  # a step for each event, or it would outrun NIXL
-            rig.until(rig.p._events.qsize)
+            rig.until(lambda: rig.p._inbox)
             rig.p.tick()
     return run, held
 
@@ -196,7 +196,7 @@ def test_progress_rises_with_each_layer_so_a_long_step_is_no_stall(make_rig):
     rig = make_rig(prefill=None, max_batch_tokens=512)
     rig.submit(prompt_of(400), 1)
     rig.paused = {rig.d}
-    rig.until(rig.d._events.qsize)
+    rig.until(lambda: rig.d._inbox)
     before = rig.d.progress
     rig.d.tick()
     assert rig.d.progress - before == 1 + 4

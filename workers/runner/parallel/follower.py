@@ -75,28 +75,36 @@ class RemoteRank:
     def __init__(self, connection: Connection, report: Callable[[int, RankEvent], None]) -> None:
         hello: _Hello = connection.recv()
         self.rank, self.pid, self.memory, self.slices = hello
-        self.connection, self._report = connection, report
+        self._connection, self._report = connection, report
+        self._sending = threading.Lock()  # a write may start while a step is being relayed
         threading.Thread(target=self._listen, name=f"rank-{self.rank}", daemon=True).start()
 
     def write(self, write: Write) -> None:
-        self.connection.send(methodcaller("write", write))
+        self._send(methodcaller("write", write))
 
     def forget(self, peer: Address) -> None:
-        self.connection.send(methodcaller("forget", peer))
+        self._send(methodcaller("forget", peer))
 
     def replace_agent(self) -> None:
-        self.connection.send(methodcaller("replace_agent"))
+        self._send(methodcaller("replace_agent"))
 
     def copy(self, copy: HostCopy) -> None:
-        self.connection.send(methodcaller("copy", copy))
+        self._send(methodcaller("copy", copy))
 
     def close(self) -> None:
-        _hang_up(self.connection)
+        _hang_up(self._connection)
+
+    def send_pickled(self, call: bytes) -> None:
+        with self._sending:
+            self._connection.send_bytes(call)
+
+    def _send(self, call: methodcaller) -> None:
+        self.send_pickled(pickle.dumps(call))
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                event = self.connection.recv()
+                event = self._connection.recv()
                 self._report(self.rank, event)
         self._report(self.rank, "lost")
 
@@ -115,7 +123,7 @@ def lead(loaded: LoadedRank, report: Callable[[int, RankEvent], None]) -> list[R
 def _tell(followers: Sequence[RemoteRank], call: RelayedCall) -> None:
     message = pickle.dumps(methodcaller("repeat", call))
     for follower in followers:
-        follower.connection.send_bytes(message)
+        follower.send_pickled(message)
 
 
 def _hang_up(connection: Connection) -> None:

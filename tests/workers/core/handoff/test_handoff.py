@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from kvtransfer.messages import Message
 from kvtransfer.pins import Pins
 from tests.support.models import prompt_of
+from tests.support.rig import GIVE_UP_S
 
 pytestmark = pytest.mark.slow
 
@@ -228,10 +230,42 @@ def test_a_message_of_another_version_costs_one_hand_off_and_deafens_nobody(make
     )
 
 
-def test_a_busy_worker_ends_a_hand_off_before_its_next_step(make_rig, monkeypatch):
-    monkeypatch.setattr("workers.engine.engine.LINGER_SHARE", 1e5)  # so that no machine is too slow
-    rig = make_rig()
+def _prolong_next_step(engine, other, until):
+    """The step does not end until `until()`, and only the other worker goes on meanwhile."""
+    launch = engine._runner.launch
+
+    def long_launch(step):
+        engine._runner.launch, deadline_s = launch, time.monotonic() + GIVE_UP_S
+        while not until():
+            assert time.monotonic() < deadline_s, "the hand-off waits for a step to end"
+            other.tick()
+            time.sleep(0.001)
+        return launch(step)
+
+    engine._runner.launch = long_launch
+
+
+def test_a_hand_off_ends_during_the_senders_next_step(make_rig):
+    rig = make_rig(max_batch_tokens=320)
+    rig.paused = {rig.p}
     runs = [rig.submit(prompt_of(321, seed)) for seed in range(2)]
-    rig.until(lambda: rig.p.status.prefilled_tokens >= 320)
-    assert (rig.p.status.prefilled_tokens, rig.p.status.transfers_done) == (320, 1)
+    rig.until(lambda: len(rig.p._inbox) == 2)
+    rig.p.tick()  # which computes the first prompt, and has no grant yet
+    _prolong_next_step(rig.p, rig.d, until=lambda: rig.d.status.generated_tokens)
+    rig.p.tick()
+    assert rig.p.status.transfers_done >= 1
+    rig.paused = set()
+    rig.assert_same(*runs)
+
+
+def test_an_offer_is_granted_during_the_receivers_step(make_rig):
+    rig = make_rig()
+    rig.paused = {rig.p}
+    runs = [rig.submit(prompt_of(100))]
+    rig.until(lambda: rig.p._inbox)
+    _prolong_next_step(rig.d, rig.p, until=lambda: rig.p.status.transfers_done)
+    runs.append(rig.submit(prompt_of(20, seed=1), split=False))
+    rig.until(lambda: rig.d.status.prefilled_tokens)
+    assert rig.p.status.transfers_done == 1
+    rig.paused = set()
     rig.assert_same(*runs)

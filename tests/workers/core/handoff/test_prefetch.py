@@ -70,9 +70,9 @@ def test_a_peer_sends_at_once_though_prompts_are_queued_there(make_rig):
     held = rig.hold_writes()
     run = rig.submit_on(rig.d, prompt, holder=rig.p)
     while not held.writes:  # only one step, then until its messages have been answered
-        rig.until(lambda: rig.p.core._sender.has_pins or not rig.p._events.empty())
+        rig.until(lambda: rig.p.core._sender.has_pins or rig.p._inbox)
         rig.paused = {rig.p}
-        rig.until(lambda: held.writes or not rig.p._events.empty())
+        rig.until(lambda: held.writes or rig.p._inbox)
         rig.p.tick()
     assert not queued[-1].samples
     rig.paused = set()
@@ -159,7 +159,7 @@ def test_a_burst_on_one_prefix_copies_it_once(make_rig, monkeypatch, source):
     holder = rig.p if source == "peer" else None
     rig.paused = {rig.d}
     runs = [rig.submit_on(rig.d, system + prompt_of(9, seed), holder=holder) for seed in range(6)]
-    rig.until(lambda: rig.d._events.qsize() >= 6)
+    rig.until(lambda: len(rig.d._inbox) >= 6)
     rig.paused = set()
     rig.assert_same(*runs)
     assert reserve.call_count == 1 and {run.cached_tokens for run in runs} == {96}
@@ -170,7 +170,7 @@ def test_a_split_request_does_not_wait_behind_local_prefills_for_the_host_tier(m
     local = [rig.submit_on(rig.d, prompt_of(400, seed), 1) for seed in range(6)]
     split = rig.submit_on(rig.d, prompt_of(40), prefill=rig.p)
     rig.paused = {rig.d}
-    rig.until(lambda: rig.d._events.qsize() >= 7)
+    rig.until(lambda: len(rig.d._inbox) >= 7)
     rig.d.tick()
     assert len(rig.d.core._inbound.pending) == 1
     rig.paused = set()
@@ -183,7 +183,7 @@ def test_a_prefix_that_is_in_use_is_lent_from_a_full_pool(make_rig):
     rig.until(lambda: stream.samples)
     rig.paused = {rig.p}
     run = rig.submit_on(rig.d, prompt, holder=rig.p)
-    rig.until(lambda: not rig.p._events.empty())
+    rig.until(lambda: rig.p._inbox)
     rig.paused = set()
     rig.assert_same(run, stream)
     assert run.cached_tokens == 288
