@@ -97,8 +97,9 @@ CMD ["baton", "--help"]
 
 FROM nvidia/cuda:${CUDA_VERSION}-base-ubuntu24.04 AS cuda
 ARG DEBIAN_FRONTEND
+# Triton builds its launcher against Python's headers.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3 gcc libc6-dev \
+    && apt-get install -y --no-install-recommends ca-certificates python3-dev gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=kernels /opt/baton /opt/baton
 # There is no nvcc here, and with this a missing kernel says so.

@@ -35,7 +35,8 @@ ifneq ($(HAS_GPU),)
 	$(BIN)/pip install torch==2.13.0 -e '.[cuda,dev]'
 else
 	$(BIN)/pip install torch==2.13.0 -e '.[dev]'
-	@# Only FlashInfer's Python, which the emulated GPU runs.
-	$(BIN)/pip install --no-deps flashinfer-python==0.7.8 apache-tvm-ffi einops ninja nvidia-ml-py tabulate
+	@# Only FlashInfer's Python and Triton, which the emulated GPU runs.
+	$(BIN)/pip install --no-deps flashinfer-python==0.7.8 triton==3.7.1 \
+		apache-tvm-ffi einops ninja nvidia-ml-py tabulate
 endif
 	touch $@

@@ -26,6 +26,7 @@ def installed():
     hooks = {
         "torch": "runtime:patch_torch",
         "flashinfer": "flashinfer_modules:patch_flashinfer",
+        "triton": "triton_kernels:patch_triton",
         "nixl_cu12._bindings": "runtime:patch_nixl",
         "nixl_cu13._bindings": "runtime:patch_nixl",
     }

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from tests.emulated_gpu import triton_kernels
 from workers.core.scheduler.sampling import GRAMMAR
 
 LAG_CYCLES = 40_000_000  # about 20 ms
@@ -46,8 +47,11 @@ def forbid_waits_in_launch(engine):
         depths.append(len(engine._in_flight) + 1)
         # A grammar's next mask depends on the last token, so such a step has to wait for it.
         is_guided = step.samples and step.samples.features & GRAMMAR
+        compiled = len(triton_kernels.variants)
         with contextlib.nullcontext() if is_guided else no_waits():
-            return only_event_waits()(launch(step))
+            result = only_event_waits()(launch(step))
+        assert len(triton_kernels.variants) == compiled, "a step waits for Triton's compiler"
+        return result
 
     engine._runner.launch = launch_without_waiting
     for follower in engine.followers:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from workers.backends.attention import Attention, AttentionShape, ForwardBatch, KVStore
 from workers.backends.experts import Experts, GroupedLinear, grouped_experts
-from workers.backends.fp8 import Fp8Weight, scaled_grouped_linear, scaled_linear
+from workers.backends.fp8 import Fp8Weight, Quantize, quantize, scaled_grouped_linear, scaled_linear
 from workers.backends.sampling import FusedSample
 from workers.backends.torch.attention import TorchAttention
 from workers.core.scheduler.batch import Batch
@@ -90,14 +90,18 @@ class Backend(ABC):
         linear = self.linear(weight, bias)
         return lambda x: self.silu_and_mul(linear(x))
 
+    @property
+    def fp8_quantize(self) -> Quantize:
+        return quantize
+
     def fp8_linear(self, weight: Fp8Weight, bias: Tensor | None) -> Linear:
-        return scaled_linear(weight, bias)
+        return scaled_linear(self.fp8_quantize, weight, bias)
 
     def grouped_linear(self, weight: Tensor) -> GroupedLinear:
         return lambda x, _, ends: functional.grouped_mm(x, weight.mT, offs=ends)
 
     def fp8_grouped_linear(self, weight: Fp8Weight) -> GroupedLinear:
-        return partial(scaled_grouped_linear, weight)
+        return partial(scaled_grouped_linear, self.fp8_quantize, weight)
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         """Build SiLU-gated experts from unquantized `[expert, output, input]` weights."""

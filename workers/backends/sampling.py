@@ -14,7 +14,8 @@ class FusedInputs(NamedTuple):
     params: NDArray[np.void]  # of `PARAMS_DTYPE`; a row has penalties if it has a `count_row`
     keys: NDArray[np.int32] | None  # two words that key its noise
     counts: Tensor  # the tensor of `Penalties`
-    unseen: Tensor | None  # tokens that its counts lack, padded with -1
+    step_tokens: Tensor  # the step's inputs
+    unseen: NDArray[np.int64] | None  # which of those its counts lack, padded with -1
     masks: NDArray[np.uint8] | None  # a bit for each token that it may have, the lowest first
 
 

@@ -1,14 +1,15 @@
 """Sampling with a back end's fused kernel, once that has agreed with the PyTorch reference."""
 
 import logging
+from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.base import Backend
 from workers.backends.sampling import FusedInputs, FusedSample
+from workers.backends.self_check import kernel_problem
 from workers.core.scheduler import sampling
 from workers.core.scheduler.sampling import SampleBatch
 from workers.runner.bad_words import ban_bad_words
@@ -18,6 +19,7 @@ from workers.runner.sampler_check import mismatched_rows
 
 logger = logging.getLogger(__name__)
 
+CHECKED_ROWS = 24
 _SPARSE = sampling.LOGIT_BIAS | sampling.MIN_TOKENS | sampling.BAD_WORDS
 
 
@@ -40,35 +42,35 @@ class FusedSampler(Sampler):
                 sampling.BAD_WORDS,
                 lambda x, own: ban_bad_words(x, own, inputs, upload),
             )
-        unseen = None
-        if features & sampling.PENALTIES and batch.unseen is not None:
-            rows = upload(batch.unseen)
-            unseen = inputs[rows].masked_fill_(rows < 0, -1)
+        has_unseen = features & sampling.PENALTIES and batch.unseen is not None
+        unseen = np.ascontiguousarray(batch.unseen, np.int64) if has_unseen else None
         keys = keys_of(batch) if features & sampling.RANDOM else None
         masks = _masks(batch, logits.shape[1])
         return self._kernel(
-            logits, FusedInputs(batch.params, keys, self.penalties.counts, unseen, masks)
+            logits, FusedInputs(batch.params, keys, self.penalties.counts, inputs, unseen, masks)
         )
 
 
 def sampler_for(backend: Backend, max_num_seqs: int, vocab_size: int) -> Sampler:
     """The back end's fused sampler, if it has one that passes its check on this device."""
     penalties = Penalties(backend, max_num_seqs, vocab_size)
-    if not (kernel := backend.fused_sample()):
-        return Sampler(backend, penalties)
-    if problem := check_fused_sampler(backend, kernel):
+    if problem := check_fused_sampler(backend, vocab_size):
         logger.warning("Sampling with PyTorch, which is slower: %s", problem)
-        return Sampler(backend, penalties)
-    return FusedSampler(backend, penalties, kernel)
+    elif kernel := backend.fused_sample():
+        return FusedSampler(backend, penalties, kernel)
+    return Sampler(backend, penalties)
 
 
-@torch.inference_mode()
-def check_fused_sampler(backend: Backend, kernel: FusedSample) -> str | None:
-    """What is wrong with the kernel on this device, if anything."""
-    wrong, rows = mismatched_rows(backend, lambda counts: FusedSampler(backend, counts, kernel))
-    return (
-        f"the fused sampler differs from its reference in {wrong} of {rows} rows" if wrong else None
-    )
+def check_fused_sampler(backend: Backend, vocab_size: int) -> str | None:
+    """What is wrong with the back end's kernel, if anything. It also compiles each variant."""
+
+    def count_wrong_rows() -> int:
+        if not (kernel := backend.fused_sample()):
+            return 0
+        new_sampler = partial(FusedSampler, backend, kernel=kernel)
+        return mismatched_rows(backend, new_sampler, CHECKED_ROWS, vocab_size)
+
+    return kernel_problem("the fused sampler", count_wrong_rows)
 
 
 def _masks(batch: SampleBatch, vocab_size: int) -> NDArray[np.uint8] | None:

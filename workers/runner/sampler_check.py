@@ -7,44 +7,58 @@ import numpy as np
 import torch
 
 from workers.backends.base import Backend
-from workers.core.scheduler.sampling import PARAMS_DTYPE, PENALTIES, SampleBatch, SampleRequest
+from workers.core.scheduler.sampling import (
+    LOGIT_BIAS,
+    PARAMS_DTYPE,
+    PENALTIES,
+    SampleBatch,
+    SampleRequest,
+)
 from workers.core.scheduler.step import CountUpdate
 from workers.protocol.requests import SamplingParams
 from workers.runner.penalties import Penalties
 from workers.runner.sampler import Sampler
 
-ROWS, VOCAB_SIZE = 64, 1003  # which ends inside any kernel's last piece
 HISTORY = 40  # tokens of each row's output
 
 
 def mismatched_rows(
     backend: Backend,
     new_sampler: Callable[[Penalties], Sampler],
+    rows: int,
+    vocab_size: int,
     seed: int = 0,
-    rows: int = ROWS,
-    vocab_size: int = VOCAB_SIZE,
-) -> tuple[int, int]:
-    """How many rows get another token than the reference gives, and how many there are."""
+) -> int:
+    """How many rows get another token than the reference gives."""
     rng, draws = random.Random(seed), np.random.default_rng(seed)
-    values = draws.normal(size=(rows, vocab_size)) * draws.choice([0.1, 1, 4], (rows, 1))
+    values = draws.standard_normal((rows, vocab_size), np.float32)
+    values *= draws.choice([0.1, 1, 4], (rows, 1))
     # The likeliest tokens have come before, so that the penalties matter.
-    history = np.argsort(-values)[:, draws.integers(0, HISTORY // 2, HISTORY)]
+    likeliest = torch.from_numpy(values).topk(min(HISTORY // 2, vocab_size)).indices.numpy()
+    history = likeliest[:, draws.integers(0, likeliest.shape[1], HISTORY)]
     penalties, indices = Penalties(backend, rows, vocab_size), np.arange(rows)
     prompts = [([row], history[row, :4].tolist()) for row in range(rows)]
     counted = history[:, 4:-2]
     penalties.update(CountUpdate(prompts, indices.repeat(counted.shape[1]), counted.ravel()))
-    batch = _batch([SampleRequest(_random_params(rng, vocab_size), 0, [], 4) for _ in indices])
+    params = [_random_params(rng, vocab_size, is_biased=row % 4 == 0) for row in range(rows)]
+    batch = _batch([SampleRequest(own, 0, [], 4) for own in params])
     inputs = backend.upload(history[:, -2:].ravel())
     unseen = np.arange(2 * rows).reshape(rows, 2)
     unseen[::3, 0] = -1
     batch.unseen = unseen
-    logits = backend.upload(values.astype(np.float32)).to(backend.dtype)
+    logits = backend.upload(values).to(backend.dtype)
     samplers = Sampler(backend, penalties), new_sampler(penalties)
-    expected, ours = (sampler.choose(logits.clone(), batch, inputs) for sampler in samplers)
-    return int(torch.count_nonzero(expected != ours)), rows
+    # A bias turns a whole batch's logits into float32, which a kernel reads in another way.
+    is_biased, wrong = batch.needs(LOGIT_BIAS), 0
+    for part in filter(len, [is_biased.nonzero()[0], (~is_biased).nonzero()[0]]):
+        own, index = batch.take(part), backend.upload(part)
+        own.features = int(np.bitwise_or.reduce(own.params["features"]))
+        expected, ours = (sampler.choose(logits[index], own, inputs) for sampler in samplers)
+        wrong += int(torch.count_nonzero(expected != ours))
+    return wrong
 
 
-def _random_params(rng: random.Random, vocab_size: int) -> SamplingParams:
+def _random_params(rng: random.Random, vocab_size: int, is_biased: bool) -> SamplingParams:
     def often(value: float, otherwise: float) -> float:
         return value if rng.random() < 0.5 else otherwise
 
@@ -56,7 +70,7 @@ def _random_params(rng: random.Random, vocab_size: int) -> SamplingParams:
         repetition_penalty=often(rng.uniform(0.5, 2), 1),
         frequency_penalty=often(rng.uniform(-1, 1), 0),
         presence_penalty=often(rng.uniform(-2, 2), 0),
-        logit_bias={rng.randrange(vocab_size): 5.0} if rng.random() < 0.2 else {},
+        logit_bias={rng.randrange(vocab_size): 5.0} if is_biased else {},
         seed=rng.getrandbits(64),
         allowed_tokens=rng.randbytes(-(-vocab_size // 8)) if rng.random() < 0.3 else b"",
     )

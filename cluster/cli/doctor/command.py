@@ -30,6 +30,7 @@ _NIXL = (
 )
 GPU = Check("GPU", "gpu:check", _TORCH)
 FLASHINFER = Check("FlashInfer", "kernels:check_flashinfer", "Reinstall Baton with its cuda extra.")
+TRITON = Check("Triton", "kernels:check_triton", _TORCH)
 CPU = Check("CPU", "kernels:check_cpu", "Unset CC and try again. If it fails, reinstall PyTorch.")
 GPU_TRANSFER = Check("GPU transfer", "transfer:check", _NIXL, ("GPU transfer", True))
 CPU_TRANSFER = Check("CPU transfer", "transfer:check", _NIXL, ("CPU transfer", False))
@@ -58,6 +59,7 @@ def examine() -> Iterator[Finding]:
     has_gpu = [finding.level for finding in gpu_findings] == ["ok"]
     if has_gpu:
         yield from run_check(FLASHINFER)
+        yield from run_check(TRITON)
         yield from run_check(GPU_TRANSFER)
     for check in CPU, CPU_TRANSFER:
         for finding in run_check(check):

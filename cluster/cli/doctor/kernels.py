@@ -14,7 +14,10 @@ from cluster.cli.doctor.finding import Finding
 from workers.backends.attention import AttentionShape
 from workers.backends.cpu.backend import has_bfloat16_instructions
 from workers.backends.cpu.native.backend import NativeBackend
+from workers.backends.cuda.backend import CudaBackend
 from workers.runner.fused_sampler import check_fused_sampler
+
+_VOCAB_SIZE = 1003  # which ends inside any kernel's last block
 
 
 def check_cpu() -> Iterator[Finding]:
@@ -31,9 +34,21 @@ def check_cpu() -> Iterator[Finding]:
         yield Finding("warn", "C compiler", text, "Install gcc with OpenMP, or name one in CC.")
     else:
         yield Finding("ok", "C compiler", "It builds the CPU workers' kernels.")
-        if problem := check_fused_sampler(backend, backend.fused_sample()):
-            text = f"CPU workers will sample more slowly, since {problem}."
-            yield Finding("warn", "Sampler", text, "Name another C compiler in CC.")
+        problem = check_fused_sampler(backend, _VOCAB_SIZE)
+        yield from _warn_of([problem], "CPU kernels", "Name another C compiler in CC.")
+
+
+def check_triton() -> Iterator[Finding]:
+    backend = CudaBackend(torch.device("cuda", torch.cuda.current_device()), torch.float16)
+    remedy = "Triton comes with PyTorch, and needs gcc and Python's headers (python3-dev)."
+    problems = [check_fused_sampler(backend, _VOCAB_SIZE)]
+    problems += [backend.check_fp8_quantize()] if backend.has_fp8_linear else []
+    yield from _warn_of(problems, "Triton", remedy)
+
+
+def _warn_of(problems: list[str | None], subject: str, remedy: str) -> Iterator[Finding]:
+    for problem in filter(None, problems):
+        yield Finding("warn", subject, f"Workers will be slower, since {problem}", remedy)
 
 
 def check_flashinfer() -> Iterator[Finding]:

@@ -39,6 +39,7 @@ GROUPS = [
     # So that the report can count the cases that were never reached.
     Group("list", "list", str(TESTS)),
     _checks("runtime", builds=()),
+    _checks("triton", builds=()),
     _checks("float32", builds=()),
     _checks("attention"),
     _checks("engine"),

@@ -20,7 +20,7 @@ def test_every_mix_of_options_gives_the_references_tokens(dtype, rows, vocab_siz
     backend = NativeBackend(dtype, 2, SHAPE, 16)
     new_sampler = partial(FusedSampler, backend, kernel=backend.fused_sample())
     for seed in range(3):
-        assert mismatched_rows(backend, new_sampler, seed, rows, vocab_size) == (0, rows)
+        assert mismatched_rows(backend, new_sampler, rows, vocab_size, seed) == 0
 
 
 def test_a_kernel_that_fails_its_check_gives_way_to_the_reference(monkeypatch, caplog):

@@ -28,8 +28,8 @@ def test_a_step_ends_only_after_the_event_in_hand_and_raises_its_error():
         may_end.wait()
         raise OSError("the transport failed")
 
-    with closing(Inbox(lambda: None)) as inbox, pytest.raises(OSError, match="transport"):
-        with inbox.during_step():
-            inbox.put(fail_slowly, Urgency.URGENT)
-            assert began.wait(60)
-            threading.Timer(0.05, may_end.set).start()
+    inbox = Inbox(lambda: None)
+    with closing(inbox), pytest.raises(OSError, match="transport"), inbox.during_step():
+        inbox.put(fail_slowly, Urgency.URGENT)
+        assert began.wait(60)
+        threading.Timer(0.05, may_end.set).start()

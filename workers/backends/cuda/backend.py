@@ -1,16 +1,26 @@
-"""CUDA with plain PyTorch kernels: the host runs ahead, and waits once in each step."""
+"""CUDA without FlashInfer: the host runs ahead, and waits once in each step.
 
+Triton is imported only when it is needed, since PyTorch's CPU build comes without it.
+"""
+
+import logging
 import weakref
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workers.backends import fp8
 from workers.backends.base import Backend
 from workers.backends.cuda.graphs import graph_sizes
 from workers.backends.experts import Experts, dense_experts
+from workers.backends.sampling import FusedSample
+from workers.backends.self_check import kernel_problem
+
+logger = logging.getLogger(__name__)
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 LARGE_GPU_BYTES = 70 << 30
@@ -38,6 +48,26 @@ class CudaBackend(Backend):
     @property
     def kernels(self) -> str:
         return "PyTorch"
+
+    @cached_property
+    def fp8_quantize(self) -> fp8.Quantize:
+        if not self.has_fp8_linear:
+            return fp8.quantize
+        if problem := self.check_fp8_quantize():
+            logger.warning("Quantizing with PyTorch, which is slower: %s", problem)
+            return fp8.quantize
+        return _triton_quantize()
+
+    def check_fp8_quantize(self) -> str | None:
+        return kernel_problem(
+            "the FP8 quantizer",
+            lambda: fp8.mismatched_rows(_triton_quantize(), self.device, self.dtype),
+        )
+
+    def fused_sample(self) -> FusedSample:
+        from workers.backends.cuda.triton_sampler import triton_sample
+
+        return partial(triton_sample, self.upload)
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         grouped = super().experts(gate_up, down)
@@ -76,3 +106,9 @@ class CudaBackend(Backend):
             # One call, so that the engine's thread has the interpreter to itself meanwhile.
             torch._foreach_copy_(destinations, sources, non_blocking=True)
         self._copy_stream.synchronize()
+
+
+def _triton_quantize() -> fp8.Quantize:
+    from workers.backends.cuda.triton_fp8 import triton_quantize
+
+    return triton_quantize

@@ -26,7 +26,7 @@ typedef struct {
   const params *params;
   const uint32_t *keys;
   const float *counts;
-  const int64_t *unseen;
+  const int64_t *unseen;  // the tokens themselves
   int64_t unseen_size;
   const uint8_t *masks;
   int64_t mask_bytes;

@@ -1,0 +1,73 @@
+"""Triton's own interpreter in place of its compiler, so Baton's kernels run as they are written."""
+
+import contextlib
+import threading
+from functools import cache, partial
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from tests.emulated_gpu.card import Violation
+from tests.emulated_gpu.streams import thread
+from tests.emulated_gpu.tensors import backing_of, launch
+
+_FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+
+variants = set()  # that a card would have compiled
+_interpreting = threading.Lock()  # it patches the language for the whole process
+
+
+@contextlib.contextmanager
+def patch_triton(_):
+    with (
+        mock.patch.multiple(JITFunction, run=_run, __call__=_call),
+        mock.patch.object(interpreter, "_convert_float", _convert_float),
+    ):
+        yield
+
+
+def _convert_float(bits, source, target, rounding):
+    """As a card rounds, to the nearest and to even. The interpreter's own version does not."""
+    raw = torch.from_numpy(np.frombuffer(bits.tobytes(), np.uint8).copy())
+    converted = raw.view(_FLOATS[source.name]).to(_FLOATS[target.name])
+    return converted.view(torch.uint8).numpy().view(f"u{converted.itemsize}").reshape(bits.shape)
+
+
+def _run(kernel, *arguments, grid, warmup, **options):
+    values = zip(kernel.params, backing_of(arguments), strict=False)
+    variant = kernel.__name__, *(_specialization(*pair) for pair in values), *options.items()
+    if variant not in variants and thread.capture:
+        raise Violation(f"{kernel.__name__} is first used while a graph is captured")
+    variants.add(variant)
+    launch(kernel.__name__, partial(_interpret, kernel, grid), *arguments, **options)
+
+
+def _specialization(parameter, value):
+    """What Triton compiles another kernel for."""
+    number, kind = (value.data_ptr(), value.dtype) if torch.is_tensor(value) else (value, int)
+    return kind if parameter.do_not_specialize else (kind, number == 1, number % 16 == 0)
+
+
+def _interpret(kernel, grid, *arguments, **options):
+    with _interpreting, np.errstate(all="ignore"):
+        # For the language's own functions, such as `tl.sum`, which are written in Triton too.
+        core = interpreter._patch_lang(tl.sum.fn)
+        try:
+            interpreter.GridExecutor(_rewritten(kernel.fn), kernel.arg_names, grid)(
+                *arguments, **options
+            )
+        finally:
+            core.restore()
+
+
+def _call(function, *arguments, **options):
+    return _rewritten(function.fn)(*arguments, **options)
+
+
+@cache
+def _rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()

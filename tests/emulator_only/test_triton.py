@@ -1,0 +1,107 @@
+"""Baton's Triton kernels: what they launch, how they compile, and what a faulty one costs."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from cluster.cli.doctor.kernels import check_triton
+from tests.emulated_gpu.card import card
+from tests.gpu.backends import cuda_backend, gpu_rig
+from tests.support.models import prompt_of
+from workers.backends import fp8
+from workers.backends.cuda import triton_fp8, triton_sampler
+from workers.runner.fused_sampler import FusedSampler, sampler_for
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def assert_no_spills(kernel, types, constants, warps, capability, folder):
+    signature = dict(
+        zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True)
+    )
+    aligned = [(p.num,) for p in kernel.params if not p.is_constexpr and not p.do_not_specialize]
+    source = ASTSource(
+        kernel, signature, constants, {at: [["tt.divisibility", 16]] for at in aligned}
+    )
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warps})
+    (cubin := folder / "kernel.cubin").write_bytes(built.asm["cubin"])
+    usage = subprocess.check_output([CUOBJDUMP, "-res-usage", cubin], text=True)
+    assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], usage
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "vocab_size"),
+    [(80, "fp16", 50_257), (90, "bf16", 128_256), (100, "fp32", 151_936)],
+)
+def test_the_sampler_compiles_with_no_spills(cache, capability, dtype, vocab_size):
+    types = f"*{dtype} *i32 *i32 *fp32 *i64 *i64 i32 *u8 i32 *fp32 *i64"
+    constants = {"VOCAB": vocab_size, "BLOCK": triton_sampler.MAX_BLOCK}
+    kernel, warps = triton_sampler.sample_kernel, triton_sampler.WARPS
+    assert_no_spills(kernel, types, constants, warps, capability, cache)
+
+
+@pytest.mark.parametrize("capability", [89, 90, 100])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_quantizing_compiles_with_no_spills(cache, capability, is_static):
+    types, constants = "*bf16 i32 *fp32 i32 *fp8e4nv *fp32", {"IS_STATIC": is_static}
+    kernel, warps = triton_fp8.quantize_kernel, triton_fp8.WARPS
+    assert_no_spills(kernel, types, constants, warps, capability, cache)
+
+
+def test_top_p_and_penalties_take_at_most_4_kernels(make_rig):
+    rig = gpu_rig(make_rig, "llama3", prefill=None, dtype="bfloat16")
+
+    def kernels_of_a_step(**sampling):
+        run = rig.submit(prompt_of(5), 8, sampling={"logprobs": None} | sampling)
+        rig.until(lambda: len(run.samples[0]) >= 2)
+        activity = card.new_activity()
+        rig.d.tick()
+        kernels = activity.kernels.copy()
+        rig.finish(run)
+        return kernels
+
+    greedy = kernels_of_a_step()
+    extra = kernels_of_a_step(temperature=0.8, top_p=0.9, repetition_penalty=1.1) - greedy
+    assert greedy["argmax"] == extra["sample_kernel"] == 1
+    assert (
+        sum(count for name, count in extra.items() if "copy" not in name and name != "upload") <= 4
+    ), extra
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_quantizing_a_layers_input_takes_one_kernel(is_static):
+    backend = cuda_backend("bfloat16")
+    ones = backend.upload(np.ones((32, 32), np.float32))
+    weight = fp8.Fp8Weight(ones.to(fp8.FP8), ones[0], ones[0, :1] if is_static else None)
+    linear, x = backend.fp8_linear(weight, None), ones.bfloat16()
+    activity = card.new_activity()
+    out = linear(x)
+    assert activity.kernels == {"quantize_kernel": 1, "_scaled_mm": 1}
+    assert (out.cpu() == 32).all()
+
+
+def test_faulty_kernels_give_way_to_their_references(monkeypatch, caplog):
+    assert not list(check_triton())
+
+    def fail_to_compile(*_):
+        raise RuntimeError("Python.h is missing")
+
+    monkeypatch.setattr(triton_sampler, "triton_sample", fail_to_compile)
+    monkeypatch.setattr(triton_fp8, "triton_quantize", lambda x, _: fp8.quantize(x, None))
+    backend = cuda_backend("bfloat16")
+    assert not isinstance(sampler_for(backend, 4, 100), FusedSampler)
+    assert backend.fp8_quantize is fp8.quantize
+    for text in caplog.text, " ".join(finding.text for finding in check_triton()):
+        assert "Python.h is missing" in text and "differs from its reference" in text
