@@ -38,6 +38,7 @@ class Card:
     activity: Activity = field(default_factory=Activity)
     violations: list = field(default_factory=list)
     generators: dict = field(default_factory=dict)  # the type of device that each was made for
+    triton_variants: set = field(default_factory=set)  # that a card would have compiled
 
     def new_activity(self):
         """Counts from now on."""

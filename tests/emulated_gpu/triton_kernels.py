@@ -11,13 +11,12 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tests.emulated_gpu.card import Violation
+from tests.emulated_gpu.card import Violation, card
 from tests.emulated_gpu.streams import thread
 from tests.emulated_gpu.tensors import backing_of, launch
 
 _FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
 
-variants = set()  # that a card would have compiled
 _interpreting = threading.Lock()  # it patches the language for the whole process
 
 
@@ -40,9 +39,9 @@ def _convert_float(bits, source, target, rounding):
 def _run(kernel, *arguments, grid, warmup, **options):
     values = zip(kernel.params, backing_of(arguments), strict=False)
     variant = kernel.__name__, *(_specialization(*pair) for pair in values), *options.items()
-    if variant not in variants and thread.capture:
+    if variant not in card.triton_variants and thread.capture:
         raise Violation(f"{kernel.__name__} is first used while a graph is captured")
-    variants.add(variant)
+    card.triton_variants.add(variant)
     launch(kernel.__name__, partial(_interpret, kernel, grid), *arguments, **options)
 
 

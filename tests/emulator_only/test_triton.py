@@ -75,9 +75,8 @@ def test_top_p_and_penalties_take_at_most_4_kernels(make_rig):
     greedy = kernels_of_a_step()
     extra = kernels_of_a_step(temperature=0.8, top_p=0.9, repetition_penalty=1.1) - greedy
     assert greedy["argmax"] == extra["sample_kernel"] == 1
-    assert (
-        sum(count for name, count in extra.items() if "copy" not in name and name != "upload") <= 4
-    ), extra
+    del extra["upload"]
+    assert extra.total() <= 4, extra
 
 
 @pytest.mark.parametrize("is_static", [False, True])

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from tests.emulated_gpu import triton_kernels
+from tests.emulated_gpu.card import card
 from workers.core.scheduler.sampling import GRAMMAR
 
 LAG_CYCLES = 40_000_000  # about 20 ms
@@ -47,10 +47,10 @@ def forbid_waits_in_launch(engine):
         depths.append(len(engine._in_flight) + 1)
         # A grammar's next mask depends on the last token, so such a step has to wait for it.
         is_guided = step.samples and step.samples.features & GRAMMAR
-        compiled = len(triton_kernels.variants)
+        compiled = len(card.triton_variants)
         with contextlib.nullcontext() if is_guided else no_waits():
             result = only_event_waits()(launch(step))
-        assert len(triton_kernels.variants) == compiled, "a step waits for Triton's compiler"
+        assert len(card.triton_variants) == compiled, "a step waits for Triton's compiler"
         return result
 
     engine._runner.launch = launch_without_waiting

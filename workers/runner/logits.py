@@ -15,7 +15,7 @@ from workers.core.scheduler.step import LabelLogprobs, Logprobs, PromptLogprobs,
 from workers.protocol.requests import Sample
 from workers.runner.sampler import Sampler, logprobs_of
 
-MAX_LOGITS_AT_ONCE = 1 << 25
+MAX_LOGITS_AT_ONCE = 1 << 25  # in float32, of which sampling and logprobs make several copies
 
 
 class LogitsProcessor:
@@ -26,7 +26,10 @@ class LogitsProcessor:
     ) -> None:
         self._head, self._sampler = head, sampler
         self._upload, self._download = backend.upload, backend.download
-        self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size)
+        # In sixteens, so that each part of the head's result is aligned as kernels expect.
+        self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size // 16) * 16
+        # A decode step reads the head's weights once, however large the vocabulary.
+        self._head_rows = max(self._rows_at_once, backend.max_num_seqs)
 
     def sample(
         self, batch: SampleBatch, hidden: Tensor, inputs: Tensor
@@ -106,12 +109,17 @@ class LogitsProcessor:
             yield batch if is_whole else batch.take(part), logits
 
     def _logits_of_rows(self, rows: Ints, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        if len(rows) == hidden.shape[0] <= self._rows_at_once:  # they rise, so these are all
-            yield slice(None), self._head(hidden.contiguous())
-            return
-        for start in range(0, len(rows), self._rows_at_once):
-            part = slice(start, start + self._rows_at_once)
-            yield part, self._head(hidden[self._upload(rows[part])])
+        # The rows rise, so if there are as many as states, they are all of them.
+        is_all = len(rows) == hidden.shape[0] <= self._head_rows
+        for start in range(0, len(rows), self._head_rows):
+            own = rows[start : start + self._head_rows]
+            logits = self._head(hidden.contiguous() if is_all else hidden[self._upload(own)])
+            if len(own) <= self._rows_at_once:
+                yield slice(start, start + len(own)), logits
+                continue
+            for first in range(0, len(own), self._rows_at_once):
+                part = logits[first : first + self._rows_at_once]
+                yield slice(start + first, start + first + len(part)), part
 
 
 def _joined(parts: list[list[Tensor]]) -> list[Tensor]:

@@ -74,7 +74,8 @@ class _FlashInferAttention(Attention):
         return self._run(self._wrappers[kv.pool], kv, q)
 
     def _run(self, wrapper: Any, kv: LayerKV, q: Tensor) -> Tensor:
-        out: Tensor = wrapper.run(q, self._keys_and_values[kv.pool, kv.depth])
+        out = q.new_empty(q.shape)  # FlashInfer would fill its own with zeros first
+        wrapper.run(q, self._keys_and_values[kv.pool, kv.depth], out=out)
         return out.flatten(1)
 
 
