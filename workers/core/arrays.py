@@ -23,8 +23,9 @@ def grown(column: NDArray[Any], size: int) -> NDArray[Any]:
 
 def offsets_of(lengths: Ints) -> Ints:
     """Where each segment starts when they are laid end to end, and then where the last ends."""
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    lengths.cumsum(out=offsets[1:])
+    offsets = np.empty(len(lengths) + 1, np.int64)  # `zeros` would give up the interpreter's lock
+    offsets[0] = 0
+    np.add.accumulate(lengths, out=offsets[1:])
     return offsets
 
 

@@ -15,7 +15,7 @@ class LinearFit:
     """Least squares with no negative coefficient, over about the last `memory` samples."""
 
     def __init__(self, terms: int, memory: int) -> None:
-        self._has_news = False
+        self._samples: list[tuple[float, tuple[float, ...], int]] = []  # that the sums lack
         self._terms = terms
         self._decay = 1 - 1 / memory
         self._measured_s = 0.0
@@ -24,7 +24,10 @@ class LinearFit:
         self._forget()
 
     def add(self, seconds: float, *terms: float, repeats: int = 1) -> None:
-        """Take a sample, or `repeats` equal ones."""
+        """Take a sample, or `repeats` equal ones. `line` adds them up, which is quicker at once."""
+        self._samples.append((seconds, terms, repeats))
+
+    def _add_to_sums(self, seconds: float, terms: tuple[float, ...], repeats: int) -> None:
         decay = self._decay**repeats
         # Weighted so that the error is relative, and one stall cannot drag the line far.
         weight = (1 - decay) / (1 - self._decay) / max(seconds, 1e-6)
@@ -36,11 +39,13 @@ class LinearFit:
         samples, usual = self.fit_stats
         share = max(repeats / (samples + repeats), 1 - decay)
         means = (old + share * (new - old) for old, new in zip(usual or terms, terms, strict=True))
-        self.fit_stats, self._has_news = FitStats(samples + repeats, tuple(means)), True
+        self.fit_stats = FitStats(samples + repeats, tuple(means))
 
     def line(self, now_s: float) -> Coefficients:
-        if self._has_news:
-            self._has_news, self._measured_s = False, now_s
+        if self._samples:
+            for sample in self._samples:
+                self._add_to_sums(*sample)
+            self._samples, self._measured_s = [], now_s
             if self.fit_stats.samples >= self._terms:
                 self._solve()
         elif now_s - self._measured_s > LAPSE_S:

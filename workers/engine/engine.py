@@ -122,7 +122,7 @@ class Engine:
             return False
         if not self._in_flight:
             self._step_began_s = time.monotonic()
-        with self._inbox.during_step():
+        with self._inbox:  # meanwhile, its thread has the core
             if step:
                 self._in_flight.append(self._runner.launch(step))
                 if len(self._in_flight) < self._backend.steps_in_flight:

@@ -1,8 +1,7 @@
 """The engine's queue of events, and the thread that handles urgent ones during a step."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from workers.core.events import Event, EventQueue, Urgency
 
@@ -10,7 +9,8 @@ from workers.core.events import Event, EventQueue, Urgency
 class Inbox:
     """Any thread may `put`. Only one thread at a time handles events, so the core needs no lock.
 
-    That is the engine's, except within `during_step`. `flush` follows the events handled there.
+    That is the engine's, except within `with inbox`, where it runs a step. `flush` follows each
+    event that is handled there.
     """
 
     def __init__(self, flush: Callable[[], None]) -> None:
@@ -31,32 +31,35 @@ class Inbox:
         with self._has_event:
             self._events.put(event, urgency)
             self._has_event.notify()
-            self._wake_if_due()
+            if self._is_due():
+                self._has_urgent.notify()
 
     def handle_queued(self) -> None:
         """Those that come meanwhile are left, so that a flood cannot keep a step from starting."""
-        for _ in range(len(self._events)):
-            with self._has_event:
-                event = self._events.pop()
+        if not self._events:
+            return
+        with self._has_event:
+            events = [self._events.pop() for _ in range(len(self._events))]
+        for event in events:
             event()
 
     def wait(self, timeout_s: float) -> None:
         with self._has_event:
             self._has_event.wait_for(self._events.__len__, timeout_s)
 
-    @contextmanager
-    def during_step(self) -> Iterator[None]:
-        """Lend the core to the second thread, and raise any error that it meets there."""
-        with self._has_urgent:
-            self._is_in_step = True
-            self._wake_if_due()
-        try:
-            yield
-        finally:
-            self._is_in_step = False
-            with self._handling:
-                if self._error:
-                    raise self._error
+    def __enter__(self) -> None:
+        """Lend the core to the second thread."""
+        self._is_in_step = True  # first, so that whoever puts an event after the look below wakes it
+        if self._events.has_urgent:
+            with self._has_urgent:
+                self._has_urgent.notify()
+
+    def __exit__(self, *_: object) -> None:
+        """Take the core back, and raise any error that the second thread met there."""
+        self._is_in_step = False
+        with self._handling:
+            if self._error:
+                raise self._error
 
     def close(self) -> None:
         with self._has_urgent:
@@ -66,10 +69,6 @@ class Inbox:
 
     def _is_due(self) -> bool:
         return self._is_in_step and self._events.has_urgent
-
-    def _wake_if_due(self) -> None:
-        if self._is_due():
-            self._has_urgent.notify()
 
     def _run(self) -> None:
         while not self._error:

@@ -1,7 +1,7 @@
 """Block hashes. Each covers the prompt's cache key and every token up to its block's end."""
 
 from array import array
-from hashlib import sha256
+from hashlib import blake2b  # built into Python: a call to OpenSSL costs a step more than hashing
 
 from kvtransfer.prompt import Prompt
 
@@ -13,8 +13,8 @@ def extend_hashes(hashes: list[bytes], prompt: Prompt, tokens: list[int], block_
     start = len(hashes) * block_size
     while (end := start + block_size) <= len(tokens):
         # The first byte keeps a crafted salt from hashing like a block.
-        parent = hashes[-1] if hashes else sha256(b"s" + prompt.cache_key).digest()[:HASH_BYTES]
-        hashes.append(sha256(b"b" + parent + array("I", tokens[start:end])).digest()[:HASH_BYTES])
+        parent = hashes[-1] if hashes else blake2b(b"s" + prompt.cache_key).digest()[:HASH_BYTES]
+        hashes.append(blake2b(b"b" + parent + array("I", tokens[start:end])).digest()[:HASH_BYTES])
         start = end
 
 

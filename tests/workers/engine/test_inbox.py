@@ -13,7 +13,7 @@ def test_only_urgent_events_are_handled_during_a_step():
         inbox.put(lambda: handled.append("ordinary"))
         inbox.put(lambda: handled.append("urgent"), Urgency.URGENT)
         assert not flushed.wait(0.05)
-        with inbox.during_step():
+        with inbox:
             assert flushed.wait(60)
         assert handled == ["urgent"]
         inbox.handle_queued()
@@ -29,7 +29,7 @@ def test_a_step_ends_only_after_the_event_in_hand_and_raises_its_error():
         raise OSError("the transport failed")
 
     inbox = Inbox(lambda: None)
-    with closing(inbox), pytest.raises(OSError, match="transport"), inbox.during_step():
+    with closing(inbox), pytest.raises(OSError, match="transport"), inbox:
         inbox.put(fail_slowly, Urgency.URGENT)
         assert began.wait(60)
         threading.Timer(0.05, may_end.set).start()

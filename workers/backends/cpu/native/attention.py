@@ -35,6 +35,8 @@ class NativeAttention(TorchAttention):
         self._is_tiled = library.has("attend_tiled")
         # Each stays at one address, where a recorded call finds it.
         self._plans = {pool: np.zeros(_PLAN_FIELDS, np.int64) for pool in store.pools}
+        # Reused, so that a step does not clear the fields of masks, which stay zero here.
+        self._chunks = {pool: np.zeros((0, _CHUNK_FIELDS), np.int64) for pool in store.pools}
         self._kept: dict[PoolId, object] = {}  # what each plan points to
         self._places = {
             layer: (
@@ -73,7 +75,9 @@ class NativeAttention(TorchAttention):
 
     def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
         size, (block_ids, offsets) = batch.block_size, batch.pages[pool]
-        chunks = np.zeros((len(batch), _CHUNK_FIELDS), np.int64)
+        if len(batch) > len(self._chunks[pool]):
+            self._chunks[pool] = np.zeros((2 * len(batch), _CHUNK_FIELDS), np.int64)
+        chunks = self._chunks[pool][: len(batch)]
         chunks[:, _ROW], chunks[:, _PAGES] = batch.row_starts[:-1], offsets
         chunks[:, _START], chunks[:, _END] = batch.starts, batch.ends
         if not pool.spec.needs_whole_prefix:  # the kernel counts from the first block that it reads
