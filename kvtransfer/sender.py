@@ -41,6 +41,12 @@ class _Transfer:
     optional: Collection[str] = ()
     stop_reason: str | None = None
     may_still_arrive: bool = False
+    later_offers: list[Offer] = field(default_factory=list)  # sent once this one has ended
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether all its blocks are staged, and nothing has gone wrong."""
+        return self.all_staged_s is not None and self.stop_reason is None
 
 
 def _no_clock() -> float:
@@ -80,8 +86,17 @@ class Sender:
         return [id for id, transfer in self._transfers.items() if transfer.receiver == receiver]
 
     def offer(self, transfer_id: str, cached_tokens: int) -> None:
+        """One that starts from the cache follows the `Done` of any transfer that is about to end.
+
+        The receiver may then have that prefix too, so a burst of requests does not each move it.
+        """
         offer = Offer(transfer_id, self._process, cached_tokens)
-        self._outbox.send(self._transfers[transfer_id].receiver, offer)
+        receiver = self._transfers[transfer_id].receiver
+        for other in reversed(self._transfers.values()) if cached_tokens else ():
+            if other.receiver == receiver and other.is_ending:
+                other.later_offers.append(offer)
+                return
+        self._outbox.send(receiver, offer)
 
     def stage(self, transfer_id: str, blocks: BlockMap) -> None:
         """Take blocks that are final. They are pinned on return, so their holder may let go."""
@@ -123,6 +138,7 @@ class Sender:
                 self._pins.release(transfer_id)
                 stuck = Stopped(transfer_id, transfer.stop_reason, "stuck")
                 self._outbox.send(transfer.receiver, stuck)
+                self._send_later_offers(transfer)
                 stopped.append(transfer_id)
         return stopped
 
@@ -168,6 +184,13 @@ class Sender:
             self._pins.release(transfer_id)
             self._outbox.send(transfer.receiver, final_message)
             del self._transfers[transfer_id]
+            self._send_later_offers(transfer)
+
+    def _send_later_offers(self, transfer: _Transfer) -> None:
+        for offer in transfer.later_offers:
+            if offer.transfer in self._transfers:
+                self._outbox.send(transfer.receiver, offer)
+        transfer.later_offers.clear()
 
     def _write(self, transfer: _Transfer, blocks: BlockMap) -> None:
         assert transfer.grant is not None

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 
-from kvtransfer.messages import FetchPrefix, Grant, Offer
+from kvtransfer.messages import Done, FetchPrefix, Grant, Offer
 from workers.protocol.links import Disconnected
 from workers.protocol.messages import PeerLost, ToWorker
 
@@ -24,8 +24,10 @@ class Urgency(Enum):
 def urgency_of(message: ToWorker | Disconnected) -> Urgency:
     if isinstance(message, Offer | Grant | FetchPrefix):
         return Urgency.URGENT
-    # What comes after the loss of a link belongs to a new one, and must outlive the old.
-    return Urgency.BARRIER if isinstance(message, Disconnected | PeerLost) else Urgency.ORDINARY
+    # What follows the loss of a link belongs to a new one. An offer that follows a `Done` may need
+    # none of the blocks that came with that.
+    is_barrier = isinstance(message, Disconnected | PeerLost | Done)
+    return Urgency.BARRIER if is_barrier else Urgency.ORDINARY
 
 
 class EventQueue:

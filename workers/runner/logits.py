@@ -28,8 +28,7 @@ class LogitsProcessor:
         self._upload, self._download = backend.upload, backend.download
         # In sixteens, so that each part of the head's result is aligned as kernels expect.
         self._rows_at_once = max(1, MAX_LOGITS_AT_ONCE // vocab_size // 16) * 16
-        # A decode step reads the head's weights once, however large the vocabulary.
-        self._head_rows = max(self._rows_at_once, backend.max_num_seqs)
+        self._max_num_seqs = backend.max_num_seqs
 
     def sample(
         self, batch: SampleBatch, hidden: Tensor, inputs: Tensor
@@ -74,7 +73,7 @@ class LogitsProcessor:
     ) -> Callable[[], list[Sample]]:
         labels = request.labels
         index = self._upload(np.array(labels, np.int64))
-        slices = self._logits_of_rows(np.add(request.rows, first_row), hidden)
+        slices = self._logits_of_rows(np.add(request.rows, first_row), hidden, self._rows_at_once)
         logprobs = torch.cat([logits.float().log_softmax(-1)[:, index] for _, logits in slices])
         wait = self._download([logprobs])
         return lambda: [
@@ -85,7 +84,8 @@ class LogitsProcessor:
         self, request: PromptLogprobs, hidden: Tensor, end_row: int
     ) -> Callable[[], list[Sample]]:
         tokens, parts = self._upload(np.array(request.tokens, np.int64))[:, None], []
-        for part, logits in self._logits_of_rows(np.arange(end_row - len(tokens), end_row), hidden):
+        rows = np.arange(end_row - len(tokens), end_row)
+        for part, logits in self._logits_of_rows(rows, hidden, self._rows_at_once):
             logprobs = logits.float().log_softmax(-1)
             own = logprobs.gather(1, tokens[part])
             best = logprobs.topk(min(request.alternatives, logits.shape[1]))
@@ -104,22 +104,27 @@ class LogitsProcessor:
     def _logits_of_batch(
         self, batch: SampleBatch, hidden: Tensor
     ) -> Iterator[tuple[SampleBatch, Tensor]]:
-        is_whole = len(batch) <= self._rows_at_once
-        for part, logits in self._logits_of_rows(batch.rows, hidden):
-            yield batch if is_whole else batch.take(part), logits
+        """The head's weights are read once for a decode step, however large the vocabulary."""
+        size = self._rows_at_once
+        head_rows = len(batch) if len(batch) <= self._max_num_seqs else size
+        for rows, logits in self._logits_of_rows(batch.rows, hidden, head_rows):
+            if len(batch) <= size:
+                yield batch, logits
+                return
+            for start in range(0, len(logits), size):
+                part = logits[start : start + size]
+                first = rows.start + start
+                yield batch.take(slice(first, first + len(part))), part
 
-    def _logits_of_rows(self, rows: Ints, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        # The rows rise, so if there are as many as states, they are all of them.
-        is_all = len(rows) == hidden.shape[0] <= self._head_rows
-        for start in range(0, len(rows), self._head_rows):
-            own = rows[start : start + self._head_rows]
-            logits = self._head(hidden.contiguous() if is_all else hidden[self._upload(own)])
-            if len(own) <= self._rows_at_once:
-                yield slice(start, start + len(own)), logits
-                continue
-            for first in range(0, len(own), self._rows_at_once):
-                part = logits[first : first + self._rows_at_once]
-                yield slice(start + first, start + first + len(part)), part
+    def _logits_of_rows(
+        self, rows: Ints, hidden: Tensor, size: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        if len(rows) == hidden.shape[0] <= size:  # they rise, so these are all
+            yield slice(0, size), self._head(hidden.contiguous())
+            return
+        for start in range(0, len(rows), size):
+            part = slice(start, start + size)
+            yield part, self._head(hidden[self._upload(rows[part])])
 
 
 def _joined(parts: list[list[Tensor]]) -> list[Tensor]:

@@ -31,13 +31,16 @@ def warm_up(runner: ModelRunner, tokens: int) -> None:
 
 
 def run_worst_step(runner: ModelRunner, tokens: int, sequences: int, context: int) -> None:
-    """Run a step's most tokens and samples, and a token that sees a whole context."""
+    """Run a step's most tokens, samples and beams, and a token that sees a whole context."""
     decodes = min(tokens, sequences) - 1
     prompts = [min(context, tokens - start) for start in range(decodes, tokens, context)]
     ends = ints(*[1] * decodes, *prompts, context)
     starts = np.zeros_like(ends)
     starts[-1] = context - 1
     step = _sampling_step(runner.target.store, starts, ends, min(sequences, len(ends) - 1))
+    assert step.samples
+    step.samples.params["candidates"] = 1
+    step.top_k = step.samples  # beams have no fused kernel, so they take more memory than samples
     runner.launch(step)()
 
 

@@ -17,7 +17,7 @@ from workers.backends.cpu.native.backend import NativeBackend
 from workers.backends.cuda.backend import CudaBackend
 from workers.runner.fused_sampler import check_fused_sampler
 
-_VOCAB_SIZE = 1003  # which ends inside any kernel's last block
+_VOCAB_SIZE = 8209  # several of any kernel's blocks, and a part of one
 
 
 def check_cpu() -> Iterator[Finding]:
@@ -39,7 +39,9 @@ def check_cpu() -> Iterator[Finding]:
 
 
 def check_triton() -> Iterator[Finding]:
-    backend = CudaBackend(torch.device("cuda", torch.cuda.current_device()), torch.float16)
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float16
+    backend = CudaBackend(torch.device("cuda", torch.cuda.current_device()), dtype)
     remedy = "Triton comes with PyTorch, and needs gcc and Python's headers (python3-dev)."
     problems = [check_fused_sampler(backend, _VOCAB_SIZE)]
     problems += [backend.check_fp8_quantize()] if backend.has_fp8_linear else []

@@ -258,6 +258,21 @@ def test_a_hand_off_ends_during_the_senders_next_step(make_rig):
     rig.assert_same(*runs)
 
 
+def test_a_burst_moves_its_shared_prefix_once(make_rig):
+    rig, prefix = make_rig(), prompt_of(160)
+    rig.paused = {rig.p}
+    runs = [rig.submit([*prefix, token]) for token in range(3)]
+    rig.until(lambda: len(rig.p._inbox) == 3)
+    held = rig.hold_writes()
+    rig.paused = set()
+    rig.until(lambda: rig.p.status.open_transfers == 3 and not rig.p.core.scheduler.waiting)
+    held.release()
+    rig.assert_same(*runs)
+    moved = rig.p.status.kv_bytes_sent
+    rig.same(prompt_of(161, seed=1))
+    assert rig.p.status.kv_bytes_sent == 2 * moved
+
+
 def test_an_offer_is_granted_during_the_receivers_step(make_rig):
     rig = make_rig()
     rig.paused = {rig.p}
