@@ -130,8 +130,8 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
         table.compare(f"{workload}, tokens/s", "colocated", "vLLM", least=lead)
     table.add("1", "W5, share of the greedy rate", 1)
     table.compare("W5, share of the greedy rate", "colocated", "1", least=0.95)
-    for peer in "vLLM", "llama.cpp":
-        table.compare("W5, tokens/s", "colocated", peer, least=2)
+    for other in "vLLM", "llama.cpp":
+        table.compare("W5, tokens/s", "colocated", other, least=2)
     for workload in "W1", "W2", "W3":
         table.compare(f"{workload}, tokens/s", "split", "vLLM, split", least=split_lead)
     table.compare("Start to first token, s", "colocated", "vLLM", most=1 / 5)

@@ -127,14 +127,14 @@ def test_a_disconnect_stops_the_work(api, stream, moment):
     decode = api.engines[1]
     with api.pause:
         connection = api.open(COMPLETIONS, body)
-        wait_until(decode._events.qsize)
+        wait_until(lambda: decode._inbox)
         while moment == "generating" and decode.status.generated_tokens < before + 3:
             for engine in api.engines:
                 engine.tick()
-        queued = decode._events.qsize()
+        queued = len(decode._inbox)
         connection.close()
-        wait_until(lambda: decode._events.qsize() > queued)
-    wait_until(lambda: not decode._events.qsize() and not decode.core._groups)
+        wait_until(lambda: len(decode._inbox) > queued)
+    wait_until(lambda: not decode._inbox and not decode.core._groups)
     api.wait_until_clean()
     assert api.total("generated_tokens") - before == (3 if moment == "generating" else 0)
 

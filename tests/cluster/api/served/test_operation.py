@@ -75,7 +75,7 @@ def test_a_disconnect_stops_the_work_with_a_key_set(guarded, monkeypatch):
         stream = Stream(guarded, [1], 500)
         guarded.step_until(lambda: guarded.total("generated_tokens") == before + 3)
         stream.read(3).close()
-        wait_until(guarded.engines[1]._events.qsize)
+        wait_until(lambda: guarded.engines[1]._inbox)
     guarded.wait_until_clean()
     assert guarded.total("generated_tokens") - before == 3
 

@@ -150,7 +150,7 @@ def test_a_chunk_is_written_before_the_next_is_computed(make_rig):
     run = rig.submit(prompt_of(480))
     rig.until(lambda: rig.p.status.prefilled_tokens > 0)
     rig.paused = {rig.p}
-    rig.until(lambda: rig.d.status.pools[0].held and rig.p._events.qsize())
+    rig.until(lambda: rig.d.status.pools[0].held and rig.p._inbox)
     held, rig.paused = rig.hold_writes(), set()
     rig.until(lambda: held.writes)
     assert rig.p.status.prefilled_tokens <= 64
