@@ -25,6 +25,7 @@ def patch_triton(_):
     with (
         mock.patch.multiple(JITFunction, run=_run, __call__=_call),
         mock.patch.object(interpreter, "_convert_float", _convert_float),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
     ):
         yield
 
@@ -34,6 +35,12 @@ def _convert_float(bits, source, target, rounding):
     raw = torch.from_numpy(np.frombuffer(bits.tobytes(), np.uint8).copy())
     converted = raw.view(_FLOATS[source.name]).to(_FLOATS[target.name])
     return converted.view(torch.uint8).numpy().view(f"u{converted.itemsize}").reshape(bits.shape)
+
+
+def _dot(builder, left, right, total, *_):
+    """The interpreter's own would multiply the bits of bfloat16 as integers."""
+    left, right = (builder.cast_impl(matrix, tl.float32).data for matrix in (left, right))
+    return interpreter.TensorHandle(left @ right + total.data, tl.float32)
 
 
 def _run(kernel, *arguments, grid, warmup, **options):

@@ -6,10 +6,12 @@ from safetensors.torch import load_file, save_file
 from tests.emulated_gpu import flashinfer_modules
 from tests.emulated_gpu.card import card
 from tests.emulated_gpu.paged_attention import CAUSAL, CUSTOM, MULTI_ITEM, mask_modes
-from tests.gpu.backends import cuda_backend
+from tests.gpu.backends import cuda_backend, gpu_rig
 from tests.gpu.test_overlap import check_experts_never_wait
+from tests.support.comparisons import assert_matches
 from tests.support.fp8_checkpoints import quantize
 from tests.support.model_paths import check_experts, check_fp8_checkpoint
+from tests.support.models import prompt_of
 from tests.support.tree_attention import STEPS, Bench
 from workers.backends.cuda.graphs import graph_sizes
 
@@ -45,12 +47,20 @@ def test_experts_stay_in_fp8_in_the_matrices_that_a_checkpoint_quantizes(tiny, t
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(A100, "bfloat16"), (H100, "float16")])
-def test_experts_with_no_grouped_kernel_never_wait_in_a_graphs_step(
-    tiny, monkeypatch, capability, dtype
-):
+def test_where_pytorch_cannot_group_on_the_device_triton_does(tiny, monkeypatch, capability, dtype):
     monkeypatch.setattr(card, "capability", capability)
     check_experts(cuda_backend(dtype))
     check_experts_never_wait(tiny("qwen3-moe"), cuda_backend(dtype))
+    assert card.activity.kernels["grouped_kernel"] and not card.activity.kernels["bmm"]
+
+
+def test_experts_with_no_grouped_kernel_never_wait_in_a_graphs_step(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "workers.backends.cuda.triton_experts.triton_grouped_linear", lambda weight, x, *_: x
+    )
+    check_experts(cuda_backend("float16"))
+    check_experts_never_wait(tiny("qwen3-moe"), cuda_backend("float16"), rows=256)
+    assert "the experts' product differs from its reference" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -75,6 +85,19 @@ def test_a_tree_takes_the_cheapest_mask_and_no_new_module(tiny, monkeypatch, mod
     monkeypatch.setattr(flashinfer_modules, "built", set())
     bench.run(chunks).cpu()
     assert mask_modes.keys() == modes and not flashinfer_modules.built
+
+
+def test_decode_rows_beside_a_prompt_have_a_call_of_their_own(make_rig):
+    rig = gpu_rig(make_rig, "llama3", prefill=None, dtype="bfloat16")
+    runs = [rig.submit(prompt_of(5), 12, sampling={"logprobs": 20})]
+    rig.until(lambda: runs[0].samples[0])
+    runs.append(rig.submit(prompt_of(40, seed=1), sampling={"logprobs": 20}))
+    rig.paused = {rig.d}
+    rig.until(lambda: rig.d._inbox)
+    rig.paused, activity = set(), card.new_activity()
+    rig.d.tick()
+    assert activity.launches["paged_attention"] == 2 * len(rig.d._runner.target.store.layers)
+    assert_matches(rig, runs)
 
 
 @pytest.mark.parametrize(("gib", "sequences", "largest_graph"), [(24, 256, 256), (80, 1024, 512)])

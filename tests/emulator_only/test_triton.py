@@ -15,9 +15,10 @@ from tests.emulated_gpu.card import card
 from tests.gpu.backends import cuda_backend, gpu_rig
 from tests.support.models import prompt_of
 from workers.backends import fp8
-from workers.backends.cuda import triton_fp8, triton_sampler
+from workers.backends.cuda import triton_experts, triton_fp8, triton_sampler
 from workers.runner.fused_sampler import FusedSampler, sampler_for
 
+LEAST_SHARED_BYTES = 99 << 10  # that a program may have, on any card of capability 8 or later
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
@@ -30,6 +31,7 @@ def assert_no_spills(kernel, types, constants, warps, capability, folder):
         kernel, signature, constants, {at: [["tt.divisibility", 16]] for at in aligned}
     )
     built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": warps})
+    assert built.metadata.shared <= LEAST_SHARED_BYTES
     (cubin := folder / "kernel.cubin").write_bytes(built.asm["cubin"])
     usage = subprocess.check_output([CUOBJDUMP, "-res-usage", cubin], text=True)
     assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], usage
@@ -58,6 +60,15 @@ def test_quantizing_compiles_with_no_spills(cache, capability, is_static):
     types, constants = "*bf16 i32 *fp32 i32 *fp8e4nv *fp32", {"IS_STATIC": is_static}
     kernel, warps = triton_fp8.quantize_kernel, triton_fp8.WARPS
     assert_no_spills(kernel, types, constants, warps, capability, cache)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "bf16"), (90, "fp16"), (100, "fp16")])
+@pytest.mark.parametrize("tile", [triton_experts.FEW_ROWS, triton_experts.MANY_ROWS], ids=str)
+def test_the_experts_product_compiles_with_no_spills(cache, capability, dtype, tile):
+    types = f"*{dtype} *{dtype} *i32 i32 i32 i32 *{dtype}"
+    constants = {"EXPERTS": triton_experts.USUAL_EXPERTS}
+    constants |= {name.upper(): size for name, size in tile._asdict().items()}
+    assert_no_spills(triton_experts.grouped_kernel, types, constants, 4, capability, cache)
 
 
 def test_top_p_and_penalties_take_at_most_4_kernels(make_rig):

@@ -38,9 +38,9 @@ def test_experts_never_make_the_host_wait(tiny, tmp_path, is_fp8):
     check_experts_never_wait(folder, cuda_backend("bfloat16"))
 
 
-def check_experts_never_wait(folder, backend):
+def check_experts_never_wait(folder, backend, rows=300):
     model, _ = ModelSource(WorkerConfig(model=str(folder))).load(backend)
-    tokens = torch.arange(500 if backend._groups_on_device else 256, device="cuda") % 256
+    tokens = torch.arange(rows, device="cuda") % 256
 
     def step():
         batch = ForwardBatch(tokens, lambda _, qkv: qkv[:, :256].contiguous())

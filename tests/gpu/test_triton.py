@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.gpu.device import IS_EMULATED
+from tests.support.model_paths import check_experts
 from workers.backends import fp8
 from workers.backends.cuda.backend import CudaBackend
 from workers.runner.fused_sampler import FusedSampler, sampler_for
@@ -32,3 +33,11 @@ def test_a_worker_chooses_the_fused_sampler(caplog):
 def test_a_worker_quantizes_with_one_kernel_where_it_multiplies_in_fp8(dtype, caplog):
     backend = CudaBackend(torch.device("cuda", 0), dtype)
     assert (backend.fp8_quantize is not fp8.quantize) == backend.has_fp8_linear, caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_experts_product_is_right_also_where_the_card_has_its_own(dtype):
+    backend = CudaBackend(torch.device("cuda", 0), dtype)
+    backend._groups_on_device, backend._groups_in_triton = False, True
+    assert not backend.triton_problems()
+    check_experts(backend)

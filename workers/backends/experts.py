@@ -47,3 +47,19 @@ def dense_experts(
         return out[expert_ids, torch.arange(rows, device=x.device)[:, None]]
 
     return run
+
+
+def mismatched_rows(
+    new_linear: Callable[[Tensor], GroupedLinear], device: torch.device, dtype: torch.dtype
+) -> int:
+    """In how many seeded rows a grouped product differs from one in float32, beyond rounding."""
+    generator, wrong = torch.Generator().manual_seed(0), 0
+    weight = (torch.randn(4, 144, 144, generator=generator) / 12).to(dtype)
+    linear = new_linear(weight.to(device))
+    for counts in torch.tensor([[0, 17, 0, 2], [65, 0, 1, 64]]):  # of each expert's rows
+        expert_ids, ends = torch.repeat_interleave(counts), counts.cumsum(0, dtype=torch.int32)
+        x = torch.randn(len(expert_ids), 144, generator=generator).to(dtype)
+        ours = linear(x.to(device), expert_ids.to(device), ends.to(device)).float().cpu()
+        expected = (x.float() @ weight.float().mT)[expert_ids, torch.arange(len(x))]
+        wrong += int(torch.count_nonzero(~torch.isclose(ours, expected, 0.01, 0.01).all(-1)))
+    return wrong

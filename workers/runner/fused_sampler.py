@@ -1,6 +1,5 @@
 """Sampling with a back end's fused kernel, once that has agreed with the PyTorch reference."""
 
-import logging
 from functools import partial
 
 import numpy as np
@@ -16,8 +15,6 @@ from workers.runner.bad_words import ban_bad_words
 from workers.runner.penalties import Penalties
 from workers.runner.sampler import Sampler, keys_of
 from workers.runner.sampler_check import mismatched_rows
-
-logger = logging.getLogger(__name__)
 
 CHECKED_ROWS = 24
 _SPARSE = sampling.LOGIT_BIAS | sampling.MIN_TOKENS | sampling.BAD_WORDS
@@ -54,9 +51,7 @@ class FusedSampler(Sampler):
 def sampler_for(backend: Backend, max_num_seqs: int, vocab_size: int) -> Sampler:
     """The back end's fused sampler, if it has one that passes its check on this device."""
     penalties = Penalties(backend, max_num_seqs, vocab_size)
-    if problem := check_fused_sampler(backend, vocab_size):
-        logger.warning("Sampling with PyTorch, which is slower: %s", problem)
-    elif kernel := backend.fused_sample():
+    if not check_fused_sampler(backend, vocab_size) and (kernel := backend.fused_sample()):
         return FusedSampler(backend, penalties, kernel)
     return Sampler(backend, penalties)
 

@@ -43,8 +43,7 @@ def check_triton() -> Iterator[Finding]:
     dtype = torch.bfloat16 if has_bfloat16 else torch.float16
     backend = CudaBackend(torch.device("cuda", torch.cuda.current_device()), dtype)
     remedy = "Triton comes with PyTorch, and needs gcc and Python's headers (python3-dev)."
-    problems = [check_fused_sampler(backend, _VOCAB_SIZE)]
-    problems += [backend.check_fp8_quantize()] if backend.has_fp8_linear else []
+    problems = [check_fused_sampler(backend, _VOCAB_SIZE), *backend.triton_problems()]
     yield from _warn_of(problems, "Triton", remedy)
 
 

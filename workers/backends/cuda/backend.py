@@ -3,7 +3,6 @@
 Triton is imported only when it is needed, since PyTorch's CPU build comes without it.
 """
 
-import logging
 import weakref
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -13,14 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.backends import fp8
+from workers.backends import experts, fp8
 from workers.backends.base import Backend
 from workers.backends.cuda.graphs import graph_sizes
-from workers.backends.experts import Experts, dense_experts
+from workers.backends.experts import Experts, GroupedLinear, dense_experts
 from workers.backends.sampling import FusedSample
 from workers.backends.self_check import kernel_problem
-
-logger = logging.getLogger(__name__)
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 LARGE_GPU_BYTES = 70 << 30
@@ -42,27 +39,42 @@ class CudaBackend(Backend):
         capability = torch.cuda.get_device_capability(device)
         # Elsewhere, `grouped_mm` fetches its offsets to the host and loops over the groups.
         self._groups_on_device = dtype == torch.bfloat16 and capability[0] in (9, 10)
-        self.has_fp8_linear = dtype != torch.float32 and capability >= (8, 9)
+        is_16_bit = dtype != torch.float32
+        self._groups_in_triton = is_16_bit and capability >= (8, 0) and not self._groups_on_device
+        self.has_fp8_linear = is_16_bit and capability >= (8, 9)
         self.has_fp8_experts = dtype == torch.bfloat16 and capability[0] == 9
 
     @property
     def kernels(self) -> str:
         return "PyTorch"
 
-    @cached_property
-    def fp8_quantize(self) -> fp8.Quantize:
-        if not self.has_fp8_linear:
-            return fp8.quantize
-        if problem := self.check_fp8_quantize():
-            logger.warning("Quantizing with PyTorch, which is slower: %s", problem)
-            return fp8.quantize
-        return _triton_quantize()
+    def triton_problems(self) -> list[str]:
+        """What is wrong with the layers' Triton kernels that this device would use."""
+        return list(filter(None, [self._fp8_problem, self._experts_problem]))
 
-    def check_fp8_quantize(self) -> str | None:
-        return kernel_problem(
-            "the FP8 quantizer",
-            lambda: fp8.mismatched_rows(_triton_quantize(), self.device, self.dtype),
-        )
+    @cached_property
+    def _fp8_problem(self) -> str | None:
+        def count() -> int:
+            return fp8.mismatched_rows(_triton_quantize(), self.device, self.dtype)
+
+        return kernel_problem("the FP8 quantizer", count) if self.has_fp8_linear else None
+
+    @cached_property
+    def _experts_problem(self) -> str | None:
+        def count() -> int:
+            return experts.mismatched_rows(_triton_grouped_linear, self.device, self.dtype)
+
+        return kernel_problem("the experts' product", count) if self._groups_in_triton else None
+
+    @property
+    def fp8_quantize(self) -> fp8.Quantize:
+        is_fused = self.has_fp8_linear and not self._fp8_problem
+        return _triton_quantize() if is_fused else fp8.quantize
+
+    def grouped_linear(self, weight: Tensor) -> GroupedLinear:
+        if self._groups_in_triton and not self._experts_problem:
+            return _triton_grouped_linear(weight)
+        return super().grouped_linear(weight)
 
     def fused_sample(self) -> FusedSample:
         from workers.backends.cuda.triton_sampler import triton_sample
@@ -71,7 +83,7 @@ class CudaBackend(Backend):
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         grouped = super().experts(gate_up, down)
-        if self._groups_on_device:
+        if self._groups_on_device or (self._groups_in_triton and not self._experts_problem):
             return grouped
         dense = dense_experts(gate_up, down, self.silu_and_mul)
         # So only a step that is too large for any graph waits for the device.
@@ -112,3 +124,9 @@ def _triton_quantize() -> fp8.Quantize:
     from workers.backends.cuda.triton_fp8 import triton_quantize
 
     return triton_quantize
+
+
+def _triton_grouped_linear(weight: Tensor) -> GroupedLinear:
+    from workers.backends.cuda.triton_experts import triton_grouped_linear
+
+    return partial(triton_grouped_linear, weight.contiguous())

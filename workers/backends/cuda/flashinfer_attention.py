@@ -71,16 +71,18 @@ class _FlashInferAttention(Attention):
         )
 
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
-        return self._run(self._wrappers[kv.pool], kv, q)
+        return self._run(self._wrappers[kv.pool], kv, q).flatten(1)
 
-    def _run(self, wrapper: Any, kv: LayerKV, q: Tensor) -> Tensor:
-        out = q.new_empty(q.shape)  # FlashInfer would fill its own with zeros first
+    def _run(self, wrapper: Any, kv: LayerKV, q: Tensor, out: Tensor | None = None) -> Tensor:
+        out = (
+            q.new_empty(q.shape) if out is None else out
+        )  # FlashInfer would fill its own with zeros
         wrapper.run(q, self._keys_and_values[kv.pool, kv.depth], out=out)
-        return out.flatten(1)
+        return out
 
 
 class PrefillAttention(_FlashInferAttention):
-    """Attention for any mix of chunks. Those that need a mask have a call of their own.
+    """Attention for any mix of chunks. Decode rows, or else masked chunks, have a call of their own.
 
     Its wrappers plan in two pinned buffers by turns: one for each step in flight.
     """
@@ -92,13 +94,17 @@ class PrefillAttention(_FlashInferAttention):
         # Left to choose, it would compile another kernel in the middle of serving.
         new = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, backend="fa2")
         self._wrappers = {pool: new(workspace, "HND") for pool in store.pools}
-        self._masking_wrappers = {pool: new(workspace, "HND") for pool in store.pools}
+        self._second_wrappers = {pool: new(workspace, "HND") for pool in store.pools}
         # Each wrapper and its rows. Empty when the usual wrapper takes them all.
-        self._calls: dict[PoolId, list[tuple[Any, Tensor]]] = {}
+        self._calls: dict[PoolId, list[tuple[Any, Tensor | slice]]] = {}
 
     def _plan_pool(self, pool: PoolId, batch: Batch) -> None:
         self._slots[pool] = self._upload(batch.slot_mapping(pool)).unbind()
         self._calls[pool], size = [], batch.block_size
+        # FA2 picks one size of tile for a call, and a prompt's would be wasted on decode rows.
+        if not batch.trees and (decodes := int((batch.ends - batch.starts > 1).argmax())):
+            self._plan_apart(pool, batch, decodes)
+            return
         if not any(_needs_mask(tree, pool) for tree in batch.trees.values()):
             self._plan_causal(pool, batch)
             return
@@ -111,7 +117,16 @@ class PrefillAttention(_FlashInferAttention):
             self._calls[pool].append((self._wrappers[pool], self._rows(causal)))
         masked = [span for span in spans if span.mask is not None]
         self._plan_masked(pool, masked)
-        self._calls[pool].append((self._masking_wrappers[pool], self._rows(masked)))
+        self._calls[pool].append((self._second_wrappers[pool], self._rows(masked)))
+
+    def _plan_apart(self, pool: PoolId, batch: Batch, decodes: int) -> None:
+        """The first `decodes` chunks have one row each."""
+        wrappers = self._second_wrappers[pool], self._wrappers[pool]
+        for wrapper, own in zip(wrappers, (slice(decodes), slice(decodes, None)), strict=True):
+            part = batch.select(np.arange(len(batch))[own], batch.starts[own], batch.ends[own])
+            queries = _host_ints(part.row_starts)
+            self._plan_wrapper(wrapper, pool, _pages_of(part, pool), queries, causal=True)
+            self._calls[pool].append((wrapper, own))
 
     def _plan_causal(self, pool: PoolId, batch: Batch) -> None:
         has_items = not all(tree.is_chain for tree in batch.trees.values())
@@ -125,7 +140,7 @@ class PrefillAttention(_FlashInferAttention):
         tokens, counts, ends = np.array(columns, np.int64).T
         indices = np.concatenate([span.blocks for span in spans])
         pages = _Pages(offsets_of(counts), indices, (ends - 1) % self._store.block_size + 1)
-        wrapper, (bits, first_bytes) = self._masking_wrappers[pool], packed_masks(spans)
+        wrapper, (bits, first_bytes) = self._second_wrappers[pool], packed_masks(spans)
         mask = {"packed_custom_mask": self._upload(bits), "window_left": -1}
         self._plan_wrapper(wrapper, pool, pages, _host_ints(offsets_of(tokens)), **mask)
         # Given a packed mask, `plan` counts these offsets in bits. The kernel takes them as bytes.
@@ -140,10 +155,13 @@ class PrefillAttention(_FlashInferAttention):
     def _attend(self, kv: LayerKV, q: Tensor) -> Tensor:
         if not self._calls[kv.pool]:
             return super()._attend(kv, q)
-        out = q.new_empty(len(q), self._shape.heads * self._shape.head_dim)
+        out = q.new_empty(q.shape)
         for wrapper, rows in self._calls[kv.pool]:
-            out[rows] = self._run(wrapper, kv, q[rows])
-        return out
+            if isinstance(rows, slice):
+                self._run(wrapper, kv, q[rows], out[rows])
+            else:
+                out[rows] = self._run(wrapper, kv, q[rows])
+        return out.flatten(1)
 
 
 class DecodeAttention(_FlashInferAttention):

@@ -1,0 +1,82 @@
+"""A grouped product in Triton, which reads only the weights of the experts that have rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Tile(NamedTuple):
+    """The part of the product that one program computes, and its depth in one round."""
+
+    rows: int
+    outputs: int
+    depth: int
+
+
+# With few rows for each expert, the time goes on reading weights, which many programs do best.
+FEW_ROWS, MANY_ROWS = Tile(16, 64, 128), Tile(64, 128, 64)
+USUAL_EXPERTS = 512  # models with up to this many share one kernel, which is the one checked
+
+
+def triton_grouped_linear(weight: Tensor, x: Tensor, _: Tensor, ends: Tensor) -> Tensor:
+    """A `GroupedLinear`, given its contiguous `[expert, output, input]` weight."""
+    (experts, outputs, inputs), rows = weight.shape, len(x)
+    tile = FEW_ROWS if rows <= FEW_ROWS.rows * experts else MANY_ROWS
+    out = x.new_empty(rows, outputs)
+    # The host does not know the routing, so it launches for the most tiles that there could be.
+    grid = rows // tile.rows + min(experts, rows), triton.cdiv(outputs, tile.outputs)
+    grouped_kernel[grid](
+        x.contiguous(),
+        weight,
+        ends,
+        experts,
+        outputs,
+        inputs,
+        out,
+        EXPERTS=max(USUAL_EXPERTS, triton.next_power_of_2(experts)),
+        ROWS=tile.rows,
+        OUTPUTS=tile.outputs,
+        DEPTH=tile.depth,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["experts"])
+def grouped_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    ends: tl.tensor,
+    experts: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The first axis of the grid runs over each expert's tiles of rows in turn."""
+    ids = tl.arange(0, EXPERTS)
+    row_ends = tl.load(ends + ids, ids < experts, 0)
+    row_starts = tl.load(ends + ids - 1, (ids > 0) & (ids < experts), 0)
+    tiles = (row_ends - row_starts + ROWS - 1) // ROWS
+    is_earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    if expert < experts:
+        own_tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0), 0)
+        first = tl.load(ends + expert - 1, expert > 0, 0) + own_tile * ROWS
+        rows = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+        columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        has_row, has_column = rows < tl.load(ends + expert), columns < outputs
+        weight += (expert.to(tl.int64) * outputs + columns) * inputs
+        total = tl.full([ROWS, OUTPUTS], 0, tl.float32)
+        for start in range(0, inputs, DEPTH):
+            depth = start + tl.arange(0, DEPTH)
+            left = tl.load(
+                x + rows * inputs + depth[None, :], has_row & (depth[None, :] < inputs), 0.0
+            )
+            right = tl.load(weight + depth[:, None], has_column & (depth[:, None] < inputs), 0.0)
+            total = tl.dot(left, right, total)
+        tl.store(out + rows * outputs + columns, total, has_row & has_column)
