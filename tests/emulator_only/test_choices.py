@@ -50,6 +50,7 @@ def test_experts_stay_in_fp8_in_the_matrices_that_a_checkpoint_quantizes(tiny, t
 def test_where_pytorch_cannot_group_on_the_device_triton_does(tiny, monkeypatch, capability, dtype):
     monkeypatch.setattr(card, "capability", capability)
     check_experts(cuda_backend(dtype))
+    card.new_activity()
     check_experts_never_wait(tiny("qwen3-moe"), cuda_backend(dtype))
     assert card.activity.kernels["grouped_kernel"] and not card.activity.kernels["bmm"]
 

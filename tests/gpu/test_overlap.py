@@ -38,7 +38,7 @@ def test_experts_never_make_the_host_wait(tiny, tmp_path, is_fp8):
     check_experts_never_wait(folder, cuda_backend("bfloat16"))
 
 
-def check_experts_never_wait(folder, backend, rows=300):
+def check_experts_never_wait(folder, backend, rows=500):
     model, _ = ModelSource(WorkerConfig(model=str(folder))).load(backend)
     tokens = torch.arange(rows, device="cuda") % 256
 

@@ -82,7 +82,7 @@ class _FlashInferAttention(Attention):
 
 
 class PrefillAttention(_FlashInferAttention):
-    """Attention for any mix of chunks. Decode rows, or else masked chunks, have a call of their own.
+    """Attention for any mix of chunks. Decode rows, or else masked chunks, get a second call.
 
     Its wrappers plan in two pinned buffers by turns: one for each step in flight.
     """

@@ -70,13 +70,15 @@ def grouped_kernel(
         rows = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
         columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
         has_row, has_column = rows < tl.load(ends + expert), columns < outputs
-        weight += (expert.to(tl.int64) * outputs + columns) * inputs
+        own_weight = weight + (expert.to(tl.int64) * outputs + columns) * inputs
         total = tl.full([ROWS, OUTPUTS], 0, tl.float32)
         for start in range(0, inputs, DEPTH):
             depth = start + tl.arange(0, DEPTH)
             left = tl.load(
                 x + rows * inputs + depth[None, :], has_row & (depth[None, :] < inputs), 0.0
             )
-            right = tl.load(weight + depth[:, None], has_column & (depth[:, None] < inputs), 0.0)
+            right = tl.load(
+                own_weight + depth[:, None], has_column & (depth[:, None] < inputs), 0.0
+            )
             total = tl.dot(left, right, total)
         tl.store(out + rows * outputs + columns, total, has_row & has_column)
