@@ -50,9 +50,11 @@ def test_experts_stay_in_fp8_in_the_matrices_that_a_checkpoint_quantizes(tiny, t
 def test_where_pytorch_cannot_group_on_the_device_triton_does(tiny, monkeypatch, capability, dtype):
     monkeypatch.setattr(card, "capability", capability)
     check_experts(cuda_backend(dtype))
-    card.new_activity()
-    check_experts_never_wait(tiny("qwen3-moe"), cuda_backend(dtype))
-    assert card.activity.kernels["grouped_kernel"] and not card.activity.kernels["bmm"]
+    assert not (backend := cuda_backend(dtype)).triton_problems()
+    for rows in 1, 500:
+        activity = card.new_activity()
+        check_experts_never_wait(tiny("qwen3-moe"), backend, rows)
+        assert activity.kernels["grouped_kernel"] == 8  # two steps, layers and matrices
 
 
 def test_experts_with_no_grouped_kernel_never_wait_in_a_graphs_step(tiny, monkeypatch, caplog):
