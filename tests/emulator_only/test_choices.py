@@ -50,7 +50,8 @@ def test_experts_stay_in_fp8_in_the_matrices_that_a_checkpoint_quantizes(tiny, t
 def test_where_pytorch_cannot_group_on_the_device_triton_does(tiny, monkeypatch, capability, dtype):
     monkeypatch.setattr(card, "capability", capability)
     check_experts(cuda_backend(dtype))
-    assert not (backend := cuda_backend(dtype)).triton_problems()
+    backend = cuda_backend(dtype)
+    assert not backend.triton_problems()
     for rows in 1, 500:
         activity = card.new_activity()
         check_experts_never_wait(tiny("qwen3-moe"), backend, rows)
