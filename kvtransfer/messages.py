@@ -76,6 +76,7 @@ class Offer(Message):
     transfer: str
     writer: Process
     cached_tokens: int
+    held_s: float = 0.0  # how long ago it started, if the offer waited for another's `Done`
 
 
 class Grant(Message):

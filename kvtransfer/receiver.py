@@ -35,8 +35,8 @@ MAX_REPLACEMENT_S = 20.0
 class Destination(Protocol):
     """The owner of the blocks that one transfer writes to, such as a waiting request."""
 
-    def offered(self, cached_tokens: int) -> None:
-        """The sender is starting, from this many tokens of its own cache."""
+    def offered(self, offer: Offer) -> None:
+        """The sender has started, from some tokens of its own cache."""
 
     def reserve(self) -> BlockMap | None:
         """Hold every block that is needed, and name the empty ones. None refuses the offer."""
@@ -106,7 +106,7 @@ class Receiver:
         match message:
             case Offer() if transfer := self._wanted.get(message.transfer):
                 transfer.writer = message.writer
-                transfer.destination.offered(message.cached_tokens)
+                transfer.destination.offered(message)
                 self._answer_offer(transfer)
             case Done():
                 self._on_done(message)

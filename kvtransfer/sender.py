@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvtransfer.layout import BlockIds, BlockMap
 from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped, Writes
 from kvtransfer.pins import Pins
@@ -41,12 +43,14 @@ class _Transfer:
     optional: Collection[str] = ()
     stop_reason: str | None = None
     may_still_arrive: bool = False
-    later_offers: list[Offer] = field(default_factory=list)  # sent once this one has ended
+    # Each with the time when it was made. They are sent once this transfer has ended.
+    later_offers: list[tuple[Offer, float]] = field(default_factory=list)
+    was_held: bool = False  # its own offer was among another's `later_offers`
 
     @property
-    def is_ending(self) -> bool:
-        """Whether all its blocks are staged, and nothing has gone wrong."""
-        return self.all_staged_s is not None and self.stop_reason is None
+    def holds_offers(self) -> bool:
+        """Whether it is about to end. One that was held holds none, so no chain of them forms."""
+        return self.all_staged_s is not None and self.stop_reason is None and not self.was_held
 
 
 def _no_clock() -> float:
@@ -93,8 +97,9 @@ class Sender:
         offer = Offer(transfer_id, self._process, cached_tokens)
         receiver = self._transfers[transfer_id].receiver
         for other in reversed(self._transfers.values()) if cached_tokens else ():
-            if other.receiver == receiver and other.is_ending:
-                other.later_offers.append(offer)
+            if other.receiver == receiver and other.holds_offers:
+                other.later_offers.append((offer, self._clock()))
+                self._transfers[transfer_id].was_held = True
                 return
         self._outbox.send(receiver, offer)
 
@@ -187,9 +192,9 @@ class Sender:
             self._send_later_offers(transfer)
 
     def _send_later_offers(self, transfer: _Transfer) -> None:
-        for offer in transfer.later_offers:
+        for offer, made_s in transfer.later_offers:
             if offer.transfer in self._transfers:
-                self._outbox.send(transfer.receiver, offer)
+                self._outbox.send(transfer.receiver, replace(offer, held_s=self._clock() - made_s))
         transfer.later_offers.clear()
 
     def _write(self, transfer: _Transfer, blocks: BlockMap) -> None:

@@ -45,7 +45,7 @@ class Target:
         self.receiver.on_message(Offer("t", Process(host, self.writer.pid), 0))
         assert self.writer.stdout.readline() == "written\n"
 
-    def offered(self, cached_tokens):
+    def offered(self, offer):
         pass
 
     def reserve(self):

@@ -2,7 +2,7 @@ import pytest
 
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
-from kvtransfer.messages import Address, Done, Grant, Process, Stopped
+from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped
 from kvtransfer.pins import Pins
 from kvtransfer.sender import WRITE_TIMEOUT_S, Sender
 from kvtransfer.transport import Outbox, WriteEnded
@@ -69,6 +69,21 @@ def test_stopping_waits_for_the_write_and_says_whether_bytes_may_still_arrive(
     sender.on_write_ended(WriteEnded(outbox.writes[0].id, 0, error, may_still_arrive=bool(error)))
     ((_, stopped),) = outbox.messages
     assert (stopped.writes, pinned(pools)) == ("failed" if error else "ended", [0, 0, 0])
+
+
+def test_offers_from_the_cache_all_follow_the_first_done_and_say_how_long_they_waited(pools):
+    outbox, here, now_s = Outbox(), Process("here", 1), 0.0
+    sender = Sender(here, Pins(pools), outbox, lambda: now_s)
+    for transfer, cached_tokens in {"first": 0, "b": 16, "cold": 0, "c": 16}.items():
+        sender.open(transfer, PEER)
+        sender.offer(transfer, cached_tokens)
+        if transfer != "cold":
+            sender.finish(transfer)
+    assert [offer.transfer for _, offer in outbox.take().messages] == ["first", "cold"]
+    now_s = 2.0
+    sender.on_grant(Grant("first", {}, b""))
+    held = [Offer(transfer, here, 16, held_s=2.0) for transfer in "bc"]
+    assert [message for _, message in outbox.messages] == [Done("first", 0, trailing_s=2.0), *held]
 
 
 def test_a_write_that_hangs_loses_its_pins_and_is_never_called_done(pools, sending):

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Protocol
 
 from kvtransfer.layout import BlockMap, Layout, PoolId
-from kvtransfer.messages import Address, Done, PeerPrefix, RequestPrefill
+from kvtransfer.messages import Address, Done, Offer, PeerPrefix, RequestPrefill
 from kvtransfer.receiver import Receiver
 from workers.core.cache.block_table import BlockTable
 from workers.core.scheduler.group import KVSource, SequenceGroup
@@ -119,11 +119,11 @@ class IncomingPrefill:
         self._source = source
         self._group = group
         self._tables: dict[str, BlockTable] = {}
-        self._offered_s = 0.0
+        self._began_s = 0.0
 
-    def offered(self, cached_tokens: int) -> None:
-        self._group.note_hit(cached_tokens)
-        self._offered_s = self._scheduler.clock()
+    def offered(self, offer: Offer) -> None:
+        self._group.note_hit(offer.cached_tokens)
+        self._began_s = self._scheduler.clock() - offer.held_s
 
     def reserve(self) -> BlockMap | None:
         if not self._scheduler.admission.has_room(self._scheduler.admission.demand(self._group)):
@@ -144,7 +144,7 @@ class IncomingPrefill:
         group, tables = self._group, self._tables
         del self._inbound.pending[group]
         group.source = None
-        group.began_s, group.prefilled_on = self._offered_s, self._source.sender.name
+        group.began_s, group.prefilled_on = self._began_s, self._source.sender.name
         group.transfer_s = done.trailing_s
         for model in done.missing:
             tables.pop(model).release()

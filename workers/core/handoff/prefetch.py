@@ -7,7 +7,7 @@ import logging
 from functools import partial
 
 from kvtransfer.layout import BlockMap, PoolId
-from kvtransfer.messages import Done, FetchPrefix, PeerPrefix
+from kvtransfer.messages import Done, FetchPrefix, Offer, PeerPrefix
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.host_tier import HostTier
 from workers.core.handoff.inbound import InboundTransfers
@@ -112,8 +112,8 @@ class PeerPrefixSource:
         self._prefetcher.abandon(group)
         self._inbound.abandon(group)
 
-    def offered(self, cached_tokens: int) -> None:
-        self._tokens = cached_tokens
+    def offered(self, offer: Offer) -> None:
+        self._tokens = offer.cached_tokens
 
     def reserve(self) -> BlockMap | None:
         scheduler, group = self._scheduler, self._group
