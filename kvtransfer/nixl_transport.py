@@ -90,7 +90,7 @@ class NixlTransport:
         self._cuda_ipc = set_up_cuda_ipc(Path(inspect.getfile(self._nixl)).parent)
         self._start_agent()
         self.connections: dict[bytes, _Connection] = {}  # by the peer's `memory`
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
 

@@ -73,7 +73,7 @@ def _writers(
     pool = torch.randint(256, (2 * blocks, block_bytes), dtype=torch.uint8, device=device)
     sources, destinations = (random.Random(s).sample(range(len(pool)), blocks) for s in (0, 1))
     sent = _checksums(pool, sources)  # which also waits for the pool to be filled
-    events: queue.SimpleQueue[TransportEvent] = queue.SimpleQueue()
+    events: queue.Queue[TransportEvent] = queue.Queue()
     transport = NixlTransport("source", {POOL: region_of(pool)}, events.put, cuda_major(device))
     with child(_receive, device, pool.shape, first=in_child) as receiver, closing(transport):
         memory, peer = receiver.recv(), Address("destination", "", b"")

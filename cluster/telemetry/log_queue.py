@@ -16,7 +16,9 @@ class LogQueue(QueueHandler):
     """
 
     def __init__(self, target: logging.Handler) -> None:
-        self._waiting = queue.SimpleQueue[logging.LogRecord | threading.Event]()
+        # A finalizer or a signal handler may log during `put`, and only this queue is reentrant.
+        # It is safe here, since `get` has no timeout.
+        self._waiting = queue.SimpleQueue[logging.LogRecord | threading.Event]()  # noqa: TID251
         super().__init__(self._waiting)
         self._target = target
         self._dropped = 0  # only `enqueue` changes it, under the handler's lock

@@ -46,7 +46,7 @@ class Ingress:
         self._model = model
         self._workers = []
         self._numbers = count()
-        self._inbox = queue.SimpleQueue()
+        self._inbox = queue.Queue()
         self._mailbox = Mailbox("test", "127.0.0.1", ToIngress, lambda *mail: self._inbox.put(mail))
 
     def start(self, role, environment=None, **settings):

@@ -16,7 +16,7 @@ POOL, BLOCKS, BLOCK_BYTES = PoolId("target", attention_spec(None)), 64, 1 << 20
 
 
 def start(name, fill):
-    pool, events = np.full((BLOCKS, BLOCK_BYTES), fill, np.uint8), queue.SimpleQueue()
+    pool, events = np.full((BLOCKS, BLOCK_BYTES), fill, np.uint8), queue.Queue()
     region = Region(pool.ctypes.data, BLOCKS, BLOCK_BYTES, None)
     return pool, events, NixlTransport(name, {POOL: region}, events.put)
 

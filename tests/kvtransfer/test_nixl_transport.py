@@ -21,7 +21,7 @@ class Side:
         regions = {
             id: Region(a.ctypes.data, len(a), a[0].nbytes, None) for id, a in self.pools.items()
         }
-        self.ended = queue.SimpleQueue()
+        self.ended = queue.Queue()
         self.transport = NixlTransport(name, regions, self.ended.put)
 
     def write(self, to, sources, destinations):

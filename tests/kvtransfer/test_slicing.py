@@ -35,7 +35,7 @@ class Worker:
             p: rng.integers(256, size=(BLOCKS, n, HEAD_BYTES), dtype=np.uint8)
             for p, n in HEADS.items()
         }
-        self.address, self.events, self.reported = Address(name, "", b""), queue.SimpleQueue(), []
+        self.address, self.events, self.reported = Address(name, "", b""), queue.Queue(), []
         self.heads = [self._heads(rank, tp_size) for rank in range(tp_size)]
         self.pools = [{p: self.whole[p][:, h].copy() for p, h in own.items()} for own in self.heads]
         self.ranks, slices = [], []

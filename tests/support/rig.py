@@ -128,7 +128,7 @@ class Rig:
         self.paused = set()
         self.dispatcher = Dispatcher(Router("always"), recovery_timeout_s=300)
         self._ids = count()
-        self._inbox = queue.SimpleQueue()
+        self._inbox = queue.Queue()
         self._mailbox = Mailbox("test", "127.0.0.1", ToIngress, lambda *mail: self._inbox.put(mail))
         if not uses_latency:
             ignore_latency(self.dispatcher.router)

@@ -35,7 +35,7 @@ class HostMemory:
         self._device, self._host = device, host
         self.staging: dict[PoolId, Tensor] = {}
         self._report = report
-        self._copies: queue.SimpleQueue[HostCopy | None] = queue.SimpleQueue()
+        self._copies: queue.Queue[HostCopy | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="host-memory", daemon=True)
         self._thread.start()
 

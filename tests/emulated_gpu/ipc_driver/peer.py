@@ -27,7 +27,7 @@ class Peer:
             id: Region(pool.ctypes.data, BLOCKS, BLOCK_BYTES, gpu=0)
             for id, pool in self._pools.items()
         }
-        self._events = queue.SimpleQueue()
+        self._events = queue.Queue()
         self._chunks = count()
         self._transport = NixlTransport(name, regions, self._events.put)
 

@@ -10,7 +10,7 @@ from workers.protocol.messages import Abort, ToWorker
 
 @pytest.fixture
 def pair():
-    mail = queue.SimpleQueue()
+    mail = queue.Queue()
     boxes = [Mailbox(name, "127.0.0.1", ToWorker, lambda *m: mail.put(m)) for name in "ab"]
     yield *boxes, mail
     for box in boxes:

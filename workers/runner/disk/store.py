@@ -46,7 +46,7 @@ class DiskStore:
         self._kinds = {pool: Kind.of(layout, pool) for pool in staging}
         self._catalog = Catalog(folder, self._kinds, lambda changes: self._report(changes))
         self._next_places: dict[PoolId, Place] = {}  # in the segments that it is filling
-        self._reads, self._writes = (queue.SimpleQueue[DiskJob | None]() for _ in range(2))
+        self._reads, self._writes = (queue.Queue[DiskJob | None]() for _ in range(2))
         self._has_listed = threading.Event()
         self._warned_s = -WARN_EVERY_S
         self._threads = [

@@ -39,7 +39,7 @@ def contents_of(number):
 
 class Store:
     def __init__(self, path, layout=LAYOUT, limit=LIMIT):
-        self.buffers, self._events = np.zeros((BATCH, BLOCK_BYTES), np.uint8), queue.SimpleQueue()
+        self.buffers, self._events = np.zeros((BATCH, BLOCK_BYTES), np.uint8), queue.Queue()
         self.states, self.folder = {}, Folder(str(path), limit)
         self._store = DiskStore(self.folder, layout, {POOL: self.buffers}, self._on_event)
         self.close = self._store.close
