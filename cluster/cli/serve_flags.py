@@ -123,20 +123,22 @@ def _unknown(flag: str, after: str) -> StartupError:
 def _model_after_a_list(flags: list[_Flag], is_needed: bool) -> list[_Flag]:
     """Take MODEL back from a list that it follows, as in `--api-key KEY MODEL`.
 
-    Where the file names a model, a last key that looks like one is refused. As a key anyone could
-    guess it, and as a model it would be shown, and sent to the hub.
+    A last key that may or may not be MODEL is refused. As a key anyone could guess it, and as a
+    model it would be shown, and sent to the hub.
     """
     lists = [flag for flag in flags if isinstance(flag.value, list) and len(flag.value) > 1]
     likely = [flag for flag in lists if _looks_like_a_model(flag.value[-1])]
     among_keys = [flag for flag in likely if flag.key == "api_key"]
     if is_needed:
-        candidates = among_keys or likely or lists
-        return [_Flag("model", candidates[-1].value.pop())] if candidates else []
-    if among_keys:
+        is_unclear = not among_keys and len(lists) > 1 and any(f.key == "api_key" for f in lists)
+    else:
+        is_unclear = bool(among_keys)
+    if is_unclear:
         raise StartupError(
             "the last word after --api-key may be a key or MODEL; put MODEL before the flag"
         )
-    return []
+    candidates = among_keys or likely or lists
+    return [_Flag("model", candidates[-1].value.pop())] if is_needed and candidates else []
 
 
 def _looks_like_a_model(word: str) -> bool:

@@ -37,7 +37,7 @@ def model_and_keys(command):
         ("--api-key old new --model m", "m", ["old", "new"]),
         ("--api-key old m", "m", ["old"]),
         ("--api-key old new o/m --served-model-name a o/b", "o/m", ["old", "new"]),
-        ("--api-key old new --served-model-name a m", "m", ["old", "new"]),
+        ("--api-key old --served-model-name a m", "m", ["old"]),
         ("m --api-key old --api-key new", "m", ["new"]),
         ("m --config keys.yaml", "m", ["old", "new"]),
         ("--config model.yaml --api-key old new", "written", ["old", "new"]),
@@ -46,6 +46,15 @@ def model_and_keys(command):
 )
 def test_keys_and_the_model_are_told_apart(command, model, keys):
     assert model_and_keys(command) == (model, keys)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["--api-key k gpt2 --served-model-name a b", "--served-model-name a o/b --api-key k gpt2"],
+)
+def test_a_model_that_could_be_taken_for_a_key_is_refused(command):
+    with pytest.raises(StartupError, match="put MODEL before the flag"):
+        model_and_keys(command)
 
 
 @pytest.mark.parametrize("variable", API_KEY_VARIABLES)
