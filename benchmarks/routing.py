@@ -80,7 +80,7 @@ def index_bytes_per_block(turnovers: int, blocks: int) -> Iterator[float]:
     for turn in range(turnovers):
         for worker in cluster.workers:
             for held, present in (turn - 1, False), (turn, True):
-                cluster.random.seed(f"{worker.slot} {held}")
+                cluster.random.seed(f"{worker.index_id} {held}")
                 cluster.report(worker, cluster.hashes(blocks), present)
         yield tracemalloc.get_traced_memory()[0] / blocks / len(cluster.workers)
     tracemalloc.stop()

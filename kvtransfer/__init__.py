@@ -1,1 +1,4 @@
-"""Moving KV blocks between workers. Only `nixl_transport` touches memory or the network."""
+"""Moving KV blocks between workers.
+
+It is pure, but for `nixl_transport` and what that uses: `cuda_ipc`, `paths` and `processes`.
+"""

@@ -88,7 +88,7 @@ class Grant(Message):
 
     transfer: str
     blocks: BlockMap
-    memory: bytes  # how to reach the receiver's pools; only the transport reads it
+    agent_metadata: bytes  # how to reach the receiver's pools; only the transport reads it
 
 
 class Cancel(Message):

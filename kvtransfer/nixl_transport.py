@@ -44,10 +44,10 @@ class Region(Struct, frozen=True):
         return Slice(self.start, self.start + self.block_bytes)
 
 
-class _Memory(Struct, frozen=True):
-    """All that a peer needs to write to our pools. Encoded, it is the `memory` of a `Grant`."""
+class _AgentMetadata(Struct, frozen=True):
+    """All that a peer needs to write to our pools. A `Grant` carries it, encoded."""
 
-    metadata: bytes
+    nixl_metadata: bytes
     regions: dict[PoolId, Region]
     machine: str
     ipc_keys: dict[PoolId, bytes] = {}  # for the pools that a peer on this machine can map
@@ -89,7 +89,7 @@ class NixlTransport:
         self._report = report
         self._cuda_ipc = set_up_cuda_ipc(Path(inspect.getfile(self._nixl)).parent)
         self._start_agent()
-        self.connections: dict[bytes, _Connection] = {}  # by the peer's `memory`
+        self.connections: dict[bytes, _Connection] = {}  # by the peer's `agent_metadata`
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
@@ -129,11 +129,11 @@ class NixlTransport:
             self._poll()
 
     def _poll(self) -> None:
-        for memory, connection in list(self.connections.items()):
+        for agent_metadata, connection in list(self.connections.items()):
             for handle in list(connection.writes):
                 self._check(connection, handle, self._agent.getXferStatus)
             if connection.closing and not connection.writes:
-                del self.connections[memory]
+                del self.connections[agent_metadata]
                 # NIXL drops a peer by itself when a write finds it dead.
                 with contextlib.suppress(self._nixl.nixlNotFoundError):
                     self._agent.invalidateRemoteMD(connection.agent_name)
@@ -149,8 +149,10 @@ class NixlTransport:
         for region in self._regions.values():
             extent = (region.address, region.blocks * region.block_bytes, region.gpu or 0, "")
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(region), [extent]), [])
-        memory = _Memory(self._agent.getLocalMD(), self._regions, own_machine(), self._ipc_keys())
-        self.memory = msgspec.msgpack.encode(memory)
+        agent_metadata = _AgentMetadata(
+            self._agent.getLocalMD(), self._regions, own_machine(), self._ipc_keys()
+        )
+        self.agent_metadata = msgspec.msgpack.encode(agent_metadata)
         self._paths = PathFinder()
 
     def _wait_for_gpu_copies(self) -> None:
@@ -182,11 +184,11 @@ class NixlTransport:
         self._wait_for_gpu_copies()
         self._stop_agent()
         self._start_agent()
-        self._report(AgentReplaced(self.memory))
+        self._report(AgentReplaced(self.agent_metadata))
 
     def _post(self, write: Write) -> None:
         try:
-            connection = self.connections.get(write.memory) or self._connect(write)
+            connection = self.connections.get(write.agent_metadata) or self._connect(write)
             sources = self._descriptors(self._regions, write.sources, write.slices)
             destinations = self._descriptors(connection.regions, write.destinations, write.slices)
             handle = self._agent.createXferReq(
@@ -222,19 +224,19 @@ class NixlTransport:
         for old in self.connections.values():
             if (old.peer, old.rank) == (write.receiver, write.rank):
                 old.closing = True  # it leads to an agent that the rank has replaced
-        memory = msgspec.msgpack.decode(write.memory, type=_Memory)
-        agent_name = self._agent.loadRemoteMD(memory.metadata)
-        on_gpu = any(region.gpu is not None for region in memory.regions.values())
-        peer_path = TransferPath(memory.machine, on_gpu)
+        agent_metadata = msgspec.msgpack.decode(write.agent_metadata, type=_AgentMetadata)
+        agent_name = self._agent.loadRemoteMD(agent_metadata.nixl_metadata)
+        on_gpu = any(region.gpu is not None for region in agent_metadata.regions.values())
+        peer_path = TransferPath(agent_metadata.machine, on_gpu)
         connection = _Connection(
             write.receiver,
             write.rank,
             agent_name,
-            memory.regions,
+            agent_metadata.regions,
             peer_path,
-            self._map_pools(memory),
+            self._map_pools(agent_metadata),
         )
-        self.connections[write.memory] = connection
+        self.connections[write.agent_metadata] = connection
         return connection
 
     def _ipc_keys(self) -> dict[PoolId, bytes]:
@@ -248,7 +250,7 @@ class NixlTransport:
                     logger.warning("A KV pool cannot be shared by CUDA IPC: %s", error)
         return keys
 
-    def _map_pools(self, peer: _Memory) -> contextlib.ExitStack:
+    def _map_pools(self, peer: _AgentMetadata) -> contextlib.ExitStack:
         """Map a same-host peer's GPU pools once, or UCX would map them for every write."""
         mappings = contextlib.ExitStack()
         if self._cuda_ipc and peer.machine == own_machine():

@@ -75,9 +75,14 @@ class Receiver:
     """The state machine of a worker's incoming transfers. It acts only through its outbox."""
 
     def __init__(
-        self, memory: bytes, is_alive_on_this_host: Callable[[Process], bool], outbox: Outbox
+        self,
+        agent_metadata: bytes,
+        is_alive_on_this_host: Callable[[Process], bool],
+        outbox: Outbox,
     ) -> None:
-        self._memory: bytes | None = memory  # None while the agent is being replaced
+        self._agent_metadata: bytes | None = (
+            agent_metadata  # None while the agent is being replaced
+        )
         self._agent = 0
         self._replacing_since_s: float | None = None
         self._is_alive_on_this_host = is_alive_on_this_host
@@ -123,15 +128,15 @@ class Receiver:
             if quarantine.transfer.sender == sender:
                 quarantine.expects_reply = False
 
-    def on_agent_replaced(self, memory: bytes) -> None:
-        self._memory, self._replacing_since_s = memory, None
+    def on_agent_replaced(self, agent_metadata: bytes) -> None:
+        self._agent_metadata, self._replacing_since_s = agent_metadata, None
         self._agent += 1
         for transfer in [t for t in self._wanted.values() if t.writer]:
             self._answer_offer(transfer)
 
     def on_tick(self, now_s: float) -> None:
         """End each quarantine that can end, and fence off senders that have not replied."""
-        if self._memory is None:
+        if self._agent_metadata is None:
             if self._replacing_since_s is None:
                 self._replacing_since_s = now_s
             elif now_s - self._replacing_since_s > MAX_REPLACEMENT_S:
@@ -153,14 +158,14 @@ class Receiver:
                 )
 
     def _answer_offer(self, transfer: _Transfer) -> None:
-        if self._memory is None:
+        if self._agent_metadata is None:
             return
         blocks = transfer.destination.reserve()
         if blocks is None:
             self.cancel(transfer.id)
         else:
             transfer.agent = self._agent
-            self._outbox.send(transfer.sender, Grant(transfer.id, blocks, self._memory))
+            self._outbox.send(transfer.sender, Grant(transfer.id, blocks, self._agent_metadata))
 
     def _on_done(self, done: Done) -> None:
         self.bytes_received += done.bytes_written
@@ -188,8 +193,8 @@ class Receiver:
 
     def replace_agent(self) -> None:
         """Close every connection of this worker, outgoing ones too."""
-        if self._memory is not None:
-            self._memory = None
+        if self._agent_metadata is not None:
+            self._agent_metadata = None
             self._outbox.replace_agent = True
             for transfer in [t for t in self._wanted.values() if t.agent is not None]:
                 self._give_up(transfer, "the receiver closed its connections")

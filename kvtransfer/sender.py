@@ -91,7 +91,7 @@ class Sender:
         return [id for id, transfer in self._transfers.items() if transfer.receiver == receiver]
 
     def offer(self, transfer_id: str, cached_tokens: int) -> None:
-        """One that starts from the cache follows the `Done` of any transfer that is about to end.
+        """Send the `Offer`, or after a cache hit, hold it behind a transfer that is about to end.
 
         The receiver may then have that prefix too, so a burst of requests does not each move it.
         But a request never waits for a transfer that no request waits for.
@@ -213,7 +213,9 @@ class Sender:
             write_id = WriteId(transfer.grant.transfer, transfer.writes_started)
             transfer.writes_started += 1
             transfer.writes_under_way += 1
-            write = Write(write_id, transfer.receiver, transfer.grant.memory, sources, destinations)
+            write = Write(
+                write_id, transfer.receiver, transfer.grant.agent_metadata, sources, destinations
+            )
             self._outbox.writes.append(write)
 
 

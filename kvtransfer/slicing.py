@@ -25,7 +25,7 @@ from kvtransfer.transport import (
 class _Rank(Struct, array_like=True):
     """How to reach one rank of a receiver, and the slice of each pool's blocks that it keeps."""
 
-    memory: bytes
+    agent_metadata: bytes
     slices: Slices
 
 
@@ -46,8 +46,10 @@ class SlicedTransport:
     ) -> None:
         self._transports, self._slices, self._report = transports, slices, report
         self._parts: dict[WriteId, list[WriteEnded | None]] = {}
-        self._new_memories: dict[int, bytes] = {}
-        self.memory = self._encode_memories([transport.memory for transport in transports])
+        self._new_metadata: dict[int, bytes] = {}
+        self.agent_metadata = self._encode_metadata(
+            [transport.agent_metadata for transport in transports]
+        )
 
     def write(self, write: Write) -> None:
         parts = list(_parts(write, self._slices))
@@ -78,22 +80,22 @@ class SlicedTransport:
                     del self._parts[write_id]
                     self._report(_merge_parts(write_id, ended))
             case AgentReplaced():
-                self._new_memories[rank] = event.memory
+                self._new_metadata[rank] = event.agent_metadata
                 tp_size = len(self._transports)
-                if len(self._new_memories) == tp_size:
-                    memories = [self._new_memories.pop(each) for each in range(tp_size)]
-                    self.memory = self._encode_memories(memories)
-                    self._report(AgentReplaced(self.memory))
+                if len(self._new_metadata) == tp_size:
+                    metadata = [self._new_metadata.pop(each) for each in range(tp_size)]
+                    self.agent_metadata = self._encode_metadata(metadata)
+                    self._report(AgentReplaced(self.agent_metadata))
             case _:
                 self._report(event)
 
-    def _encode_memories(self, memories: list[bytes]) -> bytes:
-        return msgspec.msgpack.encode(list(map(_Rank, memories, self._slices)))
+    def _encode_metadata(self, metadata: list[bytes]) -> bytes:
+        return msgspec.msgpack.encode(list(map(_Rank, metadata, self._slices)))
 
 
 def _parts(write: Write, ours: Sequence[Slices]) -> Iterator[tuple[int, Write]]:
     """Split a write into its parts, and yield each with the sending rank that makes it."""
-    for to_rank, theirs in enumerate(_decode_ranks(write.memory)):
+    for to_rank, theirs in enumerate(_decode_ranks(write.agent_metadata)):
         by_sender: dict[int, Slices] = {}
         for pool in [pool for pool in write.sources if pool in theirs.slices]:
             holders: dict[Slice, list[int]] = {}
@@ -107,7 +109,13 @@ def _parts(write: Write, ours: Sequence[Slices]) -> Iterator[tuple[int, Write]]:
             sources = {pool: write.sources[pool] for pool in slices}
             destinations = {pool: write.destinations[pool] for pool in slices}
             part = Write(
-                write.id, write.receiver, theirs.memory, sources, destinations, slices, to_rank
+                write.id,
+                write.receiver,
+                theirs.agent_metadata,
+                sources,
+                destinations,
+                slices,
+                to_rank,
             )
             yield rank, part
 

@@ -25,7 +25,7 @@ class Write:
 
     id: WriteId
     receiver: Address
-    memory: bytes
+    agent_metadata: bytes
     sources: BlockIds
     destinations: BlockIds
     # The bytes to copy of each block. A pool that is missing here has its blocks copied whole.
@@ -49,7 +49,7 @@ class WriteEnded:
 class AgentReplaced:
     """The event that a new NIXL agent is up, and every earlier connection to us is closed."""
 
-    memory: bytes
+    agent_metadata: bytes
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Transport(Protocol):
     """Writes blocks of this worker's pools into a peer's, and reports events as it goes."""
 
     @property
-    def memory(self) -> bytes:
+    def agent_metadata(self) -> bytes:
         """What a peer's transport needs in order to write to our pools."""
 
     def write(self, write: Write) -> None:

@@ -76,8 +76,10 @@ def _writers(
     events: queue.Queue[TransportEvent] = queue.Queue()
     transport = NixlTransport("source", {POOL: region_of(pool)}, events.put, cuda_major(device))
     with child(_receive, device, pool.shape, first=in_child) as receiver, closing(transport):
-        memory, peer = receiver.recv(), Address("destination", "", b"")
-        write = Write(WriteId("benchmark", 0), peer, memory, {POOL: sources}, {POOL: destinations})
+        agent_metadata, peer = receiver.recv(), Address("destination", "", b"")
+        write = Write(
+            WriteId("benchmark", 0), peer, agent_metadata, {POOL: sources}, {POOL: destinations}
+        )
 
         def ours() -> None:
             transport.write(write)
@@ -92,7 +94,11 @@ def _writers(
 
 def _bare(transport: NixlTransport, write: Write) -> Callable[[], None]:
     """The same agent and descriptors, without our thread, its queues and its sleeps."""
-    nixl, agent, peer = transport._nixl, transport._agent, transport.connections[write.memory]
+    nixl, agent, peer = (
+        transport._nixl,
+        transport._agent,
+        transport.connections[write.agent_metadata],
+    )
     sources = transport._descriptors(transport._regions, write.sources, {})
     destinations = transport._descriptors(peer.regions, write.destinations, {})
 
@@ -120,7 +126,7 @@ def _medians_s(*works: Callable[[], None]) -> list[float]:
 def _receive(parent: Connection, device: torch.device, shape: torch.Size) -> None:
     pool = torch.empty(shape, dtype=torch.uint8, device=device)
     transport = NixlTransport("destination", {POOL: region_of(pool)}, print, cuda_major(device))
-    parent.send(transport.memory)
+    parent.send(transport.agent_metadata)
     while True:
         parent.send(_checksums(pool, parent.recv()))
 

@@ -165,7 +165,11 @@ class Dispatcher:
         if report.load.draining and not worker.reported.draining:
             self._moves.on_drain(worker, self._attempts.values())
         self.router.on_report(worker, report)
-        if report.events and report.events.is_snapshot and self.router.index.is_empty(worker.slot):
+        if (
+            report.events
+            and report.events.is_snapshot
+            and self.router.index.is_empty(worker.index_id)
+        ):
             self._warming.warm(worker)
         for notice in report.prefills:
             stream = self._attempts.get(notice.request)

@@ -14,11 +14,14 @@ LAST_FETCHES_S = 5.0
 
 
 class Drains:
-    """A draining worker stays until every ingress has dismissed it."""
+    """Evacuates each draining worker's cache, retires it from routing, and dismisses it.
+
+    The worker stays until every ingress has dismissed it.
+    """
 
     def __init__(self, router: Router, outbox: Outbox, warming: CacheWarming) -> None:
         self._router, self._outbox, self._warming = router, outbox, warming
-        self._handing_over: set[WorkerView] = set()
+        self._evacuating: set[WorkerView] = set()
         self._retired_s: dict[WorkerView, float] = {}  # of those that are yet to be dismissed
 
     def on_tick(self, streams: Iterable[OpenRequest]) -> None:
@@ -33,14 +36,14 @@ class Drains:
                 self._advance(worker, is_awaited=worker.address in holders)
 
     def on_worker_lost(self, worker: WorkerView) -> None:
-        self._handing_over.discard(worker)
+        self._evacuating.discard(worker)
         self._retired_s.pop(worker, None)
 
     def _advance(self, worker: WorkerView, is_awaited: bool) -> None:
         now_s = self._router.now_s
-        if worker not in self._handing_over:
-            self._handing_over.add(worker)
-            self._warming.hand_over(worker)
+        if worker not in self._evacuating:
+            self._evacuating.add(worker)
+            self._warming.evacuate(worker)
         if worker not in self._warming and not worker.is_retired:
             self._router.retire(worker)
             self._retired_s[worker] = now_s

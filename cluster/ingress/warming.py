@@ -59,7 +59,7 @@ class CacheWarming:
         """It begins at the next tick, by when a new ingress has heard from the peers too."""
         self._new.append(new)
 
-    def hand_over(self, leaving: WorkerView) -> None:
+    def evacuate(self, leaving: WorkerView) -> None:
         self._open.pop(leaving, None)
         if self._peers_of(leaving):
             self._ask(leaving, [leaving])
@@ -67,7 +67,9 @@ class CacheWarming:
     def on_tick(self) -> None:
         new, self._new = self._new, []
         for worker in new:
-            peers = [w for w in self._peers_of(worker) if not self._router.index.is_empty(w.slot)]
+            peers = [
+                w for w in self._peers_of(worker) if not self._router.index.is_empty(w.index_id)
+            ]
             if peers and worker.ready:
                 peers.sort(key=lambda peer: peer.role != worker.role)
                 self._ask(worker, peers[:MAX_PEERS_ASKED])
@@ -132,12 +134,15 @@ class CacheWarming:
         hits = self._router.index.hits(
             lambda own: hashes if own == size else [], len(hashes) * size
         )
-        tokens, best = hits.in_memory(holder.slot), max(hits.anywhere(w.slot) for w in targets)
+        tokens, best = (
+            hits.in_memory(holder.index_id),
+            max(hits.anywhere(w.index_id) for w in targets),
+        )
         if tokens <= best:
             return
         target = max(
             targets,
-            key=lambda w: (hits.anywhere(w.slot), w.role == holder.role, -warming.spent[w]),
+            key=lambda w: (hits.anywhere(w.index_id), w.role == holder.role, -warming.spent[w]),
         )
         blocks = (tokens - best) // size
         if blocks <= target.blocks * BUDGET:

@@ -96,13 +96,13 @@ class Forecast:
         ranked = sorted(workers, key=attrgetter("recent_work_s"))  # it settles ties
         ranked.sort(key=lambda w: w.backlog_s + stream_s * w.sequences)
         best, profile, adapter = ranked[:SHORTLIST], ranked[0].profile, self.job.adapter
-        hit = max(hits.on_device(w.slot) for w in best if w.profile is profile)
+        hit = max(hits.on_device(w.index_id) for w in best if w.profile is profile)
         longer = {bit // 2 for bit, tokens in enumerate(hits.by_bit) if tokens > hit}
-        longer.update(slot for slot, tokens in hits.with_disk.items() if tokens > hit)
+        longer.update(index_id for index_id, tokens in hits.with_disk.items() if tokens > hit)
         return best + [
             w
             for w in ranked[SHORTLIST:]
-            if w.slot in longer
+            if w.index_id in longer
             or w.profile is not profile
             or (adapter and adapter in w.reported.loaded_adapters)
         ]
@@ -111,7 +111,10 @@ class Forecast:
         estimate, (by_bit, with_disk) = cache(self._estimate), self._hits
         return [
             estimate(
-                w.profile, by_bit[2 * w.slot], by_bit[2 * w.slot + 1], with_disk.get(w.slot, 0)
+                w.profile,
+                by_bit[2 * w.index_id],
+                by_bit[2 * w.index_id + 1],
+                with_disk.get(w.index_id, 0),
             )
             for w in workers
         ]
@@ -132,7 +135,7 @@ class Forecast:
         if not longest:
             return None
         for hit_of in hits.on_device, hits.in_memory, hits.anywhere:  # the nearer, the sooner
-            holders = [w for w in workers if hit_of(w.slot) == longest and w.connected]
+            holders = [w for w in workers if hit_of(w.index_id) == longest and w.connected]
             if holders:
                 return min(holders, key=lambda worker: worker.reported.last_step_s)
         return None
@@ -175,8 +178,8 @@ class Forecast:
     def _fetch_s(self, holder: WorkerView, local_hit: int) -> float:
         profile, tokens = holder.profile, self.longest_hit
         write_s = predict_s(profile.latency.link, 1, profile.kv_bytes(tokens - local_hit))
-        in_memory = self._hits.in_memory(holder.slot)
-        restore_s = _restore_s(profile, in_memory - self._hits.on_device(holder.slot))
+        in_memory = self._hits.in_memory(holder.index_id)
+        restore_s = _restore_s(profile, in_memory - self._hits.on_device(holder.index_id))
         restore_s += _read_s(profile, tokens - in_memory)
         return PREFIX_SERVER_STEPS * holder.reported.last_step_s + restore_s + write_s
 

@@ -21,13 +21,16 @@ from workers.protocol.prefix_hits import longest_hits
 # and a long prompt is first looked up at intervals.
 MAX_PROBES = 64
 
-# A block size and the target's pools. Workers share KV only if theirs are equal, and an update may
-# run two geometries side by side.
-Geometry = tuple[int, tuple[PoolId, ...]]
+
+class Geometry(NamedTuple):
+    """What two workers must agree on to share KV. An update may run two side by side."""
+
+    block_size: int
+    pools: tuple[PoolId, ...]  # the target's
 
 
 def geometry_of(capacity: Capacity) -> Geometry:
-    return capacity.block_size, tuple(pool for pool in capacity.blocks if pool.model == TARGET)
+    return Geometry(capacity.block_size, tuple(p for p in capacity.blocks if p.model == TARGET))
 
 
 @dataclass
@@ -46,7 +49,7 @@ class _Member:
 
 
 class Hits(NamedTuple):
-    """The lengths in tokens of one prompt's hits on all workers, which go by their slots."""
+    """The lengths in tokens of one prompt's hits on all workers, by their index ids."""
 
     by_bit: list[int]  # the upper is 0 for a worker with no host tier
     with_disk: dict[int, int]  # only where the disk makes it longer
@@ -55,64 +58,66 @@ class Hits(NamedTuple):
     def longest(self) -> int:
         return max([*self.by_bit, *self.with_disk.values()], default=0)
 
-    def on_device(self, slot: int) -> int:
-        return self.by_bit[2 * slot]
+    def on_device(self, index_id: int) -> int:
+        return self.by_bit[2 * index_id]
 
-    def in_memory(self, slot: int) -> int:
-        return self.by_bit[2 * slot + 1] or self.by_bit[2 * slot]
+    def in_memory(self, index_id: int) -> int:
+        return self.by_bit[2 * index_id + 1] or self.by_bit[2 * index_id]
 
-    def anywhere(self, slot: int) -> int:
-        return self.with_disk.get(slot) or self.in_memory(slot)
+    def anywhere(self, index_id: int) -> int:
+        return self.with_disk.get(index_id) or self.in_memory(index_id)
 
 
 class CacheIndex:
     """The router's index of all workers' prefix caches, kept up to date by their events."""
 
     def __init__(self) -> None:
-        self.members: dict[int, _Member] = {}  # by slot
+        self.members: dict[int, _Member] = {}  # by index id
         self.holders: dict[PoolId, Counter[bytes]] = defaultdict(Counter)  # 0 if it is missing
         self._bits: Counter[Geometry] = Counter()  # of all the workers with each geometry
-        self._slots = 0
+        self._ids_used = 0
         self._with_disk: dict[int, _Member] = {}
 
     def add(self, capacity: Capacity) -> int:
-        """Add a worker, and return its slot. Its bits are `2 * slot` and `2 * slot + 1`."""
-        slot = next(slot for slot in range(self._slots + 1) if slot not in self.members)
-        self._slots = max(self._slots, slot + 1)
-        self.members[slot] = member = _Member(geometry_of(capacity), capacity.host_blocks > 0)
-        self._bits[member.geometry] |= (0b11 if member.has_host_tier else 0b01) << 2 * slot
-        return slot
+        """Add a worker, and return its index id. Its bits are twice that number, and the next."""
+        index_id = next(
+            index_id for index_id in range(self._ids_used + 1) if index_id not in self.members
+        )
+        self._ids_used = max(self._ids_used, index_id + 1)
+        self.members[index_id] = member = _Member(geometry_of(capacity), capacity.host_blocks > 0)
+        self._bits[member.geometry] |= (0b11 if member.has_host_tier else 0b01) << 2 * index_id
+        return index_id
 
-    def remove(self, slot: int) -> None:
-        self.clear(slot)
-        self._bits[self.members.pop(slot).geometry] &= ~(0b11 << 2 * slot)
+    def remove(self, index_id: int) -> None:
+        self.clear(index_id)
+        self._bits[self.members.pop(index_id).geometry] &= ~(0b11 << 2 * index_id)
         self._bits = +self._bits  # drops a geometry that has no worker left
 
-    def is_empty(self, slot: int) -> bool:
+    def is_empty(self, index_id: int) -> bool:
         """Whether a worker's device has cached nothing."""
-        return not any(self.members[slot].device.values())
+        return not any(self.members[index_id].device.values())
 
-    def clear(self, slot: int) -> None:
-        member = self.members[slot]
+    def clear(self, index_id: int) -> None:
+        member = self.members[index_id]
         member.disk = {}
-        self._with_disk.pop(slot, None)
+        self._with_disk.pop(index_id, None)
         device, host = (
             {pool: dict.fromkeys(hashes, False) for pool, hashes in tier.items()}
             for tier in (member.device, member.host)
         )
-        self.apply(slot, CacheEvents(device, host))
+        self.apply(index_id, CacheEvents(device, host))
 
-    def apply(self, slot: int, events: CacheEvents) -> None:
+    def apply(self, index_id: int, events: CacheEvents) -> None:
         if events.is_snapshot:
-            self.clear(slot)
-        member, others = self.members[slot], ~(0b11 << 2 * slot)
+            self.clear(index_id)
+        member, others = self.members[index_id], ~(0b11 << 2 * index_id)
         for pool, is_stored in events.disk.items():
-            self._with_disk[slot], on_disk = member, member.disk.setdefault(pool, set())
+            self._with_disk[index_id], on_disk = member, member.disk.setdefault(pool, set())
             on_disk.difference_update(is_stored)
             on_disk.update(compress(is_stored, is_stored.values()))
-        host_bits = (0b10 if member.has_host_tier else 0) << 2 * slot
-        device_bits = host_bits | 1 << 2 * slot
-        for pool in member.geometry[1]:
+        host_bits = (0b10 if member.has_host_tier else 0) << 2 * index_id
+        device_bits = host_bits | 1 << 2 * index_id
+        for pool in member.geometry.pools:
             holders, device, host = self.holders[pool], member.device[pool], member.host[pool]
             for stored, changes in (device, events.device), (host, events.host):
                 for block_hash, present in changes.get(pool, {}).items():
@@ -131,7 +136,7 @@ class CacheIndex:
 
     def hits(self, hashes: Callable[[int], list[bytes]], limit: int) -> Hits:
         """Look a prompt up, as far as `limit` tokens. `hashes` gives them for a block size."""
-        hits = [0] * (2 * self._slots)
+        hits = [0] * (2 * self._ids_used)
         for (block_size, pools), workers in self._bits.items():
             holders = {pool: self.holders[pool].__getitem__ for pool in pools}
             stride = limit // block_size // MAX_PROBES + 1
@@ -143,10 +148,10 @@ class CacheIndex:
                     hits[bit] = tokens
                     bits ^= 1 << bit
         found_hits = Hits(hits, {})
-        for slot, member in self._with_disk.items():
-            in_memory = found_hits.in_memory(slot)
+        for index_id, member in self._with_disk.items():
+            in_memory = found_hits.in_memory(index_id)
             if (tokens := _hit_with_disk(member, hashes, in_memory, limit)) > in_memory:
-                found_hits.with_disk[slot] = tokens
+                found_hits.with_disk[index_id] = tokens
         return found_hits
 
 

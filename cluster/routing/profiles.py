@@ -37,7 +37,7 @@ class Profile:
 
     def kv_bytes(self, tokens: int) -> int:
         """Return the bytes that a hand-off of this many tokens must move."""
-        pools = zip(self.geometry[1], self.token_bytes, strict=True)
+        pools = zip(self.geometry.pools, self.token_bytes, strict=True)
         return sum(size * pool.spec.handoff_tokens(tokens) for pool, size in pools)
 
 
@@ -69,7 +69,7 @@ class Profiler:
             fields = (
                 LatencyModel(prefill, decode, link, restore, disk),
                 geometry,
-                tuple(info.token_bytes[pool] for pool in geometry[1]),
+                tuple(info.token_bytes[pool] for pool in geometry.pools),
                 info.capacity.batch_tokens[TARGET],
                 info.capacity.most_running,
                 tokens_per_step if info.capacity.speculation else 1.0,

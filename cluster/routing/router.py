@@ -57,7 +57,7 @@ class Router:
     def remove(self, worker: WorkerView) -> None:
         worker.set_connected(False)
         del self.workers[worker.address]
-        self.index.remove(worker.slot)
+        self.index.remove(worker.index_id)
 
     def on_report(self, worker: WorkerView, report: Report) -> None:
         worker.on_load(report.load)
@@ -68,16 +68,16 @@ class Router:
         if report.events and report.events.is_snapshot:
             worker.set_connected(True)
         if report.events and not worker.is_retired:
-            self.index.apply(worker.slot, report.events)
+            self.index.apply(worker.index_id, report.events)
 
     def retire(self, worker: WorkerView) -> None:
         """Forget the cache of a worker that is about to end, which would hide other holders."""
         worker.is_retired = True
-        self.index.clear(worker.slot)
+        self.index.clear(worker.index_id)
 
     def on_disconnected(self, worker: WorkerView) -> None:
         worker.set_connected(False)
-        self.index.clear(worker.slot)
+        self.index.clear(worker.index_id)
 
     def on_tick(self, now_s: float) -> None:
         self.now_s = now_s
@@ -185,7 +185,9 @@ class Router:
 
     def _forecast(self, job: RoutingRequest) -> tuple[Forecast, PrefixHistory]:
         forecast = Forecast(job, self.index, self.workers.values(), self.answer_tokens)
-        block_size = (forecast.holder or next(iter(self.workers.values()))).profile.geometry[0]
+        block_size = (
+            forecast.holder or next(iter(self.workers.values()))
+        ).profile.geometry.block_size
         return forecast, self._history.add(job.hashes(block_size), forecast.longest_hit, block_size)
 
     def _choose_prefiller(self, forecast: Forecast, history: PrefixHistory) -> Candidate | None:
@@ -203,7 +205,7 @@ class Router:
         if worker.latency.link or worker.queued_s(self.now_s):
             return -1
         # A link is measured only by use, so an idle one is tried if that costs no more computing.
-        return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry[0])
+        return min(prefill.estimate.hit, job.prompt_tokens - 2 - worker.profile.geometry.block_size)
 
     def _add_route(
         self,

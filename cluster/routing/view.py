@@ -20,10 +20,10 @@ class WorkerView:
 
     profile: Profile
 
-    def __init__(self, info: WorkerInfo, slot: int) -> None:
+    def __init__(self, info: WorkerInfo, index_id: int) -> None:
         self.info = info
         self.address = info.address
-        self.slot = slot
+        self.index_id = index_id
         sizes = [n for pool, n in info.capacity.blocks.items() if pool.model == TARGET]
         self.blocks = max(sizes)  # a window's pool is smaller, and a request takes less of it
         self.tokens_that_fit = min(sizes) * info.capacity.block_size

@@ -25,8 +25,10 @@ if __name__ == "__main__":
     pool, events, transport = start("writer", 1)
     blocks = {POOL: list(range(BLOCKS))}
     for number in count():
-        memory = bytes.fromhex(sys.argv[1])
-        transport.write(Write(WriteId("t", number), Address("", "", b""), memory, blocks, blocks))
+        agent_metadata = bytes.fromhex(sys.argv[1])
+        transport.write(
+            Write(WriteId("t", number), Address("", "", b""), agent_metadata, blocks, blocks)
+        )
         print("failed" if events.get().error else "written", flush=True)
         if "--once" in sys.argv:
             input()

@@ -30,12 +30,12 @@ class Target:
     def __init__(self, host, *flags):
         self.pool, self._events, self.transport = endless_writer.start("target", 0)
         self.outbox = Outbox()
-        self.receiver = Receiver(self.transport.memory, is_alive_on_this_host, self.outbox)
+        self.receiver = Receiver(self.transport.agent_metadata, is_alive_on_this_host, self.outbox)
         command = [
             sys.executable,
             "-m",
             endless_writer.__name__,
-            self.transport.memory.hex(),
+            self.transport.agent_metadata.hex(),
             *flags,
         ]
         self.writer = subprocess.Popen(
@@ -68,7 +68,7 @@ class Target:
         self.receiver.on_tick(now_s)
         if self.outbox.take().replace_agent:
             self.transport.replace_agent()
-            self.receiver.on_agent_replaced(self._events.get(timeout=60).memory)
+            self.receiver.on_agent_replaced(self._events.get(timeout=60).agent_metadata)
         return self.released
 
     def stays_clean(self):

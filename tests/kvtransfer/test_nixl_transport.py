@@ -25,7 +25,9 @@ class Side:
         self.transport = NixlTransport(name, regions, self.ended.put)
 
     def write(self, to, sources, destinations):
-        write = Write(WriteId("t", 0), to.address, to.transport.memory, sources, destinations)
+        write = Write(
+            WriteId("t", 0), to.address, to.transport.agent_metadata, sources, destinations
+        )
         self.transport.write(write)
         return self.ended.get(timeout=60)
 

@@ -60,7 +60,9 @@ class Worker:
 
     def write(self, to):
         blocks = dict.fromkeys(HEADS, SOURCES), dict.fromkeys(HEADS, DESTINATIONS)
-        self.transport.write(Write(WriteId("t", 7), to.address, to.transport.memory, *blocks))
+        self.transport.write(
+            Write(WriteId("t", 7), to.address, to.transport.agent_metadata, *blocks)
+        )
 
     def take_event(self):
         self.transport.on_event(*self.events.get(timeout=60))
@@ -101,7 +103,7 @@ def test_each_rank_gets_its_own_heads_once(pair, tp_sizes):
 def test_a_write_fails_with_any_part_but_only_once_the_others_have_ended(pair):
     source, destination = pair(2, 1)
     held, (first, second) = [], (rank.write for rank in source.ranks)
-    source.ranks[0].write = lambda write: first(replace(write, memory=b"no such agent"))
+    source.ranks[0].write = lambda write: first(replace(write, agent_metadata=b"no such agent"))
     source.ranks[1].write = held.append
     source.write(destination)
     source.take_event()
@@ -113,13 +115,13 @@ def test_a_write_fails_with_any_part_but_only_once_the_others_have_ended(pair):
 
 def test_the_agents_count_as_replaced_only_when_all_are(pair):
     source, destination = pair(1, 2)
-    before = destination.transport.memory
+    before = destination.transport.agent_metadata
     destination.transport.replace_agent()
     destination.take_event()
     assert destination.reported == []
     assert (
         destination.outcome()
-        == AgentReplaced(destination.transport.memory)
+        == AgentReplaced(destination.transport.agent_metadata)
         != AgentReplaced(before)
     )
     source.write(destination)

@@ -113,10 +113,10 @@ def reuse_a_destination_after_a_timeout(original):
 
 def close_no_connection(original):
     def replace_agent(receiver):
-        memory = receiver._memory
+        agent_metadata = receiver._agent_metadata
         original(receiver)
         receiver._outbox.replace_agent = False
-        receiver.on_agent_replaced(memory)
+        receiver.on_agent_replaced(agent_metadata)
 
     return replace_agent
 

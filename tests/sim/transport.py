@@ -19,7 +19,7 @@ class Transport:
         self._writes = {}
 
     @property
-    def memory(self):
+    def agent_metadata(self):
         return b"%d" % self.agent
 
     def replace_agent(self):
@@ -42,7 +42,7 @@ class Transport:
         self.agent += 1
         for write in list(self._writes.values()):
             self._end(write, "the agent was replaced")
-        self._report(AgentReplaced(self.memory))
+        self._report(AgentReplaced(self.agent_metadata))
 
     def _copy_next(self, write, blocks):
         if write.id not in self._writes:
@@ -68,7 +68,7 @@ class Transport:
 
     def _arrive(self, receiver, landing, rest):
         write = landing[0]
-        if receiver.ranks[write.rank].memory != write.memory:
+        if receiver.ranks[write.rank].agent_metadata != write.agent_metadata:
             return self._worker.later(0.01, self._end, write, "the connection was closed")
         receiver.land(*landing)
         return rest is None or self._worker.later(0.001, self._copy_next, write, rest)

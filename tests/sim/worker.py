@@ -32,7 +32,7 @@ class Worker(Node):
         self.transport = SlicedTransport(self.ranks, slices, lambda e: self.core.on_transport(e))
         self.process = Process(host, len(world.nodes))
         here = Environment(
-            self.transport.memory,
+            self.transport.agent_metadata,
             self.process,
             self._is_alive_on_this_host,
             lambda: world.clock.now,

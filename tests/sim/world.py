@@ -343,7 +343,7 @@ class World:
                     return f"{ingress.address} thinks that {worker.address} uses an adapter"
                 if view.free_blocks != view.blocks:
                     return f"{ingress.address} thinks that {worker.address} holds blocks"
-                if not _is_current(ingress.dispatcher.router.index, view.slot, worker):
+                if not _is_current(ingress.dispatcher.router.index, view.index_id, worker):
                     return f"{ingress.address} has a stale index of {worker.address}"
         return None
 
@@ -356,16 +356,16 @@ def _draw_draft_options(seed, proposer, state_pool):
     return {"branches": branches, "is_adaptive": is_adaptive, "searches": searches}
 
 
-def _is_current(index, slot, worker):
+def _is_current(index, index_id, worker):
     for id, device in worker.pools.items():
         host = worker.core.host_tier.pools.get(id)
         stored = set(device.by_hash), {*device.by_hash, *host.by_hash} if host else set()
         believed = tuple(
             {block_hash for block_hash, bits in index.holders[id].items() if bits >> bit & 1}
-            for bit in (2 * slot, 2 * slot + 1)
+            for bit in (2 * index_id, 2 * index_id + 1)
         )
         on_disk = set(worker.core.disk_tier.stored.get(id, ()))
-        if on_disk != index.members[slot].disk.get(id, set()):
+        if on_disk != index.members[index_id].disk.get(id, set()):
             return False
         if id.model == TARGET and believed != stored:
             return False

@@ -36,17 +36,18 @@ from workers.core.crash_isolation import CrashIsolation
 from workers.core.drafts.selection import draft_scheduler_for
 from workers.core.drain import Drain
 from workers.core.handoff.cache_fill import CacheFill
-from workers.core.handoff.inbound import InboundTransfers, RemotePrefillSource
+from workers.core.handoff.inbound import InboundTransfers
 from workers.core.handoff.outbound import OutboundTransfers
 from workers.core.handoff.prefetch import Prefetcher
 from workers.core.handoff.prefix_server import PrefixServer
-from workers.core.handoff.suspensions import Suspensions
+from workers.core.handoff.remote_prefill import RemotePrefillSource
 from workers.core.latency_meter import LatencyMeter
 from workers.core.modes.request_group import NewGuides, RequestContext, RequestGroup
 from workers.core.modes.selection import group_for
 from workers.core.reporter import Reporter
 from workers.core.scheduler.scheduler import Scheduler
 from workers.core.scheduler.step import StepResult
+from workers.core.suspensions import Suspensions
 from workers.protocol.capacity import TARGET, Capacity
 from workers.protocol.latency import attention_pairs
 from workers.protocol.links import Disconnected
@@ -79,7 +80,7 @@ from workers.protocol.requests import Output, TokenColumns
 class Environment(NamedTuple):
     """What the core needs of the process that it runs in."""
 
-    memory: bytes
+    agent_metadata: bytes
     process: Process
     is_alive_on_this_host: Callable[[Process], bool]
     clock: Clock
@@ -105,11 +106,11 @@ class WorkerCore:
         self.host_tier, self.disk_tier = tiers.host, tiers.disk
         self._best_prefixes = partial(scheduler.hot_prefixes.best, is_cached=tiers.has_in_memory)
         self._drain = Drain(name, outbox, partial(self._best_prefixes, only_shared=False))
-        self._receiver = Receiver(env.memory, env.is_alive_on_this_host, outbox)
+        self._receiver = Receiver(env.agent_metadata, env.is_alive_on_this_host, outbox)
         self._sender = Sender(env.process, Pins(scheduler.pools), outbox, env.clock)
         self._inbound = InboundTransfers(name, layout, scheduler, self._receiver)
         self._prefetcher = Prefetcher(self._inbound, tiers)
-        scheduler.own_source = self._prefetcher if tiers else None
+        scheduler.tier_source = self._prefetcher if tiers else None
         self._isolation = CrashIsolation(self._start)
         prefix_server = PrefixServer(scheduler, tiers, self._sender)
         self._outbound = OutboundTransfers(
@@ -177,7 +178,7 @@ class WorkerCore:
                 if event.bytes_written:
                     self._meter.link.add(event.seconds, 1, event.bytes_written)
             case AgentReplaced():
-                self._receiver.on_agent_replaced(event.memory)
+                self._receiver.on_agent_replaced(event.agent_metadata)
             case TransportFailed():
                 self._outbox.fatal = f"the transport failed: {event.reason}"
 

@@ -62,9 +62,12 @@ class Engine:
         if backend.device.type == "cuda":
             grammars.warm_up()
         pids = tuple(follower.pid for follower in followers)
-        memory, process = self._transports.memory, replace(own_process(), followers=pids)
+        agent_metadata, process = (
+            self._transports.agent_metadata,
+            replace(own_process(), followers=pids),
+        )
         here = Environment(
-            memory, process, is_alive_on_this_host, time.monotonic, grammars.new_guides
+            agent_metadata, process, is_alive_on_this_host, time.monotonic, grammars.new_guides
         )
         self.core = WorkerCore(name, loaded.layout, loaded.capacity, here)
         pools = [(pool, loaded.runner.pools[id]) for id, pool in self.core.scheduler.pools.items()]

@@ -9,7 +9,7 @@ from kvtransfer.cache_specs import STATES_PER_SEQUENCE
 from kvtransfer.layout import PoolId
 
 TARGET, DRAFT = "target", "draft"
-Proposer = Literal["ngram", "model", "eagle3", "mtp", "medusa", "redrafter"]
+DraftMethod = Literal["ngram", "model", "eagle3", "mtp", "medusa", "redrafter"]
 ADAPTIVE_ROWS_FACTOR = 4
 DISK_BATCH_BYTES = 128 << 20  # that one read or write of the disk tier moves, over all pools
 
@@ -17,7 +17,7 @@ DISK_BATCH_BYTES = 128 << 20  # that one read or write of the disk tier moves, o
 class SpeculativeConfig(Struct, frozen=True):
     """The kind of drafts that a worker makes, and their limits."""
 
-    proposer: Proposer
+    proposer: DraftMethod
     tokens: int  # the most drafts that one sequence has in a step
     depth: int  # the most of those that lie on one path
     rows: int  # tokens in a step, drafts included, that cost little more than one

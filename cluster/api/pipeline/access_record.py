@@ -1,7 +1,7 @@
 """One request's line of the access log, whatever its API.
 
 `AccessLog` opens a record with `recording`. The pipeline finds it in the task's context and adds
-the generation's figures, so an adapter has nothing to do.
+the generation's figures, so no API's adapter has anything to do.
 """
 
 import logging

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from cluster.api.grammars.builders import check_compiles
 from cluster.api.grammars.compile_scope import compile_scope
-from cluster.api.pipeline.adapters import AdapterMissing, workers_with
 from cluster.api.pipeline.attribution import attributed, tenant_of
 from cluster.api.pipeline.generation import Generation
+from cluster.api.pipeline.lora import AdapterMissing, workers_with
 from cluster.api.pipeline.preparation import PreparedGeneration, prepare_generation
 from cluster.api.pipeline.served_model import ServedModel
 from cluster.api.protocol.body import Body

@@ -84,7 +84,7 @@ class TextOptions(BodyPart):
     format: TextFormat = TextFormat(type="text")
 
 
-class ReasoningOptions(BodyPart):
+class ReasoningBody(BodyPart):
     """The value of `reasoning`."""
 
     effort: str | None = None
@@ -105,7 +105,7 @@ class ResponsesBody(SamplingBody):
     tools: list[ResponsesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ResponsesToolChoice = ToolMode(type="auto")
     parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: ReasoningBody = ReasoningBody()
     text: TextOptions = TextOptions()
     include: Annotated[list[str], Field(max_length=MAX_INCLUDES, fail_fast=True)] = []
     top_logprobs: LogprobCount = 0

@@ -16,7 +16,7 @@ from cluster.cli.common.fetching import base_url, describe_failure, open_session
 from cluster.cli.common.server_text import error_message
 
 
-class Client:
+class LoadClient:
     """Sends streamed requests for one model to one server, and times their tokens."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
@@ -91,8 +91,8 @@ class Client:
 @contextlib.asynccontextmanager
 async def connect(
     url: str, model: str | None = None, api_key: str | None = None, timeout_s: float = 600
-) -> AsyncIterator[Client]:
+) -> AsyncIterator[LoadClient]:
     """Open a client. With no `model`, use the server's only one, or raise `StartupError`."""
     url = base_url(url)
     async with open_session(api_key, timeout_s) as session:
-        yield Client(session, url, model or only_model(await list_models(session, url)))
+        yield LoadClient(session, url, model or only_model(await list_models(session, url)))

@@ -66,7 +66,7 @@ class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
-class Usage(Struct):
+class ReportedUsage(Struct):
     """The server's own token counts."""
 
     prompt_tokens: int | None = None
@@ -83,7 +83,7 @@ class Event(Struct):
     """One server-sent event, with only the fields that the benchmark reads."""
 
     choices: list[EventChoice] | None = None
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 

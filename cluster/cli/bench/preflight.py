@@ -2,7 +2,7 @@
 
 import secrets
 
-from cluster.cli.bench.client import Client
+from cluster.cli.bench.client import LoadClient
 from cluster.cli.bench.outcome import BenchRequest
 from cluster.cli.bench.prompts import Prompts
 from cluster.cli.bench.settings import Settings
@@ -15,7 +15,7 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 16, 4
 MAX_TOKENS = 10**7  # where a server does not tell its context
 
 
-async def check(client: Client, traffic: Traffic, settings: Settings, has_key: bool) -> None:
+async def check(client: LoadClient, traffic: Traffic, settings: Settings, has_key: bool) -> None:
     models = await client.models()
     if models and client.model not in models:
         listed = printable(", ".join(models))

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from cluster.cli.bench.client import Client
+from cluster.cli.bench.client import LoadClient
 from cluster.cli.bench.outcome import BenchRequest, BenchResult
 from cluster.cli.common.progress_line import show_progress
 
@@ -11,7 +11,7 @@ from cluster.cli.common.progress_line import show_progress
 class Progress:
     """Wraps a client's `stream`, to collect the outcomes and print running totals."""
 
-    def __init__(self, client: Client, requests: int | None) -> None:
+    def __init__(self, client: LoadClient, requests: int | None) -> None:
         self.outcomes: list[BenchResult] = []
         self.open = 0
         self._client = client

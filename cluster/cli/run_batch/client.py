@@ -8,7 +8,7 @@ import aiohttp
 from cluster.cli.common.endpoint import list_models
 from cluster.cli.common.fetching import describe_failure, key_error
 from cluster.cli.common.server_text import error_message, printable
-from cluster.cli.run_batch.input_file import Request
+from cluster.cli.run_batch.input_file import BatchRequest
 from cluster.cli.run_batch.rows import Answer
 from workers.config.errors import StartupError
 
@@ -34,7 +34,7 @@ class BatchClient:
         """Raises `StartupError` if the server is out of reach, or refuses the key."""
         return list(await list_models(self._session, self.url))
 
-    async def send(self, request: Request, request_id: str) -> Answer:
+    async def send(self, request: BatchRequest, request_id: str) -> Answer:
         """Raises `TryAgain`, or `StartupError` if no request could succeed."""
         url = self.url + request.route.removeprefix("/v1")
         headers = {"Content-Type": "application/json", "X-Request-Id": request_id}

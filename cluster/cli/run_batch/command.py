@@ -19,7 +19,7 @@ from cluster.cli.run_batch.ledger import Ledger
 from cluster.cli.run_batch.output_file import OutputFile, open_output
 from cluster.cli.run_batch.own_server import OwnServer, Serve, own_server
 from cluster.cli.run_batch.rows import problem_row
-from cluster.cli.run_batch.sender import Sender
+from cluster.cli.run_batch.sender import BatchSender
 from cluster.config.api_keys import first_key
 from cluster.config.settings import Config
 from workers.config.errors import StartupError
@@ -120,7 +120,7 @@ class _Job:
             await client.models()  # a wrong URL or key stops the run at once, with nothing written
             self._write_problems()
             try:
-                await Sender(client, ledger, self._output, retry_timeout_s).run(
+                await BatchSender(client, ledger, self._output, retry_timeout_s).run(
                     arguments.concurrency
                 )
             except StartupError as error:

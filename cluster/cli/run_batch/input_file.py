@@ -13,7 +13,7 @@ ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messag
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     """What a good line asks the server."""
 
     route: str
@@ -37,7 +37,7 @@ class Line:
     number: int
     text: str
     custom_id: str | None
-    content: Request | Problem
+    content: BatchRequest | Problem
 
 
 class _BadLine(Exception):
@@ -93,7 +93,7 @@ def _custom_id(fields: dict[str, Any]) -> str:
     return custom_id
 
 
-def _request(fields: dict[str, Any]) -> Request:
+def _request(fields: dict[str, Any]) -> BatchRequest:
     route, body = fields.get("url"), fields.get("body")
     if fields.get("method") not in ("POST", "post", None):
         raise _BadLine("invalid_method", "its method must be POST")
@@ -108,4 +108,4 @@ def _request(fields: dict[str, Any]) -> Request:
         errors="backslashreplace"
     )
     model = body.get("model")
-    return Request(route, encoded, model if isinstance(model, str) else None, prefix_key(body))
+    return BatchRequest(route, encoded, model if isinstance(model, str) else None, prefix_key(body))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from cluster.cli.run_batch.input_file import Line, Problem, Request
+from cluster.cli.run_batch.input_file import BatchRequest, Line, Problem
 
 ROW_ID_PREFIX = "batch_req_"
 _ROW_ID = re.compile(ROW_ID_PREFIX + r"([0-9a-f]{32})(?:_([1-9][0-9]{0,17}))?")
@@ -85,13 +85,13 @@ class Ledger:
     def has_pending_requests(self) -> bool:
         return self._integer(f"SELECT 1 FROM requests WHERE {_HAS_NO_ROW} LIMIT 1") is not None
 
-    def pending_requests(self) -> Iterator[tuple[Entry, Request]]:
+    def pending_requests(self) -> Iterator[tuple[Entry, BatchRequest]]:
         """The requests that have no row, with those that share a prefix together."""
         order = f"SELECT number FROM requests WHERE {_HAS_NO_ROW} ORDER BY prefix_key, number"
         query = "SELECT route, body, model, prefix_key FROM requests WHERE number = ?"
         for (number,) in self._database.execute(order):
             route, body, model, key = self._database.execute(query, (number,)).fetchone()
-            yield self._entry(number), Request(route, body, json.loads(model), key)
+            yield self._entry(number), BatchRequest(route, body, json.loads(model), key)
 
     def names_model(self, model: str | None, number: int | None = None) -> bool:
         """True if any request, or the one on line `number`, has this `model` in its body."""
@@ -102,7 +102,7 @@ class Ledger:
 
     def _unless_duplicate(self, line: Line) -> Line:
         query = "SELECT number FROM requests WHERE custom_id = ?"
-        if isinstance(line.content, Request) and (
+        if isinstance(line.content, BatchRequest) and (
             first := self._integer(query, json.dumps(line.custom_id))
         ):
             problem = Problem("duplicate_custom_id", f"line {first} has the same custom_id")

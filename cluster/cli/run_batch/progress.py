@@ -8,7 +8,7 @@ from cluster.cli.run_batch.output_file import OutputFile
 from cluster.cli.run_batch.rows import Answer, value_at
 
 
-class Progress:
+class BatchProgress:
     """Counts the rows of the whole job, and the rate and the tokens of this run alone."""
 
     def __init__(self, ledger: Ledger, output: OutputFile) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from cluster.cli.common.progress_line import show_progress
 from cluster.cli.common.server_text import printable
 from cluster.cli.run_batch.client import BatchClient, TryAgain
-from cluster.cli.run_batch.input_file import Request
+from cluster.cli.run_batch.input_file import BatchRequest
 from cluster.cli.run_batch.ledger import Entry, Ledger
 from cluster.cli.run_batch.output_file import OutputFile
-from cluster.cli.run_batch.progress import Progress
+from cluster.cli.run_batch.progress import BatchProgress
 from cluster.cli.run_batch.rows import Answer, answer_row
 from workers.config.errors import StartupError
 
@@ -22,7 +22,7 @@ MAX_RETRY_AFTER_S = 60
 PROBE_PERIOD_S = 10
 
 
-class Sender:
+class BatchSender:
     """Sends the requests of a ledger that have no row, and writes their answers."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Sender:
     ) -> None:
         self._client, self._ledger, self._output = client, ledger, output
         self._retry_timeout_s = retry_timeout_s
-        self._progress = Progress(ledger, output)
+        self._progress = BatchProgress(ledger, output)
         self._answered_s = time.monotonic()
         self._failing_since_s: float | None = None
         self._open_since_s: dict[int, float] = {}  # by line, and so the oldest first
@@ -52,7 +52,7 @@ class Sender:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _work(self, pending: Iterator[tuple[Entry, Request]]) -> None:
+    async def _work(self, pending: Iterator[tuple[Entry, BatchRequest]]) -> None:
         for entry, request in pending:
             if answer := await self._try(entry, request):
                 if answer.status in (404, 405):
@@ -60,7 +60,7 @@ class Sender:
                 self._output.append(entry.number, answer_row(entry, answer))
                 self._progress.add(answer)
 
-    async def _try(self, entry: Entry, request: Request) -> Answer | None:
+    async def _try(self, entry: Entry, request: BatchRequest) -> Answer | None:
         for backoff_s in BACKOFF_S:
             try:
                 answer = await self._send(entry, request)
@@ -73,7 +73,7 @@ class Sender:
                 return answer
         return None
 
-    async def _send(self, entry: Entry, request: Request) -> Answer:
+    async def _send(self, entry: Entry, request: BatchRequest) -> Answer:
         self._open_since_s[entry.number] = time.monotonic()
         try:
             return await self._client.send(request, entry.row_id)

@@ -55,7 +55,7 @@ class SimulatedEngine:
             token_bytes=scenario.layout.token_bytes(),
         )
         environment = Environment(
-            memory=b"",
+            agent_metadata=b"",
             process=Process(name, 0),
             is_alive_on_this_host=lambda _: False,
             clock=lambda: clock.now_s,

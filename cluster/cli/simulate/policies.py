@@ -82,7 +82,7 @@ class Overlap(Baseline):
         self, job: RoutingRequest, prefillers: list[WorkerView], decoders: list[WorkerView]
     ) -> Route:
         hits = self.index.hits(job.hashes, job.prompt_tokens - 1)
-        uncached = {w: job.prompt_tokens - hits.anywhere(w.slot) for w in prefillers}
+        uncached = {w: job.prompt_tokens - hits.anywhere(w.index_id) for w in prefillers}
         prefill = min(
             uncached, key=lambda w: (self._queued[w] + uncached[w], self._random.random())
         )

@@ -275,18 +275,18 @@ def test_the_index_holds_exactly_what_the_workers_do(seed):
     for _ in range(300):
         if rng.random() < 0.1 or not tiers:
             tiers[index.add(LARGE)] = set(), set()
-        slot = rng.choice(list(tiers))
+        index_id = rng.choice(list(tiers))
         changes = [{bytes([rng.randrange(12)]): rng.random() < 0.6} for _ in range(2)]
         is_snapshot = rng.random() < 0.05
-        index.apply(slot, CacheEvents(*({FULL: change} for change in changes), is_snapshot))
-        tiers[slot] = tuple(
+        index.apply(index_id, CacheEvents(*({FULL: change} for change in changes), is_snapshot))
+        tiers[index_id] = tuple(
             {h for h, present in (dict.fromkeys(held, not is_snapshot) | change).items() if present}
-            for held, change in zip(tiers[slot], changes, strict=True)
+            for held, change in zip(tiers[index_id], changes, strict=True)
         )
         if rng.random() < 0.08:
-            index.remove(slot)
-            del tiers[slot]
+            index.remove(index_id)
+            del tiers[index_id]
         expected = Counter()
-        for slot, (device, host) in tiers.items():
-            expected.update({h: (3 if h in device else 2) << 2 * slot for h in device | host})
+        for index_id, (device, host) in tiers.items():
+            expected.update({h: (3 if h in device else 2) << 2 * index_id for h in device | host})
         assert dict(index.holders[FULL]) == dict(expected)

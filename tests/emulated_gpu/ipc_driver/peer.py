@@ -32,7 +32,7 @@ class Peer:
         self._transport = NixlTransport(name, regions, self._events.put)
 
     def contact(self):
-        return self._address, self._transport.memory
+        return self._address, self._transport.agent_metadata
 
     def start_write(self, contact, block):
         """Copy one block of each pool to the same place in the receiver's."""

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Tile(NamedTuple):
+class ExpertTile(NamedTuple):
     """The part of the product that one program computes, and its depth in one round."""
 
     rows: int
@@ -16,7 +16,7 @@ class Tile(NamedTuple):
 
 
 # With few rows for each expert, the time goes on reading weights, which many programs do best.
-FEW_ROWS, MANY_ROWS = Tile(16, 64, 128), Tile(64, 128, 64)
+FEW_ROWS, MANY_ROWS = ExpertTile(16, 64, 128), ExpertTile(64, 128, 64)
 USUAL_EXPERTS = 512  # models with up to this many share one kernel, which is the one checked
 
 

@@ -34,7 +34,7 @@ class Prefetcher:
         return (
             PeerPrefixSource(self, peer_prefix, group)
             if peer_prefix
-            else self._scheduler.own_source
+            else self._scheduler.tier_source
         )
 
     def claim(self, group: SequenceGroup, hit: int) -> bool:
@@ -92,7 +92,7 @@ class PeerPrefixSource:
         self.transfer = next(inbound.transfer_ids)
         self.expected: dict[PoolId, int] = {}
         self._scheduler = inbound.scheduler
-        self._prefix_server, self._tokens = peer_prefix.holder, peer_prefix.tokens
+        self._holder, self._tokens = peer_prefix.holder, peer_prefix.tokens
         self._group = group
         self._table: BlockTable | None = None
 
@@ -106,7 +106,7 @@ class PeerPrefixSource:
         inbound, scheduler = self._inbound, self._scheduler
         hit, self.expected = scheduler.admission.hit(group), scheduler.admission.demand(group)
         # Without room it does not wait, or it could be overtaken for ever for the sake of a saving.
-        is_gain = self._tokens > hit and self._prefix_server not in inbound.dead_peers
+        is_gain = self._tokens > hit and self._holder not in inbound.dead_peers
         if not is_gain or not inbound.can_expect(group, self.expected):
             group.source = self._prefetcher
             return self._prefetcher.fetch(group)
@@ -115,7 +115,7 @@ class PeerPrefixSource:
         inbound.pending[group] = self
         hashes = group.lead.hashes[: self._tokens // scheduler.capacity.block_size]
         inbound.receiver.request(
-            self._prefix_server, FetchPrefix(self.transfer, inbound.layout, hashes), self
+            self._holder, FetchPrefix(self.transfer, inbound.layout, hashes), self
         )
         return True
 
@@ -143,7 +143,7 @@ class PeerPrefixSource:
         self._requeue()
 
     def fail(self, reason: str) -> None:
-        logger.info("Recomputing what %s did not send: %s", self._prefix_server, reason)
+        logger.info("Recomputing what %s did not send: %s", self._holder, reason)
         self._requeue()
 
     def release(self) -> None:
@@ -153,4 +153,4 @@ class PeerPrefixSource:
 
     def _requeue(self) -> None:
         self._prefetcher.abandon(self._group)
-        self._inbound.requeue(self._group, self._scheduler.own_source)
+        self._inbound.requeue(self._group, self._scheduler.tier_source)

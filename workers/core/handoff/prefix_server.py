@@ -49,7 +49,7 @@ class PrefixServer:
         return find(fetch.hashes, len(fetch.hashes) * self._cache.block_size)
 
     def _has_room(self, fetch: FetchPrefix, tokens: int) -> bool:
-        """Pinned blocks cannot be evicted, and no sequence here should be preempted for a peer."""
+        """Whether pinning this prefix leaves room for the sequences that run here."""
         demand = {}
         for pool in self._cache.paged_pools if fetch.purpose == "move" else self._cache.pools:
             positions = pool.id.spec.handoff_blocks(tokens, self._cache.block_size)

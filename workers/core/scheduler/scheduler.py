@@ -73,7 +73,7 @@ class Scheduler:
         self.running = RunningGroups(self.slots, self.caches)
         self.admission = Admission(capacity, self.caches, self.running)
         self._displacement = Displacement(self.shares, self.admission, self.running)
-        self.own_source: KVSource | None = None  # needs no peer, so it serves any group
+        self.tier_source: KVSource | None = None  # restores from host memory or disk
         self.prefilled_tokens = 0
         self.preemptions = 0
         self._builder = StepBuilder(self.slots, self.caches, capacity.sequences_per_step)
@@ -98,7 +98,7 @@ class Scheduler:
     def next_queue_position(
         self, priority: int = 0, tenant: Tenant = DEFAULT_TENANT, is_resumed: bool = False
     ) -> QueuePosition:
-        """A stream that goes on from another worker has a client that is waiting in mid-answer."""
+        """The position of a new group. Resumed streams go first: their clients are mid-answer."""
         arrival = next(self._arrivals)
         return QueuePosition(priority, arrival - RESUMED_AHEAD if is_resumed else arrival, tenant)
 
@@ -111,7 +111,7 @@ class Scheduler:
 
     def prefill_here(self, group: SequenceGroup) -> None:
         """Have a waiting group do without its prefill worker."""
-        group.source = self.own_source
+        group.source = self.tier_source
         self.waiting.expect(group, group.work_from(self.admission.hit(group)))
 
     def transfers_ahead_of(self, group: SequenceGroup) -> Collection[SequenceGroup]:
@@ -292,7 +292,7 @@ class Scheduler:
         for sequence in group.sequences:
             sequence.release()
         group.on_preempt()
-        group.source = self.own_source
+        group.source = self.tier_source
         if not group.finished:
             self.add(group)
         self.reap(group)

@@ -63,19 +63,19 @@ class LoraWeights:
             if self.targets(module):
                 parts.append((module, as_shard(outputs), range(start, end)))
                 self._adapted.add(module)
-        rank = max(
+        lora_rank = max(
             adapter.modules[module].rank
             for adapter in self._adapters
             for module in matrix.outputs
             if module in adapter.modules
         )
         columns = [own for _, _, own in parts]
-        product = self.kernel.product(LoraShape(inputs.padded_size, end, columns, rank))
+        product = self.kernel.product(LoraShape(inputs.padded_size, end, columns, lora_rank))
         for index, (module, shard, _) in enumerate(parts):
             for slot, tensors in enumerate(self.slot_tensors):
                 tensors += product.slot_tensors(slot, index)
             for adapter in self._adapters:
-                a, b = self._shards(adapter, module, inputs, shard, rank)
+                a, b = self._shards(adapter, module, inputs, shard, lora_rank)
                 self.host_tensors[adapter.digest] += product.pack(a, b)
         return product
 
@@ -92,11 +92,11 @@ class LoraWeights:
         self._adapters = []
 
     def _shards(
-        self, adapter: Adapter, module: str, inputs: Shard, outputs: Shard, rank: int
+        self, adapter: Adapter, module: str, inputs: Shard, outputs: Shard, lora_rank: int
     ) -> tuple[Tensor, Tensor]:
         """This rank's A and scaled B, padded. They are zeros if the adapter lacks the module."""
-        a = torch.zeros(rank, inputs.padded_size, dtype=self._backend.dtype)
-        b = torch.zeros(outputs.padded_size, rank, dtype=self._backend.dtype)
+        a = torch.zeros(lora_rank, inputs.padded_size, dtype=self._backend.dtype)
+        b = torch.zeros(outputs.padded_size, lora_rank, dtype=self._backend.dtype)
         if own := adapter.modules.get(module):
             try:
                 whole_a, whole_b = _matrices(own, outputs.full_size, inputs.full_size, a.dtype)

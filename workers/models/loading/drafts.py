@@ -31,7 +31,7 @@ from workers.models.loading.mtp_source import MtpSource
 from workers.models.loading.tensor_files import open_checkpoint, open_heads
 from workers.models.quantization.unquantized import Unquantized
 from workers.models.weights.reader import WeightReader
-from workers.protocol.capacity import Proposer
+from workers.protocol.capacity import DraftMethod
 
 Draft = Model | Eagle3 | Mtp | Medusa | ReDrafter
 HeadsConfig = EagleConfig | MedusaConfig | ReDrafterConfig
@@ -50,7 +50,7 @@ class DraftSource:
     def __init__(self, settings: WorkerConfig, target: ModelSource) -> None:
         assert settings.draft_model
         self.name = settings.draft_model
-        self.kind: Proposer = "ngram"
+        self.kind: DraftMethod = "ngram"
         self.has_files = self.name not in BUILT_IN_DRAFTS
         self._spec: ModelSource | MtpSource | HeadsConfig
         self.shape: AttentionShape | None = None
@@ -177,7 +177,7 @@ class DraftSource:
             raise StartupError(f"draft_model {self.name!r}: {reason}") from error
 
 
-def _kind_of(written: dict[str, Any]) -> Proposer:
+def _kind_of(written: dict[str, Any]) -> DraftMethod:
     names = [written.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
     label = str(names).lower()
     # The first EAGLE-3 heads call themselves plain Llamas.

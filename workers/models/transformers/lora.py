@@ -12,7 +12,7 @@ from workers.config.errors import StartupError
 from workers.models.layers.lora import LoraWeights
 from workers.models.quantization.base import MatrixSpec
 from workers.models.transformers.modules import linear_weight
-from workers.models.transformers.tracing import Structure
+from workers.models.transformers.tracing import TracedStructure
 
 
 class AdaptedLinears:
@@ -23,7 +23,7 @@ class AdaptedLinears:
     """
 
     def __init__(
-        self, model: nn.Module, structure: Structure, lora: LoraWeights, dtype: torch.dtype
+        self, model: nn.Module, structure: TracedStructure, lora: LoraWeights, dtype: torch.dtype
     ) -> None:
         self._model, self._body, self._dtype = model, structure.body, dtype
         self._rows = 0  # of the step that is running

@@ -18,7 +18,7 @@ from workers.models.transformers.attention import (
 )
 from workers.models.transformers.config import config_digest
 from workers.models.transformers.modules import build_empty, configs_in, with_forward
-from workers.models.transformers.tracing import Structure
+from workers.models.transformers.tracing import TracedStructure
 
 
 class TransformersModel(Model):
@@ -35,7 +35,9 @@ class TransformersModel(Model):
         # Every matrix is loaded in the back end's dtype at first, which is the size of an expert's.
         return sizes.expert * sum(p.numel() for p in set(model.parameters()) - in_tables)
 
-    def __init__(self, model: PreTrainedModel, structure: Structure, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: PreTrainedModel, structure: TracedStructure, dtype: torch.dtype
+    ) -> None:
         set_attention(model, PAGED)
         for config in configs_in(model):
             # On some steps `auto` copies weights for each token, which no trial step would measure.

@@ -21,7 +21,7 @@ from workers.models.transformers.shrinking import (
     shrunken_copy,
     with_limits,
 )
-from workers.models.transformers.tracing import Structure, check_length_independence, trace
+from workers.models.transformers.tracing import TracedStructure, check_length_independence, trace
 from workers.protocol.capacity import TARGET
 
 
@@ -48,7 +48,7 @@ ATTEMPTS = 3
 
 
 @torch.inference_mode()
-def checked_structure(config: PreTrainedConfig, context: int) -> Structure:
+def checked_structure(config: PreTrainedConfig, context: int) -> TracedStructure:
     """Return the model's structure, or raise `Unsupported`.
 
     The structure comes from a copy with the real windows and soft caps. Short sequences would
@@ -71,7 +71,7 @@ def checked_structure(config: PreTrainedConfig, context: int) -> Structure:
     return structure
 
 
-def _agrees(model: PreTrainedModel, structure: Structure, seed: int) -> bool:
+def _agrees(model: PreTrainedModel, structure: TracedStructure, seed: int) -> bool:
     """Compare packed steps over the paged cache with an ordinary pass over each sequence."""
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(structure.vocab_size, (2, LENGTH), generator=generator)

@@ -38,7 +38,7 @@ MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _rules: WeakKeyDictionary[torch.UntypedStorage, MaskRule] = WeakKeyDictionary()
 
 
-class Structure(NamedTuple):
+class TracedStructure(NamedTuple):
     """What serving a model needs to know of its modelling code. Modules go by their names."""
 
     layers: tuple[LayerShape, ...]
@@ -52,7 +52,7 @@ class Structure(NamedTuple):
     replaceable_linears: frozenset[str]
 
 
-def trace(model: PreTrainedModel, context: int) -> Structure:
+def trace(model: PreTrainedModel, context: int) -> TracedStructure:
     """Find the structure of a shrunken copy, or raise `Unsupported`."""
     names = {module: name for name, module in model.named_modules()}
     outputs: dict[str, Any] = {}
@@ -73,7 +73,7 @@ def trace(model: PreTrainedModel, context: int) -> Structure:
     layers = tuple(_layer_shape(call, window_of) for call in calls)
     body, output = outputs.popitem()  # the outermost is the last to return
     linears = {name: own for own, name in names.items() if isinstance(own, LowRankLinear)}
-    return Structure(
+    return TracedStructure(
         layers,
         common_shape(layers),
         frozenset(names[call.module] for call in calls),
@@ -85,7 +85,9 @@ def trace(model: PreTrainedModel, context: int) -> Structure:
     )
 
 
-def check_length_independence(model: PreTrainedModel, structure: Structure, context: int) -> None:
+def check_length_independence(
+    model: PreTrainedModel, structure: TracedStructure, context: int
+) -> None:
     """Refuse code whose queries or keys change with the length of a sequence, or of another.
 
     A short comparison would miss that. Code can learn of a length from the greatest position in

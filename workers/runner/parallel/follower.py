@@ -34,7 +34,7 @@ class _Hello(NamedTuple):
 
     rank: int
     pid: int
-    memory: bytes
+    agent_metadata: bytes
     slices: Slices
 
 
@@ -50,7 +50,9 @@ class Follower:
         self.copy, self.repeat = self._host_memory.start, loaded.relay.repeat
         loaded.ranks.all_reduce_min(0)  # after which the leader is listening
         self._leader = Client(str(loaded.rank_info.folder / SOCKET))
-        self._report(_Hello(loaded.rank_info.rank, os.getpid(), transport.memory, loaded.slices))
+        self._report(
+            _Hello(loaded.rank_info.rank, os.getpid(), transport.agent_metadata, loaded.slices)
+        )
         if loaded.capacity.disk_batch_blocks:
             loaded.staging(self._host_memory, recv_handle(self._leader)).close()
 
@@ -78,7 +80,7 @@ class RemoteRank:
 
     def __init__(self, connection: Connection, report: Callable[[int, RankEvent], None]) -> None:
         hello: _Hello = connection.recv()
-        self.rank, self.pid, self.memory, self.slices = hello
+        self.rank, self.pid, self.agent_metadata, self.slices = hello
         self._connection, self._report = connection, report
         self._sending = threading.Lock()  # a write may start while a step is being relayed
         threading.Thread(target=self._listen, name=f"rank-{self.rank}", daemon=True).start()

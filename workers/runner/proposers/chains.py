@@ -10,7 +10,7 @@ from workers.core.scheduler.sampling import SampleBatch
 from workers.core.scheduler.step import DraftRoots, Step
 from workers.runner.device_tokens import SCRATCH_ROW
 from workers.runner.proposers.draft_runner import DraftContext
-from workers.runner.proposers.drafter import Drafter
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.sample_rows import SampleRows
 from workers.runner.sampling_pass import NO_LOGPROBS, SamplingPass
 
@@ -18,7 +18,7 @@ from workers.runner.sampling_pass import NO_LOGPROBS, SamplingPass
 class ChainMaker:
     """Samples one draft from each state, with the target's own noise, so the two often agree."""
 
-    def __init__(self, context: DraftContext, drafter: Drafter) -> None:
+    def __init__(self, context: DraftContext, drafter: DraftNetwork) -> None:
         sampler, tokens = context.sampler, context.tokens
 
         def work(

@@ -9,7 +9,7 @@ from workers.core.arrays import Ints, concatenated_ranges, ints
 from workers.core.scheduler.step import DraftBatch, DraftRoots, Step
 from workers.models.base import Model
 from workers.runner.proposers.draft_runner import DraftContext
-from workers.runner.proposers.drafter import Drafter
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.proposers.stepwise import StepwiseRunner
 
 
@@ -20,7 +20,7 @@ class DraftModelRunner(StepwiseRunner):
         self, context: DraftContext, model: Model, like: Tensor, store: KVStore, execute: Executor
     ) -> None:
         like_states = like.new_empty(0, model.hidden_size)
-        drafter = Drafter(like_states, [model.logits], lambda tokens, _: tokens, execute)
+        drafter = DraftNetwork(like_states, [model.logits], lambda tokens, _: tokens, execute)
         super().__init__(context, drafter)
         self.pools = store.pools
         self._tokens, self._model = context.tokens, model

@@ -13,8 +13,8 @@ from workers.core.scheduler.step import DraftRoots, Step
 from workers.models.families.eagle import Eagle3
 from workers.models.families.mtp import Mtp
 from workers.runner.proposers.draft_runner import DraftContext
-from workers.runner.proposers.drafter import Drafter
 from workers.runner.proposers.last_states import LastStates
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.proposers.stepwise import StepwiseRunner
 
 Head = Eagle3 | Mtp
@@ -33,7 +33,7 @@ class EagleRunner(StepwiseRunner):
         self, context: DraftContext, head: Head, like: Tensor, store: KVStore, execute: Executor
     ) -> None:
         self._like = like.new_empty(0, head.hidden)
-        super().__init__(context, Drafter(self._like, [head.logits], head.inputs, execute))
+        super().__init__(context, DraftNetwork(self._like, [head.logits], head.inputs, execute))
         self.taps, self.pools = head.taps, store.pools
         self._head, self._store, self._execute = head, store, execute
         self._last = LastStates(context, self._like)

@@ -8,8 +8,8 @@ from workers.backends.products import Linear
 from workers.core.scheduler.step import DraftRoots, Step
 from workers.models.families.medusa import Medusa
 from workers.runner.proposers.draft_runner import DraftContext
-from workers.runner.proposers.drafter import Drafter
 from workers.runner.proposers.last_states import LastStates
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.proposers.stepwise import StepwiseRunner
 
 
@@ -19,7 +19,7 @@ class MedusaRunner(StepwiseRunner):
     def __init__(self, context: DraftContext, medusa: Medusa, like_states: Tensor) -> None:
         heads = range(context.config.depth)
         logits: list[Linear] = [partial(medusa.logits, head=head) for head in heads]
-        super().__init__(context, Drafter(like_states, logits, lambda _, states: states))
+        super().__init__(context, DraftNetwork(like_states, logits, lambda _, states: states))
         self._last = LastStates(context, like_states)
 
     def root_states(self, step: Step, roots: DraftRoots) -> Tensor:

@@ -6,8 +6,8 @@ from workers.core.arrays import ints
 from workers.core.scheduler.step import DraftRoots, Step
 from workers.models.families.redrafter import ReDrafter
 from workers.runner.proposers.draft_runner import DraftContext
-from workers.runner.proposers.drafter import Drafter
 from workers.runner.proposers.last_states import LastStates
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.proposers.stepwise import StepwiseRunner
 
 
@@ -16,7 +16,7 @@ class ReDrafterRunner(StepwiseRunner):
 
     def __init__(self, context: DraftContext, model: ReDrafter, like_states: Tensor) -> None:
         like_own = like_states.new_empty(0, model.state_size)
-        super().__init__(context, Drafter(like_own, [model.logits], model.advance))
+        super().__init__(context, DraftNetwork(like_own, [model.logits], model.advance))
         self._last, inputs = LastStates(context, like_states), context.tokens.inputs
 
         def start(rows: Tensor, hidden: Tensor) -> list[Tensor]:

@@ -8,16 +8,16 @@ from workers.core.scheduler.draft_tree import DraftTree
 from workers.core.scheduler.step import DraftRoots, Step
 from workers.runner.proposers.chains import ChainMaker, chain_roots
 from workers.runner.proposers.draft_runner import DraftContext, DraftRunner
-from workers.runner.proposers.drafter import Drafter
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.proposers.trees import TreeMaker
 
 
 class StepwiseRunner(DraftRunner, ABC):
-    """Makes either chains or trees with a `Drafter`, and captures graphs only for that."""
+    """Makes either chains or trees with a `DraftNetwork`, and captures graphs only for that."""
 
     input_shift = 0  # as in `DraftScheduler`
 
-    def __init__(self, context: DraftContext, drafter: Drafter) -> None:
+    def __init__(self, context: DraftContext, drafter: DraftNetwork) -> None:
         super().__init__()
         self._searches = context.config.searches
         self._maker = (TreeMaker if self._searches else ChainMaker)(context, drafter)

@@ -14,7 +14,7 @@ from workers.core.scheduler.step import DraftRoots, Step
 from workers.runner.device_tokens import SCRATCH_ROW
 from workers.runner.noise import gumbel_of
 from workers.runner.proposers.draft_runner import DraftContext
-from workers.runner.proposers.drafter import Drafter
+from workers.runner.proposers.network import DraftNetwork
 from workers.runner.sample_rows import SampleRows
 from workers.runner.sampler import Sampler
 from workers.runner.sampling_pass import NO_LOGPROBS, SamplingPass
@@ -29,7 +29,7 @@ class TreeMaker:
     It keeps each state under its number, and that node's token at the same row of the inputs.
     """
 
-    def __init__(self, context: DraftContext, drafter: Drafter) -> None:
+    def __init__(self, context: DraftContext, drafter: DraftNetwork) -> None:
         config, backend, graphs, sampler, tokens = context
         like = drafter.like_states
         kept = like.new_zeros(config.most_search_states - SCRATCH_ROW, like.shape[1])

@@ -9,7 +9,7 @@ from workers.backends.base import Executor
 from workers.backends.products import Linear
 
 
-class Drafter(NamedTuple):
+class DraftNetwork(NamedTuple):
     """A node's state gives the logits of its children, and with a child's token, that one's input.
 
     A drafter with KV has `execute`, which turns inputs into states. Otherwise they are the same.
