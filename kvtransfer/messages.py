@@ -64,14 +64,17 @@ class RequestPrefill(Message):
     tenant: Tenant = DEFAULT_TENANT
 
 
+# Only the first has a request waiting for it. A stream is about to follow a move.
+FetchPurpose = Literal["request", "move", "warming"]
+
+
 class FetchPrefix(Message):
     """Asks the sender for its longest cached prefix of the target's blocks with these hashes."""
 
     transfer: str
     layout: Layout
     hashes: list[bytes]
-    # No request waits for the last two. A running stream has no cached state, so a move takes none.
-    purpose: Literal["request", "move", "warming"] = "request"
+    purpose: FetchPurpose = "request"
 
 
 class Offer(Message):

@@ -4,6 +4,9 @@
     ingress ── Suspend ────▶ source    which ends its step, and reports the last tokens
     ingress ── Generate ───▶ target    which fetches the blocks that were filled meanwhile
 
+On the workers, those are `handoff/cache_fill.py`, `suspensions.py` and `handoff/prefetch.py` in
+`workers/core/`, and `handoff/prefix_server.py` answers both fetches.
+
 Each fetch only fills a cache, so whatever fails, the target computes what it lacks.
 """
 
@@ -60,7 +63,7 @@ class Moves:
         """`streams` are those that run, oldest first. A worker would preempt the youngest."""
         for stream, move in list(self._moves.items()):
             if not move.route.decode.ready:
-                self._router.on_ended(self._moves.pop(stream).route)
+                self._cancel(stream)
         allowed = self._moves_allowed()
         for stream in list(reversed(streams)) if allowed else ():
             source = stream.route and stream.route.decode
@@ -84,7 +87,7 @@ class Moves:
             self._suspending.add(stream)
             self._outbox.send(source.address, Suspend(stream.attempt_id))
             return
-        self._router.on_ended(self._moves.pop(stream).route)
+        self._cancel(stream)
         has_failed = filled.outcome == "failed"
         if source.reported.draining and (has_failed or now_s >= source.leaves_by_s):
             self._restart(stream)
@@ -100,13 +103,16 @@ class Moves:
 
     def on_attempt_ended(self, stream: OpenRequest) -> None:
         self._suspending.discard(stream)
-        if move := self._moves.pop(stream, None):
-            self._router.on_ended(move.route)
+        if stream in self._moves:
+            self._cancel(stream)
 
     def on_worker_lost(self, worker: WorkerView) -> None:
         """Its answer to a `FillCache` may never come."""
         for stream in [s for s, move in self._moves.items() if move.route.decode is worker]:
-            self._router.on_ended(self._moves.pop(stream).route)
+            self._cancel(stream)
+
+    def _cancel(self, stream: OpenRequest) -> None:
+        self._router.on_ended(self._moves.pop(stream).route)
 
     def _moves_allowed(self) -> Counter[WorkerView]:
         """How many more may start from each worker that streams should leave."""
@@ -137,12 +143,16 @@ class Moves:
         self._moves[stream] = move = _Move(route, next(self._fill_ids))
         size = source.info.capacity.block_size
         hashes = b"".join(job.hashes(size)[: (job.prompt_tokens - 1) // size])
-        self._outbox.send(route.decode.address, FillCache(move.fill, source.address, hashes))
+        fill = FillCache(move.fill, source.address, hashes, "move")
+        self._outbox.send(route.decode.address, fill)
         return True
 
 
 def _has_kv_to_move(stream: OpenRequest) -> bool:
-    """Beams start again from the prompt, and one that may kill workers stays apart from others."""
+    """Whether a stream can move with its KV.
+
+    Beams start again from the prompt, and one that may kill workers stays apart from others.
+    """
     request, crashes = stream.request, stream.crashes
     is_stream = request.DECODES and not isinstance(request, BeamRequest)
     is_suspect = crashes.crash_count or crashes.lost_a_worker

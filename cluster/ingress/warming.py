@@ -13,7 +13,14 @@ from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
 from kvtransfer.transport import Outbox
 from workers.protocol.hashing import HASH_BYTES, split_hashes
-from workers.protocol.messages import CacheFilled, FillCache, HotPrefix, ListPrefixes, Prefixes
+from workers.protocol.messages import (
+    CacheFilled,
+    ClaimEvacuation,
+    FillCache,
+    HotPrefix,
+    ListSharedPrefixes,
+    Prefixes,
+)
 
 BUDGET = 0.5  # of a target's blocks, which keeps the better half of its own
 FAILURES = 4  # that use up that budget
@@ -108,8 +115,9 @@ class CacheWarming:
     def _ask(self, subject: WorkerView, holders: list[WorkerView]) -> None:
         is_leaving = subject.reported.draining
         self._open[subject] = _Warming(is_leaving, set(holders))
+        question = ClaimEvacuation() if is_leaving else ListSharedPrefixes(subject.address.name)
         for holder in holders:
-            self._outbox.send(holder.address, ListPrefixes(subject.address.name, not is_leaving))
+            self._outbox.send(holder.address, question)
 
     def _advance(self, subject: WorkerView) -> None:
         warming = self._open[subject]
@@ -149,5 +157,5 @@ class CacheWarming:
             warming.spent[target] += blocks
             warming.fill = fill = _Fill(next(self._fill_ids), target)
             joined = b"".join(hashes[: tokens // size])
-            order = FillCache(fill.id, holder.address, joined, is_background=True, uses=prefix.uses)
+            order = FillCache(fill.id, holder.address, joined, "warming", prefix.uses)
             self._outbox.send(target.address, order)

@@ -46,7 +46,7 @@ EXERCISED = [
     *["prefix fetch", "save", "restore", "role order", "step that only decodes"],
     "event during a step",
     *["move from draining", "move from prefill", "move from decode"],
-    *["prefix handed over", "new worker warmed", "read of a peer's block"],
+    *["prefix evacuated", "new worker warmed", "read of a peer's block"],
     *["read of a dead worker's block", "read of full", "read of window", "read of recurrent"],
     *["finished with an adapter", "adapter swapped", "step with several adapters"],
     *["write of latent", "write of recurrent", "state restored", "state from the cache"],
@@ -413,7 +413,7 @@ def cache_a_fill_that_failed(original):
 def number_each_piece_of_a_warming_from_zero(original):
     def reserve(fill):
         blocks = original(fill)
-        if blocks and fill._order.is_background:
+        if blocks and fill._is_warming:
             return {pool: dict(enumerate(own.values())) for pool, own in blocks.items()}
         return blocks
 

@@ -71,9 +71,9 @@ class Worker(Node):
     def on_message(self, peer, message):
         if isinstance(message, SetRole):
             self.world.seen["role order"] += 1
-        if isinstance(message, FillCache) and message.is_background:
+        if isinstance(message, FillCache) and message.purpose == "warming":
             is_leaving = self.world.nodes[message.holder].core._drain.has_begun
-            self.world.seen["prefix handed over" if is_leaving else "new worker warmed"] += 1
+            self.world.seen["prefix evacuated" if is_leaving else "new worker warmed"] += 1
         self.post(self.core.on_message, peer, message, urgency=urgency_of(message))
 
     def on_tick(self):

@@ -54,6 +54,7 @@ from workers.protocol.links import Disconnected
 from workers.protocol.messages import (
     Abort,
     CacheFilled,
+    ClaimEvacuation,
     Dismiss,
     FillCache,
     FillOutcome,
@@ -61,7 +62,7 @@ from workers.protocol.messages import (
     Generate,
     IsolationStarted,
     KeepGrammar,
-    ListPrefixes,
+    ListSharedPrefixes,
     PeerLost,
     Prefixes,
     Rejected,
@@ -146,11 +147,11 @@ class WorkerCore:
                 self._suspensions.add(peer, message.request, self._groups.get(message.request))
             case FillCache():
                 self._fill_cache(peer, message)
-            case ListPrefixes(only_shared=True):
+            case ListSharedPrefixes():
                 prefixes = self._best_prefixes(only_shared=True)
                 self._outbox.send(peer, Prefixes(message.subject, prefixes))
-            case ListPrefixes():
-                self._drain.on_offer(peer)
+            case ClaimEvacuation():
+                self._drain.on_claim(peer)
             case Dismiss():
                 self._drain.on_dismissed(peer)
             case ReleaseIsolation():

@@ -76,15 +76,21 @@ class FillCache(Message):
     fill: int
     holder: Address
     hashes: bytes  # joined
-    is_background: bool = False  # it warms the cache; otherwise a stream is about to follow it
+    purpose: Literal["move", "warming"]
     uses: int = 0
 
 
-class ListPrefixes(Message):
-    """Asks for a worker's most valuable prefixes, to warm the cache of another."""
+class ListSharedPrefixes(Message):
+    """Asks for a worker's most valuable shared prefixes, to warm the cache of a new worker."""
 
-    subject: str  # the name of the worker that is leaving, or that is new
-    only_shared: bool
+    subject: str  # the new worker's name
+
+
+class ClaimEvacuation(Message):
+    """Volunteers this ingress to copy a draining worker's prefixes to its peers.
+
+    The first to claim gets the list. The others get an empty one once that ingress is done.
+    """
 
 
 class Dismiss(Message):
@@ -184,14 +190,14 @@ class HotPrefix(Struct, frozen=True, array_like=True):
 
 
 class Prefixes(Message):
-    """Answers a `ListPrefixes`."""
+    """Answers a `ListSharedPrefixes` or a `ClaimEvacuation`."""
 
-    subject: str
+    subject: str  # the name of the worker that is new, or that is leaving
     prefixes: list[HotPrefix]
 
 
 _AboutRequests = KeepGrammar | ForgetGrammar | Generate | Abort | Suspend | ReleaseIsolation
-_AboutTheCache = Subscribe | FillCache | ListPrefixes | Dismiss
+_AboutTheCache = Subscribe | FillCache | ListSharedPrefixes | ClaimEvacuation | Dismiss
 ToWorker = _AboutRequests | _AboutTheCache | SetRole | PeerLost | ToSender | ToReceiver
 ToIngress = Report | IsolationStarted | Rejected | CacheFilled | Prefixes
 

@@ -6,7 +6,7 @@ from cluster.telemetry.stats import Counts
 from kvtransfer.prompt import Prompt
 from tests.support.dispatching import Cluster
 from workers.protocol.links import Disconnected
-from workers.protocol.messages import Abort, Generate, IsolationStarted, ListPrefixes, WorkerLoad
+from workers.protocol.messages import Abort, ClaimEvacuation, Generate, IsolationStarted, WorkerLoad
 from workers.protocol.requests import Output, Request, Sample
 
 
@@ -175,7 +175,7 @@ def test_a_draining_worker_keeps_its_streams_only_until_another_can_take_them():
     assert [(to, type(message)) for to, message in streams.wait(1)] == [
         ("d0", Abort),
         ("d1", Generate),
-        ("d0", ListPrefixes),
+        ("d0", ClaimEvacuation),
     ]
     assert streams.dispatcher.stats.counts == Counts(unsplit=2, handovers=1)
 

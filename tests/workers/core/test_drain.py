@@ -1,4 +1,4 @@
-"""Which ingress hands a leaving worker's cache over."""
+"""Which ingress evacuates a leaving worker's cache."""
 
 import pytest
 
@@ -15,8 +15,8 @@ PREFIXES = [HotPrefix(bytes(16), 1, 1.0)]
 )
 def test_the_second_ingress_takes_over_only_if_the_first_is_lost(end, passed_on):
     drain = Drain("w", outbox := Outbox(), lambda: PREFIXES)
-    drain.on_offer(A)
-    drain.on_offer(B)
+    drain.on_claim(A)
+    drain.on_claim(B)
     assert [(to, sent.prefixes) for to, sent in outbox.take().messages] == [(A, PREFIXES)]
     getattr(drain, end)(A)
     assert [(to, sent.prefixes) for to, sent in outbox.take().messages] == [(B, passed_on)]

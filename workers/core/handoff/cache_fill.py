@@ -17,7 +17,7 @@ from workers.protocol.messages import FillCache, FillOutcome
 # Each transfer takes this part of a pool at most, so that those of requests get onto the link.
 PIECE_SHARE = 1 / 64
 MIN_MOVE_BLOCKS = 16
-BACKGROUND_HEADROOM = 1 / 4  # of each pool, which must stay available beside a warming
+WARMING_HEADROOM = 1 / 4  # of each pool, which must stay available beside a warming
 
 
 class CacheFill:
@@ -30,29 +30,24 @@ class CacheFill:
         self._scheduler, self._cache = inbound.scheduler, inbound.scheduler.caches[TARGET]
         self._hashes = split_hashes(order.hashes)
         self._tokens = len(self._hashes) * self._cache.block_size
-        self._pools = self._cache.pools if order.is_background else self._cache.paged_pools
+        self._is_warming = order.purpose == "warming"
+        self._fetched = self._cache.fetched_for(order.purpose)
         self._reserved: BlockMap = {}
         # In each pool, the first position not yet asked for. So evictions cannot prolong it.
-        self._next = dict.fromkeys((pool.id for pool in self._pools), 0)
+        self._next = dict.fromkeys((pool.id for pool in self._fetched.pools), 0)
         self._has_more = False
 
     def start(self) -> None:
         inbound, holder = self._inbound, self._order.holder
-        is_background = self._order.is_background
-        find_hit = self._cache.find_hit if is_background else self._cache.find_paged_hit
-        if find_hit(self._hashes, self._tokens) == self._tokens:
+        if self._fetched.find_hit(self._hashes, self._tokens) == self._tokens:
             self._succeed()
         elif holder in inbound.dead_peers:
             self._then("failed")
         elif not self._has_room():
             self._then("no room")
         else:
-            fetch = FetchPrefix(
-                next(inbound.transfer_ids),
-                inbound.layout,
-                list(self._hashes),
-                "warming" if is_background else "move",
-            )
+            transfer, hashes = next(inbound.transfer_ids), list(self._hashes)
+            fetch = FetchPrefix(transfer, inbound.layout, hashes, self._order.purpose)
             inbound.receiver.request(holder, fetch, self)
 
     def offered(self, offer: Offer) -> None:
@@ -64,7 +59,7 @@ class CacheFill:
             self._then("no room")
             return None
         self._has_more = False
-        for pool in self._pools:
+        for pool in self._fetched.pools:
             positions = pool.id.spec.handoff_blocks(self._tokens, self._cache.block_size)
             cached = {i: pool.by_hash.get(self._hashes[i]) for i in positions}
             lacking = [i for i in positions if cached[i] is None and i >= self._next[pool.id]]
@@ -79,8 +74,8 @@ class CacheFill:
         return dict(self._reserved)
 
     def on_received(self, done: Done) -> None:
-        use = BlockUse.EXTENDED if self._order.is_background else BlockUse.PREFETCHED
-        for pool in self._pools:
+        use = BlockUse.EXTENDED if self._is_warming else BlockUse.PREFETCHED
+        for pool in self._fetched.pools:
             blocks = self._reserved[pool.id]
             for i, block in blocks.items():
                 pool.cache_block(block, self._hashes[i], self._hashes[i - 1] if i else None)
@@ -100,24 +95,24 @@ class CacheFill:
         self._reserved = {}
 
     def _most_blocks(self, pool_blocks: int) -> int:
-        least = 1 if self._order.is_background else MIN_MOVE_BLOCKS
+        least = 1 if self._is_warming else MIN_MOVE_BLOCKS
         return max(least, int(pool_blocks * PIECE_SHARE))
 
     def _has_room(self) -> bool:
         """A stream needs room to run here, or it had better stay where it is."""
         admission, pools = self._scheduler.admission, self._cache.pools
-        if self._order.is_background:
+        if self._is_warming:
             return admission.has_room(
                 {
-                    p.id: self._most_blocks(p.blocks) + int(p.blocks * BACKGROUND_HEADROOM)
+                    p.id: self._most_blocks(p.blocks) + int(p.blocks * WARMING_HEADROOM)
                     for p in pools
                 }
             )
         demand = self._cache.blocks_needed(Footprint(self._tokens + 1), self._hashes, self._tokens)
         pending = len(admission.pending_transfers)
-        return admission.can_await_transfer(pending) and admission.has_room(demand)
+        return pending < admission.sequences_left and admission.has_room(demand)
 
     def _succeed(self) -> None:
-        if self._order.is_background:  # so that it is passed on when this worker leaves in turn
+        if self._is_warming:  # so that it is passed on when this worker leaves in turn
             self._scheduler.hot_prefixes.add(b"".join(self._hashes), self._order.uses)
         self._then("done")

@@ -35,8 +35,8 @@ class InboundTransfers:
 
     def can_expect(self, group: SequenceGroup, demand: dict[PoolId, int]) -> bool:
         """Whether a waiting group would have room if the senders of those ahead offered first."""
-        ahead = self.scheduler.transfers_ahead_of(group)
-        if not self.scheduler.admission.can_await_transfer(len(ahead)):
+        ahead = self.scheduler.waiting.ahead_of(group, self.pending)
+        if len(ahead) >= self.scheduler.admission.sequences_left:
             return False
         total = Counter(demand)
         for other in ahead:

@@ -35,23 +35,20 @@ class PrefixServer:
         if not tokens or not self._has_room(fetch, tokens):
             sender.stop(transfer, "the sender has no room" if tokens else "it has been evicted")
             return
-        if fetch.purpose == "move":
-            table = self._cache.acquire_paged_prefix(fetch.hashes, tokens)
-        else:
-            table = self._cache.acquire_prefix(fetch.hashes, tokens)
+        table = self._cache.fetched_for(fetch.purpose).acquire_prefix(fetch.hashes, tokens)
         sender.offer(transfer, tokens)
         sender.stage(transfer, table.block_map(0, tokens // size, tokens))
         sender.finish(transfer)
         table.release()
 
     def _hit(self, fetch: FetchPrefix) -> int:
-        find = self._cache.find_paged_hit if fetch.purpose == "move" else self._cache.find_hit
-        return find(fetch.hashes, len(fetch.hashes) * self._cache.block_size)
+        cache = self._cache.fetched_for(fetch.purpose)
+        return cache.find_hit(fetch.hashes, len(fetch.hashes) * cache.block_size)
 
     def _has_room(self, fetch: FetchPrefix, tokens: int) -> bool:
         """Whether pinning this prefix leaves room for the sequences that run here."""
         demand = {}
-        for pool in self._cache.paged_pools if fetch.purpose == "move" else self._cache.pools:
+        for pool in self._cache.fetched_for(fetch.purpose).pools:
             positions = pool.id.spec.handoff_blocks(tokens, self._cache.block_size)
             blocks = map(pool.by_hash.get, fetch.hashes[positions.start : positions.stop])
             # Those of a running stream cost nothing, so it can leave a worker that is full.

@@ -61,6 +61,7 @@ class RemotePrefillSource:
             group.tenant,
         )
         inbound.receiver.request(self.sender, request, incoming)
+        inbound.scheduler.shares.charge_prompt(group, group.seen_tokens)
         return True
 
     def abandon(self, group: SequenceGroup) -> None:

@@ -37,16 +37,9 @@ class Admission:
         self._reserved: dict[str, Counter[PoolId]] | None = None  # by model, within `burst`
 
     @property
-    def is_at_sequence_limit(self) -> bool:
-        return self._running.sequences >= self._capacity.sequences
-
-    def has_slot(self, freed: int) -> bool:
-        """Whether the limit of sequences would allow one more, were this many to end."""
-        return self._running.sequences - freed < self._capacity.sequences
-
-    def can_await_transfer(self, pending: int) -> bool:
-        """Whether the limit of sequences allows one more, if this many other transfers arrive."""
-        return self._running.sequences + pending < self._capacity.sequences
+    def sequences_left(self) -> int:
+        """How many more may run. A fork can take it below zero."""
+        return self._capacity.sequences - self._running.sequences
 
     def hit(self, group: SequenceGroup) -> int:
         """The cached tokens that a waiting group would start from."""
@@ -93,7 +86,7 @@ class Admission:
             if self._checkpoint_is_coming(group, hit):
                 return True
             # Once the KV shows how much they share, this one leaves a checkpoint there.
-            hit = cache.find_paged_hit(group.lead.hashes, group.reusable_tokens)
+            hit = cache.paged.find_hit(group.lead.hashes, group.reusable_tokens)
         block = hit // size
         if (block + 1) * size > group.reusable_tokens:
             return False

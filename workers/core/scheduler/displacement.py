@@ -33,7 +33,7 @@ class Displacement:
         admission, freed_sequences = self._admission, 0
         demand = Counter[PoolId](admission.demand(group))
         for count, victim in enumerate([*candidates, None]):
-            if admission.has_slot(freed_sequences) and admission.has_room(demand):
+            if admission.sequences_left + freed_sequences > 0 and admission.has_room(demand):
                 return candidates[:count]
             for sequence in victim.sequences if victim else ():
                 freed_sequences += not sequence.finished

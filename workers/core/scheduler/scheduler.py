@@ -1,7 +1,7 @@
 """Continuous batching. There is no prefill or decode phase: computed tokens catch up with known."""
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import count, groupby
 
 import numpy as np
@@ -21,6 +21,7 @@ from workers.core.scheduler.draft_scheduler import DraftScheduler
 from workers.core.scheduler.fair_shares import FairShares
 from workers.core.scheduler.group import Backlog, KVSource, QueuePosition, SequenceGroup
 from workers.core.scheduler.plan import Chunks, NeedsResults, OutOfBlocks, Plan
+from workers.core.scheduler.queue_scan import QueueScan
 from workers.core.scheduler.result_processor import SendTokens, StepResultProcessor
 from workers.core.scheduler.running import RunningGroups
 from workers.core.scheduler.sequence import Sequence
@@ -31,9 +32,6 @@ from workers.core.scheduler.waiting import WaitingQueue
 from workers.protocol.capacity import TARGET, Capacity
 
 MAX_STEPS_IN_FLIGHT = 2
-# No group is prefetched for behind this many ready ones, or its blocks could be evicted unused.
-LOOKAHEAD = 2
-MAX_ADMISSIONS = 128  # in one step, so that a burst of requests does not stall the streams
 RESUMED_AHEAD = 1 << 62  # in arrivals, and so ahead of all that are not resumed
 
 
@@ -113,13 +111,6 @@ class Scheduler:
         """Have a waiting group do without its prefill worker."""
         group.source = self.tier_source
         self.waiting.expect(group, group.work_from(self.admission.hit(group)))
-
-    def transfers_ahead_of(self, group: SequenceGroup) -> Collection[SequenceGroup]:
-        """The pending transfers whose room a waiting group must leave to them."""
-        pending = self.admission.pending_transfers
-        if not self.shares.has_rivals:
-            return pending
-        return [other for other in pending if not self.waiting.overtakes(group, other)]
 
     def start(self, group: SequenceGroup, tables: dict[str, BlockTable]) -> None:
         """Run a group from the KV in `tables`."""
@@ -298,63 +289,8 @@ class Scheduler:
         self.reap(group)
 
     def _admit(self, plan: Plan, ahead_of: SequenceGroup | None = None) -> None:
-        """Nothing overtakes a group that lacks room, or a large request could wait for ever.
-
-        Only the base model's groups overtake one whose adapter lacks a slot. So the adapters in
-        use gain no more groups, and one of their slots comes free.
-
-        With `ahead_of`, it takes only the groups that go before that one's prompt.
-        """
-        admission, waiting = self.admission, self.waiting
-        waiting.reorder()
-        peers_busy, ready, index, taken = False, 0, 0, 0
-        awaits_adapter_slot = False
-        with admission.burst():
-            while index < len(waiting) and taken < MAX_ADMISSIONS:
-                group, is_full = waiting[index], plan.is_full or admission.is_at_sequence_limit
-                if ahead_of and not (group.is_resuming or waiting.overtakes(group, ahead_of)):
-                    return
-                peers_busy = peers_busy or not self._can_await_transfer(group)
-                if is_full and peers_busy and max(ready, index - MAX_ADMISSIONS) >= LOOKAHEAD:
-                    return
-                if group.adapter:
-                    if not awaits_adapter_slot:
-                        awaits_adapter_slot = not self.adapters.has_room_for(group.adapter)
-                    if awaits_adapter_slot:
-                        index += 1
-                        continue
-                source = group.source
-                if source and source.is_waiting(group):
-                    index += 1
-                    continue
-                if source and not (ready >= LOOKAHEAD if source.only_prefetches else peers_busy):
-                    if admission.is_still_refused(group) or admission.lacks_room(group):
-                        return
-                    if source.fetch(group):
-                        waiting.discard(group)
-                        if not source.only_prefetches:
-                            self.shares.charge_prompt(group, group.seen_tokens)
-                        taken += 1
-                        continue
-                    peers_busy |= not source.only_prefetches
-                if group.source or is_full:
-                    ready += not group.source
-                elif admission.is_still_refused(group):
-                    return
-                elif not admission.prefix_is_being_computed(group, hit := admission.hit(group)):
-                    if admission.lacks_room(group, hit):
-                        return
-                    waiting.discard(group)
-                    self._start_from_cache(group, hit, plan)
-                    taken += 1
-                    continue
-                index += 1
-
-    def _can_await_transfer(self, group: SequenceGroup) -> bool:
-        can_await = self.admission.can_await_transfer
-        return can_await(len(self.admission.pending_transfers)) or can_await(
-            len(self.transfers_ahead_of(group))
-        )
+        scan = QueueScan(self.waiting, self.admission, self.adapters, plan, self._start_from_cache)
+        scan.run(ahead_of)
 
     def _start_from_cache(self, group: SequenceGroup, hit: int, plan: Plan) -> None:
         cache, lead = self.caches[TARGET], group.lead

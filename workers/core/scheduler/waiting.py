@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import Counter
+from collections.abc import Collection
 from operator import attrgetter
 
 from kvtransfer.tenant import Tenant
@@ -72,6 +73,14 @@ class WaitingQueue:
         """Whether a waiting group should go before one whose prompt has begun."""
         cost = self._claims[group].tokens
         return group is self._first or self._shares.overtakes(group, cost, other)
+
+    def ahead_of(
+        self, group: SequenceGroup, others: Collection[SequenceGroup]
+    ) -> Collection[SequenceGroup]:
+        """Those of `others`, whose prompts have begun, that a waiting group does not overtake."""
+        if not self._shares.has_rivals:
+            return others
+        return [other for other in others if not self.overtakes(group, other)]
 
     def reorder(self) -> None:
         if len(self._classes) <= 1 and not self._first:
