@@ -44,7 +44,7 @@ class RemotePrefillSource:
         if self.sender in inbound.dead_peers:
             inbound.scheduler.prefill_here(group)
             return False
-        demand = inbound.scheduler.admission.demand(group)
+        demand = inbound.scheduler.admission.estimated_demand(group)
         if not (inbound.can_expect(group, demand) and inbound.can_expect_adapter(group.adapter)):
             return False
         incoming = inbound.pending[group] = IncomingPrefill(inbound, self, group, demand)

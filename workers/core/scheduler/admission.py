@@ -23,6 +23,14 @@ class _Refusal(NamedTuple):
     available: list[int]  # in each of the target's pools
 
 
+class _Estimate(NamedTuple):
+    """The demand of the group that last waited to ask for a hand-off."""
+
+    group: SequenceGroup
+    version: int  # of the slot table
+    demand: dict[PoolId, int]
+
+
 class Admission:
     """Says whether running groups leave enough blocks and sequences for another."""
 
@@ -34,6 +42,7 @@ class Admission:
         self._capacity, self._caches, self._running = capacity, caches, running
         self._pools = {pool.id: pool for cache in caches.values() for pool in cache.pools}
         self._refusal: _Refusal | None = None
+        self._estimate: _Estimate | None = None
         self._reserved: dict[str, Counter[PoolId]] | None = None  # by model, within `burst`
 
     @property
@@ -51,6 +60,16 @@ class Admission:
         hit = self.hit(group) if hit is None else hit
         return self._caches[TARGET].blocks_needed(group.footprint(), group.lead.hashes, hit)
 
+    def estimated_demand(self, group: SequenceGroup) -> dict[PoolId, int]:
+        """`demand`, with no new look-up while only decoding goes on.
+
+        That suffices to ask for a hand-off, whose blocks are reserved only when it is offered.
+        """
+        estimate, version = self._estimate, self._running.slots.version
+        if not estimate or (estimate.group, estimate.version) != (group, version):
+            estimate = self._estimate = _Estimate(group, version, self.demand(group))
+        return estimate.demand
+
     def has_room(self, demand: dict[PoolId, int]) -> bool:
         """Whether one model's blocks can go, and leave its sequences room to catch up and step."""
         model = next(iter(demand)).model
@@ -62,9 +81,9 @@ class Admission:
                 return False
         return True
 
-    def lacks_room(self, group: SequenceGroup, hit: int | None = None) -> bool:
+    def lacks_room(self, group: SequenceGroup, demand: dict[PoolId, int]) -> bool:
         """As `has_room` for a waiting group, but a refusal is kept for `is_still_refused`."""
-        if self.has_room(self.demand(group, hit)):
+        if self.has_room(demand):
             return False
         if not self._running.prefilling(TARGET):
             available = [pool.available for pool in self._caches[TARGET].pools]

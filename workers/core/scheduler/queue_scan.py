@@ -65,6 +65,8 @@ class QueueScan:
                         index += 1
                     case _Verdict.BLOCKS_QUEUE:
                         return
+                if self._awaits_adapter_slot:
+                    index = waiting.next_of_base_model(index)
 
     @property
     def _is_step_full(self) -> bool:
@@ -82,10 +84,9 @@ class QueueScan:
         )
 
     def _visit(self, group: SequenceGroup) -> _Verdict:
-        if group.adapter:
-            self._awaits_adapter_slot |= not self._adapters.has_room_for(group.adapter)
-            if self._awaits_adapter_slot:
-                return _Verdict.PASSED
+        if group.adapter and not self._adapters.has_room_for(group.adapter):
+            self._awaits_adapter_slot = True
+            return _Verdict.PASSED
         if group.source:
             verdict = self._fetch(group, group.source)
             # A source that has nothing to give clears itself, and the group then starts here.
@@ -94,11 +95,14 @@ class QueueScan:
         return self._start_here(group)
 
     def _fetch(self, group: SequenceGroup, source: KVSource) -> _Verdict:
-        is_handoff = not source.only_prefetches
+        admission, is_handoff = self._admission, not source.only_prefetches
         has_turn = self._may_hand_off if is_handoff else self._ready < LOOKAHEAD
         if source.is_waiting(group) or not has_turn:
             return _Verdict.PASSED
-        if self._admission.is_still_refused(group) or self._admission.lacks_room(group):
+        if admission.is_still_refused(group):
+            return _Verdict.BLOCKS_QUEUE
+        demand = admission.estimated_demand(group) if is_handoff else admission.demand(group)
+        if admission.lacks_room(group, demand):
             return _Verdict.BLOCKS_QUEUE
         if source.fetch(group):
             self._waiting.discard(group)
@@ -117,7 +121,7 @@ class QueueScan:
         hit = admission.hit(group)
         if admission.prefix_is_being_computed(group, hit):
             return _Verdict.PASSED
-        if admission.lacks_room(group, hit):
+        if admission.lacks_room(group, admission.demand(group, hit)):
             return _Verdict.BLOCKS_QUEUE
         self._waiting.discard(group)
         self._start(group, hit, self._plan)

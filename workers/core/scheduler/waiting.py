@@ -24,6 +24,7 @@ class WaitingQueue:
         self._work: dict[SequenceGroup, Backlog] = {}
         self._claims: dict[SequenceGroup, Claim] = {}
         self._classes = Counter[tuple[Tenant, int]]()  # of the groups: tenant and priority
+        self._of_base_model = 0
         self._first: SequenceGroup | None = None
         self._promoted_at = 0
 
@@ -38,6 +39,13 @@ class WaitingQueue:
     def has_first(self) -> bool:
         """Whether the group of the last `put_first` still waits."""
         return self._first is not None
+
+    def next_of_base_model(self, index: int) -> int:
+        """The first place from `index` on whose group has no adapter, or the queue's length."""
+        groups = self._order or self._groups
+        if not self._of_base_model:
+            return len(groups)
+        return next((i for i in range(index, len(groups)) if not groups[i].adapter), len(groups))
 
     def add(self, group: SequenceGroup, work: Backlog, cost: int) -> None:
         """`work` is what it will compute here, and `cost` what its tenant will be charged."""
@@ -116,10 +124,12 @@ class WaitingQueue:
 
     def _insert(self, group: SequenceGroup) -> None:
         insort(self._groups, group, key=_POSITION)
+        self._of_base_model += not group.adapter
         self._classes[group.tenant, group.queue_position.priority] += 1
 
     def _remove(self, group: SequenceGroup) -> None:
         self._groups.remove(group)
+        self._of_base_model -= not group.adapter
         self._classes[own := (group.tenant, group.queue_position.priority)] -= 1
         if not self._classes[own]:
             del self._classes[own]
