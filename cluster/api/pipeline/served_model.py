@@ -7,15 +7,8 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from cluster.api.pipeline.chat_format import ChatFormat
-from cluster.api.protocol.body import Body
 from cluster.api.protocol.errors import ApiError
-from cluster.api.protocol.sampling_ranges import (
-    Penalty,
-    Probability,
-    RepetitionPenalty,
-    Temperature,
-    TopK,
-)
+from cluster.api.protocol.sampling_fields import SamplingFields
 from cluster.api.tokenization.tokenizer import Tokenizer
 from cluster.config.settings import GENERATION_KEYS, Config
 from workers.config.errors import StartupError
@@ -23,17 +16,10 @@ from workers.models.loading.adapter_files import read_adapters
 from workers.models.loading.files import read_json
 
 
-class GenerationDefaults(Body):
+class GenerationDefaults(SamplingFields):
     """The part of `generation_config.json` that fills in what a request leaves out."""
 
     max_new_tokens: NonNegativeInt | None = None
-    temperature: Temperature = 1.0
-    top_k: TopK = 0
-    top_p: Probability = 1.0
-    min_p: Probability = 0.0
-    repetition_penalty: RepetitionPenalty = 1.0
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
     # As in vLLM, a `max_new_tokens` from the operator also bounds what a request asks for.
     limits_every_request: bool = False
 

@@ -4,20 +4,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
-from cluster.api.protocol.body import Body
 from cluster.api.protocol.requests import (
     GenerationRequest,
     OutputOptions,
     SamplingOptions,
     StopOptions,
 )
-from cluster.api.protocol.sampling_ranges import (
-    Penalty,
-    Probability,
-    RepetitionPenalty,
-    Temperature,
-    TopK,
-)
+from cluster.api.protocol.sampling_fields import SamplingFields
 from cluster.api.protocol.unsupported import refuse_unsupported
 
 MAX_STOPS = 64
@@ -66,18 +59,11 @@ _Biases = Annotated[
 ]
 
 
-class SamplingBody(Body):
+class SamplingBody(SamplingFields):
     """The options for generating one choice, under vLLM's names."""
 
     stream: bool = False
     min_tokens: NonNegativeInt = 0
-    temperature: Temperature = 1.0
-    top_k: TopK = 0
-    top_p: Probability = 1.0
-    min_p: Probability = 0.0
-    repetition_penalty: RepetitionPenalty = 1.0
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
     logit_bias: Annotated[_Biases, BeforeValidator(_few_entries)] = {}
     allowed_token_ids: _Allowed | None = None
     bad_words: Annotated[_BadWords, BeforeValidator(_as_texts, Stop | _BadWords)] = []
