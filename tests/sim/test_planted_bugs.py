@@ -11,6 +11,7 @@ def cases(bugs, seeds, **options):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "symptom", "seeds", "options"),
     [
