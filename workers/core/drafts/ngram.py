@@ -1,14 +1,13 @@
 """Drafts by look-up: what followed the last times that the sequence ended as it does now."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
 from itertools import islice
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from workers.core.arrays import Bools, Ints
+from workers.core.drafts.ngram_index import Match, NgramIndex, SequenceNgrams, whole_pieces
 from workers.core.drafts.proposing import ProposingScheduler
 from workers.core.scheduler.draft_tree import DraftTree
 from workers.core.scheduler.group import SequenceGroup
@@ -19,89 +18,10 @@ from workers.core.scheduler.step_builder import StepWork
 from workers.core.scheduler.tree import ROOT
 from workers.protocol.capacity import SpeculativeConfig
 
-MATCH_LENGTHS = 3, 5, 8, 16
 EVEN_MATCH = 4  # tokens, which are taken to go on alike half the time
 MATCHES_PER_BRANCH = 2
 IDLE_LOOKUPS = 4  # in a step, for the sequences whose last ones gave no drafts
-_POSITION_BITS = 26  # the low bits of an entry; the rest is a hash of the tokens before it
-_POSITION_MASK = (1 << _POSITION_BITS) - 1
-_MULTIPLIER, _UINT64_MASK = 0x9E3779B97F4A7C15, (1 << 64) - 1
-
-
-class Match(NamedTuple):
-    """An earlier occurrence of the sequence's last tokens."""
-
-    length: int
-    end: int
-
-
-class NgramIndex:
-    """Finds where a prompt's n-grams end, in a time that does not grow with the prompt.
-
-    Entries are sorted integers, since a dictionary of them would take ten times the memory.
-    """
-
-    def __init__(self, tokens: list[int]) -> None:
-        ids = np.array(tokens, np.uint64)
-        self._entries = {}
-        hashes = np.zeros(len(ids) + 1, np.uint64)  # of the n-gram that ends at each position
-        for length in range(1, min(MATCH_LENGTHS[-1], len(ids)) + 1):
-            hashes = (hashes[1:] + ids[: len(ids) + 1 - length] + 1) * np.uint64(_MULTIPLIER)
-            if length in MATCH_LENGTHS:
-                ends = np.arange(length, len(ids) + 1, dtype=np.uint64)
-                self._entries[length] = np.sort(hashes & ~np.uint64(_POSITION_MASK) | ends)
-
-    def ends(self, ngram: list[int], before: int) -> Iterator[int]:
-        """Where it ends before that position, from the last. Hashes may collide."""
-        if (entries := self._entries.get(len(ngram))) is None:
-            return
-        key = 0
-        for token in reversed(ngram):
-            key = (key + token + 1) * _MULTIPLIER & _UINT64_MASK
-        key &= ~_POSITION_MASK
-        index = int(entries.searchsorted(np.uint64(key | before)))
-        while index and (entry := entries.item(index - 1)) & ~_POSITION_MASK == key:
-            yield entry & _POSITION_MASK
-            index -= 1
-
-
-class SequenceNgrams:
-    """One sequence's n-grams: those of its prompt, and those that its output has added."""
-
-    def __init__(self, prompt: NgramIndex, prompt_tokens: int) -> None:
-        self._prompt = prompt
-        # By the hash of each n-gram, where it last ended, and by length and end, the time before.
-        # Lists of ends would each be an object for the garbage collector to visit.
-        self._output_ends: dict[int, int] = {}
-        self._earlier_ends: dict[int, dict[int, int]] = {length: {} for length in MATCH_LENGTHS}
-        self._indexed = prompt_tokens + 1  # n-grams that end before this are known
-
-    def matches(self, tokens: list[int], most: int) -> list[Match]:
-        """Up to `most` that end in different places: the longest first, and of those the latest."""
-        for end in range(self._indexed, len(tokens)):
-            for length in MATCH_LENGTHS:
-                if length <= end:
-                    key = hash(tuple(tokens[end - length : end]))
-                    if key in self._output_ends:
-                        self._earlier_ends[length][end] = self._output_ends[key]
-                    self._output_ends[key] = end
-        self._indexed = max(self._indexed, len(tokens))
-        lengths: dict[int, int] = {}  # by end
-        for length in MATCH_LENGTHS:
-            suffix = tokens[-length:]
-            ends = islice(self._ends(suffix, length, len(tokens)), most)
-            found = [end for end in ends if end >= length and tokens[end - length : end] == suffix]
-            if not found:
-                break
-            lengths |= dict.fromkeys(found, length)
-        return sorted((Match(length, end) for end, length in lengths.items()), reverse=True)[:most]
-
-    def _ends(self, ngram: list[int], length: int, before: int) -> Iterator[int]:
-        end = self._output_ends.get(hash(tuple(ngram)))
-        while end:
-            yield end
-            end = self._earlier_ends[length].get(end)
-        yield from self._prompt.ends(ngram, before)
+PIECES_PER_STEP = 4  # that are indexed, over all sequences
 
 
 def continuations(
@@ -140,6 +60,8 @@ class NgramDraftScheduler(ProposingScheduler):
         self._prompts: WeakKeyDictionary[SequenceGroup, NgramIndex] = WeakKeyDictionary()
         self._histories: WeakKeyDictionary[Sequence, SequenceNgrams] = WeakKeyDictionary()
         self._matches: dict[int, list[Match]] = {}  # by slot, for the step being planned
+        self._behind = deque[int]()  # the slots that wait to have a piece indexed
+        self._pieces_left = PIECES_PER_STEP
         self._planning_s = 0.0  # since the last step
 
     def add_drafts(self, plan: Plan, decodes: Chunks) -> None:
@@ -166,20 +88,35 @@ class NgramDraftScheduler(ProposingScheduler):
         table, branches, found = self._slots, self._config.branches, {}
         if 2 * len(table) > self._rows:
             return {}
+        is_chosen = self.can_draft(slots)
         if self._config.is_adaptive and len(slots) > IDLE_LOOKUPS:
-            slots = slots[self._is_due(slots) & self.policy.allows_drafts()]
+            is_chosen &= self._is_due(slots) & self.policy.allows_drafts()
+        histories = {slot: self._history(slot) for slot in slots[is_chosen].tolist()}
+        for slot, history in histories.items():
+            if history.is_behind(table.tokens[slot]) and slot not in self._behind:
+                self._behind.append(slot)
+        self._catch_up()
         wanted = 1 if branches == 1 else MATCHES_PER_BRANCH * branches
-        for slot in slots.tolist():
-            if not table.may_draft[slot] or table.last_node[slot] < 0:
-                continue
-            if matches := self._history(slot).matches(table.tokens[slot], wanted):
+        for slot, history in histories.items():
+            if matches := history.matches(table.tokens[slot], wanted):
                 found[slot] = matches
         return found
+
+    def _catch_up(self) -> None:
+        """Spend the step's budget on the sequences that are behind, a piece for each in turn."""
+        while self._behind and self._pieces_left:
+            slot = self._behind.popleft()
+            sequence = self._slots.sequences[slot]  # it may have ended, or be another by now
+            history = self._histories.get(sequence) if sequence else None
+            if history and history.is_behind(sequence.tokens):
+                history.add_piece(sequence.tokens)
+                self._pieces_left -= 1
+                self._behind.append(slot)
 
     def on_step(self, work: StepWork, seconds: float) -> None:
         # A step's duration leaves out its planning, which for a large batch is much of the cost.
         super().on_step(work, seconds + self._planning_s)
-        self._planning_s = 0.0
+        self._planning_s, self._pieces_left = 0.0, PIECES_PER_STEP
 
     def _is_due(self, slots: Ints) -> Bools:
         """Those that have just had drafts, and the others in turn."""
@@ -193,6 +130,7 @@ class NgramDraftScheduler(ProposingScheduler):
         sequence, group = self._slots.sequences[slot], self._slots.groups[slot]
         if sequence not in self._histories:
             if group not in self._prompts:  # its choices share one
-                self._prompts[group] = NgramIndex(sequence.prompt.tokens)
-            self._histories[sequence] = SequenceNgrams(self._prompts[group], sequence.prompt_tokens)
+                self._prompts[group] = NgramIndex(0, whole_pieces(sequence.prompt_tokens))
+            most_tokens = sequence.max_computed + 1
+            self._histories[sequence] = SequenceNgrams(self._prompts[group], most_tokens)
         return self._histories[sequence]

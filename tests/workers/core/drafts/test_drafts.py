@@ -5,7 +5,9 @@ import random
 import pytest
 
 from workers.core.arrays import ints
-from workers.core.drafts.ngram import MATCH_LENGTHS, NgramIndex, SequenceNgrams, continuations
+from workers.core.drafts import ngram_index
+from workers.core.drafts.ngram import continuations
+from workers.core.drafts.ngram_index import MATCH_LENGTHS, NgramIndex, SequenceNgrams, whole_pieces
 from workers.core.scheduler.step import Drafts, SampleResult, StepResult
 from workers.core.scheduler.tree import ROOT, Tree
 from workers.core.scheduler.verifier import accepted_rows
@@ -47,23 +49,38 @@ def earlier_suffixes(tokens):
     return sorted(((length, end) for end, length in lengths.items()), reverse=True)
 
 
+def ngrams_after(prompt_tokens, most_tokens):
+    return SequenceNgrams(NgramIndex(0, whole_pieces(prompt_tokens)), most_tokens)
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_an_ngram_is_found_where_it_last_ended_in_the_prompt_or_the_output(seed):
+@pytest.mark.parametrize("piece_tokens", [7, 32, ngram_index.PIECE_TOKENS])
+def test_an_ngram_is_found_where_it_last_ended_in_the_prompt_or_the_output(
+    monkeypatch, seed, piece_tokens
+):
+    monkeypatch.setattr(ngram_index, "PIECE_TOKENS", piece_tokens)
     rng, text = random.Random(seed), []
     while len(text) < 150:
         start = rng.randrange(len(text) + 1)
-        text += text[start : start + rng.randrange(25)] + rng.choices([0, 1, 200_000], k=2)
+        text += text[start : start + rng.randrange(25)] + rng.choices([0, 1, 256, 200_000], k=2)
     known = rng.choice([1, 2, 10, 80])
-    ngrams = SequenceNgrams(NgramIndex(text[:known]), known)
+    ngrams = ngrams_after(known, len(text))
     while known < len(text):
+        while ngrams.is_behind(text[:known]):
+            ngrams.add_piece(text[:known])
         assert ngrams.matches(text[:known], 1) == earlier_suffixes(text[:known])[:1]
         assert ngrams.matches(text[:known], 4) == earlier_suffixes(text[:known])[:4]
         known += rng.randint(1, 4)
 
 
+def test_bytes_that_match_across_the_edges_of_tokens_hide_no_match():
+    tokens = [1, 2, 3, 9, 1 << 8, 2 << 8, 3 << 8, 0, 1, 2, 3]
+    assert ngrams_after(len(tokens), len(tokens)).matches(tokens, 1) == [(3, 3)]
+
+
 def offered_paths(text, nodes, branches):
     tokens = list(text.encode())
-    matches = SequenceNgrams(NgramIndex(tokens), len(tokens)).matches(tokens, 6)
+    matches = ngrams_after(len(tokens), len(tokens)).matches(tokens, 6)
     tree = continuations(tokens, matches, nodes, branches, most_depth=nodes)
     return [bytes(tree.tokens[n] for n in tree.path_to(node)).decode() for node in tree.offered]
 

@@ -9,7 +9,7 @@ from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import Layout, PoolId
 from kvtransfer.messages import Address, Process
 from kvtransfer.prompt import Prompt
-from workers.core.drafts.ngram import SequenceNgrams
+from workers.core.drafts.ngram_index import SequenceNgrams
 from workers.core.drafts.tree_search import TreeSearch
 from workers.core.scheduler.step import SampleResult, StepResult
 from workers.core.worker import Environment, WorkerCore
