@@ -199,7 +199,8 @@ class BlockTable:
             self._firsts[index] = first
         self._shares_last_block = computed % size > 0
         self._set_end(end)
-        self._start_at(computed)
+        if computed != self.computed or not old_end:  # a search's beams are equally far on
+            self._start_at(computed)
 
     def release(self) -> None:
         """Release every block. The table must not be used again."""

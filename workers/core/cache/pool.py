@@ -97,7 +97,8 @@ class BlockPool:
 
     def note_use(self, blocks: Iterable[int], use: BlockUse) -> None:
         """Tell the eviction policy how blocks were used. A pin may outlast that use."""
-        cached = list(filter(self.hash_of.__contains__, blocks))
+        if not (cached := list(filter(self.hash_of.__contains__, blocks))):
+            return
         self._cached.on_used(cached, use)
         if self.recent is not None:
             self.recent.update(dict.fromkeys(cached))

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import heapify, heappop, heapreplace
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtransfer.blocks import Footprint
 from workers.core.modes.request_group import RequestContext, RequestGroup, generating_sequence
+from workers.core.scheduler.group import NextTokens
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.slots import TOP_K
 from workers.core.scheduler.step import SampleResult
@@ -29,6 +32,10 @@ class _Node:
             samples.append(node.sample)
             node = node.parent
         return samples[::-1]
+
+
+# A beam's best next tokens: their scores, the result that has the rest, and their row in both.
+_Candidates = tuple[NDArray[np.float32], SampleResult, int]
 
 
 class _Hypothesis(NamedTuple):
@@ -52,7 +59,7 @@ class BeamSearchGroup(RequestGroup):
     def new_lead(self) -> Sequence:
         lead = self._new_beam([])
         self._leaves = {lead: _Node(None, Sample(0), 0.0)}
-        self._candidates: dict[Sequence, tuple[SampleResult, int]] = {}
+        self._candidates: dict[Sequence, _Candidates] = {}
         self._hypotheses: list[_Hypothesis] = []
         return lead
 
@@ -60,65 +67,73 @@ class BeamSearchGroup(RequestGroup):
         prompt_tokens = len(self.request.prompt)
         return Footprint(prompt_tokens + self._deepest, self.request.n, shared=prompt_tokens - 1)
 
-    def on_candidates(self, sequence: Sequence, result: SampleResult, row: int) -> None:
-        self._candidates[sequence] = result, row
-        if len(self._candidates) == len(self.sequences):
-            self._select()
+    def on_candidates(self, beams: list[Sequence], result: SampleResult, row: int) -> NextTokens:
+        assert result.scores is not None
+        scores = result.scores[:, : self._candidate_count]
+        for own_row, beam in enumerate(beams, row):
+            self._candidates[beam] = scores, result, own_row
+        return self._select() if len(self._candidates) == len(self.sequences) else {}
 
     def _new_beam(self, output: list[int]) -> Sequence:
         return generating_sequence(self.request, TOP_K, output, candidates=self._candidate_count)
 
-    def _select(self) -> None:
-        beam_width, depth = self.request.n, len(self.lead.tokens) - self.lead.prompt_tokens + 1
-        divisor, survivors = depth**self.request.length_penalty, list[tuple[Sequence, _Node]]()
-        for rank, (beam, node) in enumerate(self._best_extensions()):
-            finish = self.finish_reason(node.sample.token, depth)
-            if finish and rank < beam_width:
-                self._hypotheses.append(_Hypothesis(node.score / divisor, node, finish))
-            elif not finish and len(survivors) < beam_width:
+    def _select(self) -> NextTokens:
+        request, lead, best = self.request, self.lead, self._hypotheses
+        beam_width, depth = request.n, len(lead.tokens) - lead.prompt_tokens + 1
+        divisor, survivors = depth**request.length_penalty, list[tuple[Sequence, _Node]]()
+        alternatives = -1 if request.sampling.logprobs is None else request.sampling.logprobs
+        for rank, (score, beam, column) in enumerate(self._ranked_candidates(), 1):
+            _, result, row = self._candidates[beam]
+            node = _Node(self._leaves[beam], result.sample(row, alternatives, column), score)
+            if not (finish := self.finish_reason(node.sample.token, depth)):
                 survivors.append((beam, node))
-            is_settled = len(survivors) == beam_width or depth >= self.request.max_tokens
-            if is_settled and rank + 1 >= beam_width:
+            elif rank <= beam_width:
+                best.append(_Hypothesis(score / divisor, node, finish))
+                best.sort(key=attrgetter("score"), reverse=True)
+                del best[beam_width:]
+            if rank >= beam_width and (len(survivors) == beam_width or depth >= request.max_tokens):
                 break
         self._candidates.clear()
-        best = sorted(self._hypotheses, key=attrgetter("score"), reverse=True)[:beam_width]
-        self._hypotheses = best
         if survivors and (
             len(best) < beam_width or survivors[0][1].score / divisor > best[-1].score
         ):
             if not self._deepest:  # tells the router that the prompt is done
                 self.emit(min(self.open_choices), [], None)
             self._deepest = max(self._deepest, depth)
-            self._advance(survivors)
-        else:
-            for choice in sorted(self.open_choices):
-                self.emit(choice, best[choice].leaf.samples(), best[choice].finish)
+            return self._advance(survivors)
+        for choice in sorted(self.open_choices):
+            self.emit(choice, best[choice].leaf.samples(), best[choice].finish)
+        return {}
 
-    def _best_extensions(self) -> Iterator[tuple[Sequence, _Node]]:
-        """Every candidate of every beam, the best first."""
-        rows = []
-        for beam in self.sequences:
-            result, row = self._candidates[beam]
-            assert result.scores is not None
-            own = result.scores[row, : self._candidate_count]
-            rows.append(own.astype(np.float64) + self._leaves[beam].score)
-        scores, alternatives = np.concatenate(rows), self.request.sampling.logprobs
-        for index in np.argsort(-scores, kind="stable").tolist():
-            beam = self.sequences[index // len(rows[0])]
-            result, row = self._candidates[beam]
-            sample = result.sample(
-                row, -1 if alternatives is None else alternatives, index % len(rows[0])
-            )
-            yield beam, _Node(self._leaves[beam], sample, scores.item(index))
+    def _ranked_candidates(self) -> Iterator[tuple[float, Sequence, int]]:
+        """Each one's total score, beam and column. The best is first, or of equals the earliest.
 
-    def _advance(self, survivors: list[tuple[Sequence, _Node]]) -> None:
+        A beam's own are in that order already, so this merge reads little more than the winners.
+        """
+        heap = []
+        for index, beam in enumerate(self.sequences):
+            (scores, _, row), so_far = self._candidates[beam], self._leaves[beam].score
+            heap.append((-(so_far + scores.item(row, 0)), index, 0))
+        heapify(heap)
+        while heap:
+            cost, index, column = heap[0]
+            beam = self.sequences[index]
+            yield -cost, beam, column
+            (scores, _, row), so_far = self._candidates[beam], self._leaves[beam].score
+            if (column := column + 1) < scores.shape[1]:
+                heapreplace(heap, (-(so_far + scores.item(row, column)), index, column))
+            else:
+                heappop(heap)
+
+    def _advance(self, survivors: list[tuple[Sequence, _Node]]) -> NextTokens:
         """A beam's first child takes it over. Each other child takes over a beam that has none.
 
         That exchanges only what follows their common ancestor, so a step does not copy the context.
         """
-        parents = {parent for parent, _ in survivors}
+        parents = dict(survivors)
         childless = [beam for beam in self.sequences if beam not in parents]
         leaves: dict[Sequence, _Node] = {}
+        tokens: NextTokens = {}
         for parent, node in survivors:
             beam = parent
             if parent in leaves and childless:
@@ -128,12 +143,11 @@ class BeamSearchGroup(RequestGroup):
             elif parent in leaves:
                 beam = self._new_beam(parent.tokens[parent.prompt_tokens :])
                 beam.fork_from(parent)
-            leaves[beam] = node
-        for beam, node in leaves.items():
-            beam.append(node.sample.token)
+            leaves[beam], tokens[beam] = node, node.sample.token
         for beam in childless:
             beam.release()
         self.sequences, self._leaves = list(leaves), leaves
+        return tokens
 
 
 def _distance_to_common_ancestor(one: _Node | None, other: _Node | None) -> int:

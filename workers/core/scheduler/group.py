@@ -12,6 +12,8 @@ from workers.core.scheduler.step import SampleResult
 from workers.protocol.latency import attention_pairs
 from workers.protocol.requests import Sample
 
+NextTokens = dict[Sequence, int]  # the token that each of a search's beams goes on with
+
 
 class QueuePosition(NamedTuple):
     """Orders one tenant's groups. Earlier ones are admitted first and preempted last."""
@@ -134,8 +136,8 @@ class SequenceGroup(ABC):
         """A sequence's guide has failed, and will give no more masks."""
         raise NotImplementedError
 
-    def on_candidates(self, sequence: Sequence, result: SampleResult, row: int) -> None:
-        """A `TOP_K` sequence has its best next tokens, in this row of the result."""
+    def on_candidates(self, beams: list[Sequence], result: SampleResult, row: int) -> NextTokens:
+        """These `TOP_K` sequences have their best next tokens, in the result from this row on."""
         raise NotImplementedError
 
     def plan_chunk(self, plan: Plan) -> None:

@@ -7,10 +7,11 @@ from operator import methodcaller
 
 import numpy as np
 
-from workers.core.arrays import Bools, Ints
+from workers.core.arrays import Bools, Ints, ints
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.manager import KVCacheManager
 from workers.core.scheduler.draft_scheduler import DraftScheduler
+from workers.core.scheduler.group import NextTokens
 from workers.core.scheduler.plan import Chunks
 from workers.core.scheduler.sampling import SampleBatch
 from workers.core.scheduler.sequence import Sequence
@@ -81,8 +82,10 @@ class StepResultProcessor:
             table.drafts_in_flight[table.last_step == flight.number] = 0
         for block_table in committed:
             block_table.slide()
-        if target and (step.top_k or result.logprobs):
-            self._take_logprobs(step, result, target)
+        if target and result.logprobs:
+            self._take_logprobs(result, target)
+        if step.top_k and result.top_k:
+            self._take_candidates(step.top_k.slots, result.top_k)
         return gains if step.drafts else None
 
     def _take_samples(
@@ -243,17 +246,27 @@ class StepResultProcessor:
             if slot not in table.finished:
                 table.groups[slot].on_progress(table.sequences[slot])
 
-    def _take_logprobs(self, step: Step, result: StepResult, chunks: Chunks) -> None:
+    def _take_logprobs(self, result: StepResult, chunks: Chunks) -> None:
         table = self._slots
         for chunk, samples in result.logprobs.items():
             if (slot := chunks.slots.item(chunk)) not in table.finished:
                 table.groups[slot].on_logprobs(samples)
-        if step.top_k:
-            # Looked up first, since a search that moves on gives slots to other beams.
-            groups, beams = table.groups[step.top_k.slots], table.sequences[step.top_k.slots]
-            for row, (group, beam) in enumerate(zip(groups, beams, strict=True)):
-                if not beam.finished:
-                    group.on_candidates(beam, result.top_k, row)
+
+    def _take_candidates(self, slots: Ints, result: SampleResult) -> None:
+        """Give each search its beams' rows, and append the tokens that the searches choose."""
+        table, row = self._slots, 0
+        # Looked up first, since a search that moves on gives slots to other beams.
+        groups, beams = table.groups[slots].tolist(), table.sequences[slots].tolist()
+        chosen: NextTokens = {}
+        for group, run in groupby(groups):
+            end = row + len(list(run))
+            if not beams[row].finished:  # a search's beams all finish together
+                chosen |= group.on_candidates(beams[row:end], result, row)
+            row = end
+        slots, tokens = ints(*[beam.slot for beam in chosen]), list(chosen.values())
+        deque(map(list.append, table.tokens[slots], tokens), maxlen=0)
+        table.num_tokens[slots] = table.length[slots] = table.num_tokens[slots] + 1
+        table.last_token[slots] = tokens
 
 
 def _is_among(slots: Ints, chosen: list[int]) -> Bools:

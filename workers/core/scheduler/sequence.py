@@ -93,7 +93,7 @@ class Sequence:
         """Become a copy of another running sequence, which begins with the same `common_tokens`."""
         slots, table = self._running_in(), self.tables[TARGET]
         counted = slots.counted_tokens.item(self.slot)
-        if slots.params["count_row"][self.slot] >= 0 and counted > common_tokens:
+        if counted > common_tokens and slots.params["count_row"][self.slot] >= 0:
             removed = slots.removed_tokens.setdefault(self.slot, [])
             removed += self.tokens[common_tokens:counted]
             slots.counted_tokens[self.slot] = common_tokens
@@ -102,11 +102,6 @@ class Sequence:
         self.hashes[common_blocks:] = parent.hashes[common_blocks:]
         table.follow(parent.tables[TARGET], common_tokens)
         self._write_tokens(slots)
-
-    def append(self, token: int) -> None:
-        """Add a token that the group has chosen. A step appends sampled tokens by itself."""
-        self.tokens.append(token)
-        self._write_tokens(self._running_in())
 
     def stream_to(self, ingress: int, key: OutputKey) -> None:
         """Send its tokens straight to that ingress's report from now on, all but the last."""

@@ -137,7 +137,7 @@ class SampleResult(NamedTuple):
 
     tokens: Ints  # [row, candidate]
     logprobs: Logprobs | None = None  # if any row asked for them
-    scores: NDArray[np.float32] | None = None  # of a beam's candidates
+    scores: NDArray[np.float32] | None = None  # of a beam's candidates, which are best first
 
     def sample(self, row: int, alternatives: int, candidate: int = 0) -> Sample:
         """With logprobs, unless `alternatives` is negative."""

@@ -1,0 +1,62 @@
+"""Which candidates a search keeps, and how much work that takes, on a scripted device."""
+
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.support.beam_search import search
+from tests.support.scripted_worker import A, Worker
+from workers.core.modes.beams import BeamSearchGroup
+from workers.core.scheduler.step import SampleResult, StepResult
+from workers.protocol.requests import BeamRequest
+
+PROMPT, VOCAB_SIZE = [1, 2, 3], 7
+
+
+def logprobs_after(output):
+    """So few values that most candidates tie."""
+    return random.Random(str(output)).choices([-0.5, -1.0, -1.5], k=VOCAB_SIZE)
+
+
+def ranking(step):
+    if not step.top_k:
+        return StepResult()
+    logprobs = np.array([logprobs_after(r.tokens[len(PROMPT) :]) for r in step.top_k.requests])
+    tokens = np.argsort(-logprobs, kind="stable")[:, : step.top_k.params["candidates"].max()]
+    scores = np.take_along_axis(logprobs, tokens, 1).astype(np.float32)
+    return StepResult(top_k=SampleResult(tokens, scores=scores))
+
+
+@pytest.mark.parametrize("batch_tokens", [3, 64], ids=["split over steps", "in one step"])
+@pytest.mark.parametrize("stops", [(), (0,), (2, 5)])
+@pytest.mark.parametrize("length_penalty", [0.0, 1.0, 2.0])
+def test_ties_go_to_the_earlier_beam_and_then_to_its_earlier_candidate(
+    batch_tokens, stops, length_penalty
+):
+    worker, widths = Worker(batch_tokens=batch_tokens), [1, 2, 4, 5]
+    options = {"stop_tokens": frozenset(stops), "length_penalty": length_penalty}
+    for width in widths:
+        worker.submit(str(width), PROMPT, 9, kind=BeamRequest, n=width, **options)
+    while worker.core.scheduler.running or worker.core.scheduler.waiting:
+        worker.step(ranking)
+    ended = [output for output in worker.reports()[A].each_output() if output.finish]
+    for width in widths:
+        found = [[s.token for s in o.samples] for o in ended if o.request == str(width)]
+        assert found == search(logprobs_after, BeamRequest("", None, 9, n=width, **options))
+
+
+def spy_on(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_a_step_calls_each_search_once_and_makes_samples_only_for_its_winners():
+    worker = Worker()
+    for id in "abc":
+        worker.submit(id, PROMPT, kind=BeamRequest, n=4)
+    worker.step(ranking)
+    with spy_on(BeamSearchGroup, "on_candidates") as calls, spy_on(SampleResult, "sample") as made:
+        for _ in range(10):
+            assert len(worker.step(ranking).top_k) == 3 * 4
+    assert (calls.call_count, made.call_count) == (10 * 3, 10 * 3 * 4)
