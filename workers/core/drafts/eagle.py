@@ -73,6 +73,8 @@ class EagleDraftScheduler(KVDraftScheduler):
             target = target.where(self._has_table(target.slots))
             added = plan.add(DRAFT, plan.up_to(DRAFT, target.slots, target.ends))
             assert np.array_equal(added.ends, target.ends)  # the two budgets are equal
+            if len(added.slots):
+                plan.draft_passes += 1  # the pass behind the target's
 
     def _should_lower(self, group: SequenceGroup, hit: int, computed: int, may_lower: bool) -> bool:
         """Whether the target should compute again from `hit`, so that the head can keep step."""

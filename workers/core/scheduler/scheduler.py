@@ -93,7 +93,7 @@ class Scheduler:
     @property
     def only_decodes(self) -> bool:
         """Whether there are steps in flight, and none of them computes a prompt."""
-        return bool(self._in_flight) and not any(step.has_prompts for step in self._in_flight)
+        return bool(self._in_flight) and not any(own.work.has_prompts for own in self._in_flight)
 
     def next_queue_position(
         self, priority: int = 0, tenant: Tenant = DEFAULT_TENANT, is_resumed: bool = False

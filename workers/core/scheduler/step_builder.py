@@ -45,12 +45,11 @@ class StepInFlight:
     """A launched step, with what the scheduler needs in order to apply its result."""
 
     number: int
-    has_prompts: bool
+    work: StepWork
     step: Step = field(default_factory=Step)
     target: Chunks | None = None
     draft: Chunks | None = None
     drafts_by_slot: Ints | None = None
-    work: StepWork = field(default_factory=StepWork)
     prefilled_tokens: int = 0
 
     def sure_ends(self, chunks: Chunks) -> Ints:
@@ -80,7 +79,7 @@ class StepBuilder:
 
     def build(self, plan: Plan, draft_input_shift: int) -> StepInFlight:
         self._number += 1
-        flight = StepInFlight(self._number, plan.has_prompts)
+        flight = StepInFlight(self._number, StepWork(has_prompts=plan.has_prompts))
         flight.target, flight.draft = plan.chunks(TARGET), plan.chunks(DRAFT)
         if chunks := flight.draft:
             starts, ends = chunks.starts + draft_input_shift, chunks.ends + draft_input_shift
@@ -92,7 +91,6 @@ class StepBuilder:
             flight.step.draft = DraftBatch(batch, tokens, target_chunks, pending)
             for slot, tree in plan.trees.items() if draft_input_shift else ():
                 batch.trees |= dict.fromkeys((chunks.slots == slot).nonzero()[0].tolist(), tree)
-            plan.draft_passes += draft_input_shift  # the pass behind the target's
         if flight.target:
             self._build_target(plan, flight, flight.target)
         if plan.search:
