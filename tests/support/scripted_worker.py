@@ -19,10 +19,8 @@ POOL, BLOCK = PoolId(TARGET, attention_spec(None)), 4
 
 
 class Worker:
-    def __init__(self, blocks=4000, batch_tokens=4096, sequences=256, speculation=None):
-        capacity = Capacity(
-            BLOCK, {POOL: blocks}, {TARGET: batch_tokens}, sequences, speculation=speculation
-        )
+    def __init__(self, blocks=4000, batch_tokens=4096, sequences=256, **limits):
+        capacity = Capacity(BLOCK, {POOL: blocks}, {TARGET: batch_tokens}, sequences, **limits)
         env = Environment(b"", Process("host", 1), lambda _: False, lambda: 0.0)
         self.core = WorkerCore("d", Layout("float32", BLOCK, (POOL,), {}), capacity, env)
 
