@@ -46,6 +46,10 @@ class LogitsProcessor:
             graphs, sampler, tokens, self._sample_states, (like_states,), GRAPH_ALTERNATIVES
         )
 
+    def start_step(self) -> None:
+        """Call it before a step's drafts, which have the same sampler."""
+        self._sampler.token_lists.start_step()
+
     def sample(
         self, batch: SampleBatch, hidden: Tensor
     ) -> tuple[Tensor, Callable[[], SampleResult]]:

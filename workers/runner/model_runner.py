@@ -58,6 +58,7 @@ class ModelRunner:
                 copy_blocks(self.pools, batch)
         if step.counts:
             self._penalties.update(step.counts)
+        self.target.logits.start_step()
         tokens = self._tokens.load(step)
         trees = self.drafts.propose(step)
         read = self._run_target(step, step.batch, tokens) if step.batch else StepResult
@@ -131,7 +132,7 @@ def _unread_rows(step: Step, batch: Batch) -> Ints:
 def _fetch_masks(samples: SampleBatch, tokens: Ints) -> list[int]:
     """Give each guided row its mask, and return the slots for which any came late."""
     waits = {}
-    for row in samples.needs(GRAMMAR).nonzero()[0].tolist():
+    for row in samples.rows_with(GRAMMAR).tolist():
         unseen = [] if samples.unseen is None else samples.unseen[row].tolist()
         following = [tokens.item(index) for index in unseen if index >= 0]
         waits[row] = samples.requests[row].guide.request_mask(following)

@@ -1,7 +1,6 @@
 """Batched sampling in PyTorch: the reference for fused kernels. It never waits for the device."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.backends.base import Backend
+from workers.core.arrays import Ints
 from workers.core.scheduler import sampling
 from workers.core.scheduler.sampling import SampleBatch
 from workers.runner.bad_words import ban_bad_words
 from workers.runner.noise import gumbel
 from workers.runner.penalties import Penalties
 from workers.runner.sample_rows import SampleRows
+from workers.runner.token_lists import TokenListCache, TokenLists, cells_of
+from workers.runner.token_masks import token_masks
 
 # These change a few scores of a row.
 SPARSE_FEATURES = sampling.LOGIT_BIAS | sampling.MIN_TOKENS | sampling.BAD_WORDS
@@ -34,7 +36,7 @@ class Sampler:
     graph_features = 0
 
     def __init__(self, backend: Backend, penalties: Penalties) -> None:
-        self.penalties = penalties
+        self.penalties, self.token_lists = penalties, TokenListCache()
         self._upload, self._argmax = backend.upload, backend.argmax
 
     def sample(self, logits: Tensor, batch: SampleBatch, rows: SampleRows | None) -> list[Tensor]:
@@ -68,7 +70,7 @@ class Sampler:
         self, scores: Tensor, batch: SampleBatch, rows: SampleRows, feature: int, change: Change
     ) -> None:
         """Make an in-place `change` to the rows with that feature, so that no others pay for it."""
-        chosen = batch.needs(feature).nonzero()[0]
+        chosen = batch.rows_with(feature)
         if len(chosen) == len(batch):
             change(scores, batch, rows)
         elif len(chosen):
@@ -84,44 +86,28 @@ class Sampler:
         if batch.features & sampling.MIN_TOKENS:
             self._ban_early_stops(scores, batch, rows)
         if batch.features & sampling.BAD_WORDS:
-            ban = partial(ban_bad_words, self._upload)
-            self._change_rows(scores, batch, rows, sampling.BAD_WORDS, ban)
+            ban_bad_words(self._upload, self.token_lists, scores, batch, rows.unseen)
 
     def _add_biases(self, scores: Tensor, batch: SampleBatch) -> None:
-        cells: list[int] = []
-        biases: list[float] = []
-        for row in batch.needs(sampling.LOGIT_BIAS).nonzero()[0].tolist():
-            by_token = batch.requests[row].params.logit_bias
-            cells += [row * scores.shape[1] + token for token in by_token]
-            biases += by_token.values()
-        index = self._upload(np.array(cells, np.int64))
-        scores.view(-1).index_add_(0, index, self._upload(np.array(biases, np.float32)))
+        if len(biased := batch.rows_with(sampling.LOGIT_BIAS)):
+            cells, biases = self.token_lists.joined(_join_biases, batch, biased, scores.shape[1])
+            scores.view(-1).index_add_(0, self._upload(cells), self._upload(biases))
 
     def _ban_early_stops(self, scores: Tensor, batch: SampleBatch, rows: SampleRows) -> None:
         tokens_short = batch.params["min_length"] - batch.positions
-        bans = [
-            (row, row * scores.shape[1] + token, tokens_short[row])
-            for row in (batch.needs(sampling.MIN_TOKENS) & (tokens_short > 0)).nonzero()[0].tolist()
-            for token in batch.requests[row].stop_tokens
-        ]
-        if bans:
-            owners, cells, short = self._upload(np.array(bans, np.int64)).unbind(1)
-            short = short if rows.shifts is None else short - rows.shifts[owners]
-            biases = scores.new_zeros(len(bans)).masked_fill_(short > 0, -torch.inf)
-            scores.view(-1).index_add_(0, cells, biases)
+        if len(early := (batch.needs(sampling.MIN_TOKENS) & (tokens_short > 0)).nonzero()[0]):
+            cells = self._upload(
+                self.token_lists.joined(_join_stops, batch, early, scores.shape[1])
+            )
+            if rows.shifts is None:
+                scores.view(-1).index_fill_(0, cells, -torch.inf)
+            else:
+                is_early = self._upload(tokens_short) > rows.shifts
+                bans = scores.new_zeros(len(batch)).masked_fill_(is_early, -torch.inf)
+                scores.view(-1).index_add_(0, cells, bans[cells // scores.shape[1]])
 
     def _masks(self, batch: SampleBatch, vocab_size: int) -> Tensor | None:
-        """For each row, a bit for each token that both its grammar and `allowed_tokens` leave."""
-        # A draft model samples before the grammars' masks are made.
-        if batch.masks is None and not batch.features & sampling.ALLOWED_TOKENS:
-            return None
-        masks = np.full((len(batch), -(-vocab_size // 8)), 0xFF, np.uint8)
-        for row in batch.needs(sampling.GRAMMAR | sampling.ALLOWED_TOKENS).nonzero()[0].tolist():
-            of_grammar = b"" if batch.masks is None else batch.masks[row]
-            for mask in of_grammar, batch.requests[row].params.allowed_tokens:
-                if mask:
-                    masks[row] &= np.frombuffer(mask, np.uint8, masks.shape[1])
-        return self._upload(masks)
+        return token_masks(self._upload, self.token_lists, batch, vocab_size)
 
     def _perturb(self, scores: Tensor, batch: SampleBatch, rows: SampleRows) -> None:
         """After this, the argmax is a sample."""
@@ -146,3 +132,14 @@ class Sampler:
 
     def _column(self, values: NDArray[Any]) -> Tensor:
         return self._upload(values.copy())[:, None]  # a field of the parameters is not contiguous
+
+
+def _join_biases(
+    lists: list[TokenLists], rows: Ints, shape: tuple[int, int]
+) -> tuple[Ints, NDArray[np.float32]]:
+    cells = cells_of([own.biased_tokens for own in lists], rows, shape[1])
+    return cells, np.concatenate([own.biases for own in lists])
+
+
+def _join_stops(lists: list[TokenLists], rows: Ints, shape: tuple[int, int]) -> Ints:
+    return cells_of([own.stop_tokens for own in lists], rows, shape[1])

@@ -65,7 +65,7 @@ class Guide(Protocol):
         """Free the parser's state, since the sequence has ended."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class SampleRequest:
     """How one sequence is sampled, for as long as it runs."""
 
@@ -138,6 +138,9 @@ class SampleBatch:
         """For each row, whether it has any of these bits."""
         has_any: Bools = self.params["features"] & features != 0
         return has_any
+
+    def rows_with(self, features: int) -> Ints:
+        return self.needs(features).nonzero()[0]
 
     def take(self, index: Ints | slice) -> "SampleBatch":
         columns = (getattr(self, field.name) for field in fields(self))
