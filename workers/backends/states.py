@@ -103,7 +103,7 @@ class StateStore:
         """Return the recurrence for any batch."""
         if batch.only_decodes:
             return self.decoding(upload(self.decode_blocks(batch, len(batch))))
-        groups = [_on_device(segments, batch.num_rows, upload) for segments in _grouped(batch)]
+        groups = list(_groups(batch, upload))
 
         def recur(layer: int, advance: Advance, inputs: Tensor) -> Tensor:
             outputs = None
@@ -119,18 +119,32 @@ class StateStore:
         return recur
 
 
-def _grouped(batch: Batch) -> Iterator[list[_Segment]]:
+def _groups(batch: Batch, upload: Callable[[NDArray[Any]], Tensor]) -> Iterator[_SegmentGroup]:
     """Group a batch's segments, in an order in which each finds its source written."""
+    states = batch.states
+    assert states
+    # A decoding chunk is one segment of one row, which the batch's columns already describe.
+    decodes = (batch.ends - batch.starts == 1) & (states.drafts == 0)
+    decodes &= states.destinations != NO_STATE
+    decodes[[*batch.trees, *states.inner]] = False
     groups: dict[tuple[int, int, bool], list[_Segment]] = defaultdict(list)
-    for chunk in range(len(batch)):
+    for chunk in (~decodes).nonzero()[0].tolist():
         for turn, segment in _segments(batch, chunk):
             # Lengths within a factor of two, so that padding at most doubles the work.
             longest = 1 << (len(segment.rows) - 1).bit_length()
             groups[turn, longest, segment.destination == NO_STATE].append(segment)
+    singles = np.stack([batch.row_starts[:-1], states.sources, states.destinations], 1)[decodes]
+    # Other chunks may begin with such a segment. A group of their own would launch more kernels.
+    if others := groups.pop((0, 1, False), None):
+        singles = np.vstack([singles, [(s.rows[0], s.source, s.destination) for s in others]])
+        singles = singles[singles[:, 0].argsort()]
+    for start in range(0, len(singles), MAX_ROWS_AT_ONCE):
+        rows, sources, destinations = upload(singles[start : start + MAX_ROWS_AT_ONCE].T.copy())
+        yield _SegmentGroup(rows[:, None], rows, None, sources, destinations)
     for (_, longest, _), segments in sorted(groups.items()):
         at_once = max(1, MAX_ROWS_AT_ONCE // longest)
         for start in range(0, len(segments), at_once):
-            yield segments[start : start + at_once]
+            yield _on_device(segments[start : start + at_once], batch.num_rows, upload)
 
 
 def _segments(batch: Batch, chunk: int) -> Iterator[tuple[int, _Segment]]:

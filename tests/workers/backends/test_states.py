@@ -1,15 +1,18 @@
 """A step's pass through recurrent state takes a bounded amount of memory, whatever its chunks."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 from kvtransfer.cache_specs import RecurrentStateSpec
 from kvtransfer.layout import PoolId
+from workers.backends import states
 from workers.backends.states import MAX_ROWS_AT_ONCE, StateSlots, StateStore
 from workers.backends.torch import delta_rule
 from workers.core.arrays import ints
-from workers.core.scheduler.batch import Batch
+from workers.core.scheduler.batch import Batch, StateBlocks
 
 
 def test_padding_does_not_multiply_the_rows_that_advance_at_once():
@@ -24,6 +27,26 @@ def test_padding_does_not_multiply_the_rows_that_advance_at_once():
 
     assert torch.equal(store.plan(batch, torch.from_numpy)(0, advance, rows), rows)
     assert max(sizes) <= MAX_ROWS_AT_ONCE
+
+
+def test_decoding_rows_beside_a_prompt_advance_together_with_no_segment_each():
+    store = StateStore(PoolId("target", RecurrentStateSpec((0,), 1, 1)), 0, torch.device("cpu"), 1)
+    lengths, drafts = ints(1, 3, *[1] * 254, 40), ints(0, 2, *[0] * 255)
+    blocks = StateBlocks(np.arange(257), np.arange(257) + 1000, drafts, {})
+    batch = Batch(16, np.full(257, 100), 100 + lengths, {}, states=blocks)
+    calls, rows = [], torch.arange(batch.num_rows)[:, None]
+
+    def advance(slots, inputs, lengths):
+        calls.append((slots, inputs))
+        return inputs
+
+    with mock.patch.object(states, "_Segment", wraps=states._Segment) as segment:
+        assert torch.equal(store.plan(batch, torch.from_numpy)(0, advance, rows), rows)
+    assert segment.call_count == 3  # the prompt, the drafts, and their root
+    assert [inputs.shape[:2] for _, inputs in calls] == [(256, 1), (1, 40), (1, 2)]
+    slots, inputs = calls[0]
+    assert inputs.flatten().tolist() == batch.row_starts[:256].tolist()
+    assert slots.sources.tolist() == (slots.destinations - 1000).tolist() == list(range(256))
 
 
 @pytest.mark.parametrize("lengths", [None, torch.tensor([3, 1, 2, 3, 2])])
