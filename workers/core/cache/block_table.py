@@ -119,10 +119,10 @@ class BlockTable:
         if self._shares_last_block:
             self._copy_last_block()
         self._set_end(end if end > start else start)
-        block_ids, offset = self._storage.block_ids, self._offset
+        storage, offset = self._storage, self._offset
         for index, pool in enumerate(self._pools):
             for position in range(offset + start, offset + end):
-                block_ids[index, position] = pool.allocate()
+                storage.write_block(index, position, pool.allocate())
         self._use = BlockUse.EXTENDED
         return True
 
@@ -219,8 +219,7 @@ class BlockTable:
         return list(self._storage.block_ids[pool, self._offset + start : self._offset + end].data)
 
     def _write(self, pool: int, start: int, blocks: list[int]) -> None:
-        start += self._offset
-        self._storage.block_ids[pool, start : start + len(blocks)] = blocks
+        self._storage.write_blocks(pool, self._offset + start, blocks)
 
     def _set_end(self, end: int) -> None:
         if end > self._region_size:
@@ -232,8 +231,8 @@ class BlockTable:
         storage, old = self._storage, self._offset
         storage.offsets[self.row] = new = storage.allocate_region(size)
         if self._region_size:
-            block_ids = storage.block_ids
-            block_ids[:, new : new + self._end] = block_ids[:, old : old + self._end]
+            for index, block_ids in enumerate(storage.block_ids):
+                storage.write_blocks(index, new, block_ids[old : old + self._end])
             storage.free_region(old, self._region_size)
         self._offset, self._region_size = new, size
 

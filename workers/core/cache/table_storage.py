@@ -4,9 +4,12 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtransfer.layout import PoolId
-from workers.core.arrays import grown
+from workers.core.arrays import Ints, grown
+
+LINE_BLOCKS = 16  # changes to `block_ids` are noted in lines of this many positions
 
 
 class BlockCopy(NamedTuple):
@@ -15,6 +18,14 @@ class BlockCopy(NamedTuple):
     pool: PoolId
     source: int
     destination: int
+
+
+class TableChanges(NamedTuple):
+    """What brings a copy of a `TableStorage`'s `block_ids` up to date."""
+
+    size: int  # the positions that it has
+    positions: Ints
+    block_ids: NDArray[np.int32]  # [pool, position]
 
 
 class TableStorage:
@@ -33,7 +44,9 @@ class TableStorage:
         self.head_states = np.zeros(0, np.int64)
         self.in_place_until = np.zeros(0, np.int64)
         # A table's i-th block in its p-th pool is `block_ids[p, offset + i]`.
-        self.block_ids = np.zeros((pools, 0), np.int32)
+        self._writable_ids = np.zeros((pools, 0), np.int32)
+        self.block_ids = _read_only(self._writable_ids)  # so that no change goes unnoted
+        self._changed_lines: dict[int, None] = {}
         self.unsent_copies: dict[int, list[BlockCopy]] = {}  # by row, for the table's next chunk
         self._free_rows: list[int] = []
         self._free_regions: dict[int, list[int]] = defaultdict(list)  # offsets, by size
@@ -67,8 +80,38 @@ class TableStorage:
         offset = self._regions_end
         self._regions_end += size
         if self._regions_end > self.block_ids.shape[1]:
-            self.block_ids = grown(self.block_ids, 2 * self._regions_end)
+            self._writable_ids = grown(self._writable_ids, 2 * self._regions_end)
+            self.block_ids = _read_only(self._writable_ids)
         return offset
 
     def free_region(self, offset: int, size: int) -> None:
         self._free_regions[size].append(offset)
+
+    def write_block(self, pool: int, position: int, block: int) -> None:
+        self._writable_ids[pool, position] = block
+        self._changed_lines[position // LINE_BLOCKS] = None
+
+    def write_blocks(self, pool: int, start: int, blocks: list[int] | NDArray[np.int32]) -> None:
+        end = start + len(blocks)
+        self._writable_ids[pool, start:end] = blocks
+        for line in range(start // LINE_BLOCKS, -(-end // LINE_BLOCKS)):
+            self._changed_lines[line] = None
+
+    def take_changes(self) -> TableChanges:
+        """All that has been written since the last call.
+
+        Another thread may write meanwhile, for a hand-off. It notes a line after writing it, and
+        this reads a line after taking its note, so a write that this misses is in the next result.
+        """
+        lines = [self._changed_lines.popitem()[0] for _ in range(len(self._changed_lines))]
+        block_ids = self.block_ids
+        starts = np.array(lines, np.int64) * LINE_BLOCKS
+        positions = (starts[:, None] + np.arange(LINE_BLOCKS)).ravel()
+        positions = positions[positions < block_ids.shape[1]]
+        return TableChanges(block_ids.shape[1], positions, block_ids[:, positions])
+
+
+def _read_only(array: NDArray[np.int32]) -> NDArray[np.int32]:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtransfer.layout import PoolId
 from workers.core.arrays import Ints, concatenated_ranges, offsets_of
-from workers.core.cache.table_storage import BlockCopy
+from workers.core.cache.table_storage import BlockCopy, TableStorage
 from workers.core.scheduler.tree import Tree
 
 
@@ -68,6 +68,7 @@ class Batch:
     shifts: Shifts | None = None  # with these, all positions are those if no draft is accepted
     states: StateBlocks | None = None  # if the model has any. `pages` lacks their pool.
     adapters: BatchAdapters | None = None  # in the target's steps, if the worker has any
+    storage: TableStorage | None = None  # if `pages` are the rows of its `block_ids`, in order
 
     def __post_init__(self) -> None:
         self.row_starts = offsets_of(self.ends - self.starts)  # of each chunk, and then the end
@@ -138,4 +139,4 @@ class Batch:
         for pool in self.pages:
             starts, block_ids = self.page_indices(pool)
             pages[pool] = PageTable(block_ids, starts[:-1] - self.visible_blocks(pool)[0])
-        return replace(self, pages=pages)
+        return replace(self, pages=pages, storage=None)

@@ -11,6 +11,7 @@ from workers.backends.attention import copy_blocks
 from workers.backends.base import Executor
 from workers.backends.collective import TensorParallelGroup
 from workers.core.scheduler.batch import Batch
+from workers.runner.parallel.table_mirror import SentBatch, TableMirror, for_followers
 
 RowFunction = Callable[[Tensor], Tensor]
 
@@ -24,7 +25,7 @@ class RelayedCall(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    batch: Batch | None
+    batch: SentBatch | None
 
 
 class Relay:
@@ -56,7 +57,10 @@ class Relay:
                 self._ranks.broadcast(accepted)
             return execute(batch, tokens)
 
-        def copy_and_execute(batch: Batch, tokens: Tensor) -> Tensor:
+        mirror = TableMirror(len(pools))
+
+        def copy_and_execute(sent: SentBatch, tokens: Tensor) -> Tensor:
+            batch = mirror.receive(sent)
             copy_blocks(pools, batch)
             return shift_and_execute(batch, tokens)
 
@@ -73,6 +77,7 @@ class Relay:
 
     def _announced(self, name: str, x: Tensor, batch: Batch | None) -> Tensor:
         if self.tell:
-            self.tell(RelayedCall(name, tuple(x.shape), x.dtype, batch and batch.compact()))
+            sent = None if batch is None else for_followers(batch)
+            self.tell(RelayedCall(name, tuple(x.shape), x.dtype, sent))
             self._ranks.broadcast(x := x.contiguous())
         return x

@@ -102,13 +102,13 @@ class NativeAttention(TorchAttention):
             blocks + slots.strides[0],
             _address(chunks),
             len(chunks),
-            _address(block_ids),
+            block_ids.ctypes.data,
         )
         self._plans[pool][:] = addresses
 
 
 def _address(array: NDArray[Any]) -> int:
-    """As `array.ctypes.data`, which takes ten times as long."""
+    """As `array.ctypes.data`, which takes ten times as long, for an array that is writable."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
@@ -116,7 +116,7 @@ def _describe(spans: list[Span], block_ids: NDArray[np.int32], block_size: int) 
     """The kernel's chunks for these spans. It finds their blocks relative to `block_ids`."""
     chunks = np.zeros((len(spans), _CHUNK_FIELDS), np.int64)
     for chunk, span in zip(chunks, spans, strict=True):
-        pages = (_address(span.blocks) - _address(block_ids)) // block_ids.itemsize
+        pages = (span.blocks.ctypes.data - block_ids.ctypes.data) // block_ids.itemsize
         first = span.first_block * block_size
         mask = (0, 0) if span.mask is None else (span.mask.shape[1], _address(span.mask))
         chunk[:] = span.row, pages, span.start - first, span.end - first, *mask
