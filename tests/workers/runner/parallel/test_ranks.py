@@ -75,7 +75,7 @@ def test_the_failure_of_one_ranks_part_ends_in_a_recompute(make_rig):
     rig = make_rig(tp_size=2)
     held, run = rig.hold_writes(rank=1), rig.submit(prompt_of(90))
     rig.until(lambda: held.writes)
-    held.release(memory=b"no such agent")
+    held.release(agent_metadata=b"no such agent")
     rig.assert_same(run)
     assert rig.d.status.prefilled_tokens == 90
     rig.until(lambda: rig.blocks_in_use() == 0)
