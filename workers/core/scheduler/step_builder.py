@@ -125,7 +125,7 @@ class StepBuilder:
             pool.id: PageTable(storage.block_ids[index], offsets)
             for index, pool in enumerate(cache.paged_pools)
         }
-        batch = Batch(cache.block_size, chunks.starts, chunks.ends, pages)
+        batch = Batch(cache.block_size, chunks.starts, chunks.ends, pages, storage=storage)
         if plan.follows_drafts and (limits := self._slots.drafts_in_flight[chunks.slots]).any():
             batch.shifts = Shifts(
                 np.where(limits, self._slots.sampled_row[chunks.slots], -1), limits
