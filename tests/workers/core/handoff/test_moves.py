@@ -67,7 +67,7 @@ def test_a_move_that_fails_loses_nothing(make_rig, monkeypatch, fault):
     if fault != "other block":
         rig.until(lambda: held.writes)
     if fault == "failed write":
-        held.release(memory=b"no such agent")
+        held.release(agent_metadata=b"no such agent")
     elif fault != "other block":
         rig.kill(rig.d if fault == "source killed" else target)
     rig.assert_same(run)

@@ -57,7 +57,7 @@ def test_a_failed_fetch_is_a_recompute(make_rig, monkeypatch, fault):
         rig.finish(run)
         held.release()
     else:
-        held.release(memory=b"no such agent")
+        held.release(agent_metadata=b"no such agent")
     rig.assert_same(run)
     assert (run.cached_tokens, rig.d.status.prefilled_tokens) == (0, 100)
     rig.until(lambda: rig.blocks_in_use() == 0)
