@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
+from math import inf, isnan
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -110,20 +111,23 @@ class BeamSearchGroup(RequestGroup):
 
         A beam's own are in that order already, so this merge reads little more than the winners.
         """
-        heap = []
-        for index, beam in enumerate(self.sequences):
-            (scores, _, row), so_far = self._candidates[beam], self._leaves[beam].score
-            heap.append((-(so_far + scores.item(row, 0)), index, 0))
+        heap = [(self._cost(beam, 0), index, 0) for index, beam in enumerate(self.sequences)]
         heapify(heap)
         while heap:
             cost, index, column = heap[0]
             beam = self.sequences[index]
             yield -cost, beam, column
-            (scores, _, row), so_far = self._candidates[beam], self._leaves[beam].score
+            scores, _, _ = self._candidates[beam]
             if (column := column + 1) < scores.shape[1]:
-                heapreplace(heap, (-(so_far + scores.item(row, column)), index, column))
+                heapreplace(heap, (self._cost(beam, column), index, column))
             else:
                 heappop(heap)
+
+    def _cost(self, beam: Sequence, column: int) -> float:
+        """A candidate's total score, negated. NaN goes last, or it would disorder the heap."""
+        scores, _, row = self._candidates[beam]
+        score: float = self._leaves[beam].score + scores.item(row, column)
+        return inf if isnan(score) else -score
 
     def _advance(self, survivors: list[tuple[Sequence, _Node]]) -> NextTokens:
         """A beam's first child takes it over. Each other child takes over a beam that has none.

@@ -65,10 +65,12 @@ class Admission:
 
         That suffices to ask for a hand-off, whose blocks are reserved only when it is offered.
         """
-        estimate, version = self._estimate, self._running.slots.version
-        if not estimate or (estimate.group, estimate.version) != (group, version):
-            estimate = self._estimate = _Estimate(group, version, self.demand(group))
-        return estimate.demand
+        last, version = self._estimate, self._running.slots.version
+        is_current = last and (last.group, last.version) == (group, version)
+        if last and is_current and not self._running.prefilling(TARGET):
+            return last.demand
+        self._estimate = _Estimate(group, version, self.demand(group))
+        return self._estimate.demand
 
     def has_room(self, demand: dict[PoolId, int]) -> bool:
         """Whether one model's blocks can go, and leave its sequences room to catch up and step."""

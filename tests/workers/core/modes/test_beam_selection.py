@@ -47,6 +47,24 @@ def test_ties_go_to_the_earlier_beam_and_then_to_its_earlier_candidate(
         assert found == search(logprobs_after, BeamRequest("", None, 9, n=width, **options))
 
 
+@pytest.mark.parametrize("broken", range(4))
+def test_a_beam_whose_scores_overflow_is_dropped_and_costs_no_other_its_place(broken):
+    def answers(score):
+        def overflowing(step):
+            result = ranking(step)
+            if step.top_k and len(step.top_k) == 4:
+                result.top_k.scores[broken] = score
+            return result
+
+        worker = Worker()
+        worker.submit("a", PROMPT, 5, kind=BeamRequest, n=4)
+        while worker.core.scheduler.running or worker.core.scheduler.waiting:
+            worker.step(overflowing)
+        return [[s.token for s in o.samples] for o in worker.reports()[A].each_output() if o.finish]
+
+    assert answers(np.nan) == answers(-1e9) != []
+
+
 def spy_on(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 

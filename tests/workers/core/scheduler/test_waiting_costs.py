@@ -46,6 +46,17 @@ def test_a_hand_off_that_waits_behind_another_does_not_look_up_its_prefix_in_eac
     assert hand_offs_asked(worker) == 1
 
 
+def test_a_hand_off_is_asked_for_once_a_local_prefill_has_cached_enough_of_its_prefix():
+    worker = Worker(blocks=400, batch_tokens=64)
+    worker.submit("local", [1] * 1000)
+    send(worker, "remote", Prompt([1] * 1000 + [2] * 20), PREFILL)
+    worker.step()
+    assert hand_offs_asked(worker) == 0
+    for _ in range(10):
+        worker.step()
+    assert hand_offs_asked(worker) == 1 and worker.core.scheduler.backlog().tokens
+
+
 def test_requests_that_wait_for_an_adapters_slot_are_passed_as_one():
     worker = Worker(adapters=("a", "b"), adapter_slots=1)
     send(worker, "running", Prompt([1] * 8, adapter="a"))
