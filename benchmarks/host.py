@@ -25,7 +25,7 @@ from workers.runner.penalties import Penalties
 
 SEQUENCES, ROUNDS, HIDDEN_SIZE = 256, 15, 32
 STEPS = 16  # in a round, so that each sequence fills one block
-CONTEXTS = 1000, 32_000
+CONTEXTS, MIN_CONTEXT = (1000, 32_000), 512
 PENALTIES = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
 OWN = "Scheduling, inputs and results"
 HOST_PARTS = OWN, "Attention planning", "Sending"
@@ -87,7 +87,8 @@ def _decoding(case: Case, sequences: int, steps: int) -> Iterator[Driver]:
             "device": "cpu",
             "dtype": "float32",  # which is never replayed, so `forward` can be timed
             "random_weights": True,
-            "kv_cache_tokens": case.context + sequences * (steps + 128),
+            # A request is refused unless its longest answer, as long as its prompt, would fit.
+            "kv_cache_tokens": 2 * case.context + sequences * (steps + 128),
             "max_num_seqs": sequences,
         }
         config = WorkerConfig.model_validate(settings)
@@ -129,6 +130,8 @@ def main() -> None:
         help="as with a GPU, whose forward pass does not empty the processor's caches",
     )
     args = parser.parse_args()
+    if min(args.contexts) < MIN_CONTEXT:
+        parser.error(f"a context must be at least {MIN_CONTEXT}, or its answer would end too soon")
     cases = [Case(context) for context in args.contexts]
     if args.penalties:
         cases += [Case(context, has_penalties=True) for context in args.contexts]
