@@ -2,12 +2,12 @@
 
 import json
 import re
-from unittest import mock
 
 import pytest
 
 from tests.support.api import CHAT, COMPLETIONS
 from tests.support.models import CONTEXT, EOS, prompt_of
+from tests.support.spies import spy_on
 from workers.runner.grammars.processes import ForkServer
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -67,7 +67,7 @@ def test_a_grammar_that_spells_a_special_token(api):
 
 
 def test_the_prompts_of_a_call_share_one_compile(api):
-    with mock.patch.object(ForkServer, "fork", autospec=True, side_effect=ForkServer.fork) as fork:
+    with spy_on(ForkServer, "fork") as fork:
         assert len(api.complete([[1], [2], [3]], guided_regex="[a-z]{99}")["choices"]) == 3
     assert fork.call_count == 1
 

@@ -1,11 +1,10 @@
 """How much a step indexes for n-gram drafts, and for which sequences."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 from tests.support.scripted_worker import A, Worker
+from tests.support.spies import spy_on
 from workers.core.drafts import ngram_index
 from workers.core.drafts.ngram import PIECES_PER_STEP
 from workers.core.drafts.ngram_index import NgramIndex
@@ -46,8 +45,7 @@ def prompt_of(name, pieces):
 @pytest.fixture
 def spy(monkeypatch):
     monkeypatch.setattr(ngram_index, "PIECE_TOKENS", PIECE)
-    add_piece = NgramIndex.add_piece
-    with mock.patch.object(NgramIndex, "add_piece", autospec=True, side_effect=add_piece) as spy:
+    with spy_on(NgramIndex, "add_piece") as spy:
         yield spy
 
 

@@ -1,13 +1,13 @@
 """Which candidates a search keeps, and how much work that takes, on a scripted device."""
 
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.support.beam_search import search
 from tests.support.scripted_worker import A, Worker
+from tests.support.spies import spy_on
 from workers.core.modes.beams import BeamSearchGroup
 from workers.core.scheduler.step import SampleResult, StepResult
 from workers.protocol.requests import BeamRequest
@@ -63,10 +63,6 @@ def test_a_beam_whose_scores_overflow_is_dropped_and_costs_no_other_its_place(br
         return [[s.token for s in o.samples] for o in worker.reports()[A].each_output() if o.finish]
 
     assert answers(np.nan) == answers(-1e9) != []
-
-
-def spy_on(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def test_a_step_calls_each_search_once_and_makes_samples_only_for_its_winners():

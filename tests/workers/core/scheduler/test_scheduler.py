@@ -1,7 +1,6 @@
 """The worker core on a scripted device. The simulator has the same core under faults."""
 
 from collections import deque
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from kvtransfer.prompt import Prompt
 from tests.support.chunks import sampling_always
 from tests.support.scripted_worker import A, B, Worker
+from tests.support.spies import spy_on
 from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.pool import BlockPool
 from workers.core.scheduler.step import SampleResult, StepResult
@@ -88,8 +88,7 @@ def test_a_prompt_that_waits_for_room_is_not_looked_up_again_until_something_end
     worker.submit("running", list(range(60)), 12)
     worker.step()
     worker.submit("waiting", list(range(100, 180)), 2)
-    find_hit = KVCacheManager.find_hit
-    with mock.patch.object(KVCacheManager, "find_hit", autospec=True, side_effect=find_hit) as spy:
+    with spy_on(KVCacheManager, "find_hit") as spy:
         for _ in range(11):
             worker.step()
     assert spy.call_count == 1 and spans(worker.step()) == [(0, 80)]
@@ -103,7 +102,7 @@ def test_a_beam_that_takes_over_another_touches_only_the_blocks_where_they_diffe
     worker = Worker()
     worker.submit("r", list(range(2000)), kind=BeamRequest, n=2)
     worker.step(the_first_beam_wins)
-    with mock.patch.object(BlockPool, "touch", autospec=True, side_effect=BlockPool.touch) as spy:
+    with spy_on(BlockPool, "touch") as spy:
         for _ in range(20):
             worker.step(the_first_beam_wins)
     assert 0 < max(len(call.args[1]) for call in spy.call_args_list) <= 2

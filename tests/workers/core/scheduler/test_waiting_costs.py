@@ -1,11 +1,10 @@
 """Requests that wait must not make each step of the running ones cost more."""
 
-from unittest import mock
-
 from kvtransfer.messages import Address, RequestPrefill
 from kvtransfer.prompt import Prompt
 from kvtransfer.tenant import Tenant
 from tests.support.scripted_worker import A, Worker
+from tests.support.spies import spy_on
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.manager import KVCacheManager
 from workers.core.scheduler import displacement
@@ -17,7 +16,7 @@ PREFILL = Address("p", "", b"")
 
 
 def calls_in_steps(worker, owner, method, steps, before_each=lambda _: None):
-    with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
+    with spy_on(owner, method) as spy:
         for step in range(steps):
             before_each(step)
             worker.step()
