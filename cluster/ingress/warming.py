@@ -142,10 +142,8 @@ class CacheWarming:
         hits = self._router.index.hits(
             lambda own: hashes if own == size else [], len(hashes) * size
         )
-        tokens, best = (
-            hits.in_memory(holder.index_id),
-            max(hits.anywhere(w.index_id) for w in targets),
-        )
+        tokens = hits.in_memory(holder.index_id)
+        best = max(hits.anywhere(w.index_id) for w in targets)
         if tokens <= best:
             return
         target = max(

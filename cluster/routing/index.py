@@ -80,9 +80,7 @@ class CacheIndex:
 
     def add(self, capacity: Capacity) -> int:
         """Add a worker, and return its index id. Its bits are twice that number, and the next."""
-        index_id = next(
-            index_id for index_id in range(self._ids_used + 1) if index_id not in self.members
-        )
+        index_id = next(id for id in range(self._ids_used + 1) if id not in self.members)
         self._ids_used = max(self._ids_used, index_id + 1)
         self.members[index_id] = member = _Member(geometry_of(capacity), capacity.host_blocks > 0)
         self._bits[member.geometry] |= (0b11 if member.has_host_tier else 0b01) << 2 * index_id

@@ -185,9 +185,8 @@ class Router:
 
     def _forecast(self, job: RoutingRequest) -> tuple[Forecast, PrefixHistory]:
         forecast = Forecast(job, self.index, self.workers.values(), self.answer_tokens)
-        block_size = (
-            forecast.holder or next(iter(self.workers.values()))
-        ).profile.geometry.block_size
+        worker = forecast.holder or next(iter(self.workers.values()))
+        block_size = worker.profile.geometry.block_size
         return forecast, self._history.add(job.hashes(block_size), forecast.longest_hit, block_size)
 
     def _choose_prefiller(self, forecast: Forecast, history: PrefixHistory) -> Candidate | None:
