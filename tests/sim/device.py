@@ -8,6 +8,7 @@ import numpy as np
 
 from tests.sim.model import VOCAB_SIZE, Chunk, StateUse, echoed
 from workers.core.cache.state_table import NO_STATE
+from workers.core.cache.table_storage import BlockCopy
 from workers.core.drafts.tree_search import TreeSearch
 from workers.core.scheduler.adapter_slots import NO_ADAPTER
 from workers.core.scheduler.sampling import BAD_WORDS, GRAMMAR, PENALTIES, READS_HISTORY
@@ -43,7 +44,7 @@ class Launch:
         }
         self.draft_batch = step.draft and step.draft.batch
         batches = step.batch, self.draft_batch
-        self.copies = [copy for batch in batches if batch for copy in batch.copies]
+        self.copies = [copy for batch in batches if batch for copy in copies_of(batch)]
         self.search_roots = rows_of(step.search and step.search.roots.samples)
         self.samples, self.top_k = rows_of(step.samples), rows_of(step.top_k)
         drafting = {self.samples[root].slot for root in step.drafts.roots} if step.drafts else ()
@@ -75,6 +76,10 @@ class Launch:
                     blocks = use.source, *use.writes.values()
                     yield from ((use.pool, block) for block in blocks if block is not None)
         yield from ((copy.pool, copy.source) for copy in self.copies)
+
+
+def copies_of(batch):
+    return [BlockCopy(pool, *pair) for pool, own in batch.copies.items() for pair in own.T.tolist()]
 
 
 def shifts_of(batch):

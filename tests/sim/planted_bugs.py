@@ -8,8 +8,10 @@ from kvtransfer.pins import Pins
 from kvtransfer.prompt import Prompt
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
+from workers.core.arrays import ints
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.disk_tier import DiskTier
+from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.state_table import StateBlockTable
 from workers.core.drafts.draft_model import ModelDraftScheduler
 from workers.core.drafts.eagle import EagleDraftScheduler
@@ -152,17 +154,25 @@ def move_a_window_with_the_scheduled_tokens(original):
 
 
 def keep_the_counts_of_a_beams_dropped_tokens(original):
-    def follow(sequence, parent, common_tokens):
-        original(sequence, parent, common_tokens)
+    def follow(sequence, parent, block_size):
+        common_blocks = original(sequence, parent, block_size)
         sequence._slots.removed_tokens.clear()
+        return common_blocks
 
     return follow
 
 
 def keep_one_block_too_many_of_a_dropped_beam(original):
-    return lambda table, parent, common_tokens: original(
-        table, parent, common_tokens and min(common_tokens + table.block_size, parent.computed)
-    )
+    return lambda cache, tables, parents, common: original(cache, tables, parents, common + 1)
+
+
+def keep_the_partial_block_of_a_dropped_beam(original):
+    def follow(cache, tables, parents, common_blocks):
+        original(cache, tables, parents, common_blocks)
+        if copies := cache.take_copies(ints(*(table.row for table in tables))):
+            cache.release_sources(copies)
+
+    return follow
 
 
 def send_a_latent_from_every_rank_that_has_it(original):
@@ -323,9 +333,15 @@ ANYWHERE = [
     (BlockTable, "slide", move_a_window_with_the_scheduled_tokens, "released under"),
     (Sequence, "follow", keep_the_counts_of_a_beams_dropped_tokens, "counts of other tokens"),
     (
-        BlockTable,
+        KVCacheManager,
         "follow",
         keep_one_block_too_many_of_a_dropped_beam,
+        "other tokens|stale or misplaced",
+    ),
+    (
+        KVCacheManager,
+        "follow",
+        keep_the_partial_block_of_a_dropped_beam,
         "other tokens|stale or misplaced",
     ),
 ]

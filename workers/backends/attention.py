@@ -1,7 +1,7 @@
 """The tensors of a model's pools, and the interface of attention over them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -153,11 +153,6 @@ class KVStore:
         }
         states = self.states.scratch_blocks(len(ends)) if self.states else None
         return Batch(self.block_size, starts, ends, pages, states=states)
-
-
-def copy_blocks(pools: Mapping[PoolId, Tensor], batch: Batch) -> None:
-    for pool, source, destination in batch.copies:
-        pools[pool][destination] = pools[pool][source]
 
 
 class Attention(ABC):

@@ -1,7 +1,7 @@
 """The interface of a back end. Its own methods are plain PyTorch, and the reference for others."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from kvtransfer.layout import PoolId
 from workers.backends.attention import Attention, AttentionShape, ForwardBatch, KVStore
 from workers.backends.lora import LoraKernel, TorchLora
 from workers.backends.products import Products
@@ -18,6 +19,7 @@ from workers.backends.sampling import FusedSample
 from workers.backends.states import StateSlots
 from workers.backends.torch.attention import TorchAttention
 from workers.backends.torch.delta_rule import DeltaInputs, delta_rule
+from workers.core.cache.table_storage import BlockCopies
 from workers.core.scheduler.batch import Batch
 
 # A model's forward pass: from inputs to hidden states.
@@ -67,6 +69,12 @@ class Backend(Products, ABC):
 
     def lock_pages(self, array: NDArray[np.uint8]) -> None:
         """Make copies between the device and this memory quick, for as long as the array lives."""
+
+    def copy_blocks(self, pools: Mapping[PoolId, Tensor], copies: BlockCopies) -> None:
+        """Copy within each pool. No block is both a source and a destination."""
+        for id, pairs in copies.items():
+            for source, destination in pairs.T.tolist():
+                pools[id][destination] = pools[id][source]
 
     def copy_in_background(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         """Copy beside the steps, from another thread, and return once that is done."""

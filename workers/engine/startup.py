@@ -219,7 +219,7 @@ class _Loaded:
             execute = self.adapters.executor(execute)
         head = relay.rows("logits", model.logits)
         logits = LogitsProcessor(head, like, backend, graphs, sampler, tokens)
-        execute = relay.executor(execute, store.pools, tokens.accepted)
+        execute = relay.executor(execute, backend, store.pools, tokens.accepted)
         target = TargetModel(logits, model.hidden_size, store, execute)
         mover = KVMover(store.pools, drafts.pools, backend, self.ranks, partial(relay.rows, "move"))
         return ModelRunner(target, drafts, tokens, penalties, mover, backend)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.backends.attention import KVStore, copy_blocks
+from workers.backends.attention import KVStore
 from workers.backends.base import Backend, Executor
 from workers.core.arrays import Ints
 from workers.core.scheduler.batch import Batch
@@ -55,7 +55,7 @@ class ModelRunner:
     def _launch(self, step: Step) -> Callable[[], StepResult]:
         for batch in step.batch, step.draft and step.draft.batch:
             if batch and batch.copies:
-                copy_blocks(self.pools, batch)
+                self._backend.copy_blocks(self.pools, batch.copies)
         if step.counts:
             self._penalties.update(step.counts)
         self.target.logits.start_step()

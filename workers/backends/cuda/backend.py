@@ -4,7 +4,7 @@ Triton is imported only when it is needed, since PyTorch's CPU build comes witho
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvtransfer.layout import PoolId
 from workers.backends import delta_rule_check, experts, fp8, fused_fp8, packed
 from workers.backends.attention import AttentionShape
 from workers.backends.base import Backend
@@ -23,10 +24,12 @@ from workers.backends.sampling import FusedSample
 from workers.backends.self_check import kernel_problem
 from workers.backends.states import StateSlots
 from workers.backends.torch.delta_rule import DeltaInputs, DeltaRule
+from workers.core.cache.table_storage import BlockCopies
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 LARGE_GPU_BYTES = 70 << 30
 LARGE_GPU_SEQUENCES = 1024
+MAX_COPY_BYTES = 64 << 20  # of blocks in one gather, which borrows the room of the activations
 # The Triton delta rule takes tokens one at a time. More than these go to PyTorch's matrix products.
 MAX_STEPPED_TOKENS = 128
 USUAL_DELTA_MATRICES = 128, 2, 128
@@ -190,6 +193,14 @@ class CudaBackend(Backend):
         torch.cuda.check_error(runtime.cudaHostRegister(array.ctypes.data, array.nbytes, 0))
         # The array lives as long as any view of it, or of a tensor that was made from it.
         weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False
+
+    def copy_blocks(self, pools: Mapping[PoolId, Tensor], copies: BlockCopies) -> None:
+        # Beams copy many blocks in each step, and the device would wait for a launch for each.
+        for id, pairs in copies.items():
+            pool = pools[id]
+            at_once = max(1, MAX_COPY_BYTES // pool[0].nbytes)
+            for sources, destinations in self.upload(pairs.copy()).split(at_once, 1):
+                pool[destinations] = pool[sources]
 
     def copy_in_background(self, destinations: list[Tensor], sources: list[Tensor]) -> None:
         with torch.cuda.stream(self._copy_stream):

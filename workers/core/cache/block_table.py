@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from kvtransfer.blocks import blocks_for
 from kvtransfer.layout import BlockMap, PoolId
+from workers.core.arrays import ints
 from workers.core.cache.pool import BlockPool
 from workers.core.cache.reuse import BlockUse
-from workers.core.cache.table_storage import BlockCopy, TableStorage
+from workers.core.cache.table_storage import TableStorage
 
 
 class BlockTable:
@@ -18,7 +21,6 @@ class BlockTable:
 
     __slots__ = (
         "_cached_blocks",
-        "_copy_sources",
         "_end",
         "_firsts",
         "_offset",
@@ -44,7 +46,6 @@ class BlockTable:
         self._cached_blocks = 0  # the full blocks that the prefix cache has been given
         self._slide_at = 0.0  # the computed tokens at which a pool can release its first block
         self._shares_last_block = False  # with a fork's parent, so it is copied before a write
-        self._copy_sources: list[BlockCopy] = []  # held until the copy has been made
         self._use = BlockUse.EXTENDED
 
     @property
@@ -143,8 +144,6 @@ class BlockTable:
         """Record that KV is in place up to `computed`, and cache the blocks that are now full."""
         storage, start, end = self._storage, self._cached_blocks, computed // self.block_size
         storage.computed[self.row] = computed
-        if self._copy_sources:
-            self._release_copy_sources()
         for i in range(start, end):
             parent, position = hashes[i - 1] if i else None, self._offset + i
             for index, pool in enumerate(self._pools):
@@ -178,33 +177,18 @@ class BlockTable:
     def fork(self) -> "BlockTable":
         """A table that shares these blocks, and copies a partial one before it writes there."""
         child = BlockTable(self._pools, self._storage, self.block_size)
-        child.follow(self, 0)
+        child._share_blocks_of(self)
         return child
 
-    def follow(self, parent: "BlockTable", common_tokens: int) -> None:
-        """Become a fork of `parent`. Only the blocks after their `common_tokens` are exchanged."""
-        computed, size = parent.computed, self.block_size
-        assert parent.scheduled == computed and not self._copy_sources
-        old_end, end = self._end, blocks_for(computed, size)
-        self._set_end(max(old_end, end))
-        for index, pool in enumerate(self._pools):
-            first = pool.id.spec.first_needed_block(computed, size)
-            assert not old_end or self._firsts[index] == first
-            start = max(first, common_tokens // size)
-            blocks, dropped = parent._read(index, start, end), self._read(index, start, old_end)
-            pool.touch(blocks)
-            pool.note_use(dropped, self._use)
-            pool.release(reversed(dropped))
-            self._write(index, start, blocks)
-            self._firsts[index] = first
-        self._shares_last_block = computed % size > 0
-        self._set_end(end)
-        if computed != self.computed or not old_end:  # a search's beams are equally far on
-            self._start_at(computed)
+    def follow_state(self, parent: "BlockTable") -> None:
+        """Go on from another beam's recurrent state. `KVCacheManager.follow` exchanges the KV."""
 
     def release(self) -> None:
         """Release every block. The table must not be used again."""
-        self._release_copy_sources()
+        if self._storage.has_copy[self.row]:
+            copies = self._storage.take_copies(ints(self.row))
+            for pool, (sources, _) in zip(self._pools, copies.tolist(), strict=True):
+                pool.release(sources)
         for index, pool in enumerate(self._pools):
             blocks = self._read(index, self._firsts[index], self._end)
             seen = max(0, self.seen_tokens // self.block_size - self._firsts[index])
@@ -247,16 +231,24 @@ class BlockTable:
         self._slide_at = min(pool.id.spec.needed_until(first, size) for pool, first in firsts)
         self._storage.commit_at[self.row] = min((self._cached_blocks + 1) * size, self._slide_at)
 
-    def _copy_last_block(self) -> None:
+    def _share_blocks_of(self, parent: "BlockTable") -> None:
+        computed, size = parent.computed, self.block_size
+        assert parent.scheduled == computed
+        self._shares_last_block = computed % size > 0
+        self._set_end(blocks_for(computed, size))
         for index, pool in enumerate(self._pools):
-            (source,) = self._read(index, self._end - 1, self._end)
-            self._copy_sources.append(copy := BlockCopy(pool.id, source, pool.allocate()))
-            self._write(index, self._end - 1, [copy.destination])
-        self._storage.unsent_copies[self.row] = self._copy_sources
-        self._storage.commit_at[self.row] = 0  # so that the next commit releases the sources
-        self._shares_last_block = False
+            first = self._firsts[index] = pool.id.spec.first_needed_block(computed, size)
+            blocks = parent._read(index, first, self._end)
+            pool.touch(blocks)
+            self._write(index, first, blocks)
+        self._start_at(computed)
 
-    def _release_copy_sources(self) -> None:
-        for pool, copy in zip(self._pools, self._copy_sources, strict=False):
-            pool.release([copy.source])
-        self._copy_sources = []
+    def _copy_last_block(self) -> None:
+        """Its reference to the shared block goes with the copy."""
+        copies = []
+        for index, pool in enumerate(self._pools):
+            source, destination = self._read(index, self._end - 1, self._end), [pool.allocate()]
+            self._write(index, self._end - 1, destination)
+            copies.append([source, destination])
+        self._storage.add_copies(ints(self.row), np.array(copies))
+        self._shares_last_block = False

@@ -1,15 +1,20 @@
 """One model's KV cache: its pools, its prefix cache and its block tables."""
 
 from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
 
 from kvtransfer.blocks import Footprint
 from kvtransfer.cache_specs import GENERATION_PROMPT_TOKENS
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import FetchPurpose
+from workers.core.arrays import Ints, concatenated_ranges, ints, offsets_of
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.pool import BlockPool
+from workers.core.cache.reuse import BlockUse
 from workers.core.cache.state_table import StateBlockTable
-from workers.core.cache.table_storage import TableStorage
+from workers.core.cache.table_storage import BlockCopies, TableStorage
 from workers.protocol.prefix_hits import longest_hit
 
 
@@ -69,6 +74,39 @@ class KVCacheManager:
         table.acquire_prefix(hashes, tokens)
         return table
 
+    def follow(
+        self, tables: list[BlockTable], parents: list[BlockTable], common_blocks: Ints
+    ) -> None:
+        """Give each beam's table the KV of another beam, which has computed as many tokens.
+
+        It shares the parent's full blocks after their `common_blocks`. Its partial block is its
+        own already, and its next chunk first copies the parent's over that.
+        """
+        storage = self.storage
+        rows, parent_rows = (ints(*[table.row for table in own]) for own in (tables, parents))
+        offsets, computed = storage.offsets[np.stack([parent_rows, rows])], storage.computed[rows]
+        full_blocks, rest = np.divmod(computed, self.block_size)
+        for index, pool in enumerate(self.paged_pools):
+            firsts = pool.id.spec.first_needed_blocks(computed, self.block_size)
+            self._exchange(index, offsets, np.maximum(common_blocks, firsts), full_blocks)
+        copies = storage.block_ids[:, (offsets + full_blocks)[:, rest > 0]]
+        for pool, (sources, _) in zip(self.paged_pools, copies, strict=True):
+            pool.touch(sources.tolist())
+        storage.add_copies(rows[rest > 0], copies)
+        if self.states:
+            for table, parent in zip(tables, parents, strict=True):
+                table.follow_state(parent)
+
+    def take_copies(self, rows: Ints) -> BlockCopies:
+        """What a step must copy before it writes to these tables. Call `release_sources` after."""
+        copies = self.storage.take_copies(rows)
+        pools = (pool.id for pool in self.paged_pools)
+        return dict(zip(pools, copies, strict=True)) if copies.size else {}
+
+    def release_sources(self, copies: BlockCopies) -> None:
+        for pool in self.paged_pools:
+            pool.release(copies[pool.id][0].tolist())
+
     def blocks_needed(
         self, footprint: Footprint, hashes: list[bytes], hit: int
     ) -> dict[PoolId, int]:
@@ -81,3 +119,17 @@ class KVCacheManager:
                 blocks = map(pool.by_hash.get, hashes[: hit // self.block_size])
                 needed[pool.id] -= sum(block is not None and pool.in_use(block) for block in blocks)
         return needed
+
+    def _exchange(self, index: int, offsets: Ints, starts: Ints, ends: Ints) -> None:
+        """In one pool, replace a range of each table's blocks with its parent's."""
+        if not len(differing := (starts < ends).nonzero()[0]):
+            return
+        pool, storage = self.paged_pools[index], self.storage
+        offsets, starts, ends = offsets[:, differing], starts[differing], ends[differing]
+        theirs, own = (concatenated_ranges(offset + starts, offset + ends) for offset in offsets)
+        shared, dropped = storage.block_ids[index, theirs], storage.block_ids[index, own].tolist()
+        pool.touch(shared.tolist())
+        storage.scatter_blocks(index, own, shared)
+        for start, end in pairwise(offsets_of(ends - starts).tolist()):
+            pool.note_use(dropped[start:end], BlockUse.EXTENDED)
+        pool.release(reversed(dropped))  # a prefix should outlast its continuation

@@ -152,13 +152,13 @@ class StateBlockTable(BlockTable):
 
     def fork(self) -> BlockTable:
         child = StateBlockTable(self._pools, self._states, self._storage, self.block_size)
-        child.follow(self, 0)
+        child._share_blocks_of(self)
+        child.follow_state(self)
         return child
 
-    def follow(self, parent: BlockTable, common_tokens: int) -> None:
+    def follow_state(self, parent: BlockTable) -> None:
         """The parent must leave its present state intact until this table has passed it."""
         assert isinstance(parent, StateBlockTable) and not self._fixed
-        super().follow(parent, common_tokens)
         self._anchor_position = self._storage.in_place_until[self.row] = 0
         if computed := parent.computed:
             self._start_from(computed, parent._state_at(computed))

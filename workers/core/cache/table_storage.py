@@ -11,9 +11,11 @@ from workers.core.arrays import Ints, grown
 
 LINE_BLOCKS = 16  # changes to `block_ids` are noted in lines of this many positions
 
+BlockCopies = dict[PoolId, Ints]  # within each pool, two rows: the sources and the destinations
+
 
 class BlockCopy(NamedTuple):
-    """A block to copy within a pool, or between its device and host tiers."""
+    """A block to copy between a pool's device and host tiers."""
 
     pool: PoolId
     source: int
@@ -47,7 +49,10 @@ class TableStorage:
         self._writable_ids = np.zeros((pools, 0), np.int32)
         self.block_ids = _read_only(self._writable_ids)  # so that no change goes unnoted
         self._changed_lines: dict[int, None] = {}
-        self.unsent_copies: dict[int, list[BlockCopy]] = {}  # by row, for the table's next chunk
+        # A block that the table's next chunk must first copy, as [pool, source or destination, row]
+        self.copies = np.zeros((pools, 2, 0), np.int64)
+        self.has_copy = np.zeros(0, np.bool_)
+        self.unsent_copies = 0  # how many rows have one
         self._free_rows: list[int] = []
         self._free_regions: dict[int, list[int]] = defaultdict(list)  # offsets, by size
         self._regions_end = 0
@@ -64,14 +69,26 @@ class TableStorage:
             self.writable, self.commit_at = grown(self.writable, new), grown(self.commit_at, new)
             self.offsets, self.head_states = grown(self.offsets, new), grown(self.head_states, new)
             self.in_place_until = grown(self.in_place_until, new)
+            self.copies, self.has_copy = grown(self.copies, new), grown(self.has_copy, new)
             self._free_rows = list(reversed(range(old, new)))
         row = self._free_rows.pop()
         self.computed[row] = self.scheduled[row] = self.writable[row] = self.commit_at[row] = 0
         return row
 
     def free_row(self, row: int) -> None:
-        self.unsent_copies.pop(row, None)
         self._free_rows.append(row)
+
+    def add_copies(self, rows: Ints, copies: NDArray[np.signedinteger]) -> None:
+        """The caller has added a reference to each source."""
+        self.copies[:, :, rows], self.has_copy[rows] = copies, True
+        self.unsent_copies += len(rows)
+
+    def take_copies(self, rows: Ints) -> Ints:
+        """Those that these tables have. The caller takes over the references to their sources."""
+        rows = rows[self.has_copy[rows]]
+        self.has_copy[rows] = False
+        self.unsent_copies -= len(rows)
+        return self.copies[:, :, rows]
 
     def allocate_region(self, size: int) -> int:
         """Returns its offset. Sizes should be few, such as powers of two, so that they recur."""
@@ -96,6 +113,10 @@ class TableStorage:
         self._writable_ids[pool, start:end] = blocks
         for line in range(start // LINE_BLOCKS, -(-end // LINE_BLOCKS)):
             self._changed_lines[line] = None
+
+    def scatter_blocks(self, pool: int, positions: Ints, blocks: NDArray[np.int32]) -> None:
+        self._writable_ids[pool, positions] = blocks
+        self._changed_lines.update(dict.fromkeys((positions // LINE_BLOCKS).tolist()))
 
     def take_changes(self) -> TableChanges:
         """All that has been written since the last call.

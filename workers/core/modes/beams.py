@@ -2,162 +2,123 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from heapq import heapify, heappop, heapreplace
-from math import inf, isnan
 from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvtransfer.blocks import Footprint
 from workers.core.modes.request_group import RequestContext, RequestGroup, generating_sequence
-from workers.core.scheduler.group import NextTokens
+from workers.core.scheduler.group import BeamCandidate, BeamChoice
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.slots import TOP_K
-from workers.core.scheduler.step import SampleResult
 from workers.protocol.requests import BeamRequest, FinishReason, Sample
 
 
 @dataclass(slots=True, eq=False)
-class _Node:
-    """One token of the search tree. A beam is a leaf, and shares its ancestors with others."""
+class _Path:
+    """An output with its logprobs, as a linked list whose beginning other beams share."""
 
-    parent: "_Node | None"
-    sample: Sample
-    score: float  # of the path that ends here
+    before: "_Path | None"
+    last: Sample
 
     def samples(self) -> list[Sample]:
-        node, samples = self, []
-        while node.parent:
-            samples.append(node.sample)
-            node = node.parent
+        path: _Path | None = self
+        samples = []
+        while path:
+            samples.append(path.last)
+            path = path.before
         return samples[::-1]
 
 
-# A beam's best next tokens: their scores, the result that has the rest, and their row in both.
-_Candidates = tuple[NDArray[np.float32], SampleResult, int]
-
-
 class _Hypothesis(NamedTuple):
-    """A path that has ended."""
+    """An output that has ended."""
 
     score: float  # with the length penalty
-    leaf: _Node
+    output: _Path | list[int]  # the tokens alone, unless the request asks for logprobs
     finish: FinishReason
+
+    def samples(self) -> list[Sample]:
+        if isinstance(self.output, _Path):
+            return self.output.samples()
+        return list(map(Sample, self.output))
 
 
 class BeamSearchGroup(RequestGroup):
-    """Keeps the `n` best paths. Beams may get their candidates in different steps, then move on."""
+    """Forks the beams, keeps the `n` best outputs that have ended, and ends the search.
+
+    Between those events, the `BeamSelector` advances the beams without it.
+    """
 
     request: BeamRequest
 
     def __init__(self, request: BeamRequest, context: RequestContext) -> None:
         self._deepest = 0  # so that after a preemption it waits for room to get that far again
-        self._candidate_count = request.n + len(request.stop_tokens)
+        self._has_logprobs = request.sampling.logprobs is not None
         super().__init__(request, context)
 
     def new_lead(self) -> Sequence:
-        lead = self._new_beam([])
-        self._leaves = {lead: _Node(None, Sample(0), 0.0)}
-        self._candidates: dict[Sequence, _Candidates] = {}
+        self._paths: list[_Path | None] = [None]  # by the beam's rank, if there are logprobs
         self._hypotheses: list[_Hypothesis] = []
-        return lead
+        return self._new_beam([])
 
     def footprint(self) -> Footprint:
-        prompt_tokens = len(self.request.prompt)
-        return Footprint(prompt_tokens + self._deepest, self.request.n, shared=prompt_tokens - 1)
+        prompt_tokens, depth = len(self.request.prompt), max(self._deepest, self._depth)
+        return Footprint(prompt_tokens + depth, self.request.n, shared=prompt_tokens - 1)
 
-    def on_candidates(self, beams: list[Sequence], result: SampleResult, row: int) -> NextTokens:
-        assert result.scores is not None
-        scores = result.scores[:, : self._candidate_count]
-        for own_row, beam in enumerate(beams, row):
-            self._candidates[beam] = scores, result, own_row
-        return self._select() if len(self._candidates) == len(self.sequences) else {}
+    def on_preempt(self) -> None:
+        self._deepest = max(self._deepest, self._depth)
+        super().on_preempt()
 
-    def _new_beam(self, output: list[int]) -> Sequence:
-        return generating_sequence(self.request, TOP_K, output, candidates=self._candidate_count)
-
-    def _select(self) -> NextTokens:
-        request, lead, best = self.request, self.lead, self._hypotheses
-        beam_width, depth = request.n, len(lead.tokens) - lead.prompt_tokens + 1
-        divisor, survivors = depth**request.length_penalty, list[tuple[Sequence, _Node]]()
-        alternatives = -1 if request.sampling.logprobs is None else request.sampling.logprobs
-        for rank, (score, beam, column) in enumerate(self._ranked_candidates(), 1):
-            _, result, row = self._candidates[beam]
-            node = _Node(self._leaves[beam], result.sample(row, alternatives, column), score)
-            if not (finish := self.finish_reason(node.sample.token, depth)):
-                survivors.append((beam, node))
-            elif rank <= beam_width:
-                best.append(_Hypothesis(score / divisor, node, finish))
+    def on_candidates(self, ranked: Iterator[BeamCandidate]) -> BeamChoice:
+        beam_width, best, depth = self.request.n, self._hypotheses, self._depth + 1
+        divisor, survivors = depth**self.request.length_penalty, []
+        for place, candidate in enumerate(ranked, 1):
+            if not (finish := self.finish_reason(candidate.sample.token, depth)):
+                survivors.append(candidate)
+            elif place <= beam_width:
+                best.append(_Hypothesis(candidate.score / divisor, self._output(candidate), finish))
                 best.sort(key=attrgetter("score"), reverse=True)
                 del best[beam_width:]
-            if rank >= beam_width and (len(survivors) == beam_width or depth >= request.max_tokens):
+            is_last_token = depth >= self.request.max_tokens
+            if place >= beam_width and (len(survivors) == beam_width or is_last_token):
                 break
-        self._candidates.clear()
-        if survivors and (
-            len(best) < beam_width or survivors[0][1].score / divisor > best[-1].score
-        ):
-            if not self._deepest:  # tells the router that the prompt is done
-                self.emit(min(self.open_choices), [], None)
-            self._deepest = max(self._deepest, depth)
-            return self._advance(survivors)
-        for choice in sorted(self.open_choices):
-            self.emit(choice, best[choice].leaf.samples(), best[choice].finish)
-        return {}
+        may_end = len(best) == beam_width
+        if not survivors or (may_end and survivors[0].score / divisor <= best[-1].score):
+            for choice in sorted(self.open_choices):
+                self.emit(choice, best[choice].samples(), best[choice].finish)
+            return BeamChoice([])
+        if depth == 1 and not self._deepest:  # tells the router that the prompt is done
+            self.emit(min(self.open_choices), [], None)
+        if self._has_logprobs:
+            self._paths = [_Path(self._paths[own.beam_rank], own.sample) for own in survivors]
+        self._fork_for(survivors)
+        may_fork = len(survivors) < beam_width
+        return BeamChoice(survivors, wants_next=may_end or may_fork or self._has_logprobs)
 
-    def _ranked_candidates(self) -> Iterator[tuple[float, Sequence, int]]:
-        """Each one's total score, beam and column. The best is first, or of equals the earliest.
+    @property
+    def _depth(self) -> int:
+        """The length of each beam's output."""
+        return len(self.lead.tokens) - self.lead.prompt_tokens
 
-        A beam's own are in that order already, so this merge reads little more than the winners.
-        """
-        heap = [(self._cost(beam, 0), index, 0) for index, beam in enumerate(self.sequences)]
-        heapify(heap)
-        while heap:
-            cost, index, column = heap[0]
-            beam = self.sequences[index]
-            yield -cost, beam, column
-            scores, _, _ = self._candidates[beam]
-            if (column := column + 1) < scores.shape[1]:
-                heapreplace(heap, (self._cost(beam, column), index, column))
-            else:
-                heappop(heap)
+    def _new_beam(self, output: list[int]) -> Sequence:
+        # Enough that `n` go on from one beam, even if every stop token is among its best.
+        candidates = self.request.n + len(self.request.stop_tokens)
+        return generating_sequence(self.request, TOP_K, output, candidates=candidates)
 
-    def _cost(self, beam: Sequence, column: int) -> float:
-        """A candidate's total score, negated. NaN goes last, or it would disorder the heap."""
-        scores, _, row = self._candidates[beam]
-        score: float = self._leaves[beam].score + scores.item(row, column)
-        return inf if isnan(score) else -score
+    def _output(self, candidate: BeamCandidate) -> _Path | list[int]:
+        if self._has_logprobs:
+            return _Path(self._paths[candidate.beam_rank], candidate.sample)
+        beam = candidate.beam
+        return [*beam.tokens[beam.prompt_tokens :], candidate.sample.token]
 
-    def _advance(self, survivors: list[tuple[Sequence, _Node]]) -> NextTokens:
-        """A beam's first child takes it over. Each other child takes over a beam that has none.
-
-        That exchanges only what follows their common ancestor, so a step does not copy the context.
-        """
-        parents = dict(survivors)
-        childless = [beam for beam in self.sequences if beam not in parents]
-        leaves: dict[Sequence, _Node] = {}
-        tokens: NextTokens = {}
-        for parent, node in survivors:
-            beam = parent
-            if parent in leaves and childless:
-                beam = childless.pop()
-                differing = _distance_to_common_ancestor(self._leaves[beam], self._leaves[parent])
-                beam.follow(parent, len(parent.tokens) - differing)
-            elif parent in leaves:
-                beam = self._new_beam(parent.tokens[parent.prompt_tokens :])
-                beam.fork_from(parent)
-            leaves[beam], tokens[beam] = node, node.sample.token
-        for beam in childless:
-            beam.release()
-        self.sequences, self._leaves = list(leaves), leaves
-        return tokens
-
-
-def _distance_to_common_ancestor(one: _Node | None, other: _Node | None) -> int:
-    """The two are equally deep."""
-    distance = 0
-    while one is not other:
-        assert one and other
-        one, other, distance = one.parent, other.parent, distance + 1
-    return distance
+    def _fork_for(self, survivors: list[BeamCandidate]) -> None:
+        """Add beams until they are as many as the survivors, each for a survivor with a sibling."""
+        parents: set[Sequence] = set()
+        for index, survivor in enumerate(survivors):
+            if len(self.sequences) == len(survivors):
+                return
+            if (parent := survivor.beam) in parents:
+                fork = self._new_beam(parent.tokens[parent.prompt_tokens :])
+                fork.fork_from(parent)
+                self.sequences.append(fork)
+                survivors[index] = survivor._replace(beam=fork)
+            parents.add(parent)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtransfer.layout import PoolId
 from workers.core.arrays import Ints, concatenated_ranges, offsets_of
-from workers.core.cache.table_storage import BlockCopy, TableStorage
+from workers.core.cache.table_storage import BlockCopies, TableStorage
 from workers.core.scheduler.tree import Tree
 
 
@@ -62,7 +62,7 @@ class Batch:
     pages: dict[PoolId, PageTable]
     # By chunk: the shape of its last rows, unless each follows the one before.
     trees: dict[int, Tree] = field(default_factory=dict)
-    copies: list[BlockCopy] = field(default_factory=list)  # to be made before any row is written
+    copies: BlockCopies = field(default_factory=dict)  # to be made before any row is written
     # For each chunk, the leading rows that only fill the cache, whose states may be skipped.
     unread: Ints | None = None
     shifts: Shifts | None = None  # with these, all positions are those if no draft is accepted

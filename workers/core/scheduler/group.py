@@ -1,6 +1,7 @@
 """What the scheduler admits and preempts. Each decoding mode is a subclass of `SequenceGroup`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from kvtransfer.blocks import Footprint
@@ -8,11 +9,8 @@ from kvtransfer.tenant import DEFAULT_TENANT, Tenant
 from workers.core.arrays import Ints, ints
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
-from workers.core.scheduler.step import SampleResult
 from workers.protocol.latency import attention_pairs
 from workers.protocol.requests import Sample
-
-NextTokens = dict[Sequence, int]  # the token that each of a search's beams goes on with
 
 
 class QueuePosition(NamedTuple):
@@ -28,6 +26,22 @@ class Backlog(NamedTuple):
 
     tokens: int
     pairs: int  # query-key pairs of attention
+
+
+class BeamCandidate(NamedTuple):
+    """A token that a beam could go on with."""
+
+    beam: Sequence
+    beam_rank: int  # that beam's place in its search, the best being 0
+    sample: Sample
+    score: float  # of the whole path
+
+
+class BeamChoice(NamedTuple):
+    """How a search goes on."""
+
+    survivors: list[BeamCandidate]  # the best first, and as many as it has beams; none if it ends
+    wants_next: bool = False  # call the group with the next candidates, whatever they are
 
 
 class KVSource(Protocol):
@@ -136,8 +150,8 @@ class SequenceGroup(ABC):
         """A sequence's guide has failed, and will give no more masks."""
         raise NotImplementedError
 
-    def on_candidates(self, beams: list[Sequence], result: SampleResult, row: int) -> NextTokens:
-        """These `TOP_K` sequences have their best next tokens, in the result from this row on."""
+    def on_candidates(self, ranked: Iterator[BeamCandidate]) -> BeamChoice:
+        """The `TOP_K` sequences have their first next tokens, or some that would end a path."""
         raise NotImplementedError
 
     def plan_chunk(self, plan: Plan) -> None:

@@ -7,11 +7,11 @@ from operator import methodcaller
 
 import numpy as np
 
-from workers.core.arrays import Bools, Ints, ints
+from workers.core.arrays import Bools, Ints
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.manager import KVCacheManager
+from workers.core.scheduler.beam_selector import BeamSelector
 from workers.core.scheduler.draft_scheduler import DraftScheduler
-from workers.core.scheduler.group import NextTokens
 from workers.core.scheduler.plan import Chunks
 from workers.core.scheduler.sampling import SampleBatch
 from workers.core.scheduler.sequence import Sequence
@@ -41,6 +41,7 @@ class StepResultProcessor:
         self._slots, self._caches, self._send = slots, caches, send
         self._block_size = caches[TARGET].block_size
         self._target_hashes = methodcaller("current_hashes", self._block_size)
+        self._beams = BeamSelector(slots, caches[TARGET])
         self.streamed_tokens = 0  # that went straight to a report
 
     def apply(
@@ -50,6 +51,9 @@ class StepResultProcessor:
         table, step = self._slots, flight.step
         table.steps_applied = flight.number
         aborted, committed = list(table.finished), list[BlockTable]()
+        for model, batch in (TARGET, step.batch), (DRAFT, step.draft and step.draft.batch):
+            if batch and batch.copies:
+                self._caches[model].release_sources(batch.copies)
         gains = None
         if target := flight.target:
             kept = np.minimum(target.ends, table.num_tokens[target.slots])
@@ -85,7 +89,7 @@ class StepResultProcessor:
         if target and result.logprobs:
             self._take_logprobs(result, target)
         if step.top_k and result.top_k:
-            self._take_candidates(step.top_k.slots, result.top_k)
+            self._beams.advance(step.top_k, result.top_k)
         return gains if step.drafts else None
 
     def _take_samples(
@@ -251,22 +255,6 @@ class StepResultProcessor:
         for chunk, samples in result.logprobs.items():
             if (slot := chunks.slots.item(chunk)) not in table.finished:
                 table.groups[slot].on_logprobs(samples)
-
-    def _take_candidates(self, slots: Ints, result: SampleResult) -> None:
-        """Give each search its beams' rows, and append the tokens that the searches choose."""
-        table, row = self._slots, 0
-        # Looked up first, since a search that moves on gives slots to other beams.
-        groups, beams = table.groups[slots].tolist(), table.sequences[slots].tolist()
-        chosen: NextTokens = {}
-        for group, run in groupby(groups):
-            end = row + len(list(run))
-            if not beams[row].finished:  # a search's beams all finish together
-                chosen |= group.on_candidates(beams[row:end], result, row)
-            row = end
-        slots, tokens = ints(*[beam.slot for beam in chosen]), list(chosen.values())
-        deque(map(list.append, table.tokens[slots], tokens), maxlen=0)
-        table.num_tokens[slots] = table.length[slots] = table.num_tokens[slots] + 1
-        table.last_token[slots] = tokens
 
 
 def _is_among(slots: Ints, chosen: list[int]) -> Bools:

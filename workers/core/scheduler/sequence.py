@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from kvtransfer.prompt import Prompt
 from workers.core.cache.block_table import BlockTable
 from workers.core.scheduler.sampling import SampleRequest
-from workers.core.scheduler.slots import NO_LOGITS, NO_TABLE, OWN_CHUNKS, SlotTable
-from workers.protocol.capacity import DRAFT, TARGET
+from workers.core.scheduler.slots import NO_LOGITS, NO_TABLE, OWN_CHUNKS, TOP_K, SlotTable
+from workers.protocol.capacity import DRAFT
 from workers.protocol.hashing import extend_hashes
 from workers.protocol.requests import OutputKey
 
@@ -73,7 +73,11 @@ class Sequence:
         slots.drafts_accepted[slot] = slots.drafts_tried[slot] = 0
         slots.drafted_at[slot] = len(self.tokens)
         slots.adapter_slot[slot] = slots.adapters.slot_of(self.prompt.adapter)
-        self._write_tokens(slots)
+        slots.num_tokens[slot] = slots.length[slot] = len(self.tokens)
+        slots.last_token[slot] = self.tokens[-1]
+        if self.mode == TOP_K:
+            slots.lead_beam[slot], slots.beam_count[slot] = slot, 1
+            slots.beam_rank[slot] = slots.beam_score[slot] = 0
         for model, table in tables.items():
             slots.table_rows[model][slot] = table.row
         if sampling := self.sampling:
@@ -89,19 +93,19 @@ class Sequence:
         tables = {model: table.fork() for model, table in parent.tables.items()}
         self.start(slots, slots.groups[parent.slot], tables)
 
-    def follow(self, parent: "Sequence", common_tokens: int) -> None:
-        """Become a copy of another running sequence, which begins with the same `common_tokens`."""
-        slots, table = self._running_in(), self.tables[TARGET]
-        counted = slots.counted_tokens.item(self.slot)
-        if counted > common_tokens and slots.params["count_row"][self.slot] >= 0:
-            removed = slots.removed_tokens.setdefault(self.slot, [])
-            removed += self.tokens[common_tokens:counted]
-            slots.counted_tokens[self.slot] = common_tokens
-        self.tokens[common_tokens:] = parent.tokens[common_tokens:]
-        common_blocks = min(common_tokens // table.block_size, len(self.hashes))
-        self.hashes[common_blocks:] = parent.hashes[common_blocks:]
-        table.follow(parent.tables[TARGET], common_tokens)
-        self._write_tokens(slots)
+    def follow(self, parent: "Sequence", block_size: int) -> int:
+        """Take the tokens of another beam of its search. Returns the full blocks that they shared.
+
+        Only what follows those is copied, so the cost does not grow with the context.
+        """
+        common = len(self.hashes)
+        while common and self.hashes[common - 1] != parent.hashes[common - 1]:
+            common -= 1
+        start = common * block_size
+        if self.sampling and self.sampling.params.has_penalties:
+            self._uncount_from(max(start, self.prompt_tokens))
+        self.tokens[start:], self.hashes[common:] = parent.tokens[start:], parent.hashes[common:]
+        return common
 
     def stream_to(self, ingress: int, key: OutputKey) -> None:
         """Send its tokens straight to that ingress's report from now on, all but the last."""
@@ -138,6 +142,10 @@ class Sequence:
         assert self._slots is not None
         return self._slots
 
-    def _write_tokens(self, slots: SlotTable) -> None:
-        slots.num_tokens[self.slot] = slots.length[self.slot] = len(self.tokens)
-        slots.last_token[self.slot] = self.tokens[-1]
+    def _uncount_from(self, position: int) -> None:
+        """Have the next step take its tokens from here on out of the device's counts."""
+        slots = self._running_in()
+        counted = slots.counted_tokens.item(self.slot)
+        if counted > position and slots.params["count_row"][self.slot] >= 0:
+            slots.removed_tokens.setdefault(self.slot, []).extend(self.tokens[position:counted])
+            slots.counted_tokens[self.slot] = position

@@ -57,6 +57,14 @@ class SlotTable:
         self.drafts_accepted = np.zeros(0, np.float64)  # both fade with each sample
         self.drafts_tried = np.zeros(0, np.float64)
 
+        # Of a beam:
+        self.lead_beam = _column()  # the slot of its search's first sequence
+        self.beam_count = _column()  # in its search
+        self.beam_rank = _column()  # its place there by score, the best being 0
+        self.beam_score = np.zeros(0, np.float64)
+        self.has_candidates = np.zeros(0, np.bool_)  # and waits for those of the other beams
+        self.candidate_logprobs: Objects = np.zeros(0, object)  # a `SampleResult`, and its row
+
         # The objects behind each slot. They are typed by their users, which import this module.
         self.sequences: Objects = np.zeros(0, object)
         self.groups: Objects = np.zeros(0, object)
@@ -84,6 +92,7 @@ class SlotTable:
         self.version += 1
         self.finished.pop(slot, None)
         self.removed_tokens.pop(slot, None)
+        self.has_candidates[slot], self.candidate_logprobs[slot] = False, None
         for rows in self.table_rows.values():
             rows[slot] = NO_TABLE
         self.sequences[slot] = self.groups[slot] = self.requests[slot] = self.tokens[slot] = None

@@ -131,8 +131,7 @@ class StepBuilder:
                 np.where(limits, self._slots.sampled_row[chunks.slots], -1), limits
             )
         if storage.unsent_copies:
-            for row in chunks.rows.tolist():
-                batch.copies += storage.unsent_copies.pop(row, ())
+            batch.copies = cache.take_copies(chunks.rows)
         return batch
 
     def _build_target(self, plan: Plan, flight: StepInFlight, chunks: Chunks) -> None:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kvtransfer.layout import PoolId
-from workers.backends.attention import copy_blocks
-from workers.backends.base import Executor
+from workers.backends.base import Backend, Executor
 from workers.backends.collective import TensorParallelGroup
 from workers.core.scheduler.batch import Batch
 from workers.runner.parallel.table_mirror import SentBatch, TableMirror, for_followers
@@ -46,7 +45,7 @@ class Relay:
         return lambda x: work(self._announced(name, x, None))
 
     def executor(
-        self, execute: Executor, pools: Mapping[PoolId, Tensor], accepted: Tensor
+        self, execute: Executor, backend: Backend, pools: Mapping[PoolId, Tensor], accepted: Tensor
     ) -> Executor:
         """`accepted` is this rank's tensor of the drafts by which a batch may be shifted."""
         if self._ranks.tp_size == 1:
@@ -61,7 +60,7 @@ class Relay:
 
         def copy_and_execute(sent: SentBatch, tokens: Tensor) -> Tensor:
             batch = mirror.receive(sent)
-            copy_blocks(pools, batch)
+            backend.copy_blocks(pools, batch.copies)
             return shift_and_execute(batch, tokens)
 
         self._works["execute"] = copy_and_execute

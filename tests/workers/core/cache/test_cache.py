@@ -6,6 +6,7 @@ import pytest
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.prompt import Prompt
+from workers.core.arrays import ints
 from workers.core.cache.manager import KVCacheManager
 from workers.core.cache.pool import BlockPool
 from workers.protocol.hashing import block_hashes
@@ -119,8 +120,21 @@ def test_a_fork_copies_only_the_partial_block_and_keeps_its_source_until_then():
     child = parent.fork()
     parent.release()
     assert child.grow(7)
-    ((_, source, copy),) = child._storage.unsent_copies[child.row]
+    cache = KVCacheManager([pool], 4, 4, child._storage)
+    copies = cache.take_copies(ints(child.row))
+    (source,), (copy,) = copies[FULL]
     assert (source, blocks_of(child, 2)) == (partial, [shared, copy])
     assert pool.in_use(partial)
-    child.commit(7, [])
+    assert cache.take_copies(ints(child.row)) == {}
+    cache.release_sources(copies)
     assert not pool.in_use(partial)
+
+
+def test_a_fork_that_ends_before_its_copy_lets_go_of_the_source():
+    pool = BlockPool(FULL, 8)
+    parent = filled_table([pool], list(range(6)))
+    child = parent.fork()
+    assert child.grow(7)
+    parent.release()
+    child.release()
+    assert pool.available == 8

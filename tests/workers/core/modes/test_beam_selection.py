@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.support.beam_search import search
-from tests.support.scripted_worker import A, Worker
+from tests.support.scripted_worker import BLOCK, A, Worker
 from tests.support.spies import spy_on
+from workers.core.cache.pool import BlockPool
 from workers.core.modes.beams import BeamSearchGroup
 from workers.core.scheduler.step import SampleResult, StepResult
 from workers.protocol.requests import BeamRequest
@@ -65,12 +66,13 @@ def test_a_beam_whose_scores_overflow_is_dropped_and_costs_no_other_its_place(br
     assert answers(np.nan) == answers(-1e9) != []
 
 
-def test_a_step_calls_each_search_once_and_makes_samples_only_for_its_winners():
+def test_a_step_without_an_event_calls_no_search_and_takes_blocks_only_to_grow():
     worker = Worker()
-    for id in "abc":
-        worker.submit(id, PROMPT, kind=BeamRequest, n=4)
-    worker.step(ranking)
-    with spy_on(BeamSearchGroup, "on_candidates") as calls, spy_on(SampleResult, "sample") as made:
-        for _ in range(10):
-            assert len(worker.step(ranking).top_k) == 3 * 4
-    assert (calls.call_count, made.call_count) == (10 * 3, 10 * 3 * 4)
+    for id, width in zip("abc", (2, 4, 5), strict=True):
+        worker.submit(id, PROMPT, kind=BeamRequest, n=width)
+    for _ in range(2):  # in which they fork
+        worker.step(ranking)
+    with spy_on(BeamSearchGroup, "on_candidates") as calls, spy_on(BlockPool, "allocate") as taken:
+        steps = [worker.step(ranking) for _ in range(2 * BLOCK)]
+    assert all(len(step.top_k) == 11 for step in steps) and any(s.batch.copies for s in steps)
+    assert (calls.call_count, taken.call_count) == (0, 2 * 11)

@@ -11,6 +11,7 @@ from tests.sim.world import simulate
 from tests.support.chunks import sampling_always
 from tests.support.scripted_worker import BLOCK, Worker
 from workers.core.cache.block_table import BlockTable
+from workers.core.cache.manager import KVCacheManager
 from workers.core.scheduler.scheduler import Scheduler
 from workers.runner.parallel.table_mirror import TableMirror, for_followers
 
@@ -59,18 +60,21 @@ def test_a_follower_has_the_leaders_blocks_in_every_simulated_step(followed):
     assert all(seen[k] for k in ["preemption", "finished BeamRequest", "target write", "restore"])
 
 
-@pytest.mark.parametrize("method", ["grow", "follow", "reserve", "_move_to_region"])
+@pytest.mark.parametrize("method", ["grow", "follow", "fork", "reserve", "_move_to_region"])
 def test_a_change_that_is_not_noted_would_be_caught(followed, monkeypatch, method):
-    original = getattr(BlockTable, method)
+    owner, attribute = (
+        (KVCacheManager, "storage") if method == "follow" else (BlockTable, "_storage")
+    )
+    original = getattr(owner, method)
 
-    def unnoted(table, *arguments):
-        storage = table._storage
+    def unnoted(caller, *arguments):
+        storage = getattr(caller, attribute)
         before = dict(storage._changed_lines)
-        result = original(table, *arguments)
+        result = original(caller, *arguments)
         storage._changed_lines = before
         return result
 
-    monkeypatch.setattr(BlockTable, method, unnoted)
+    monkeypatch.setattr(owner, method, unnoted)
     with pytest.raises(AssertionError, match="a follower has other blocks"):
         for seed in SEEDS:
             simulate(seed)
