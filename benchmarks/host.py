@@ -21,10 +21,12 @@ from workers.models.families.decoder import Decoder
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.requests import SamplingParams
 from workers.runner.fused_sampler import FusedSampler
+from workers.runner.logits import LogitsProcessor
 from workers.runner.penalties import Penalties
 
 SEQUENCES, ROUNDS, HIDDEN_SIZE = 256, 15, 32
 STEPS = 16  # in a round, so that each sequence fills one block
+BEAM_WIDTH = 4
 CONTEXTS, MIN_CONTEXT = (1000, 32_000), 512
 PENALTIES = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
 OWN = "Scheduling, inputs and results"
@@ -38,6 +40,8 @@ PARTS = [
     ("The device", NativeBackend, "argmax"),
     ("The sampler's arithmetic", FusedSampler, "choose"),
     ("The sampler's arithmetic", Penalties, "update"),
+    ("The sampler's arithmetic", LogitsProcessor, "top_k"),
+    ("The device", NativeBackend, "copy_blocks"),
 ]
 
 
@@ -46,6 +50,7 @@ class Case(NamedTuple):
 
     context: int
     has_penalties: bool = False
+    beam_width: int = 1
 
 
 def step_parts_s(
@@ -88,27 +93,28 @@ def _decoding(case: Case, sequences: int, steps: int) -> Iterator[Driver]:
             "dtype": "float32",  # which is never replayed, so `forward` can be timed
             "random_weights": True,
             # A request is refused unless its longest answer, as long as its prompt, would fit.
-            "kv_cache_tokens": 2 * case.context + sequences * (steps + 128),
+            "kv_cache_tokens": (1 + case.beam_width) * case.context + sequences * (steps + 128),
             "max_num_seqs": sequences,
         }
         config = WorkerConfig.model_validate(settings)
         with contextlib.closing(Driver(config)) as driver:
             sampling = PENALTIES if case.has_penalties else GREEDY
-            with driver.decoding(sequences, case.context, sampling, alike=True):
+            with driver.decoding(sequences, case.context, sampling, True, case.beam_width):
                 yield driver
 
 
 def _no_forward(_: Decoder, tokens: torch.Tensor, *__: object) -> torch.Tensor:
-    return torch.zeros(len(tokens), HIDDEN_SIZE)
+    return torch.randn(len(tokens), HIDDEN_SIZE)  # or all beams would tie
 
 
 @contextlib.contextmanager
 def _timing(spent_ns: Counter[str]) -> Iterator[None]:
     def timed(part: str, method: Any) -> Any:
         def call(*arguments: Any) -> Any:
-            start_ns = time.thread_time_ns()
+            start_ns, counted_ns = time.thread_time_ns(), spent_ns.total()
             result = method(*arguments)
-            spent_ns[part] += time.thread_time_ns() - start_ns
+            inner_ns = spent_ns.total() - counted_ns  # of the parts that this one calls
+            spent_ns[part] += time.thread_time_ns() - start_ns - inner_ns
             return result
 
         return call
@@ -124,20 +130,25 @@ def main() -> None:
     parser.add_argument("--contexts", type=int, nargs="+", default=CONTEXTS)
     parser.add_argument("--sequences", type=int, default=SEQUENCES)
     parser.add_argument("--penalties", action="store_true", help="also with them on every sequence")
+    parser.add_argument("--beams", action="store_true", help=f"also in searches of {BEAM_WIDTH}")
     parser.add_argument(
         "--skip-forward",
         action="store_true",
         help="as with a GPU, whose forward pass does not empty the processor's caches",
     )
     args = parser.parse_args()
+    if args.beams and args.sequences % BEAM_WIDTH:
+        parser.error(f"with --beams, --sequences must be a multiple of {BEAM_WIDTH}")
     if min(args.contexts) < MIN_CONTEXT:
         parser.error(f"a context must be at least {MIN_CONTEXT}, or its answer would end too soon")
     cases = [Case(context) for context in args.contexts]
     if args.penalties:
         cases += [Case(context, has_penalties=True) for context in args.contexts]
-    print("| Context | Penalties | Part | Milliseconds |\n|---|---|---|---|")
+    if args.beams:
+        cases += [Case(context, beam_width=BEAM_WIDTH) for context in args.contexts]
+    print("| Context | Penalties | Beams | Part | Milliseconds |\n|---|---|---|---|---|")
     for case, parts in step_parts_s(cases, args.sequences, ROUNDS, args.skip_forward).items():
-        load = f"{case.context:,} | {'yes' if case.has_penalties else 'no'}"
+        load = f"{case.context:,} | {'yes' if case.has_penalties else 'no'} | {case.beam_width}"
         host_s = sum(parts[part] for part in HOST_PARTS)
         for part, time_s in (*parts.items(), ("The host in all", host_s)):
             print(f"| {load} | {part} | {time_s * 1e3:.3f} |")

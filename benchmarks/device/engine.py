@@ -21,7 +21,7 @@ from workers.engine.startup import load_rank
 from workers.protocol.capacity import TARGET
 from workers.protocol.mailbox import Mailbox
 from workers.protocol.messages import Abort, Generate, ToIngress
-from workers.protocol.requests import Request, SamplingParams
+from workers.protocol.requests import BeamRequest, Request, SamplingParams
 
 GREEDY = SamplingParams()
 WARM_UP_STEPS = 3
@@ -57,19 +57,25 @@ class Driver:
 
     @contextmanager
     def decoding(
-        self, sequences: int, tokens: int, sampling: SamplingParams = GREEDY, alike: bool = False
+        self,
+        sequences: int,
+        tokens: int,
+        sampling: SamplingParams = GREEDY,
+        alike: bool = False,
+        beam_width: int = 1,
     ) -> Iterator[None]:
         """Within it, that many sequences decode after prompts of `tokens`, for as many again.
 
         Prompts that are `alike` share all but their ends, which lie all over a block.
+        With a `beam_width` above 1, the sequences are the beams of searches.
         """
-        prompts = [self._recurring_prompt(index, tokens) for index in range(sequences)]
+        prompts = [self._recurring_prompt(i, tokens) for i in range(sequences // beam_width)]
         size = self.engine.info.capacity.block_size
         for prompt in prompts[1:] if alike else ():
             prompt[:-size] = prompts[0][:-size]
             del prompt[tokens - self._random.randrange(size) :]
         for prompt in prompts:
-            self.submit(prompt, tokens, sampling)
+            self.submit(prompt, tokens, sampling, beam_width=beam_width)
         self._run_until_decoding(sequences)
         yield
         self._abort_all()
@@ -152,11 +158,14 @@ class Driver:
         sampling: SamplingParams,
         prefill_on: Address | None = None,
         adapter: str = "",
+        beam_width: int = 1,
     ) -> None:
         seeded = msgspec.structs.replace(sampling, seed=self._random.getrandbits(32))
-        request = Request(next(self._ids), Prompt(prompt, adapter=adapter), max_tokens, seeded)
+        kind, id = BeamRequest if beam_width > 1 else Request, next(self._ids)
+        request = kind(id, Prompt(prompt, adapter=adapter), max_tokens, seeded, n=beam_width)
+        outputs: dict[int, list[int]] = {choice: [] for choice in range(beam_width)}
         self._open_ids.append(request.id)
-        self.engine.deliver(self._ingress.address, Generate(request, {0: []}, prefill_on))
+        self.engine.deliver(self._ingress.address, Generate(request, outputs, prefill_on))
 
     def _abort_all(self) -> None:
         while self._open_ids:

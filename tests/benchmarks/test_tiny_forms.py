@@ -52,9 +52,10 @@ def test_the_index_does_not_grow_as_the_caches_turn_over():
 
 
 def test_the_host_benchmark_times_every_part():
-    plain, penalised = step_parts_s([Case(100), Case(100, True)], sequences=8, rounds=1).values()
+    cases = [Case(100), Case(100, has_penalties=True), Case(100, beam_width=4)]
+    plain, penalised, beams = step_parts_s(cases, sequences=8, rounds=1).values()
     assert len(plain) == 4 and "The sampler's arithmetic" in penalised
-    assert min(*plain.values(), *penalised.values()) > 0
+    assert min(*plain.values(), *penalised.values(), *beams.values()) > 0
 
 
 @pytest.mark.parametrize("is_bare", [False, True])

@@ -7,6 +7,7 @@ from tests.gpu.backends import gpu_rig
 from tests.support.comparisons import assert_matches
 from tests.support.models import prompt_of
 from workers.backends.cuda import triton_attention
+from workers.protocol.requests import BeamRequest
 
 COPIES = {"upload", "download", "copy_"}
 GREEDY = {"logprobs": None}
@@ -90,6 +91,22 @@ def test_a_search_and_its_trees_are_graphs_and_copies(make_rig, draft_of, propos
     rig.d._runner.launch = counting_launch
     rig.until(lambda: len(runs[0].tokens()) > 12)
     assert has_trees
+
+
+def test_a_step_of_beams_launches_no_more_for_more_copies(make_rig):
+    rig, launches = colocated(make_rig, "llama3"), {}
+    launch = rig.d._runner.launch
+
+    def counting_launch(step):
+        activity = card.new_activity()
+        result = launch(step)
+        for pairs in step.batch.copies.values():
+            launches[pairs.shape[1]] = activity.launches.total()
+        return result
+
+    rig.d._runner.launch = counting_launch
+    rig.finish(rig.submit(prompt_of(9), 7, kind=BeamRequest, n=8, sampling=GREEDY))
+    assert len(launches) > 1 and len(set(launches.values())) == 1
 
 
 def test_a_small_mixed_step_replays_its_forward_pass(make_rig):

@@ -9,6 +9,7 @@ import torch
 from tests.gpu.backends import cuda_backend
 from tests.gpu.waits import no_waits
 from tests.support.model_paths import check_fp8_linear
+from workers.backends.cuda import backend as cuda
 from workers.backends.cuda.backend import CudaBackend
 from workers.backends.cuda.graphs import GraphRecorder
 from workers.backends.cuda.pinned_buffers import PinnedBuffers
@@ -24,6 +25,17 @@ def test_copies_do_not_wait_and_have_the_values_of_their_launch():
         first = backend.download([on_device + 1])
         second = backend.download([on_device.add_(2)])
     assert first()[0].tolist() == [*range(1, 101)] and second()[0].tolist() == [*range(2, 102)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_blocks_are_copied_in_pieces_without_a_wait(monkeypatch, dtype):
+    monkeypatch.setattr(cuda, "MAX_COPY_BYTES", 64)
+    backend, blocks = cuda_backend("float32"), torch.arange(12.0).repeat(16, 1).T.contiguous()
+    pool, pairs = blocks.to(dtype).to(backend.device), np.array([[0, 0, 3, 5, 7], [1, 2, 4, 11, 6]])
+    backend.copy_blocks({"pool": pool.clone()}, {"pool": pairs})  # which loads the kernels
+    with no_waits():
+        backend.copy_blocks({"pool": pool}, {"pool": pairs})
+    assert torch.equal(pool.cpu().float(), blocks[[0, 0, 0, 3, 3, 5, 7, 7, 8, 9, 10, 5]])
 
 
 @torch.inference_mode()

@@ -1,12 +1,13 @@
 """Which candidates a search keeps, and how much work that takes, on a scripted device."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tests.support.beam_search import search
-from tests.support.scripted_worker import BLOCK, A, Worker
+from tests.support.scripted_worker import BLOCK, POOL, A, Worker
 from tests.support.spies import spy_on
 from workers.core.cache.pool import BlockPool
 from workers.core.modes.beams import BeamSearchGroup
@@ -21,10 +22,16 @@ def logprobs_after(output):
     return random.Random(str(output)).choices([-0.5, -1.0, -1.5], k=VOCAB_SIZE)
 
 
-def ranking(step):
+def peaked_logprobs_after(output):
+    """Of a vocabulary so large that most of a beam's candidates have no chance."""
+    rng = random.Random(str(output))
+    return [-rng.randrange(4096) / 64 if rng.random() < 0.9 else -np.inf for _ in range(40)]
+
+
+def ranking(step, model=logprobs_after):
     if not step.top_k:
         return StepResult()
-    logprobs = np.array([logprobs_after(r.tokens[len(PROMPT) :]) for r in step.top_k.requests])
+    logprobs = np.array([model(r.tokens[len(PROMPT) :]) for r in step.top_k.requests])
     tokens = np.argsort(-logprobs, kind="stable")[:, : step.top_k.params["candidates"].max()]
     scores = np.take_along_axis(logprobs, tokens, 1).astype(np.float32)
     return StepResult(top_k=SampleResult(tokens, scores=scores))
@@ -46,6 +53,27 @@ def test_ties_go_to_the_earlier_beam_and_then_to_its_earlier_candidate(
     for width in widths:
         found = [[s.token for s in o.samples] for o in ended if o.request == str(width)]
         assert found == search(logprobs_after, BeamRequest("", None, 9, n=width, **options))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_unlike_searches_in_the_same_steps_each_find_their_own_beams(seed):
+    rng, requests = random.Random(seed), []
+    model = rng.choice([logprobs_after, peaked_logprobs_after])
+    worker = Worker(batch_tokens=rng.choice([5, 17, 256]))
+    for id in "abcdef":
+        stops = frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 1, 4])))
+        options = {"n": rng.choice([1, 3, 8, 20]), "stop_tokens": stops}
+        options["length_penalty"] = rng.choice([0.0, 1.0, 3.0])
+        requests.append(BeamRequest(id, None, rng.randint(5, 14), **options))
+        worker.submit(id, PROMPT, requests[-1].max_tokens, kind=BeamRequest, **options)
+        worker.step(partial(ranking, model=model))
+    while worker.core.scheduler.running or worker.core.scheduler.waiting:
+        worker.step(partial(ranking, model=model))
+    ended = [output for output in worker.reports()[A].each_output() if output.finish]
+    for request in requests:
+        found = [[s.token for s in o.samples] for o in ended if o.request == request.id]
+        assert found == search(model, request)
+    assert worker.core.scheduler.pools[POOL].status().held == 0
 
 
 @pytest.mark.parametrize("broken", range(4))

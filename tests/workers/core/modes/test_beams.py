@@ -48,6 +48,19 @@ def test_penalties_and_biases_steer_the_search(make_rig):
     assert {len(sample.alternatives) for sample in run.samples[3]} == {2}
 
 
+@pytest.mark.parametrize("penalties", [{}, {"repetition_penalty": 1.5}])
+def test_a_search_without_logprobs_finds_the_same_beams(make_rig, penalties):
+    rig = make_rig(depth=2)
+    checked, bare = (
+        [search(rig, prompt_of(30), 24, n, sampling=penalties | {"logprobs": own}) for n in (3, 5)]
+        for own in (0, None)
+    )
+    check(rig, *checked)
+    rig.finish(*bare)
+    for one, other in zip(checked, bare, strict=True):
+        assert all(one.tokens(choice) == other.tokens(choice) for choice in range(one.request.n))
+
+
 def test_the_prompt_is_prefilled_sent_and_held_once(make_rig):
     rig = make_rig()
     rig.same(prompt_of(100, "alone"), 1)
