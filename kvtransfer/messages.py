@@ -64,8 +64,8 @@ class RequestPrefill(Message):
     tenant: Tenant = DEFAULT_TENANT
 
 
-# Only the first has a request waiting for it. A stream is about to follow a move.
-FetchPurpose = Literal["request", "move", "warming"]
+# Only the first has a request waiting for it. A stream is about to follow a migration.
+FetchPurpose = Literal["request", "migration", "warming"]
 
 
 class FetchPrefix(Message):

@@ -24,7 +24,7 @@ from kvtransfer.messages import (
     Stopped,
     ToReceiver,
 )
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 
 STOP_REPLY_TIMEOUT_S = 10.0  # from a Cancel until the receiver closes its connections
 MAX_QUARANTINE_S = 60.0

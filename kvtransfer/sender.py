@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvtransfer.clock import Clock
 from kvtransfer.layout import BlockIds, BlockMap
 from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped, Writes
+from kvtransfer.outbox import Outbox
 from kvtransfer.pins import Pins
-from kvtransfer.transport import Clock, Outbox, Write, WriteEnded, WriteId
+from kvtransfer.transport import Write, WriteEnded, WriteId
 
 WRITE_TIMEOUT_S = 30.0
 

@@ -2,7 +2,7 @@
 
 A stream's whole state is its request and its tokens so far, and both are here. So a lost worker,
 a draining one and a client that stops reading all have one answer: end the attempt, and start
-another from the next token. `moves.py` only sees to it that the KV is there first.
+another from the next token. `migrations.py` only sees to it that the KV is there first.
 """
 
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from cluster.ingress.drains import Drains
-from cluster.ingress.moves import Moves
+from cluster.ingress.migrations import Migrations
 from cluster.ingress.open_request import Failure, Listener, OpenRequest
 from cluster.ingress.planner import Planner, Targets
 from cluster.ingress.shared_grammars import SharedGrammars
@@ -22,8 +22,8 @@ from cluster.routing.view import WorkerView
 from cluster.telemetry.stats import IngressStats
 from cluster.telemetry.stopwatch import Stopwatch
 from kvtransfer.messages import Address, PeerPrefix
+from kvtransfer.outbox import Outbox
 from kvtransfer.tenant import Tenant
-from kvtransfer.transport import Outbox
 from workers.protocol.links import Disconnected
 from workers.protocol.messages import (
     CRASHES_TO_ISOLATE,
@@ -55,7 +55,7 @@ class Dispatcher:
         self.outbox = Outbox()
         self._grammars = SharedGrammars(self.outbox)
         fill_ids = count()
-        self._moves = Moves(router, self.outbox, fill_ids, self._restart_elsewhere)
+        self._migrations = Migrations(router, self.outbox, fill_ids, self._restart_elsewhere)
         self._warming = CacheWarming(router, self.outbox, fill_ids)
         self._drains = Drains(router, self.outbox, self._warming)
         self.stats = IngressStats()
@@ -132,7 +132,7 @@ class Dispatcher:
             case Report() if worker:
                 self._on_report(worker, message)
             case CacheFilled():
-                self._moves.on_filled(message)
+                self._migrations.on_filled(message)
                 self._warming.on_filled(message)
             case Prefixes() if worker:
                 self._warming.on_prefixes(worker, message)
@@ -152,7 +152,7 @@ class Dispatcher:
         # Every ingress plans, so that any can take over. The workers heed only one.
         for worker, role in self.planner.on_tick(now_s) if self.planner else ():
             self.outbox.send(worker.address, SetRole(role))
-        self._moves.start_those_due(self._attempts.values())
+        self._migrations.start_those_due(self._attempts.values())
         self._restart_idle()
         self._warming.on_tick()
         self._drains.on_tick(self._attempts.values())
@@ -163,7 +163,7 @@ class Dispatcher:
 
     def _on_report(self, worker: WorkerView, report: Report) -> None:
         if report.load.draining and not worker.reported.draining:
-            self._moves.on_drain(worker, self._attempts.values())
+            self._migrations.on_drain(worker, self._attempts.values())
         self.router.on_report(worker, report)
         if (
             report.events
@@ -200,28 +200,28 @@ class Dispatcher:
                     stream.listener(output)
         for attempt_id in report.suspended:
             if stream := self._attempts.get(attempt_id):
-                self._finish_move(stream, worker)
+                self._finish_migration(stream, worker)
 
-    def _finish_move(self, stream: OpenRequest, source: WorkerView) -> None:
-        route = self._moves.take_route(stream)
+    def _finish_migration(self, stream: OpenRequest, source: WorkerView) -> None:
+        route = self._migrations.take_route(stream)
         self.stats.counts.handovers += source.reported.draining
         self._interrupt(stream)
         if route:
-            self.stats.counts.moves += 1
+            self.stats.counts.migrations += 1
             known = RoutingRequest.of(stream.request, stream.outputs).prompt_tokens - 1
             size = source.info.capacity.block_size
             route.peer_prefix = PeerPrefix(source.address, known - known % size)
             self._send_attempt(stream, route)
         else:
             self._start_attempt(stream)
-        self._moves.start_those_due(self._attempts.values())
+        self._migrations.start_those_due(self._attempts.values())
 
     def _restart_elsewhere(self, stream: OpenRequest) -> None:
         self.stats.counts.handovers += 1
         self._interrupt(stream)
 
     def _lose(self, worker: WorkerView) -> None:
-        for part in self._moves, self._warming, self._drains:
+        for part in self._migrations, self._warming, self._drains:
             part.on_worker_lost(worker)
         for stream in list(self._attempts.values()):
             if stream.route and stream.route.decode is worker:
@@ -285,7 +285,7 @@ class Dispatcher:
                 self.outbox.send(route.decode.address, Abort(stream.attempt_id))
             self._grammars.on_attempt_ended(route.decode.address, stream.request, is_alive)
             self.router.on_ended(route)
-            self._moves.on_attempt_ended(stream)
+            self._migrations.on_attempt_ended(stream)
             del self._attempts[stream.attempt_id]
             stream.route, stream.idle_since_s = None, self._now_s
             self._idle[stream.request.id] = stream

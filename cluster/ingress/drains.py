@@ -6,7 +6,7 @@ from cluster.ingress.open_request import OpenRequest
 from cluster.ingress.warming import CacheWarming
 from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from workers.protocol.messages import Dismiss
 
 # For the requests that were told to fetch from it. One that waits longer for its turn recomputes.

@@ -34,7 +34,7 @@ class OpenRequest:
     route: Route | None = None  # None between attempts
     idle_since_s: float = 0.0
     paused: bool = False
-    next_move_s: float = -inf  # no move is tried before this
+    next_migration_s: float = -inf  # no migration is tried before this
 
     @property
     def attempt_id(self) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from kvtransfer.messages import Address
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from workers.protocol.messages import ForgetGrammar, KeepGrammar
 from workers.protocol.requests import Request
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cluster.routing.router import Router
 from cluster.routing.view import WorkerView
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from workers.protocol.hashing import HASH_BYTES, split_hashes
 from workers.protocol.messages import (
     CacheFilled,

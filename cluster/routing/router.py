@@ -139,7 +139,7 @@ class Router:
         prefill = prefill if decode.is_split else None
         return self._add_route(decode, prefill, job.n, history, job.adapter)
 
-    def place_move(self, job: RoutingRequest, source: WorkerView) -> Route | None:
+    def place_migration(self, job: RoutingRequest, source: WorkerView) -> Route | None:
         """Choose where a running stream goes. Unless its worker drains, that needs spare room."""
         workers = [w for w in self.decoders(job.footprint, job.adapter) if w is not source]
         if not source.reported.draining:

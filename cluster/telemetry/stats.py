@@ -38,7 +38,7 @@ class Counts(Struct):
     loans: int = 0  # attempts that were told to fetch a peer prefix
     recoveries: int = 0  # attempts that lost their worker
     handovers: int = 0  # attempts that were moved off a draining worker
-    moves: int = 0  # attempts that went on from KV that was copied while they ran
+    migrations: int = 0  # attempts that went on from KV that was copied while they ran
     pauses: int = 0  # streams that were paused as their client was not reading
 
 

@@ -35,7 +35,7 @@ class TestWithASpareDecodeWorker:
     @pytest.mark.parametrize(
         "number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda n: n.name
     )
-    def test_a_stream_moves_off_its_decode_worker(self, api, number):
+    def test_a_stream_migrates_off_its_decode_worker(self, api, number):
         before = {worker["id"]: worker["generated_tokens"] for worker in api.workers("decode")}
         with api.braking():
             stream = Stream(api, PROMPT, TOKENS).read(5)

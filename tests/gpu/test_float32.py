@@ -44,7 +44,7 @@ def test_a_restart_with_a_disk_tier_changes_no_hit(make_rig, disk):
     compare_after_restart(rig, **disk)
 
 
-def test_a_drained_stream_moves_with_its_kv_and_its_workers_prefixes_follow(make_rig):
+def test_a_drained_stream_migrates_and_its_workers_prefixes_follow(make_rig):
     rig, prompt = make_rig(prefill=None), prompt_of(100, "earlier")
     rig.finish(rig.submit(prompt, 1))
     run = rig.submit(prompt_of(100), 60)

@@ -12,10 +12,10 @@ import pytest
 
 from kvtransfer.layout import Layout
 from kvtransfer.messages import Address, Offer, Process, RequestPrefill, Stopped
+from kvtransfer.outbox import Outbox
 from kvtransfer.processes import is_alive_on_this_host, own_process
 from kvtransfer.prompt import Prompt
 from kvtransfer.receiver import MAX_QUARANTINE_S, Receiver
-from kvtransfer.transport import Outbox
 from tests.kvtransfer import endless_writer
 from tests.support.api import wait_until
 

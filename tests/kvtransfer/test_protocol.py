@@ -3,9 +3,10 @@ import pytest
 from kvtransfer.cache_specs import attention_spec
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address, Done, Grant, Offer, Process, Stopped
+from kvtransfer.outbox import Outbox
 from kvtransfer.pins import Pins
 from kvtransfer.sender import WRITE_TIMEOUT_S, Sender
-from kvtransfer.transport import Outbox, WriteEnded
+from kvtransfer.transport import WriteEnded
 from workers.core.cache.pool import BlockPool
 
 FULL, SHORT, LONG = (PoolId("target", attention_spec(window)) for window in (None, 8, 64))

@@ -28,7 +28,7 @@ class Ingress(Node):
     def on_message(self, peer, message):
         if isinstance(message, Report) and message.suspended:
             role = message.load.role or self.world.nodes[peer].info.role
-            self.world.seen[f"move from {'draining' if message.load.draining else role}"] += 1
+            self.world.seen[f"migration from {'draining' if message.load.draining else role}"] += 1
         self.later(0, self.do, "on_message", peer, message)
 
     def on_tick(self):

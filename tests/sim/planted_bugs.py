@@ -242,7 +242,7 @@ def swap_out_an_adapter_that_is_in_use(original):
     return acquire
 
 
-def go_on_from_a_token_too_early_after_a_move(original):
+def go_on_from_a_token_too_early_after_a_migration(original):
     def on_report(dispatcher, worker, report):
         moved = [dispatcher._attempts[id] for id in report.suspended if id in dispatcher._attempts]
         for stream in moved:
@@ -363,7 +363,7 @@ OF_ADAPTERS = [
     (AdapterSlots, "acquire", swap_out_an_adapter_that_is_in_use, "KV of another adapter"),
 ]
 OF_REUSE = [
-    (Dispatcher, "_on_report", go_on_from_a_token_too_early_after_a_move, "repeated|'length'"),
+    (Dispatcher, "_on_report", go_on_from_a_token_too_early_after_a_migration, "repeated|'length'"),
     (CacheFill, "fail", cache_a_fill_that_failed, "cached"),
     (CacheFill, "reserve", number_each_piece_of_a_warming_from_zero, "cached"),
     (DiskTier, "_on_staged", write_a_block_that_was_evicted_during_its_copy, "cached"),

@@ -23,7 +23,7 @@ EXERCISED = [
     *["late mask", "late mask with drafts", "grammar over its budget"],
     *["prefix fetch", "save", "restore", "role order", "step that only decodes"],
     "event during a step",
-    *["move from draining", "move from prefill", "move from decode"],
+    *["migration from draining", "migration from prefill", "migration from decode"],
     *["prefix evacuated", "new worker warmed", "read of a peer's block"],
     *["read of a dead worker's block", "read of full", "read of window", "read of recurrent"],
     *["finished with an adapter", "adapter swapped", "step with several adapters"],

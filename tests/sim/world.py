@@ -328,7 +328,7 @@ class World:
                 return f"never finished: {unfinished[0]}"
             if any(ingress.dispatcher.unstarted.values()) or ingress.dispatcher.unstarted_by_tenant:
                 return f"{ingress.address} still counts a request as queued"
-            if ingress.dispatcher._moves or ingress.dispatcher._warming:
+            if ingress.dispatcher._migrations or ingress.dispatcher._warming:
                 return f"{ingress.address} is still moving KV"
             views = ingress.dispatcher.router.workers.values()
             if not any(view.role == "decode" for view in views):

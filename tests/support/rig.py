@@ -160,7 +160,7 @@ class Rig:
         return run
 
     def submit_on(
-        self, decode, prompt, *arguments, prefill=None, holder=None, may_move=False, **options
+        self, decode, prompt, *arguments, prefill=None, holder=None, may_migrate=False, **options
     ):
         """On these engines, whatever the router would predict."""
         router = self.dispatcher.router
@@ -177,8 +177,8 @@ class Rig:
 
         with mock.patch.object(router, "place", place):
             run = self.submit(prompt, *arguments, **options)
-        if not may_move:
-            self.dispatcher._streams[run.request.id].next_move_s = inf
+        if not may_migrate:
+            self.dispatcher._streams[run.request.id].next_migration_s = inf
         return run
 
     def tick(self):

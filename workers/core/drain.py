@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from kvtransfer.messages import Address
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from workers.protocol.messages import HotPrefix, Prefixes
 
 

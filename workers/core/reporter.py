@@ -4,7 +4,7 @@ from itertools import count
 
 from kvtransfer.layout import PoolId
 from kvtransfer.messages import Address
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from workers.core.cache.disk_tier import DiskTier
 from workers.core.cache.pool import BlockPool
 from workers.protocol.latency import LatencyModel

@@ -1,4 +1,4 @@
-"""Stops a stream that is moving to another worker, with no token lost and its KV in the cache."""
+"""Stops a stream that is migrating, with no token lost and its KV in the cache."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvtransfer.clock import Clock
 from kvtransfer.layout import Layout
 from kvtransfer.messages import (
     Address,
@@ -18,17 +19,11 @@ from kvtransfer.messages import (
     RequestPrefill,
     Stopped,
 )
+from kvtransfer.outbox import Outbox
 from kvtransfer.pins import Pins
 from kvtransfer.receiver import Receiver
 from kvtransfer.sender import Sender
-from kvtransfer.transport import (
-    AgentReplaced,
-    Clock,
-    Outbox,
-    TransportEvent,
-    TransportFailed,
-    WriteEnded,
-)
+from kvtransfer.transport import AgentReplaced, TransportEvent, TransportFailed, WriteEnded
 from workers.core.cache.disk_tier import DiskEvent, DiskJobEnded
 from workers.core.cache.eviction import EvictionPolicy
 from workers.core.cache.lower_tiers import LowerTiers
@@ -222,7 +217,7 @@ class WorkerCore:
             self._isolation.start_those_due()
 
     def drain(self) -> None:
-        """Refuse prefills, and have the ingresses send nothing new and move what they can."""
+        """Refuse prefills, and have the ingresses send nothing new and migrate what they can."""
         self._drain.has_begun = True
         self.disk_tier.flush()
 

@@ -65,7 +65,7 @@ class Abort(Message):
 
 
 class Suspend(Message):
-    """Stop a stream that is moving, after the step under way, and say so in a report."""
+    """Stop a stream that is migrating, after the step under way, and say so in a report."""
 
     request: str
 
@@ -76,7 +76,7 @@ class FillCache(Message):
     fill: int
     holder: Address
     hashes: bytes  # joined
-    purpose: Literal["move", "warming"]
+    purpose: Literal["migration", "warming"]
     uses: int = 0
 
 

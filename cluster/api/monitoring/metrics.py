@@ -57,7 +57,7 @@ _INGRESS_COUNTERS = {
     "baton_loans": ("loans", "Placements that fetch a prefix from a peer"),
     "baton_recoveries": ("recoveries", "Requests that lost their worker"),
     "baton_handovers": ("handovers", "Requests moved off a draining worker"),
-    "baton_moves": ("moves", "Streams that moved to another worker with their KV"),
+    "baton_migrations": ("migrations", "Streams that migrated to another worker with their KV"),
     "baton_pauses": ("pauses", "Requests paused for a client that was not reading"),
 }
 _ALERTS = {

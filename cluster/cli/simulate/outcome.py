@@ -25,7 +25,7 @@ class Outcome:
         return (self.last_token_s - self.arrival_s - self.ttft_s) / gaps if gaps else 0.0
 
     def on_output(self, output: Output, now_s: float) -> None:
-        if (stats := output.start) and not self.last_token_s:  # a stream that moves starts again
+        if (stats := output.start) and not self.last_token_s:  # a stream that migrates starts again
             self.ttft_s = now_s - self.arrival_s
             self.cached_tokens = stats.cached_tokens
             self.is_split = stats.prefilled_on is not None

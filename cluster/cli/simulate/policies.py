@@ -43,7 +43,7 @@ class Baseline(Router, ABC):
             return self.route(job, prefillers, decoders)
         return self.route(job, decoders, [])
 
-    def place_move(self, job: RoutingRequest, source: WorkerView) -> None:
+    def place_migration(self, job: RoutingRequest, source: WorkerView) -> None:
         return None
 
     def on_prefilled(self, route: Route) -> None:

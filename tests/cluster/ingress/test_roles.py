@@ -27,7 +27,7 @@ def test_workers_swap_roles_with_their_streams_and_caches_kept(make_rig):
     assert later.cached_tokens == 96 and rig.d.status.kv_bytes_sent > 0
     assert rig.d.status.generated_tokens < 100  # the stream has followed the role
     assert rig.d.status.generated_tokens + rig.p.status.generated_tokens == 206
-    assert rig.dispatcher.stats.counts.moves == 1
+    assert rig.dispatcher.stats.counts.migrations == 1
     rig.assert_clean()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from tests.support.scripted_worker import A, B
 from workers.core.drain import Drain
 from workers.protocol.messages import HotPrefix

@@ -43,8 +43,8 @@ class KVCacheManager:
             self.paged = KVCacheManager(self.paged_pools, block_size, chunk_tokens, self.storage)
 
     def fetched_for(self, purpose: FetchPurpose) -> "KVCacheManager":
-        """The part that such a fetch covers. A running stream has no cached state to move."""
-        return self.paged if purpose == "move" else self
+        """The part that such a fetch covers. A running stream has no cached state to send."""
+        return self.paged if purpose == "migration" else self
 
     def new_table(self) -> BlockTable:
         """An empty table, which the caller must release."""

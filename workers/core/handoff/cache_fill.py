@@ -1,6 +1,6 @@
 """Copies a prefix from a peer's cache into this one, for no request that is here yet.
 
-An ingress asks for that before it moves a stream, and to warm a cache.
+An ingress asks for that before it migrates a stream, and to warm a cache.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from workers.protocol.messages import FillCache, FillOutcome
 
 # Each transfer takes this part of a pool at most, so that those of requests get onto the link.
 PIECE_SHARE = 1 / 64
-MIN_MOVE_BLOCKS = 16
+MIN_MIGRATION_BLOCKS = 16
 WARMING_HEADROOM = 1 / 4  # of each pool, which must stay available beside a warming
 
 
@@ -95,7 +95,7 @@ class CacheFill:
         self._reserved = {}
 
     def _most_blocks(self, pool_blocks: int) -> int:
-        least = 1 if self._is_warming else MIN_MOVE_BLOCKS
+        least = 1 if self._is_warming else MIN_MIGRATION_BLOCKS
         return max(least, int(pool_blocks * PIECE_SHARE))
 
     def _has_room(self) -> bool:

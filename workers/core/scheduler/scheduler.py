@@ -6,8 +6,8 @@ from itertools import count, groupby
 
 import numpy as np
 
+from kvtransfer.clock import Clock
 from kvtransfer.tenant import DEFAULT_TENANT, Tenant
-from kvtransfer.transport import Clock
 from workers.core.arrays import Ints, ints
 from workers.core.cache.block_table import BlockTable
 from workers.core.cache.eviction import EvictionPolicy

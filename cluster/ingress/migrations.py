@@ -1,4 +1,4 @@
-"""Moves streams between workers together with their KV.
+"""Migrates running streams between workers, together with their KV.
 
     ingress ── FillCache ──▶ target    which fetches the blocks while the source goes on decoding
     ingress ── Suspend ────▶ source    which ends its step, and reports the last tokens
@@ -19,26 +19,26 @@ from cluster.ingress.open_request import OpenRequest
 from cluster.routing.forecast import RoutingRequest
 from cluster.routing.router import Route, Router
 from cluster.routing.view import WorkerView
-from kvtransfer.transport import Outbox
+from kvtransfer.outbox import Outbox
 from workers.protocol.messages import CacheFilled, FillCache, Suspend
 from workers.protocol.requests import BeamRequest
 
-MOVES_AT_ONCE = 4  # from one worker, whose link they share with the streams that are switching
+MIGRATIONS_AT_ONCE = 4  # from one worker, whose link they share with the streams that are switching
 RETRY_S = 0.5  # after no worker had room
 RETRY_S_PER_TOKEN = 5e-5  # more, since each try hashes the stream on the event loop
 RETRY_AFTER_FAILURE_S = 30.0
 
 
 @dataclass
-class _Move:
+class _Migration:
     """A stream's route on its next worker, which counts towards that worker's load already."""
 
     route: Route
     fill: int
 
 
-class Moves:
-    """Decides which streams move and where, and sees their KV there.
+class Migrations:
+    """Decides which streams migrate and where, and sees their KV there.
 
     A stream leaves a worker that is draining, that now prefills, or that is about to preempt.
     `restart` starts a stream afresh wherever the router says, which only a drain is reason for.
@@ -53,33 +53,35 @@ class Moves:
     ) -> None:
         self._router, self._outbox, self._fill_ids = router, outbox, fill_ids
         self._restart = restart
-        self._moves: dict[OpenRequest, _Move] = {}
+        self._migrations: dict[OpenRequest, _Migration] = {}
         self._suspending: set[OpenRequest] = set()
 
     def __len__(self) -> int:
-        return len(self._moves) + len(self._suspending)
+        return len(self._migrations) + len(self._suspending)
 
     def start_those_due(self, streams: Reversible[OpenRequest]) -> None:
         """`streams` are those that run, oldest first. A worker would preempt the youngest."""
-        for stream, move in list(self._moves.items()):
-            if not move.route.decode.ready:
+        for stream, migration in list(self._migrations.items()):
+            if not migration.route.decode.ready:
                 self._cancel(stream)
-        allowed = self._moves_allowed()
+        allowed = self._allowed_starts()
         for stream in list(reversed(streams)) if allowed else ():
             source = stream.route and stream.route.decode
-            if not source or allowed[source] <= 0 or self._router.now_s < stream.next_move_s:
+            if not source or allowed[source] <= 0 or self._router.now_s < stream.next_migration_s:
                 continue
-            if stream not in self._moves and stream not in self._suspending:
+            if stream not in self._migrations and stream not in self._suspending:
                 allowed[source] -= self._start(stream, source)
 
     def on_drain(self, worker: WorkerView, streams: Iterable[OpenRequest]) -> None:
         """Whatever failed before, its streams must now leave."""
         for stream in streams:
             if stream.route and stream.route.decode is worker:
-                stream.next_move_s = -inf
+                stream.next_migration_s = -inf
 
     def on_filled(self, filled: CacheFilled) -> None:
-        stream = next((s for s, move in self._moves.items() if move.fill == filled.fill), None)
+        stream = next(
+            (s for s, migration in self._migrations.items() if migration.fill == filled.fill), None
+        )
         if not (stream and stream.route):
             return
         source, now_s = stream.route.decode, self._router.now_s
@@ -94,27 +96,33 @@ class Moves:
         else:
             retry_s = RETRY_S + RETRY_S_PER_TOKEN * len(stream.request.prompt)
             retry_s = RETRY_AFTER_FAILURE_S if has_failed else retry_s
-            stream.next_move_s = min(now_s + retry_s, source.leaves_by_s)
+            stream.next_migration_s = min(now_s + retry_s, source.leaves_by_s)
 
     def take_route(self, stream: OpenRequest) -> Route | None:
         """The route of a stream that has been suspended, unless its target has gone meanwhile."""
-        move = self._moves.get(stream)
-        return self._moves.pop(stream).route if move and move.route.decode.ready else None
+        migration = self._migrations.get(stream)
+        return (
+            self._migrations.pop(stream).route
+            if migration and migration.route.decode.ready
+            else None
+        )
 
     def on_attempt_ended(self, stream: OpenRequest) -> None:
         self._suspending.discard(stream)
-        if stream in self._moves:
+        if stream in self._migrations:
             self._cancel(stream)
 
     def on_worker_lost(self, worker: WorkerView) -> None:
         """Its answer to a `FillCache` may never come."""
-        for stream in [s for s, move in self._moves.items() if move.route.decode is worker]:
+        for stream in [
+            s for s, migration in self._migrations.items() if migration.route.decode is worker
+        ]:
             self._cancel(stream)
 
     def _cancel(self, stream: OpenRequest) -> None:
-        self._router.on_ended(self._moves.pop(stream).route)
+        self._router.on_ended(self._migrations.pop(stream).route)
 
-    def _moves_allowed(self) -> Counter[WorkerView]:
+    def _allowed_starts(self) -> Counter[WorkerView]:
         """How many more may start from each worker that streams should leave."""
         allowed = Counter[WorkerView]()
         workers = [w for w in self._router.workers.values() if w.connected]
@@ -122,34 +130,34 @@ class Moves:
         for worker in workers:
             has_streams_to_shed = has_target and worker.role == "prefill" and worker.sequences
             if worker.reported.draining or has_streams_to_shed:
-                allowed[worker] = MOVES_AT_ONCE
+                allowed[worker] = MIGRATIONS_AT_ONCE
             elif has_target and worker.is_short_of_blocks:
                 allowed[worker] = 1
-        allowed.subtract(stream.route.decode for stream in self._moves if stream.route)
+        allowed.subtract(stream.route.decode for stream in self._migrations if stream.route)
         return +allowed
 
     def _start(self, stream: OpenRequest, source: WorkerView) -> bool:
         request, is_draining = stream.request, source.reported.draining
-        if not _has_kv_to_move(stream):
+        if not _can_migrate(stream):
             if is_draining and self._router.decoders(request.footprint, request.prompt.adapter):
                 self._restart(stream)
             return False
-        if request.n > 1 and not is_draining:  # only their prompt would move
+        if request.n > 1 and not is_draining:  # only their prompt would be copied
             return False
         job = RoutingRequest.of(request, stream.outputs)
-        if not (route := self._router.place_move(job, source)):
-            stream.next_move_s = self._router.now_s + RETRY_S
+        if not (route := self._router.place_migration(job, source)):
+            stream.next_migration_s = self._router.now_s + RETRY_S
             return False
-        self._moves[stream] = move = _Move(route, next(self._fill_ids))
+        self._migrations[stream] = migration = _Migration(route, next(self._fill_ids))
         size = source.info.capacity.block_size
         hashes = b"".join(job.hashes(size)[: (job.prompt_tokens - 1) // size])
-        fill = FillCache(move.fill, source.address, hashes, "move")
+        fill = FillCache(migration.fill, source.address, hashes, "migration")
         self._outbox.send(route.decode.address, fill)
         return True
 
 
-def _has_kv_to_move(stream: OpenRequest) -> bool:
-    """Whether a stream can move with its KV.
+def _can_migrate(stream: OpenRequest) -> bool:
+    """Whether a stream can migrate with its KV.
 
     Beams start again from the prompt, and one that may kill workers stays apart from others.
     """

@@ -1,4 +1,4 @@
-"""Streams that move with their KV, and caches that are warmed, on real engines."""
+"""Streams that migrate with their KV, and caches that are warmed, on real engines."""
 
 import pytest
 
@@ -11,7 +11,7 @@ LONG = {"kv_cache_tokens": 2048, "max_batch_tokens": 512}
 
 
 def streaming(rig, prompt, tokens, **options):
-    run = rig.submit_on(rig.d, prompt, tokens, may_move=True, **options)
+    run = rig.submit_on(rig.d, prompt, tokens, may_migrate=True, **options)
     rig.until(lambda: len(run.samples[0]) > 2 * BLOCK)
     return run
 
@@ -40,7 +40,7 @@ def test_a_drained_stream_has_under_two_blocks_recomputed(make_rig, model, sourc
     rig.assert_same(run)
     assert successor.status.generated_tokens and successor.status.prefilled_tokens < 2 * BLOCK
     assert rig.d.status.generated_tokens + successor.status.generated_tokens == 150
-    assert rig.dispatcher.stats.counts.moves == rig.dispatcher.stats.counts.handovers == 1
+    assert rig.dispatcher.stats.counts.migrations == rig.dispatcher.stats.counts.handovers == 1
     rig.until(lambda: rig.blocks_in_use() == 0)
 
 
@@ -58,7 +58,7 @@ def test_a_stream_goes_on_decoding_while_its_blocks_are_copied(make_rig, model):
 
 
 @pytest.mark.parametrize("fault", ["failed write", "source killed", "target killed", "other block"])
-def test_a_move_that_fails_loses_nothing(make_rig, monkeypatch, fault):
+def test_a_migration_that_fails_loses_nothing(make_rig, monkeypatch, fault):
     monkeypatch.setattr("workers.engine.engine.is_alive_on_this_host", lambda _: False)
     rig = make_rig("llama", prefill=None)
     target, rig.p = rig.add("decode", block_size=8 if fault == "other block" else BLOCK), rig.d
@@ -71,7 +71,7 @@ def test_a_move_that_fails_loses_nothing(make_rig, monkeypatch, fault):
     elif fault != "other block":
         rig.kill(rig.d if fault == "source killed" else target)
     rig.assert_same(run)
-    assert rig.dispatcher.stats.counts.moves == 0
+    assert rig.dispatcher.stats.counts.migrations == 0
     # After a failed write, the stream starts afresh, and its router has the prefix fetched again.
     assert (target.status.prefilled_tokens > 100) == (fault in ("source killed", "other block"))
 
@@ -99,10 +99,10 @@ def test_several_choices_take_their_prompt_with_them(make_rig):
 
 
 @pytest.mark.parametrize("has_peer", [False, True])
-def test_a_stream_moves_in_place_of_a_preemption(make_rig, has_peer):
+def test_a_stream_migrates_in_place_of_a_preemption(make_rig, has_peer):
     rig = make_rig("llama", prefill=None, kv_cache_tokens=400)
     peer = rig.add("decode") if has_peer else None
-    runs = [rig.submit_on(rig.d, prompt_of(100, seed), 200, may_move=True) for seed in range(2)]
+    runs = [rig.submit_on(rig.d, prompt_of(100, seed), 200, may_migrate=True) for seed in range(2)]
     rig.assert_same(*runs)
     assert bool(rig.d.status.preemptions) != has_peer
     assert not peer or (peer.status.generated_tokens and peer.status.prefilled_tokens < 2 * BLOCK)

@@ -75,12 +75,12 @@ def main() -> None:
         print("|---|---|---|---|---|---|")
         for number in range(runs):
             prompt = prompts.make(number, PROMPT_TOKENS, 0)
-            moved = interrupt(server.url, prompt, signal.SIGTERM)
+            drained = interrupt(server.url, prompt, signal.SIGTERM)
             killed = interrupt(server.url, prompt, signal.SIGKILL)
             print(
-                f"| {moved.pause_s:.2f} s | {moved.recomputed_tokens} | {killed.pause_s:.2f} s"
-                f" | {killed.recomputed_tokens} | {moved.pause_s / killed.pause_s:.3f}"
-                f" | {moved.text == killed.text} |",
+                f"| {drained.pause_s:.2f} s | {drained.recomputed_tokens} | {killed.pause_s:.2f} s"
+                f" | {killed.recomputed_tokens} | {drained.pause_s / killed.pause_s:.3f}"
+                f" | {drained.text == killed.text} |",
                 flush=True,
             )
 
