@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtransfer.layout import PoolId
-from workers.core.arrays import Ints
+from workers.core.arrays import Bools, Ints
 from workers.core.cache.state_table import NO_STATE
 from workers.core.scheduler.batch import Batch, StateBlocks
 from workers.core.scheduler.tree import Tree
@@ -121,30 +121,44 @@ class StateStore:
 
 def _groups(batch: Batch, upload: Callable[[NDArray[Any]], Tensor]) -> Iterator[_SegmentGroup]:
     """Group a batch's segments, in an order in which each finds its source written."""
-    states = batch.states
-    assert states
-    # A decoding chunk is one segment of one row, which the batch's columns already describe.
-    decodes = (batch.ends - batch.starts == 1) & (states.drafts == 0)
-    decodes &= states.destinations != NO_STATE
-    decodes[[*batch.trees, *states.inner]] = False
+    decodes = _is_decoding(batch)
     groups: dict[tuple[int, int, bool], list[_Segment]] = defaultdict(list)
     for chunk in (~decodes).nonzero()[0].tolist():
         for turn, segment in _segments(batch, chunk):
             # Lengths within a factor of two, so that padding at most doubles the work.
             longest = 1 << (len(segment.rows) - 1).bit_length()
             groups[turn, longest, segment.destination == NO_STATE].append(segment)
+    # Other chunks may begin with one row too. A group of their own would launch more kernels.
+    yield from _one_row_groups(batch, decodes, groups.pop((0, 1, False), []), upload)
+    for (_, longest, _), segments in sorted(groups.items()):
+        at_once = max(1, MAX_ROWS_AT_ONCE // longest)
+        for start in range(0, len(segments), at_once):
+            yield _on_device(segments[start : start + at_once], batch.num_rows, upload)
+
+
+def _is_decoding(batch: Batch) -> Bools:
+    """For each chunk, whether it is one segment of one row, which the batch's columns describe."""
+    states = batch.states
+    assert states
+    decodes: Bools = (batch.ends - batch.starts == 1) & (states.drafts == 0)
+    decodes &= states.destinations != NO_STATE
+    decodes[[*batch.trees, *states.inner]] = False
+    return decodes
+
+
+def _one_row_groups(
+    batch: Batch, decodes: Bools, others: list[_Segment], upload: Callable[[NDArray[Any]], Tensor]
+) -> Iterator[_SegmentGroup]:
+    """The groups of the chunks that decode, and of these other segments of one row."""
+    states = batch.states
+    assert states
     singles = np.stack([batch.row_starts[:-1], states.sources, states.destinations], 1)[decodes]
-    # Other chunks may begin with such a segment. A group of their own would launch more kernels.
-    if others := groups.pop((0, 1, False), None):
+    if others:
         singles = np.vstack([singles, [(s.rows[0], s.source, s.destination) for s in others]])
         singles = singles[singles[:, 0].argsort()]
     for start in range(0, len(singles), MAX_ROWS_AT_ONCE):
         rows, sources, destinations = upload(singles[start : start + MAX_ROWS_AT_ONCE].T.copy())
         yield _SegmentGroup(rows[:, None], rows, None, sources, destinations)
-    for (_, longest, _), segments in sorted(groups.items()):
-        at_once = max(1, MAX_ROWS_AT_ONCE // longest)
-        for start in range(0, len(segments), at_once):
-            yield _on_device(segments[start : start + at_once], batch.num_rows, upload)
 
 
 def _segments(batch: Batch, chunk: int) -> Iterator[tuple[int, _Segment]]:
