@@ -80,15 +80,18 @@ class KVCacheManager:
         """Give each beam's table the KV of another beam, which has computed as many tokens.
 
         It shares the parent's full blocks after their `common_blocks`. Its partial block is its
-        own already, and its next chunk first copies the parent's over that.
+        own already, and its next chunk first copies the parent's over that. So the cost follows
+        how long ago the two parted, and not the context.
         """
         storage = self.storage
         rows, parent_rows = (ints(*[table.row for table in own]) for own in (tables, parents))
-        offsets, computed = storage.offsets[np.stack([parent_rows, rows])], storage.computed[rows]
+        offsets = storage.offsets[np.stack([parent_rows, rows])]  # [parent or follower, pair]
+        computed = storage.computed[rows]
         full_blocks, rest = np.divmod(computed, self.block_size)
         for index, pool in enumerate(self.paged_pools):
             firsts = pool.id.spec.first_needed_blocks(computed, self.block_size)
             self._exchange(index, offsets, np.maximum(common_blocks, firsts), full_blocks)
+        # [pool, source or destination, pair], for the pairs that have a partial block
         copies = storage.block_ids[:, (offsets + full_blocks)[:, rest > 0]]
         for pool, (sources, _) in zip(self.paged_pools, copies, strict=True):
             pool.touch(sources.tolist())

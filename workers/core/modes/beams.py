@@ -1,43 +1,27 @@
 """Beam search, by the rules of `transformers`. It gives nothing until it ends."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
 from kvtransfer.blocks import Footprint
 from workers.core.modes.request_group import RequestContext, RequestGroup, generating_sequence
-from workers.core.scheduler.group import BeamCandidate, BeamChoice
+from workers.core.scheduler.beam_choice import BeamCandidate, BeamChoice, SampleChain
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.slots import TOP_K
 from workers.protocol.requests import BeamRequest, FinishReason, Sample
-
-
-@dataclass(slots=True, eq=False)
-class _Path:
-    """An output with its logprobs, as a linked list whose beginning other beams share."""
-
-    before: "_Path | None"
-    last: Sample
-
-    def samples(self) -> list[Sample]:
-        path: _Path | None = self
-        samples = []
-        while path:
-            samples.append(path.last)
-            path = path.before
-        return samples[::-1]
 
 
 class _Hypothesis(NamedTuple):
     """An output that has ended."""
 
     score: float  # with the length penalty
-    output: _Path | list[int]  # the tokens alone, unless the request asks for logprobs
+    output: SampleChain | list[int]  # the tokens alone, unless the request asks for logprobs
     finish: FinishReason
 
     def samples(self) -> list[Sample]:
-        if isinstance(self.output, _Path):
+        if isinstance(self.output, SampleChain):
             return self.output.samples()
         return list(map(Sample, self.output))
 
@@ -52,11 +36,9 @@ class BeamSearchGroup(RequestGroup):
 
     def __init__(self, request: BeamRequest, context: RequestContext) -> None:
         self._deepest = 0  # so that after a preemption it waits for room to get that far again
-        self._has_logprobs = request.sampling.logprobs is not None
         super().__init__(request, context)
 
     def new_lead(self) -> Sequence:
-        self._paths: list[_Path | None] = [None]  # by the beam's rank, if there are logprobs
         self._hypotheses: list[_Hypothesis] = []
         return self._new_beam([])
 
@@ -69,30 +51,25 @@ class BeamSearchGroup(RequestGroup):
         super().on_preempt()
 
     def on_candidates(self, ranked: Iterator[BeamCandidate]) -> BeamChoice:
-        beam_width, best, depth = self.request.n, self._hypotheses, self._depth + 1
-        divisor, survivors = depth**self.request.length_penalty, []
+        request, depth = self.request, self._depth + 1
+        divisor, survivors = depth**request.length_penalty, []
         for place, candidate in enumerate(ranked, 1):
-            if not (finish := self.finish_reason(candidate.sample.token, depth)):
+            if not (finish := self.finish_reason(candidate.token, depth)):
                 survivors.append(candidate)
-            elif place <= beam_width:
-                best.append(_Hypothesis(candidate.score / divisor, self._output(candidate), finish))
-                best.sort(key=attrgetter("score"), reverse=True)
-                del best[beam_width:]
-            is_last_token = depth >= self.request.max_tokens
-            if place >= beam_width and (len(survivors) == beam_width or is_last_token):
+            elif place <= request.n and self._is_among_best(score := candidate.score / divisor):
+                self._add_hypothesis(candidate, score, finish)
+            if place >= request.n and (len(survivors) == request.n or depth >= request.max_tokens):
                 break
-        may_end = len(best) == beam_width
-        if not survivors or (may_end and survivors[0].score / divisor <= best[-1].score):
+        best = self._hypotheses
+        if not (survivors and self._is_among_best(survivors[0].score / divisor)):
             for choice in sorted(self.open_choices):
                 self.emit(choice, best[choice].samples(), best[choice].finish)
             return BeamChoice([])
         if depth == 1 and not self._deepest:  # tells the router that the prompt is done
             self.emit(min(self.open_choices), [], None)
-        if self._has_logprobs:
-            self._paths = [_Path(self._paths[own.beam_rank], own.sample) for own in survivors]
         self._fork_for(survivors)
-        may_fork = len(survivors) < beam_width
-        return BeamChoice(survivors, wants_next=may_end or may_fork or self._has_logprobs)
+        to_beat = best[-1].score if len(best) == request.n else -inf
+        return BeamChoice(survivors, len(survivors) == request.n, request.length_penalty, to_beat)
 
     @property
     def _depth(self) -> int:
@@ -104,11 +81,15 @@ class BeamSearchGroup(RequestGroup):
         candidates = self.request.n + len(self.request.stop_tokens)
         return generating_sequence(self.request, TOP_K, output, candidates=candidates)
 
-    def _output(self, candidate: BeamCandidate) -> _Path | list[int]:
-        if self._has_logprobs:
-            return _Path(self._paths[candidate.beam_rank], candidate.sample)
+    def _is_among_best(self, score: float) -> bool:
+        return len(self._hypotheses) < self.request.n or score > self._hypotheses[-1].score
+
+    def _add_hypothesis(self, candidate: BeamCandidate, score: float, finish: FinishReason) -> None:
         beam = candidate.beam
-        return [*beam.tokens[beam.prompt_tokens :], candidate.sample.token]
+        output = candidate.logprobs or [*beam.tokens[beam.prompt_tokens :], candidate.token]
+        self._hypotheses.append(_Hypothesis(score, output, finish))
+        self._hypotheses.sort(key=attrgetter("score"), reverse=True)
+        del self._hypotheses[self.request.n :]
 
     def _fork_for(self, survivors: list[BeamCandidate]) -> None:
         """Add beams until they are as many as the survivors, each for a survivor with a sibling."""

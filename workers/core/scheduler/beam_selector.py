@@ -9,13 +9,15 @@ import numpy as np
 
 from workers.core.arrays import Bools, Floats, Ints, Objects, ints
 from workers.core.cache.manager import KVCacheManager
-from workers.core.scheduler.group import BeamCandidate, SequenceGroup
+from workers.core.scheduler.beam_choice import BeamCandidate, SampleChain
+from workers.core.scheduler.group import SequenceGroup
 from workers.core.scheduler.sampling import SampleBatch
 from workers.core.scheduler.sequence import Sequence
 from workers.core.scheduler.slots import SlotTable
 from workers.core.scheduler.step import SampleResult
 from workers.protocol.capacity import TARGET
-from workers.protocol.requests import Sample
+
+ROUNDING = 1e-9  # by which NumPy's power may differ from Python's, and far more
 
 
 class _Ranking(NamedTuple):
@@ -24,15 +26,15 @@ class _Ranking(NamedTuple):
     starts: Ints  # for each beam, where its search's candidates start
     slots: Ints  # of the beam that each continues
     columns: Ints  # its place among that beam's candidates
-    scores: Floats  # of the whole path
+    tokens: Ints
+    scores: Floats  # of the whole output
 
 
 class _Survivors(NamedTuple):
     """The next beams of some searches, search by search, and in each the best first."""
 
-    parents: Ints  # the slot of the beam that each continues
-    tokens: Ints
-    scores: Floats
+    positions: Ints  # in the `_Ranking`
+    parents: Ints  # the slot of the beam that each continues, or of a new fork of that
     ranks: Ints
     beams: Ints  # the slots of the same searches, which are as many
 
@@ -43,8 +45,8 @@ class _Survivors(NamedTuple):
 class BeamSelector:
     """Goes on with the best candidates of each search, as many as it has beams.
 
-    A group is called only for an event: when one of those would end a path, or when the group has
-    asked for its next candidates. A search's beams may run in several steps, and wait for the last.
+    A group is called only for an event: to fork, to end an output, or to end the search.
+    A search's beams may run in several steps, and then wait for the last of them.
     """
 
     def __init__(self, slots: SlotTable, cache: KVCacheManager) -> None:
@@ -61,15 +63,13 @@ class BeamSelector:
         table, ranking = self._slots, self._rank(beams)
         ranks = table.beam_rank[beams]
         best = ranking.starts + ranks
-        parents = ranking.slots[best]
-        tokens = self._tokens[parents, ranking.columns[best]]
-        survivors = _Survivors(parents, tokens, ranking.scores[best], ranks, beams)
-        if (has_event := self._has_event(survivors)).any():
+        survivors = _Survivors(best, ranking.slots[best], ranks, beams)
+        if (has_event := self._has_event(beams, ranking.tokens[best], ranking.scores[best])).any():
             parts = [survivors.where(~has_event)]
             for index in (has_event & (ranks == 0)).nonzero()[0].tolist():
                 parts += self._ask_group(beams.item(index), ranking, ranking.starts.item(index))
             survivors = _Survivors(*map(np.concatenate, zip(*parts, strict=True)))
-        self._continue_with(survivors)
+        self._continue_with(survivors, ranking)
 
     def _store(self, rows: SampleBatch, result: SampleResult) -> None:
         assert result.scores is not None
@@ -106,8 +106,8 @@ class BeamSelector:
         table = self._slots
         wanted, leads = table.params["candidates"][beams], table.lead_beam[beams]
         scores = table.beam_score[beams, None] + self._scores[beams, : wanted.max()]
-        # Up to this column, a search's beams have between them all the survivors that it needs,
-        # whichever tokens stop. So what scores below all of those is not worth sorting.
+        # A beam wants `n` candidates, and one more for each stop token. Up to this column, then,
+        # the beams have `n` between them that do not stop. What scores below those need no sorting.
         last_needed = np.minimum(wanted - table.beam_count[beams], scores.shape[1] - 1)
         floors = np.full(len(table.mode), np.inf)
         np.minimum.at(floors, leads, scores[np.arange(len(beams)), last_needed])
@@ -115,14 +115,17 @@ class BeamSelector:
         rows, columns = is_kept.nonzero()
         scores, searches = scores[is_kept], leads[rows]
         order = np.lexsort((-scores, searches))
-        starts = searches.searchsorted(leads)
-        return _Ranking(starts, beams[rows[order]], columns[order], scores[order])
+        slots, columns = beams[rows[order]], columns[order]
+        tokens = self._tokens[slots, columns]
+        return _Ranking(searches.searchsorted(leads), slots, columns, tokens, scores[order])
 
-    def _has_event(self, best: _Survivors) -> Bools:
-        """For each beam, whether its search's group must choose."""
-        table, beams = self._slots, best.beams
-        is_event = table.num_tokens[beams] + 1 >= table.notify_at[beams]
-        is_stop = map(frozenset.__contains__, table.stop_tokens[beams], best.tokens.tolist())
+    def _has_event(self, beams: Ints, tokens: Ints, scores: Floats) -> Bools:
+        """For each beam, whether its search's group must choose, given these best candidates."""
+        table, lengths = self._slots, self._slots.num_tokens[beams] + 1
+        scores = scores / (lengths - table.prompt_tokens[beams]) ** table.length_penalty[beams]
+        is_beaten = scores - ROUNDING * np.abs(scores) <= table.score_to_beat[beams]
+        is_event = (lengths >= table.notify_at[beams]) | is_beaten & (table.beam_rank[beams] == 0)
+        is_stop = map(frozenset.__contains__, table.stop_tokens[beams], tokens.tolist())
         is_event[list(compress(count(), is_stop))] = True
         leads = table.lead_beam[beams]
         has_event: Bools = np.bincount(leads, is_event)[leads] > 0
@@ -132,35 +135,40 @@ class BeamSelector:
         """The survivors of this beam's search, unless it has ended."""
         table = self._slots
         group: SequenceGroup = table.groups[slot]
-        chosen, wants_next = group.on_candidates(self._candidates(ranking, start, group))
-        if not chosen:
+        choice = group.on_candidates(self._candidates(ranking, start, group))
+        if not choice.survivors:
             return []
         beams = group.running_slots()
         table.lead_beam[beams], table.beam_count[beams] = beams[0], len(beams)
-        table.notify_at[beams] = 0 if wants_next else group.lead.max_computed + 1
-        parents = ints(*[candidate.beam.slot for candidate in chosen])
-        tokens = ints(*[candidate.sample.token for candidate in chosen])
-        scores = np.array([candidate.score for candidate in chosen])
-        return [_Survivors(parents, tokens, scores, np.arange(len(beams)), beams)]
+        table.notify_at[beams] = group.lead.max_computed + 1 if choice.has_all_beams else 0
+        table.length_penalty[beams] = choice.length_penalty
+        table.score_to_beat[beams] = choice.score_to_beat
+        positions = ints(*[survivor.position for survivor in choice.survivors])
+        parents = ints(*[survivor.beam.slot for survivor in choice.survivors])
+        return [_Survivors(positions, parents, np.arange(len(beams)), beams)]
 
     def _candidates(
         self, ranking: _Ranking, start: int, group: SequenceGroup
     ) -> Iterator[BeamCandidate]:
         """One search's, from the best on. Each is made only when it is read."""
         table = self._slots
-        for index in range(start, len(ranking.slots)):
-            slot, column = ranking.slots.item(index), ranking.columns.item(index)
+        for position in range(start, len(ranking.slots)):
+            slot = ranking.slots.item(position)
             if table.groups[slot] is not group:
                 return
-            if (alternatives := table.requests[slot].params.logprobs) is None:
-                sample = Sample(self._tokens.item(slot, column))
-            else:
-                result, row = table.candidate_logprobs[slot]
-                sample = result.sample(row, alternatives, column)
-            rank, score = table.beam_rank.item(slot), ranking.scores.item(index)
-            yield BeamCandidate(table.sequences[slot], rank, sample, score)
+            token, score = ranking.tokens.item(position), ranking.scores.item(position)
+            logprobs = self._logprobs_with(slot, ranking.columns.item(position))
+            yield BeamCandidate(table.sequences[slot], token, score, logprobs, position)
 
-    def _continue_with(self, survivors: _Survivors) -> None:
+    def _logprobs_with(self, slot: int, column: int) -> SampleChain | None:
+        """Those of a beam's output with one of its candidates, if its request asks for them."""
+        table = self._slots
+        if (alternatives := table.requests[slot].params.logprobs) is None:
+            return None
+        result, row = table.candidate_logprobs[slot]
+        return SampleChain(table.beam_logprobs[slot], result.sample(row, alternatives, column))
+
+    def _continue_with(self, survivors: _Survivors, ranking: _Ranking) -> None:
         """One child of a beam keeps its slot. Each other child takes over a beam that has none."""
         table, parents = self._slots, survivors.parents
         children = np.arange(len(parents))
@@ -172,10 +180,18 @@ class BeamSelector:
         slots[others] = survivors.beams[child_in_slot[survivors.beams] < 0]
         if len(others):
             self._follow(table.sequences[slots[others]], table.sequences[parents[others]])
-        deque(map(list.append, table.tokens[slots], survivors.tokens.tolist()), maxlen=0)
+        positions = survivors.positions
+        tokens = ranking.tokens[positions]
+        deque(map(list.append, table.tokens[slots], tokens.tolist()), maxlen=0)
         table.num_tokens[slots] = table.length[slots] = table.num_tokens[slots] + 1
-        table.last_token[slots] = survivors.tokens
-        table.beam_score[slots], table.beam_rank[slots] = survivors.scores, survivors.ranks
+        table.last_token[slots] = tokens
+        table.beam_score[slots], table.beam_rank[slots] = ranking.scores[positions], survivors.ranks
+        if (has_logprobs := table.params["logprobs"][slots] >= 0).any():
+            own = positions[has_logprobs]
+            chains = map(
+                self._logprobs_with, ranking.slots[own].tolist(), ranking.columns[own].tolist()
+            )
+            table.beam_logprobs[slots[has_logprobs]] = np.fromiter(chains, object)
 
     def _follow(self, beams: Objects, parents: Objects) -> None:
         common_blocks = list(map(Sequence.follow, beams, parents, repeat(self._cache.block_size)))

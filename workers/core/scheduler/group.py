@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from kvtransfer.blocks import Footprint
 from kvtransfer.tenant import DEFAULT_TENANT, Tenant
 from workers.core.arrays import Ints, ints
+from workers.core.scheduler.beam_choice import BeamCandidate, BeamChoice
 from workers.core.scheduler.plan import Plan
 from workers.core.scheduler.sequence import Sequence
 from workers.protocol.latency import attention_pairs
@@ -26,22 +27,6 @@ class Backlog(NamedTuple):
 
     tokens: int
     pairs: int  # query-key pairs of attention
-
-
-class BeamCandidate(NamedTuple):
-    """A token that a beam could go on with."""
-
-    beam: Sequence
-    beam_rank: int  # that beam's place in its search, the best being 0
-    sample: Sample
-    score: float  # of the whole path
-
-
-class BeamChoice(NamedTuple):
-    """How a search goes on."""
-
-    survivors: list[BeamCandidate]  # the best first, and as many as it has beams; none if it ends
-    wants_next: bool = False  # call the group with the next candidates, whatever they are
 
 
 class KVSource(Protocol):
@@ -151,7 +136,10 @@ class SequenceGroup(ABC):
         raise NotImplementedError
 
     def on_candidates(self, ranked: Iterator[BeamCandidate]) -> BeamChoice:
-        """The `TOP_K` sequences have their first next tokens, or some that would end a path."""
+        """Choose among the next tokens of the `TOP_K` sequences, which come best first.
+
+        It is called for their first, for any that would end an output, and as `BeamChoice` asks.
+        """
         raise NotImplementedError
 
     def plan_chunk(self, plan: Plan) -> None:

@@ -78,6 +78,7 @@ class Sequence:
         if self.mode == TOP_K:
             slots.lead_beam[slot], slots.beam_count[slot] = slot, 1
             slots.beam_rank[slot] = slots.beam_score[slot] = 0
+            slots.beam_logprobs[slot] = None
         for model, table in tables.items():
             slots.table_rows[model][slot] = table.row
         if sampling := self.sampling:
@@ -96,14 +97,14 @@ class Sequence:
     def follow(self, parent: "Sequence", block_size: int) -> int:
         """Take the tokens of another beam of its search. Returns the full blocks that they shared.
 
-        Only what follows those is copied, so the cost does not grow with the context.
+        It copies only what follows those. The `BeamSelector` sees to its KV and its slot's columns.
         """
         common = len(self.hashes)
         while common and self.hashes[common - 1] != parent.hashes[common - 1]:
             common -= 1
         start = common * block_size
         if self.sampling and self.sampling.params.has_penalties:
-            self._uncount_from(max(start, self.prompt_tokens))
+            self._uncount_what_differs(parent, start)
         self.tokens[start:], self.hashes[common:] = parent.tokens[start:], parent.hashes[common:]
         return common
 
@@ -142,8 +143,10 @@ class Sequence:
         assert self._slots is not None
         return self._slots
 
-    def _uncount_from(self, position: int) -> None:
-        """Have the next step take its tokens from here on out of the device's counts."""
+    def _uncount_what_differs(self, parent: "Sequence", position: int) -> None:
+        """Have the next step uncount its tokens from the first that differs, here or later."""
+        while position < len(self.tokens) and self.tokens[position] == parent.tokens[position]:
+            position += 1
         slots = self._running_in()
         counted = slots.counted_tokens.item(self.slot)
         if counted > position and slots.params["count_row"][self.slot] >= 0:

@@ -62,6 +62,9 @@ class SlotTable:
         self.beam_count = _column()  # in its search
         self.beam_rank = _column()  # its place there by score, the best being 0
         self.beam_score = np.zeros(0, np.float64)
+        self.beam_logprobs: Objects = np.zeros(0, object)  # a `SampleChain`, or None
+        self.length_penalty = np.zeros(0, np.float64)  # these two are from its last `BeamChoice`
+        self.score_to_beat = np.zeros(0, np.float64)
         self.has_candidates = np.zeros(0, np.bool_)  # and waits for those of the other beams
         self.candidate_logprobs: Objects = np.zeros(0, object)  # a `SampleResult`, and its row
 
@@ -92,7 +95,8 @@ class SlotTable:
         self.version += 1
         self.finished.pop(slot, None)
         self.removed_tokens.pop(slot, None)
-        self.has_candidates[slot], self.candidate_logprobs[slot] = False, None
+        self.has_candidates[slot] = False
+        self.beam_logprobs[slot] = self.candidate_logprobs[slot] = None
         for rows in self.table_rows.values():
             rows[slot] = NO_TABLE
         self.sequences[slot] = self.groups[slot] = self.requests[slot] = self.tokens[slot] = None

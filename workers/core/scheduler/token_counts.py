@@ -1,5 +1,7 @@
 """Keeps the device's token counts in step with the sequences that have penalties."""
 
+from itertools import chain
+
 import numpy as np
 
 from workers.core.arrays import Ints, ints
@@ -55,9 +57,8 @@ class TokenCountTracker:
 
     def _with_removals(self, update: CountUpdate, slots: Ints) -> CountUpdate:
         """Also take out the tokens that beams dropped when they followed another."""
-        rows, tokens = list[int](), list[int]()
-        for slot in slots.tolist():
-            removed = self._slots.removed_tokens.pop(slot, [])
-            rows += [self._slots.params["count_row"][slot]] * len(removed)
-            tokens += removed
-        return update._replace(removed=(ints(*rows), ints(*tokens)))
+        table = self._slots
+        due = list(table.removed_tokens.keys() & slots.tolist())
+        removed = [table.removed_tokens.pop(slot) for slot in due]
+        rows = table.params["count_row"][due].repeat(ints(*map(len, removed)))
+        return update._replace(removed=(rows, ints(*chain.from_iterable(removed))))

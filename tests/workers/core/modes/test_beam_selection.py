@@ -104,3 +104,22 @@ def test_a_step_without_an_event_calls_no_search_and_takes_blocks_only_to_grow()
         steps = [worker.step(ranking) for _ in range(2 * BLOCK)]
     assert all(len(step.top_k) == 11 for step in steps) and any(s.batch.copies for s in steps)
     assert (calls.call_count, taken.call_count) == (0, 2 * 11)
+
+
+def test_a_search_with_n_outputs_is_called_again_only_to_end():
+    def stops_at_first(output):
+        """Each of the first two steps ends an output, and the beams then lose ground slowly."""
+        if len(output) < 2:
+            return [-1.0, -0.1, -1.5, -9.0]
+        return [-90.0, -0.05, -0.06, -9.0]
+
+    worker, options = Worker(), {"n": 2, "stop_tokens": frozenset([0]), "length_penalty": 0.0}
+    worker.submit("a", PROMPT, 99, kind=BeamRequest, **options)
+    steps = 0
+    with spy_on(BeamSearchGroup, "on_candidates") as calls:
+        while worker.core.scheduler.running or worker.core.scheduler.waiting:
+            worker.step(partial(ranking, model=stops_at_first))
+            steps += 1
+    found = [[s.token for s in o.samples] for o in worker.reports()[A].each_output() if o.finish]
+    assert found == search(stops_at_first, BeamRequest("", None, 99, **options))
+    assert 15 < steps < 30 and calls.call_count == 3
