@@ -1,4 +1,5 @@
 # From this folder: serve run notes.yaml
+# They are two applications, so that a change to one does not restart the other.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: baton

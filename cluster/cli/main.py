@@ -24,6 +24,29 @@ from workers.config.errors import StartupError
 
 LOCAL_URL = "http://127.0.0.1:8000"
 
+_SIMULATE_NOTES = (
+    "A step takes --step-ms, plus --token-us and --pair-ns for its prompts, and --stream-us and"
+    " --context-ns for its streams. The router is not told these, and learns them from the workers."
+    " A trace is UTF-8, with rows in any order. A request's max_tokens is its answer's true length."
+)
+_BENCH_NOTES = (
+    "One short, uncounted request first checks the settings. No redirect or HTTP proxy is used."
+    " The kinds of error are an HTTP status such as 'status 429', 'connection', 'timeout', 'error"
+    " event', 'ended early' (no finish reason), 'wrong length' and 'malformed'. The report is"
+    " printed even after errors or Ctrl-C. Chat goes to /v1/chat/completions, and other prompts to"
+    " /v1/completions."
+)
+_STATUS_NOTES = (
+    "Totals and percentiles run from each ingress's start, and percentiles are estimated from"
+    " histogram buckets. A link's path is unknown before its first write of 4 KiB or more, and"
+    " where the kernel does not count."
+)
+_DOCTOR_NOTES = (
+    "Run this on a worker's machine or in its pod, with the worker's environment. It checks the"
+    " GPU, FlashInfer's build tools, the Triton and CPU kernels, NIXL, shared memory, RDMA and the"
+    " UCX settings, and times a local KV write. Each check may take 120 s."
+)
+
 
 def main() -> None:
     stop_on_signals()
@@ -128,7 +151,9 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("run-batch", help="answer a batch file in OpenAI's format")
 
-    replay = commands.add_parser("simulate", help="replay a trace on modelled workers", **options)
+    replay = commands.add_parser(
+        "simulate", help="replay a trace on modelled workers", epilog=_SIMULATE_NOTES, **options
+    )
     add = replay.add_argument
     add("trace", type=Path, metavar="TRACE", help="Mooncake's JSON lines, or Azure's CSV")
     add("--search", action="store_true", help="try each ratio of --prefill plus --decode workers")
@@ -137,20 +162,26 @@ def _parser() -> argparse.ArgumentParser:
         if name != "timing":
             add_flag(replay, name, field)
 
-    bench = commands.add_parser("bench", help="measure an OpenAI-compatible server", **options)
+    bench = commands.add_parser(
+        "bench", help="measure an OpenAI-compatible server", epilog=_BENCH_NOTES, **options
+    )
     bench.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
     bench.add_argument("--api-key", metavar="KEY", help=f"by default ${API_KEY_VARIABLE}")
     _add_report_flags(bench)
     for name, field in Settings.model_fields.items():
         add_flag(bench, name, field)
 
-    add = commands.add_parser("status", help="show a running Baton server", **options).add_argument
+    add = commands.add_parser(
+        "status", help="show a running Baton server", epilog=_STATUS_NOTES, **options
+    ).add_argument
     add("url", nargs="?", default=LOCAL_URL, metavar="URL", help=f"by default {LOCAL_URL}")
     add("--api-key", metavar="KEY", help=f"by default ${API_KEY_VARIABLE}")
     add("--json", action="store_true", dest="as_json", help="print all of /status, on one line")
     add("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
 
-    add = commands.add_parser("doctor", help="check this machine", **options).add_argument
+    add = commands.add_parser(
+        "doctor", help="check this machine", epilog=_DOCTOR_NOTES, **options
+    ).add_argument
     add("--json", action="store_true", dest="as_json", help="print the findings as JSON")
     return parser
 

@@ -5,6 +5,9 @@ from typing import Any, Literal, get_args
 import msgspec
 from msgspec import Struct
 
+# `prefill` runs from a prompt's first chunk to its last, or until it stops or loses its worker.
+# `transfer` lasts until the prefill worker sees its writes end, which can be a step late.
+# `queue` is all that is not these or `decode`: tokenizing, waiting, fetching and recovering.
 Stage = Literal["queue", "prefill", "transfer", "decode"]
 Outcome = Literal["stop", "length", "abort", "error"]
 STAGES: tuple[Stage, ...] = get_args(Stage)

@@ -14,7 +14,7 @@ from cluster.telemetry.timeline import Timeline
 
 
 class Tracer:
-    """Exports finished timelines to an OTLP collector."""
+    """Exports finished timelines to an OTLP collector, with a child span for each stage."""
 
     def __init__(self, endpoint: str, model: str) -> None:
         if not urlsplit(endpoint).path.strip("/"):

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 _REFERENCE = "#/components/schemas/{model}"
 _ABOUT = (
     "An unknown field is ignored, and a null one takes its default."
+    " A whole float counts as an integer."
     " The model's generation_config.json may replace the defaults of sampling."
 )
 

@@ -15,7 +15,7 @@ from cluster.api.protocol.writer import ResponseWriter
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 _JSON_HEADERS = {"content-type": "application/json"}
 MAX_SIZE_ON_LOOP = 1024  # a millisecond or so of encoding; more goes to a thread
-PART_BYTES = 1 << 20
+PART_BYTES = 1 << 20  # of a large answer, which is sent with no Content-Length
 
 
 class GenerationResponse(Response):

@@ -93,11 +93,24 @@ class NewThread(BodyPart):
 class CountTokensBody(Body):
     """The body of `/v1/messages/count_tokens`, which has the fields that make up a prompt."""
 
-    messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: TextBlocks = []
+    messages: list[InputMessage] = Field(
+        min_length=1,
+        max_length=MAX_MESSAGES,
+        fail_fast=True,
+        description="What one role says in a row becomes one message. In a stream, text that"
+        " follows a call comes after the last call.",
+    )
+    system: TextBlocks = Field(
+        default=[],
+        description="Claude Code's billing line is dropped, since it differs between requests.",
+    )
     tools: list[ClientTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
-    thinking: ThinkingConfig | None = None
+    thinking: ThinkingConfig | None = Field(
+        default=None,
+        description="budget_tokens is not enforced, so only max_tokens cuts a thought short. In"
+        " the usage, thinking_tokens leaves out the closing marker.",
+    )
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement()
     mcp_servers: Refused = None
@@ -161,12 +174,20 @@ class CountTokensBody(Body):
 class MessagesBody(SamplingBody, CountTokensBody):
     """The body of `/v1/messages`."""
 
-    max_tokens: NonNegativeInt
+    max_tokens: NonNegativeInt = Field(
+        description="0 only fills the cache. An answer that the context or the KV cache cuts short"
+        " stops with model_context_window_exceeded."
+    )
     stop: Stops = Field([], alias="stop_sequences")
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
     compaction: Refused = None
     container: Refused = None
-    thread: NewThread | None = None
+    thread: NewThread | None = Field(
+        default=None,
+        description="Nothing is stored, so create has no effect, and continue gets a 404 with"
+        " thread_not_found. Anthropic's tool runner asks for a thread unless it has"
+        " thread=False.",
+    )
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:

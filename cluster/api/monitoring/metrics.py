@@ -27,7 +27,7 @@ _WORKER_GAUGES = {
     "quarantined_transfers": "Given-up transfers whose blocks a peer may still write to",
 }
 _WORKER_COUNTERS = {
-    "prefilled_tokens": "Prompt tokens computed",
+    "prefilled_tokens": "Prompt tokens computed, recomputed ones included",
     "generated_tokens": "Tokens generated",
     "preemptions": "Requests that lost their blocks to make room",
     "kv_bytes_sent": "KV sent to other workers",
@@ -46,6 +46,10 @@ _VLLM_WORKER_COUNTERS = {
     "accepted_draft_tokens": "vllm:spec_decode_num_accepted_tokens",
 }
 _BLOCK_STATES = "free", "cached", "held", "pinned"
+_BLOCKS_HELP = (
+    "Each pool's blocks: free, cached (unused but reusable), pinned (the source of a transfer),"
+    " or held (by a request, a transfer, a copy or quarantine)"
+)
 # With their names in `Counts`, and in `IngressStats.latencies`.
 _INGRESS_COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Tokens of prompts"),
@@ -124,7 +128,8 @@ class MetricsCollector:
             for labels, stats in all_stats
             for outcome, count in stats.outcomes.items()
         )
-        yield self._metric("counter", "vllm:request_success", "Requests that ended", outcomes)
+        text = "Prompts that ended, even by an abort or an error"
+        yield self._metric("counter", "vllm:request_success", text, outcomes)
         for name, (field, text) in _HISTOGRAMS.items():
             metric = Metric(name, text, "histogram")
             for labels, stats in all_stats:
@@ -150,7 +155,7 @@ class MetricsCollector:
                 for state in _BLOCK_STATES
                 for n in [getattr(p, state)]
             )
-            yield self._metric("gauge", f"baton_{name}", "Each pool's blocks, by state", blocks)
+            yield self._metric("gauge", f"baton_{name}", _BLOCKS_HELP, blocks)
         for field in "bytes", "seconds":
             links = (
                 (labels | {"to": link.to, "path": link.path}, getattr(link, field))
@@ -172,7 +177,8 @@ class MetricsCollector:
             for position, count in enumerate(status.accepted_by_position)
         )
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
-        yield self._metric("counter", name, "Draft tokens accepted at each position", by_position)
+        text = "Draft tokens accepted at each position, counted from 0"
+        yield self._metric("counter", name, text, by_position)
 
     def _metric(
         self, kind: str, name: str, text: str, values: Iterable[tuple[Labels, float]]

@@ -44,12 +44,25 @@ class GenerationBody(SamplingBody):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: NonNegativeInt | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    return_timings: bool = False
+    return_token_ids: bool = Field(
+        default=False,
+        description="Adds token_ids to each choice, and prompt_token_ids to its first chunk.",
+    )
+    return_tokens_as_token_ids: bool = Field(
+        default=False, description="Names the tokens in logprobs as token_id:N."
+    )
+    return_timings: bool = Field(
+        default=False,
+        description="Adds timings, one for each prompt. A stream has them in a last chunk with no"
+        " choices.",
+    )
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)
-    prompt_logprobs: LogprobCount | None = None
+    prompt_logprobs: LogprobCount | None = Field(
+        default=None,
+        description="The number of alternatives to each token of the prompt, in vLLM's form. The"
+        " first token's entry is null, and cached_tokens is 0.",
+    )
     truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: Structure = Structure()

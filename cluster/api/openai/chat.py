@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import BeforeValidator, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from cluster.api.openai.bodies import GenerationBody
 from cluster.api.openai.messages import ConversationBody
@@ -28,7 +28,9 @@ class ChatBody(GenerationBody, ConversationBody):
     top_logprobs: LogprobCount = 0
     echo: Refused = None
     parallel_tool_calls: bool = True
-    include_reasoning: bool = True
+    include_reasoning: bool = Field(
+        default=True, description="False hides the reasoning, which is still generated."
+    )
 
     def to_request(self) -> GenerationRequest:
         limit_field, max_tokens = "max_tokens", self.max_tokens

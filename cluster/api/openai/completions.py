@@ -41,9 +41,15 @@ class CompletionBody(GenerationBody):
     """The body of `/v1/completions`."""
 
     prompt: Annotated[_Prompts, BeforeValidator(_as_prompts, TextOrTokens | _Prompts)]
-    logprobs: Annotated[LogprobCount | None, BeforeValidator(_as_count, LogprobCount | bool)] = None
+    logprobs: Annotated[LogprobCount | None, BeforeValidator(_as_count, LogprobCount | bool)] = (
+        Field(default=None, description="The number of alternatives. False is off, and true is 1.")
+    )
     add_special_tokens: bool = True
-    echo: bool = False
+    echo: bool = Field(
+        default=False,
+        description="The text and the logprobs begin with the prompt's. The first token's logprob"
+        " is null.",
+    )
     tools: Refused = None
 
     def to_request(self) -> GenerationRequest:

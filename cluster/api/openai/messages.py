@@ -75,7 +75,12 @@ class ChatMessage(BodyPart):
     model_config = ConfigDict(extra="allow")  # a template may read `name` or `tool_calls`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = []
+    content: Content = Field(
+        default=[],
+        description="An assistant's refusal becomes content, its reasoning parts become its"
+        " reasoning, and its call parts become tool_calls. redacted_thinking is"
+        " dropped.",
+    )
 
     @model_validator(mode="after")
     def _only_an_assistant_has_other_parts(self) -> Self:
@@ -119,11 +124,30 @@ class ConversationBody(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool = False  # the template adds its own
     add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    continue_final_message: bool = Field(
+        default=False, description="The rest of an unclosed thought comes as reasoning."
+    )
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    reasoning_effort: str | None = Field(
+        default=None,
+        description="Goes to the template. 'none' turns thinking off, but gpt-oss takes only low,"
+        " medium or high.",
+    )
+    tools: list[Tool] = Field(
+        [],
+        max_length=MAX_TOOLS,
+        fail_fast=True,
+        description="They go to the template. Text that only looks like a call stays content. The"
+        " results of parallel calls are put in the order of those calls, if their ids"
+        " tell it.",
+    )
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = Field(
+        default="auto",
+        description="Under auto, a structure makes the answer either that structure or valid"
+        " calls. With min_tokens or a beam search, a strict call under auto is"
+        " validated but has no grammar. A stop inside a call that is not enforced gives"
+        " the finish reason stop.",
+    )
     # Each would change the prompt.
     chat_template: Refused = None
     documents: Refused = None

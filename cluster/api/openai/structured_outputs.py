@@ -30,9 +30,13 @@ class Structure(BodyPart):
     choice: Choices | None = None
     grammar: str | None = None
     # vLLM's options for JSON, which apply to a `response_format` too.
-    disable_any_whitespace: bool = False
+    disable_any_whitespace: bool = Field(default=False, description="Turns whitespace_pattern off.")
     disable_additional_properties: bool = False
-    whitespace_pattern: str | None = None
+    whitespace_pattern: str | None = Field(
+        default=None,
+        description="A regular expression for the space in JSON. By default, JSON is on one line,"
+        " with a space after each colon and comma.",
+    )
     structural_tag: Refused = None
 
     def structures(self) -> list[StructuredOutput]:
@@ -67,7 +71,13 @@ class NamedSchema(BodyPart):
 
     model_config = ConfigDict(extra="allow")  # to find a schema that is given in its place
 
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    json_schema: dict[str, Any] | None = Field(
+        None,
+        alias="schema",
+        description="With no known $schema, it is read as draft 2020-12. Older spellings, such as"
+        " a list for items, work in any draft. multipleOf is decimal. A $ref must name"
+        " a part of the schema, or a draft's meta-schema.",
+    )
 
     @model_validator(mode="after")
     def _drops_nothing(self) -> Self:

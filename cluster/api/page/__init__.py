@@ -1,4 +1,7 @@
-"""The live page at `/`. Its files hold no data, so they need no key; `/status` does."""
+"""The live page at `/`. Its files hold no data, so they need no key; `/status` does.
+
+It must work on a phone, and by keyboard alone.
+"""
 
 from pathlib import Path
 

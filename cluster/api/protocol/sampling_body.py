@@ -68,13 +68,29 @@ class SamplingBody(SamplingFields):
     allowed_token_ids: _Allowed | None = None
     bad_words: Annotated[_BadWords, BeforeValidator(_as_texts, Stop | _BadWords)] = []
     seed: Annotated[_Seed | None, AfterValidator(_as_seed)] = None
-    stop: Stops = []
-    stop_token_ids: list[int] = Field([], max_length=MAX_TOKEN_IDS, fail_fast=True)
-    ignore_eos: bool = False
+    stop: Stops = Field(
+        default=[], description="They apply only after any reasoning. Empty ones are dropped."
+    )
+    stop_token_ids: list[int] = Field(
+        [],
+        max_length=MAX_TOKEN_IDS,
+        fail_fast=True,
+        description="They apply within reasoning too. A final stop token counts in the usage, and"
+        " has a logprob.",
+    )
+    ignore_eos: bool = Field(
+        default=False, description="Under a grammar, the text still ends at the model's end token."
+    )
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: Salt = ""
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    priority: int = Field(
+        0,
+        ge=-(2**63),
+        lt=2**63,
+        description="Under --scheduling-policy priority, a lower number is admitted sooner and"
+        " preempted later, among requests with the same API key and cache_salt.",
+    )
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:

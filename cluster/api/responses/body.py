@@ -99,16 +99,32 @@ class PromptCacheOptions(BodyPart):
 class ResponsesBody(SamplingBody):
     """The body of `/v1/responses`."""
 
-    input: Input
+    input: Input = Field(
+        description="What one role says in a row becomes one message. In a stream, text that"
+        " follows a call comes after the last call."
+    )
     instructions: str | None = None
-    max_output_tokens: PositiveInt | None = None
+    max_output_tokens: PositiveInt | None = Field(
+        default=None,
+        description="It is lowered to fit the context. An answer that reaches it is incomplete. In"
+        " the usage, reasoning_tokens leaves out the closing marker.",
+    )
     tools: list[ResponsesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ResponsesToolChoice = ToolMode(type="auto")
+    tool_choice: ResponsesToolChoice = Field(
+        default=ToolMode(type="auto"),
+        description="allowed_tools leaves the other tools out of the prompt.",
+    )
     parallel_tool_calls: bool = True
     reasoning: ReasoningBody = ReasoningBody()
     text: TextOptions = TextOptions()
-    include: Annotated[list[str], Field(max_length=MAX_INCLUDES, fail_fast=True)] = []
-    top_logprobs: LogprobCount = 0
+    include: Annotated[list[str], Field(max_length=MAX_INCLUDES, fail_fast=True)] = Field(
+        default=[],
+        description="reasoning.encrypted_content adds the reasoning in base64, not encrypted."
+        " message.output_text.logprobs adds logprobs, which cover the reasoning too.",
+    )
+    top_logprobs: LogprobCount = Field(
+        default=0, description="Above 0, it adds logprobs, whatever include says."
+    )
     metadata: dict[str, Any] = {}
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
     background: Refused = None

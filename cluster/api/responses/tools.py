@@ -51,7 +51,10 @@ class CustomTool(BodyPart):
     type: Literal["custom"]
     name: ToolName
     description: str = ""
-    format: CustomFormat = CustomFormat(type="text")
+    format: CustomFormat = Field(
+        default=CustomFormat(type="text"),
+        description="A grammar is shown to the model, and is not enforced.",
+    )
 
     def to_spec(self, name: str) -> ToolSpec:
         about = "The tool's input, as plain text"
@@ -84,7 +87,7 @@ class NamespaceTool(BodyPart):
     """A group of tools, as Codex sends those of an MCP server."""
 
     type: Literal["namespace"]
-    name: ToolName
+    name: ToolName = Field(description="The model sees each of its tools as NAMESPACE__NAME.")
     description: str = ""
     tools: list[_Member] = Field(max_length=MAX_TOOLS, fail_fast=True)
 

@@ -42,13 +42,23 @@ class Settings(BaseModel):
     prompt_tokens: int = Field(256, ge=1, description="of each prompt's own, or each turn's")
     shared_tokens: int = Field(0, ge=0, description="of a prefix before every prompt")
     output_tokens: int = Field(64, ge=1, description="of each answer")
-    vocab_size: int = Field(VOCAB_SIZE, ge=128, le=2**31, description="token ids stay below this")
-    turns: int = Field(1, ge=1, le=10_000, description="requests in each conversation")
+    vocab_size: int = Field(
+        VOCAB_SIZE, ge=128, le=2**31, description="token ids run from 100 to below this"
+    )
+    turns: int = Field(
+        1,
+        ge=1,
+        le=10_000,
+        description="requests in each conversation, which outlasts --duration-s but ends at a"
+        " failure; each prompt is the last, its answer and --prompt-tokens more",
+    )
     think_s: float = Field(0, ge=0, description="pause between an answer and the next turn")
     speed: float = Field(1, ge=1e-6, description="how many times as fast a trace's requests arrive")
     prompt_scale: float = Field(1, gt=0, le=1000, description="multiplies a trace's prompts")
     output_scale: float = Field(1, gt=0, le=1000, description="multiplies a trace's answers")
-    max_prompt_tokens: int | None = Field(None, ge=1, description="cut a trace's prompts to this")
+    max_prompt_tokens: int | None = Field(
+        None, ge=1, description="cut a trace's prompts to this, after scaling"
+    )
     fields: Json[dict[str, Any]] | None = Field(
         None, description="a JSON object of more request fields; a null leaves one out"
     )

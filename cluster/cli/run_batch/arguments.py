@@ -81,13 +81,28 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s -i IN -o OUT [options]"
         " (--url URL [--api-key KEY] | MODEL [flags of baton serve])",
         description="Answer a batch file in OpenAI's format. The same command resumes it.",
+        epilog="A MODEL's server listens on a free port of loopback, has a random key unless one"
+        " is given, and ends with this command, even a killed one. A line names an adapter"
+        " in its model. Of several keys, the first is sent.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     add = parser.add_argument
     file: dict[str, Any] = {"required": True, "type": _local_file}
-    add("-i", *_spellings("input_file"), metavar="IN", help="a request on each line", **file)
-    add("-o", *_spellings("output_file"), metavar="OUT", help="a row for each line", **file)
+    add(
+        "-i",
+        *_spellings("input_file"),
+        metavar="IN",
+        help="a file or a pipe, with a request on each line",
+        **file,
+    )
+    add(
+        "-o",
+        *_spellings("output_file"),
+        metavar="OUT",
+        help="a regular file, which gets a row for each line",
+        **file,
+    )
     add("--url", help=f"use this running server, whose key is by default ${API_KEY_VARIABLE}")
     add("--concurrency", metavar="N", help=f"requests kept open (default: {CONCURRENCY})")
     add("--timeout-s", metavar="S", help=f"resend a request after this long (default: {TIMEOUT_S})")

@@ -68,6 +68,7 @@ class SimulatedEngine:
         self._events: deque[Callable[[], None]] = deque()
         self._launch: _Launch | None = None
         self._is_wake_due = False
+        # Writes to peers, host copies and the disk each have a queue. A receiver has none.
         self._link_free_s = self._host_free_s = self._disk_free_s = 0.0
         self._disk = DiskModel(scenario.disk_blocks)
 

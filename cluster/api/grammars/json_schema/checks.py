@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 # budget starts again in other processes, so that slow checks wait only for each other.
 QUICK_BUDGET_S = 0.05
 MAX_CHECK_S = 2.0
-PROCESSES_PER_POOL = 2
+PROCESSES_PER_POOL = 2  # each takes about 20 MiB
 
 
 class SchemaCheck(NamedTuple):

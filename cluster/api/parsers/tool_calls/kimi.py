@@ -2,6 +2,9 @@
 
 The id is `functions.NAME:INDEX`, counted through the conversation. The model imitates the ids of
 earlier calls, so those must have this form too, whatever the client sent.
+
+llama.cpp's copies of the template change a list, which the sandbox of `transformers` forbids. With
+those, results lose their ids, and the reasoning before a call is left out.
 """
 
 import re

@@ -24,7 +24,10 @@ _WORDS = {"boolean": (True, False), "null": (None,)}
 
 
 def tagged_grammar(schema: dict[str, Any], syntax: ArgumentSyntax, tokens: MarkerTokens) -> Grammar:
-    """Arguments come in the schema's order. Raises `ValueError`."""
+    """Arguments come in the schema's order, and a string ends at its first closing tag.
+
+    Raises `ValueError`.
+    """
     return _GrammarWriter(schema, syntax, tokens).run()
 
 
