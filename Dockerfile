@@ -4,6 +4,7 @@
 # The major version must be the one that PyTorch's default wheel was built with.
 ARG CUDA_VERSION=13.0.2
 ARG TORCH_VERSION=2.13.0
+# The chart's image.rayVersion must be the same.
 ARG RAY_VERSION=2.61.0
 ARG FLASHINFER_VERSION=0.7.8
 ARG DEBIAN_FRONTEND=noninteractive
@@ -50,8 +51,9 @@ FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS kernels
 ARG DEBIAN_FRONTEND
 RUN apt-get update && apt-get install -y --no-install-recommends python3-dev
 COPY --from=cuda-packages /opt/baton /opt/baton
-# A100 and A10, L4 and L40, H100 and H200, B200.
+# A100 and A10, L4 and L40, H100 and H200, B200. Name only your own GPUs for a shorter build.
 ARG FLASHINFER_CUDA_ARCH_LIST="8.0 8.9 9.0a 10.0a"
+# How many compilers run at once.
 ARG MAX_JOBS=8
 ENV PATH=/opt/baton/bin:$PATH FLASHINFER_USE_CUDA_NORM=1
 RUN python - <<'KERNELS'

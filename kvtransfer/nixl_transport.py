@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 MIN_POLL_S, MAX_POLL_S = 0.0002, 0.05
 PROGRESS_SLEEP_US = 100_000
-MAX_GPU_COPY_WAIT_S = 1.0
+MAX_GPU_COPY_WAIT_S = 1.0  # a copy that outlasts this keeps the peer's pools mapped until we exit
 
 
 class Region(Struct, frozen=True):

@@ -20,7 +20,8 @@ from workers.config.errors import StartupError
 
 _LIST_METAVARS = {"api_key": "KEY", "served_model_name": "NAME", "lora_modules": "NAME=PATH"}
 _EPILOG = (
-    "A count of tokens may be written as 32k (32,000) or 32K (32,768), and a JSON object key by"
+    "Of several values for one setting, however they are spelt, the last wins."
+    " A count of tokens may be written as 32k (32,000) or 32K (32,768), and a JSON object key by"
     " key, as in --hf-overrides.rope_theta 1e6. The flags of `vllm serve` are understood too, such"
     " as -tp and --speculative-config: each works, is ignored with a notice, or is refused with"
     " what to do instead. See docs/migrating.md."

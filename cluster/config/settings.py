@@ -112,7 +112,9 @@ class Config(WorkerConfig):
     )
     draft_revision: _Revision | None = Field(None, description="the same for the draft model")
     download_dir: _Name | None = Field(
-        None, description="where hub models are kept; by default $HF_HUB_CACHE"
+        None,
+        description="where hub models are kept, with the embedded Ray only; by default"
+        " $HF_HUB_CACHE",
     )
     prefill: NonNegativeInt = Field(
         1,
@@ -126,7 +128,9 @@ class Config(WorkerConfig):
     prefill_tensor_parallel: _TpSize | None = Field(None, description="the same for prefill alone")
     decode_tensor_parallel: _TpSize | None = Field(None, description="the same for decode alone")
     ingress: PositiveInt = Field(1, description="processes that serve the API")
-    disaggregate: Disaggregate = Field("auto", description="when a prefill worker takes the prompt")
+    disaggregate: Disaggregate = Field(
+        "auto", description="when a prefill worker takes the prompt; auto is when that costs less"
+    )
     adaptive_roles: bool = Field(
         False, description="move workers between roles to meet two targets"
     )
@@ -143,23 +147,33 @@ class Config(WorkerConfig):
         description="bearer tokens, of which a client sends one; by default the lines of"
         f" ${' or $'.join(API_KEY_VARIABLES)}",
     )
-    ssl_certfile: _Name | None = Field(None, description="serve HTTPS with this certificate")
+    ssl_certfile: _Name | None = Field(
+        None, description="serve only HTTPS, to probes too, with this PEM certificate"
+    )
     ssl_keyfile: _Name | None = Field(None, description="its private key, if in another file")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="info logs each request, and the throughput now and then"
     )
-    access_log: bool = Field(True, description="log a line for each request")
-    log_stats: bool = Field(True, description="log the throughput and the use of the cache")
+    access_log: bool = Field(True, description="log a line for each request; on by default")
+    log_stats: bool = Field(
+        True, description="log the throughput and the use of the cache; on by default"
+    )
     allow_no_api_key: bool = Field(
         False, description="let a Serve config open the API beyond loopback with no key"
     )
     allowed_origins: _Origins = Field(
-        [], description="sites whose pages may call the API, as https://a.example,http://b:3000"
+        [],
+        description="sites whose pages may call the API, as https://a.example,http://b:3000;"
+        " their hosts are allowed too",
     )
     allowed_hosts: _Hosts = Field(
         [], description="names under which a proxy may reach a server on loopback"
     )
-    address: str | None = Field(None, description="join this Ray cluster, and embed none")
+    address: str | None = Field(
+        None,
+        description="join this Ray cluster, and embed none; the API listens on this node until the"
+        " command ends, and a Serve that is not yet running starts without HTTP proxies",
+    )
     served_model_name: str | _Names | None = Field(
         None, description="names in the API, of which answers give the first; by default MODEL"
     )
@@ -171,7 +185,11 @@ class Config(WorkerConfig):
     default_chat_template_kwargs: dict[str, Any] = Field(
         {}, description="variables of the chat template, unless a request gives its own"
     )
-    prefix_caching: bool = Field(True, description="let a request reuse the KV of earlier ones")
+    prefix_caching: bool = Field(
+        True,
+        description="let a request reuse the KV of earlier ones; on by default, and off gives each"
+        " request a random cache_salt",
+    )
     tool_call_parser: _ToolCallParser = Field(
         "auto", description="how the model writes calls; auto reads its chat template"
     )
@@ -182,7 +200,9 @@ class Config(WorkerConfig):
         None, pattern=r"^https?://[^\s/]+", description="send spans to this OTLP/HTTP collector"
     )
     max_queued_requests: PositiveInt = Field(
-        1024, description="requests of one API key that may wait for a first token; more get a 429"
+        1024,
+        description="requests of one API key that may wait for a first token at one ingress; more"
+        " get a 429, but an eighth as many again are kept for salts that have few waiting",
     )
     scheduling_policy: Literal["fcfs", "priority"] = Field(
         "fcfs", description="priority lets a request's `priority` order those of its key and salt"

@@ -3,6 +3,11 @@
 When a worker dies, the crash count of each request on it goes up, and progress resets the count. At
 a count of two, a worker runs the request in isolation from every other one that has a count. So a
 third crash is the request's own, and the request fails.
+
+The blame can be wrong in two ways: a request with no count may share the isolated one's worker,
+and a frozen ingress may miss that the worker has gone on to isolate the next request. A death that
+is reported over `CRASH_ATTRIBUTION_S` after the link broke never counts as the third, so only
+`MAX_DEATHS` ends a request whose workers always die that way.
 """
 
 from collections.abc import Iterable

@@ -2,6 +2,8 @@
 
 It sums the work of each kind that the workers report, wherever that runs. A move leaves those sums
 much as they were, so it does not become the reason for its own undoing.
+
+A role is not kept through a death: the replacement starts in its deployment's role.
 """
 
 from math import exp, inf

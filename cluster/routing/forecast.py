@@ -69,6 +69,7 @@ class Forecast:
     """One request's cache hits on every worker, and the estimates that follow from them.
 
     `holder` is the worker with the longest hit, from which another could fetch that prefix.
+    That is how a prefill worker gets the KV of a conversation's last answer.
     """
 
     def __init__(

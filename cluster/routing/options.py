@@ -40,6 +40,7 @@ class Options:
 
         A second copy of a conversation only takes room, so a shorter hit is no tie. But a prefix
         that many requests use should spread, and its copy costs each of them only their share.
+        New conversations may still gather on one worker of an idle cluster.
         """
         workers, costs_s, prompts_s = self.workers, self.costs_s, self.prompts_s
         best = costs_s.index(min(costs_s))

@@ -50,7 +50,14 @@ def run(urls, requests, streams):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.load", description=__doc__)
+    tolerances = ", ".join(f"{tolerance:g} in {dtype}" for dtype, tolerance in TOLERANCES.items())
+    epilog = (
+        "Each answer is compared with the one that its request got alone. Logprobs must agree"
+        f" within {tolerances}, so serve with --dtype float32 for a strict test."
+    )
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.load", description=__doc__, epilog=epilog
+    )
     parser.add_argument("urls", nargs="+", metavar="URL", help="a load balancer, or each ingress")
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--streams", type=int, default=STREAMS)

@@ -25,10 +25,16 @@ class WorkerConfig(BaseModel):
     quantization: Literal["fp8", "compressed-tensors", "mxfp4"] | None = Field(
         None, description="fp8, compressed-tensors or mxfp4: refuse weights in any other format"
     )
-    hf_overrides: dict[str, Any] = Field({}, description="keys that replace those of config.json")
+    hf_overrides: dict[str, Any] = Field(
+        {},
+        description="keys that replace those of config.json, but not the draft's; a part such as"
+        " text_config is merged",
+    )
     # A worker reads it for the tokens that end an answer.
     override_generation_config: dict[str, Any] = Field(
-        {}, description="keys that replace those of generation_config.json"
+        {},
+        description="keys that replace those of generation_config.json: the defaults of sampling,"
+        " eos_token_id, and max_new_tokens, which then caps every request",
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
         "auto", description="fp8 keeps and sends KV in 8 bits; auto is as dtype"
@@ -38,22 +44,31 @@ class WorkerConfig(BaseModel):
         None, description="KV capacity of each worker; by default from its share of memory"
     )
     typical_context_tokens: PositiveInt | None = Field(
-        None, description="the length of request for which memory is divided between windows"
+        None,
+        description="the length of request for which memory is divided between windows; by default"
+        " 4096, or a quarter of the context if that is less",
     )
     host_cache_gib: float = Field(
-        0, ge=0, allow_inf_nan=False, description="host memory for each worker's evicted blocks"
+        0,
+        ge=0,
+        allow_inf_nan=False,
+        description="host memory for each worker's evicted blocks, page-locked on CUDA",
     )
     disk_cache_dir: str | None = Field(
         None, min_length=1, description="a local folder that keeps KV across restarts"
     )
     disk_cache_gib: float = Field(
-        0, ge=0, allow_inf_nan=False, description="its size, for all the workers that share it"
+        0,
+        ge=0,
+        allow_inf_nan=False,
+        description="the most that its files take, for all the workers that share it",
     )
     max_model_len: int | None = Field(
         None, ge=2, description="context limit in tokens; by default the model's own"
     )
     max_batch_tokens: PositiveInt | None = Field(
-        None, description="tokens per step, and so the prefill chunk; by default from the device"
+        None,
+        description="tokens per step, and so the prefill chunk; by default 4096, or 512 on CPU",
     )
     max_num_seqs: int | None = Field(
         None,
@@ -79,7 +94,8 @@ class WorkerConfig(BaseModel):
         description="most children of a draft; by default 1, or 2 for ngram and 3 for ReDrafter",
     )
     draft_kv_cache_tokens: PositiveInt | None = Field(
-        None, description="KV capacity of each worker for the draft model"
+        None,
+        description="KV capacity of each worker for the draft model; by default as for the target",
     )
     enable_lora: bool = Field(False, description="serve the adapters of lora_modules")
     lora_modules: dict[str, str] = Field(
@@ -100,7 +116,7 @@ class WorkerConfig(BaseModel):
         30,
         ge=0,
         allow_inf_nan=False,
-        description="how long a worker that is told to stop may go on with its work",
+        description="how long a worker or an ingress that is told to stop may go on with its work",
     )
 
     @model_validator(mode="after")

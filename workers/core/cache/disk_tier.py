@@ -2,6 +2,7 @@
 
 The disk never touches the device's memory. Blocks pass through staging buffers in host memory, in
 batches, so a slow disk holds nothing that a step needs, and a read can be given up at any time.
+It needs no host tier, and keeps every pool of the target's: windows, latents and states too.
 """
 
 from collections import OrderedDict, deque
