@@ -139,6 +139,11 @@ def throughput(table: Table, args: argparse.Namespace) -> None:
 
 
 def splitting(table: Table, args: argparse.Namespace) -> None:
+    """Compare W4 with the smallest colocated chunk whose long prompt ends no later than split.
+
+    On two cores, a step of 32 rows takes about as long as a step of four on one core. So small
+    chunks disturb a colocated stream little, and W4 misses its target there.
+    """
     gap, first = "W4, p99 between tokens, ms", "First token of 1,024, ms"
 
     long_prompt = "W4, long prompt's first token, s"

@@ -27,7 +27,10 @@ class Workload:
     sampling: Mapping[str, float] = field(default_factory=dict)  # body fields; none is greedy
 
     async def run(self, stream: Stream, vocab_size: int = VOCAB_SIZE) -> Figures:
-        """With fresh prompts each time, or it would measure the prefix cache."""
+        """With fresh prompts each time, or it would measure the prefix cache.
+
+        Its rate is the output tokens over the whole run, so callers run `WARM_UP` first.
+        """
         prompts = Prompts(secrets.randbits(64), vocab_size=vocab_size)
         calls = [
             BenchRequest(

@@ -4,6 +4,10 @@ PyTorch reports a `cuda:0`. Work launched on it waits in its stream until the ho
 it would on the slowest possible card, so whatever fails to wait meets stale data. What CUDA
 forbids, or leaves undefined, raises `card.Violation`.
 
+It needs a C++ compiler. Triton kernels are interpreted in their own tests, and elsewhere quicker
+code stands in for the costly ones. It counts PyTorch's operators, but gives no times. Nor can it
+show another process on the card, or an event that completes while it is polled.
+
 This module imports nothing heavy, since a test may load it into every process of a Ray cluster.
 """
 

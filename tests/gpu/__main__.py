@@ -16,6 +16,24 @@ from tests.gpu.command.report import write_report
 from tests.gpu.command.supervisor import Supervisor
 
 STOPPING_S = 4  # kept back from the limit, to end the groups and write the report
+EPILOG = """\
+It needs PyTorch, Triton with Python's headers, transformers, pytest, FlashInfer
+with nvcc and ninja, NIXL's build for that PyTorch's CUDA, llguidance, msgspec,
+psutil, pydantic and pyzmq. A case that needs a second card or a newer
+transformers is not run.
+
+DIR gets summary.md, report.json, log.txt, versions.json and journal.jsonl. The
+next run with the same DIR and kind of device takes the remaining cases, and
+then the failed ones. Passed cases are kept even if the source has changed.
+
+A crash, a lasting CUDA error, or 150 s without progress (240 s in a benchmark)
+fails the running case. CUDA_LAUNCH_BLOCKING=1 finds the kernel behind an error.
+
+The build runs a compiler for each core or each 2 GiB of free memory, whichever
+are fewer, unless MAX_JOBS is set. Modules are cached under
+FLASHINFER_WORKSPACE_BASE or the home folder. To skip the build, put those that
+tests.gpu.kernels.specs lists in FlashInfer's data/aot/NAME/NAME.so.
+"""
 
 
 def main():
@@ -48,11 +66,16 @@ def main():
 
 
 def _parser():
-    parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.gpu",
+        description=__doc__,
+        epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="for the results; it resumes there")
     add("--minutes", type=float, default=math.inf, metavar="N", help="stop within this time")
-    add("--emulate", action="store_true", help="use the emulated GPU, which gives no times")
+    add("--emulate", action="store_true", help='use the device "emulated", which gives no times')
     return parser
 
 

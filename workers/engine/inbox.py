@@ -1,4 +1,8 @@
-"""The engine's queue of events, and the thread that handles urgent ones during a step."""
+"""The engine's queue of events, and the thread that handles urgent ones during a step.
+
+They include offers, grants, prefix fetches and ended writes, so that a hand-off does not wait for
+its sender's next step.
+"""
 
 import threading
 from collections.abc import Callable

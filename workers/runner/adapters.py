@@ -1,4 +1,9 @@
-"""Swaps LoRA adapters into the device's slots, and tells the products each row's slot."""
+"""Swaps LoRA adapters into the device's slots, and tells the products each row's slot.
+
+The ingress turns an adapter's name into a digest, which travels in the `Prompt`. The scheduler's
+`AdapterSlots` gives that a slot, each `Batch` names its rows' slots, and `models/layers/lora.py`
+has the weights.
+"""
 
 from torch import Tensor
 

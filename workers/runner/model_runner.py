@@ -80,6 +80,8 @@ class ModelRunner:
         if not batch.only_decodes and not self.drafts.reads_every_row:
             batch.unread = _unread_rows(step, batch)
         # Asked for first, so that the grammars' masks are made while the forward pass runs.
+        # They follow the step's own inputs, with the token in flight and every draft, so a
+        # grammar costs neither a step nor the drafts.
         inputs = backend.download([tokens]) if samples and samples.features & GRAMMAR else None
         states = self.target.execute(batch, tokens)
         hidden = states[:, : self.target.hidden_size] if self.drafts.taps else states

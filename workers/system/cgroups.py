@@ -1,4 +1,7 @@
-"""The limits that a container, a pod or a job puts on this process's memory."""
+"""The limits that a container, a pod or a job puts on this process's memory.
+
+Version 2 has been read only from stand-in files.
+"""
 
 import contextlib
 import re

@@ -1,4 +1,8 @@
-"""Drafts by look-up: what followed the last times that the sequence ended as it does now."""
+"""Drafts by look-up: what followed the last times that the sequence ended as it does now.
+
+Only `PIECES_PER_STEP` pieces are indexed in a step, so a long prompt at first gives drafts only
+from its start and its end.
+"""
 
 from collections import defaultdict, deque
 from itertools import islice

@@ -48,7 +48,8 @@ class SearchPass(NamedTuple):
     """
 
     # Where its rows go in the drafter's cache, if it has one. Then they include the frontier's
-    # ancestors, since each pass lays its tree out afresh.
+    # ancestors, since each pass lays its tree out afresh. So a search needs no more cache than a
+    # chain, and no mask over earlier passes.
     batch: Batch | None
     tokens: Ints  # for each row
     parent_states: Ints  # the same

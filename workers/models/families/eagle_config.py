@@ -49,6 +49,7 @@ class EagleConfig:
         is_speculators = "speculators_model_type" in written
         self.norm_before_residual = bool(options.get("norm_before_residual", is_speculators))
         # SpecForge nests its ids, which name layers by their output. Elsewhere it is by the input.
+        # A head that means the other still gives right answers, but fewer drafts are accepted.
         ids, shift = (nested[TAPS], 1) if nested.get(TAPS) else (written.get(TAPS), 0)
         self.taps = _taps(ids, shift, target_layers)
 

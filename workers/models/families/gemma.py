@@ -112,6 +112,7 @@ class Gemma3TextConfig(_Gemma):
         if window:
             local = kinds.get("sliding_attention") or {}
             return complete_rope(local, self.rope_local_base_freq, context)
+        # Unlike in `transformers`, the `type` of `rope_scaling` and YaRN's `truncate` count.
         written = (kinds.get("full_attention") or {}) | (self.rope_scaling or {})
         return complete_rope(written, self.rope_theta, context)
 

@@ -10,6 +10,7 @@ from workers.backends.attention import AttentionShape
 from workers.models.families.mtp_spec import MtpSpec
 
 # Each changes the results of some model, so a family that does not read it refuses it.
+# Any other key that a family does not read is ignored.
 CONSEQUENTIAL = (
     "attention_bias",
     "attention_chunk_size",

@@ -1,4 +1,8 @@
-"""The attention function that modelling code calls, and its way to the paged cache."""
+"""The attention function that modelling code calls, and its way to the paged cache.
+
+The cache pads every layer to the largest heads, repeats KV that layers share, and holds latent
+attention expanded. So it may be larger than the model needs.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

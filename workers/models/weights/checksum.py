@@ -1,4 +1,8 @@
-"""A checksum of weights that does not depend on how the ranks divide them."""
+"""A checksum of weights that does not depend on how the ranks divide them.
+
+Workers whose checksums differ exchange no KV. Tensors' names count too, so every node must store
+a tied embedding and head under the same one.
+"""
 
 from hashlib import sha256, shake_128
 
