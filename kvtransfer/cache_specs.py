@@ -1,7 +1,8 @@
 """Cache specs: everything that differs between one kind of KV pool and another.
 
 The scheduler, the router, sizing and the hand-off ask a pool's spec, and never look at its kind.
-To add a kind, subclass `CacheSpec` and add it to `AnyCacheSpec`.
+To add a kind, subclass `CacheSpec` and add it to `AnyCacheSpec`. Recurrent state also has a block
+table (`workers/core/cache/state_table.py`) and a planner (`workers/backends/states.py`).
 """
 
 import math

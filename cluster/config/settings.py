@@ -152,7 +152,9 @@ class Config(WorkerConfig):
     )
     ssl_keyfile: _Name | None = Field(None, description="its private key, if in another file")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="info logs each request, and the throughput now and then"
+        "info",
+        description="info logs each request, and the throughput every 10 s; debug adds probes; warning"
+        " keeps failed requests and workers' deaths",
     )
     access_log: bool = Field(True, description="log a line for each request; on by default")
     log_stats: bool = Field(
@@ -197,7 +199,10 @@ class Config(WorkerConfig):
         "auto", description="how the model marks its reasoning; auto reads its chat template"
     )
     otlp_traces_endpoint: str | None = Field(
-        None, pattern=r"^https?://[^\s/]+", description="send spans to this OTLP/HTTP collector"
+        None,
+        pattern=r"^https?://[^\s/]+",
+        description="send spans to this OTLP/HTTP collector, not gRPC; a URL with no path gets"
+        " /v1/traces",
     )
     max_queued_requests: PositiveInt = Field(
         1024,

@@ -40,7 +40,10 @@ def token_filters_of(
 
 
 def _tokenized(texts: Sequence[str], tokenizer: Tokenizer) -> list[tuple[int, ...]]:
-    """A word has other tokens after a space, and both forms are banned."""
+    """A word has other tokens after a space, and both forms are banned.
+
+    vLLM bans the second only if it has as many tokens as the first.
+    """
     forms = [
         form
         for text in texts

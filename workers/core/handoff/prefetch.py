@@ -1,6 +1,7 @@
 """Sources that put a request's prefix into this worker's cache, from a peer's or a lower tier.
 
 The request then queues again, and finds an ordinary hit. If anything fails, it finds a shorter one.
+Only the target's cache is filled, so a small draft pool cannot limit the hit.
 """
 
 import logging

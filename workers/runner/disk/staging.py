@@ -2,6 +2,7 @@
 
 They hold whole blocks, in memory that all of a worker's ranks map. So each rank copies its own
 heads, only the first uses the disk, and workers with any number of ranks share the same files.
+The disk touches nothing else, so one that hangs holds no block.
 """
 
 import mmap
