@@ -153,8 +153,8 @@ class Config(WorkerConfig):
     ssl_keyfile: _Name | None = Field(None, description="its private key, if in another file")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info",
-        description="info logs each request, and the throughput every 10 s; debug adds probes; warning"
-        " keeps failed requests and workers' deaths",
+        description="info logs each request, and the throughput every 10 s; debug adds probes;"
+        " warning keeps failed requests and workers' deaths",
     )
     access_log: bool = Field(True, description="log a line for each request; on by default")
     log_stats: bool = Field(

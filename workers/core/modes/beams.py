@@ -69,7 +69,12 @@ class BeamSearchGroup(RequestGroup):
             self.emit(min(self.open_choices), [], None)
         self._fork_for(survivors)
         to_beat = best[-1].score if len(best) == request.n else -inf
-        return BeamChoice(survivors, len(survivors) == request.n, request.length_penalty, to_beat)
+        return BeamChoice(
+            survivors,
+            has_all_beams=len(survivors) == request.n,
+            length_penalty=request.length_penalty,
+            score_to_beat=to_beat,
+        )
 
     @property
     def _depth(self) -> int:

@@ -39,6 +39,6 @@ class BeamChoice(NamedTuple):
 
     survivors: list[BeamCandidate]  # the best first, and as many as it has beams; none if it ends
     has_all_beams: bool = True  # if not, the group is called in the next step too, to fork more
-    # It is also called once no beam's score, over its length to this power, is above that.
+    # It is also called once the best beam's `score / length ** length_penalty <= score_to_beat`.
     length_penalty: float = 1.0
     score_to_beat: float = -inf

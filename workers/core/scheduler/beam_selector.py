@@ -17,7 +17,8 @@ from workers.core.scheduler.slots import SlotTable
 from workers.core.scheduler.step import SampleResult
 from workers.protocol.capacity import TARGET
 
-ROUNDING = 1e-9  # by which NumPy's power may differ from Python's, and far more
+# Relative slack, so that NumPy's power never misses an end that the group's arithmetic would see.
+ROUNDING = 1e-9
 
 
 class _Ranking(NamedTuple):
@@ -107,7 +108,7 @@ class BeamSelector:
         wanted, leads = table.params["candidates"][beams], table.lead_beam[beams]
         scores = table.beam_score[beams, None] + self._scores[beams, : wanted.max()]
         # A beam wants `n` candidates, and one more for each stop token. Up to this column, then,
-        # the beams have `n` between them that do not stop. What scores below those need no sorting.
+        # the beams have `n` between them that do not stop. Lower scores need no sorting.
         last_needed = np.minimum(wanted - table.beam_count[beams], scores.shape[1] - 1)
         floors = np.full(len(table.mode), np.inf)
         np.minimum.at(floors, leads, scores[np.arange(len(beams)), last_needed])
@@ -124,7 +125,7 @@ class BeamSelector:
         table, lengths = self._slots, self._slots.num_tokens[beams] + 1
         scores = scores / (lengths - table.prompt_tokens[beams]) ** table.length_penalty[beams]
         is_beaten = scores - ROUNDING * np.abs(scores) <= table.score_to_beat[beams]
-        is_event = (lengths >= table.notify_at[beams]) | is_beaten & (table.beam_rank[beams] == 0)
+        is_event = (lengths >= table.notify_at[beams]) | (is_beaten & (table.beam_rank[beams] == 0))
         is_stop = map(frozenset.__contains__, table.stop_tokens[beams], tokens.tolist())
         is_event[list(compress(count(), is_stop))] = True
         leads = table.lead_beam[beams]
@@ -191,6 +192,7 @@ class BeamSelector:
             chains = map(
                 self._logprobs_with, ranking.slots[own].tolist(), ranking.columns[own].tolist()
             )
+            # All are made before any slot's is replaced, since a parent's serves several children.
             table.beam_logprobs[slots[has_logprobs]] = np.fromiter(chains, object)
 
     def _follow(self, beams: Objects, parents: Objects) -> None:

@@ -75,7 +75,7 @@ class Sequence:
         slots.adapter_slot[slot] = slots.adapters.slot_of(self.prompt.adapter)
         slots.num_tokens[slot] = slots.length[slot] = len(self.tokens)
         slots.last_token[slot] = self.tokens[-1]
-        if self.mode == TOP_K:
+        if self.mode == TOP_K:  # its first step is an event, which sets a beam's other columns
             slots.lead_beam[slot], slots.beam_count[slot] = slot, 1
             slots.beam_rank[slot] = slots.beam_score[slot] = 0
             slots.beam_logprobs[slot] = None

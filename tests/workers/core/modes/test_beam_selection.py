@@ -39,7 +39,7 @@ def ranking(step, model=logprobs_after):
 
 @pytest.mark.parametrize("batch_tokens", [3, 64], ids=["split over steps", "in one step"])
 @pytest.mark.parametrize("stops", [(), (0,), (2, 5)])
-@pytest.mark.parametrize("length_penalty", [0.0, 1.0, 2.0])
+@pytest.mark.parametrize("length_penalty", [-1.0, 0.0, 1.0, 2.0])
 def test_ties_go_to_the_earlier_beam_and_then_to_its_earlier_candidate(
     batch_tokens, stops, length_penalty
 ):
@@ -63,7 +63,7 @@ def test_unlike_searches_in_the_same_steps_each_find_their_own_beams(seed):
     for id in "abcdef":
         stops = frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 1, 4])))
         options = {"n": rng.choice([1, 3, 8, 20]), "stop_tokens": stops}
-        options["length_penalty"] = rng.choice([0.0, 1.0, 3.0])
+        options["length_penalty"] = rng.choice([-10.0, 0.0, 1.0, 3.0])
         requests.append(BeamRequest(id, None, rng.randint(5, 14), **options))
         worker.submit(id, PROMPT, requests[-1].max_tokens, kind=BeamRequest, **options)
         worker.step(partial(ranking, model=model))
