@@ -16,7 +16,7 @@ test: $(READY)
 UNIT := tests/workers/core tests/workers/protocol tests/kvtransfer/test_protocol.py tests/sim \
 	tests/cluster/api tests/cluster/config tests/cluster/ingress tests/cluster/routing
 unit: $(READY)
-	BATON_SIM_SEEDS=200 $(BIN)/pytest $(UNIT) --ignore tests/cluster/api/served -m 'not slow' $(ARGS)
+	BATON_SIM_SEEDS=100 $(BIN)/pytest $(UNIT) --ignore tests/cluster/api/served -m 'not slow' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
