@@ -79,9 +79,8 @@ class Migrations:
                 stream.next_migration_s = -inf
 
     def on_filled(self, filled: CacheFilled) -> None:
-        stream = next(
-            (s for s, migration in self._migrations.items() if migration.fill == filled.fill), None
-        )
+        waiting = (s for s, migration in self._migrations.items() if migration.fill == filled.fill)
+        stream = next(waiting, None)
         if not (stream and stream.route):
             return
         source, now_s = stream.route.decode, self._router.now_s
@@ -101,11 +100,9 @@ class Migrations:
     def take_route(self, stream: OpenRequest) -> Route | None:
         """The route of a stream that has been suspended, unless its target has gone meanwhile."""
         migration = self._migrations.get(stream)
-        return (
-            self._migrations.pop(stream).route
-            if migration and migration.route.decode.ready
-            else None
-        )
+        if not (migration and migration.route.decode.ready):
+            return None
+        return self._migrations.pop(stream).route
 
     def on_attempt_ended(self, stream: OpenRequest) -> None:
         self._suspending.discard(stream)
@@ -114,10 +111,9 @@ class Migrations:
 
     def on_worker_lost(self, worker: WorkerView) -> None:
         """Its answer to a `FillCache` may never come."""
-        for stream in [
-            s for s, migration in self._migrations.items() if migration.route.decode is worker
-        ]:
-            self._cancel(stream)
+        for stream, migration in list(self._migrations.items()):
+            if migration.route.decode is worker:
+                self._cancel(stream)
 
     def _cancel(self, stream: OpenRequest) -> None:
         self._router.on_ended(self._migrations.pop(stream).route)

@@ -8,7 +8,6 @@ import numpy as np
 
 from tests.sim.model import VOCAB_SIZE, Chunk, StateUse, echoed
 from workers.core.cache.state_table import NO_STATE
-from workers.core.cache.table_storage import BlockCopy
 from workers.core.drafts.tree_search import TreeSearch
 from workers.core.scheduler.adapter_slots import NO_ADAPTER
 from workers.core.scheduler.sampling import BAD_WORDS, GRAMMAR, PENALTIES, READS_HISTORY
@@ -75,11 +74,11 @@ class Launch:
                 if use := chunk.states:
                     blocks = use.source, *use.writes.values()
                     yield from ((use.pool, block) for block in blocks if block is not None)
-        yield from ((copy.pool, copy.source) for copy in self.copies)
+        yield from ((pool, source) for pool, source, _ in self.copies)
 
 
 def copies_of(batch):
-    return [BlockCopy(pool, *pair) for pool, own in batch.copies.items() for pair in own.T.tolist()]
+    return [(pool, *pair) for pool, own in batch.copies.items() for pair in own.T.tolist()]
 
 
 def shifts_of(batch):

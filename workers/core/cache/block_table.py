@@ -244,7 +244,7 @@ class BlockTable:
         self._start_at(computed)
 
     def _copy_last_block(self) -> None:
-        """Its reference to the shared block goes with the copy."""
+        """Replace the shared partial block with a copy, which takes over our reference to it."""
         copies = []
         for index, pool in enumerate(self._pools):
             source, destination = self._read(index, self._end - 1, self._end), [pool.allocate()]

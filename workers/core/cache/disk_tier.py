@@ -14,9 +14,8 @@ from functools import partial
 from typing import NamedTuple
 
 from kvtransfer.layout import PoolId
-from workers.core.cache.host_tier import HostCopy, HostTier
+from workers.core.cache.host_tier import BlockCopy, HostCopy, HostTier
 from workers.core.cache.pool import BlockPool
-from workers.core.cache.table_storage import BlockCopy
 from workers.protocol.capacity import Capacity
 
 READ_BATCHES = WRITE_BATCHES = 2  # under way at once: one at the disk, and one at the device

@@ -11,10 +11,17 @@ from typing import NamedTuple
 from kvtransfer.layout import PoolId
 from workers.core.cache.eviction import LruEviction
 from workers.core.cache.pool import BlockPool, Victim
-from workers.core.cache.table_storage import BlockCopy
 from workers.protocol.capacity import Capacity
 
 SAVED_AHEAD = 0.25  # of a device pool
+
+
+class BlockCopy(NamedTuple):
+    """A block to copy between a pool's device and host tiers."""
+
+    pool: PoolId
+    source: int
+    destination: int
 
 
 class HostCopy(NamedTuple):

@@ -14,14 +14,6 @@ LINE_BLOCKS = 16  # changes to `block_ids` are noted in lines of this many posit
 BlockCopies = dict[PoolId, Ints]  # within each pool, two rows: the sources and the destinations
 
 
-class BlockCopy(NamedTuple):
-    """A block to copy between a pool's device and host tiers."""
-
-    pool: PoolId
-    source: int
-    destination: int
-
-
 class TableChanges(NamedTuple):
     """What brings a copy of a `TableStorage`'s `block_ids` up to date."""
 
@@ -52,7 +44,6 @@ class TableStorage:
         # A block that the table's next chunk must first copy, as [pool, source or destination, row]
         self.copies = np.zeros((pools, 2, 0), np.int64)
         self.has_copy = np.zeros(0, np.bool_)
-        self.unsent_copies = 0  # how many rows have one
         self._free_rows: list[int] = []
         self._free_regions: dict[int, list[int]] = defaultdict(list)  # offsets, by size
         self._regions_end = 0
@@ -79,15 +70,13 @@ class TableStorage:
         self._free_rows.append(row)
 
     def add_copies(self, rows: Ints, copies: NDArray[np.signedinteger]) -> None:
-        """The caller has added a reference to each source."""
+        """Note a copy for each table's next chunk. Each comes with a reference to its source."""
         self.copies[:, :, rows], self.has_copy[rows] = copies, True
-        self.unsent_copies += len(rows)
 
     def take_copies(self, rows: Ints) -> Ints:
-        """Those that these tables have. The caller takes over the references to their sources."""
+        """Remove and return these tables' copies, with the references to their sources."""
         rows = rows[self.has_copy[rows]]
         self.has_copy[rows] = False
-        self.unsent_copies -= len(rows)
         return self.copies[:, :, rows]
 
     def allocate_region(self, size: int) -> int:

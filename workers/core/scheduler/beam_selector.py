@@ -78,10 +78,8 @@ class BeamSelector:
         more = len(table.mode) - len(self._tokens), max(0, columns - self._tokens.shape[1])
         if any(more):
             padding = [(0, size) for size in more]
-            self._tokens, self._scores = (
-                np.pad(self._tokens, padding),
-                np.pad(self._scores, padding),
-            )
+            self._tokens = np.pad(self._tokens, padding)
+            self._scores = np.pad(self._scores, padding)
         self._tokens[rows.slots, :columns] = result.tokens
         self._scores[rows.slots, :columns] = result.scores
         if not (is_number := result.scores < np.inf).all():  # a beam that overflowed ranks last
@@ -151,7 +149,7 @@ class BeamSelector:
     def _candidates(
         self, ranking: _Ranking, start: int, group: SequenceGroup
     ) -> Iterator[BeamCandidate]:
-        """One search's, from the best on. Each is made only when it is read."""
+        """One search's candidates, from the best on. Each is made only when it is read."""
         table = self._slots
         for position in range(start, len(ranking.slots)):
             slot = ranking.slots.item(position)
@@ -162,7 +160,7 @@ class BeamSelector:
             yield BeamCandidate(table.sequences[slot], token, score, logprobs, position)
 
     def _logprobs_with(self, slot: int, column: int) -> SampleChain | None:
-        """Those of a beam's output with one of its candidates, if its request asks for them."""
+        """The logprobs of a beam's output and one of its candidates, if its request wants any."""
         table = self._slots
         if (alternatives := table.requests[slot].params.logprobs) is None:
             return None

@@ -130,7 +130,7 @@ class StepBuilder:
             batch.shifts = Shifts(
                 np.where(limits, self._slots.sampled_row[chunks.slots], -1), limits
             )
-        if storage.unsent_copies:
+        if np.count_nonzero(storage.has_copy):
             batch.copies = cache.take_copies(chunks.rows)
         return batch
 
